@@ -32,7 +32,7 @@ JDL_INLINE void convolve_pixels(const Layer& l, Matrix rows, const float* weight
       }
     }
   }
-  epilogue.write(sums, Pixels, count);
+  epilogue.write(sums, count);
 }
 
 template <int Size, int Stride, int Pixels>
@@ -78,7 +78,7 @@ inline void convolve_row_of_any_window(const Layer& l, Index row) {
               load(l.in.pixel(n, in_y, in_x) + c, count) * load(l.kernel + (i * l.x.size + j) * channels + c, count);
         }
       }
-      l.epilogue().at(row * l.out.width + x, c).write(sum, 1, count);
+      l.epilogue().at(row * l.out.width + x, c).write(sum, count);
     }
   }
 }

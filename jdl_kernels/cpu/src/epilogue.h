@@ -42,12 +42,13 @@ struct Epilogue {
     });
   }
 
-  // Finishes sums that are in registers and already hold the bias. Long activations go through
-  // memory, where their constants do not compete with the sums for registers.
+  // Finishes sums that are in registers and already hold the bias. `columns` reaches into the last vector.
+  // Long activations go through memory, where their constants do not compete with the sums for registers.
   template <int Rows, int Vectors>
-  JDL_INLINE void write(Vec (&sums)[Rows][Vectors], Index rows, Index columns) const {
-    const auto write_with = [&](auto activate) __attribute__((always_inline)) {
+  JDL_INLINE void write(Vec (&sums)[Rows][Vectors], Index columns) const {
+    const auto write_with = [&](auto activate, Index last_lanes) __attribute__((always_inline)) {
       const Matrix to = out, other = residual;
+      const auto lanes = [=](int v) { return v + 1 < Vectors ? kLanes : last_lanes; };
       JDL_UNROLL for (int r = 0; r < Rows; ++r) {
         JDL_UNROLL for (int v = 0; v < Vectors; ++v)
           sums[r][v] = activate(sums[r][v]);
@@ -55,39 +56,30 @@ struct Epilogue {
       if (other.data) {
         JDL_UNROLL for (int r = 0; r < Rows; ++r) {
           JDL_UNROLL for (int v = 0; v < Vectors; ++v)
-            sums[r][v] += load(other.row(r) + v * kLanes);
+            sums[r][v] += load(other.row(r) + v * kLanes, lanes(v));
         }
       }
       JDL_UNROLL for (int r = 0; r < Rows; ++r) {
         JDL_UNROLL for (int v = 0; v < Vectors; ++v)
-          store(to.row(r) + v * kLanes, sums[r][v]);
+          store(to.row(r) + v * kLanes, sums[r][v], lanes(v));
       }
     };
-    if (rows >= Rows && columns >= Vectors * kLanes) {
-      if (activation == Activation::kLinear) return write_with([](Vec x) { return x; });
-      if (activation == Activation::kLeaky) return write_with([](Vec x) { return leaky(x); });
-      if (activation == Activation::kRelu) return write_with([](Vec x) { return relu(x); });
-    } else if (rows >= Rows && columns > (Vectors - 1) * kLanes && activation == Activation::kLinear) {
+    const Index last = columns - (Vectors - 1) * kLanes;
+    if (kMasks || last >= kLanes) {
+      const Index lanes = kMasks ? last : kLanes;
+      if (activation == Activation::kLinear) return write_with([](Vec x) { return x; }, lanes);
+      if (activation == Activation::kLeaky) return write_with([](Vec x) { return leaky(x); }, lanes);
+      if (activation == Activation::kRelu) return write_with([](Vec x) { return relu(x); }, lanes);
+    } else if (last == kLanes / 2 && activation == Activation::kLinear) {
       // Bottlenecks of 4 or 12 channels, where these stores are most of the work.
-      const Index last = columns - (Vectors - 1) * kLanes;
-      if (last == kLanes / 2) {
-        JDL_UNROLL for (int r = 0; r < Rows; ++r) {
-          JDL_UNROLL for (int v = 0; v < Vectors; ++v) {
-            const Index count = v + 1 < Vectors ? kLanes : kLanes / 2;
-            const Vec other = residual.data ? load(residual.row(r) + v * kLanes, count) : Vec{};
-            store(out.row(r) + v * kLanes, sums[r][v] + other, count);
-          }
-        }
-        return;
-      }
+      return write_with([](Vec x) { return x; }, kLanes / 2);
     }
     alignas(64) float spilled[Rows][Vectors * kLanes];
     JDL_UNROLL for (int r = 0; r < Rows; ++r) {
       JDL_UNROLL for (int v = 0; v < Vectors; ++v)
         store(spilled[r] + v * kLanes, sums[r][v]);
     }
-    without_bias().write({spilled[0], Vectors * kLanes}, std::min<Index>(rows, Rows),
-                         std::min<Index>(columns, Vectors * kLanes));
+    without_bias().write({spilled[0], Vectors * kLanes}, Rows, std::min<Index>(columns, Vectors * kLanes));
   }
 };
 

@@ -56,7 +56,7 @@ __attribute__((noinline)) void multiply_tiles(const Strip strip, Index first, In
       }
     }
     for (; k < strip.depth; ++k, weights += Vectors * kLanes) add_products(k, 0);
-    strip.epilogue.at(row, 0).write(sums, Rows, strip.columns);
+    strip.epilogue.at(row, 0).write(sums, strip.columns);
   }
   ahead = next;
 }
@@ -116,7 +116,7 @@ __attribute__((noinline)) void multiply_transposed_tiles(Matrix left, Matrix rig
           sums[r][v] += x * w[v];
       }
     }
-    epilogue.at(row, 0).write(sums, Rows, columns);
+    epilogue.at(row, 0).write(sums, columns);
   }
 }
 

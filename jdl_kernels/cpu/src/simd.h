@@ -27,6 +27,9 @@ constexpr int kLanes = 4, kRegisters = 32;
 constexpr int kLanes = 4, kRegisters = 16;
 #endif
 
+// Whether part of a vector is stored as cheaply as a whole one.
+constexpr bool kMasks = kLanes == 16;
+
 constexpr Index kCacheLine = 16;  // in floats
 
 typedef float Vec __attribute__((vector_size(kLanes * 4)));
@@ -56,7 +59,7 @@ JDL_INLINE void copy_few(float* to, const float* from, Index count) {
 // These two touch only the first `count` lanes; lanes that are not loaded are zero.
 JDL_INLINE Vec load(const float* from, Index count) {
   if (__builtin_expect(count >= kLanes, 1)) return load(from);
-#if defined(__AVX512F__)
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
   return (Vec)_mm512_maskz_loadu_ps((1u << count) - 1, from);
 #elif defined(__AVX2__) && !defined(JDL_WIDE) && !defined(__SANITIZE_ADDRESS__)
   return (Vec)_mm256_maskload_ps(from, (__m256i)(Bits{0, 1, 2, 3, 4, 5, 6, 7} < uint32_t(count)));
@@ -69,9 +72,13 @@ JDL_INLINE Vec load(const float* from, Index count) {
 
 JDL_INLINE void store(float* to, Vec v, Index count) {
   if (__builtin_expect(count >= kLanes, 1)) return store(to, v);
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
+  _mm512_mask_storeu_ps(to, (1u << count) - 1, (__m512)v);
+#else
   float lanes[kLanes];
   store(lanes, v);
   copy_few(to, lanes, count);
+#endif
 }
 
 // Copies `count` floats and zeroes the rest of the last vector.
