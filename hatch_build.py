@@ -1,5 +1,6 @@
 """Compiles the CPU kernels, once for each instruction set. Without a compiler the wheel is pure Python."""
 
+import hashlib
 import importlib.util
 import os
 import platform
@@ -19,6 +20,7 @@ PACKAGE = Path(__file__).parent / "jdl_kernels" / "cpu"
 FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fPIC", "-shared", "-pthread", "-fvisibility=hidden"]
 # Separate libraries, so that no inline function built for one instruction set is linked into another.
 X86_BUILDS = {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx2", "-mfma", "-mavx512f", "-mavx512vl", "-mavx512dq"]}
+BUILDS = {"baseline": [], **(X86_BUILDS if platform.machine() == "x86_64" else {})}
 
 
 def find_compiler() -> list[str] | None:
@@ -26,12 +28,22 @@ def find_compiler() -> list[str] | None:
     return next((command for command in map(shlex.split, candidates) if shutil.which(command[0])), None)
 
 
-def compile_library(compiler: list[str], flags: list[str], target: Path) -> bool:
+def jaxlib_headers() -> Path:
     jaxlib = importlib.util.find_spec("jaxlib")
     assert jaxlib and jaxlib.origin, "jaxlib is a build requirement"
-    headers = Path(jaxlib.origin).parent / "include"
+    return Path(jaxlib.origin).parent / "include"
+
+
+def fingerprint() -> str:
+    """Of all that the libraries are made from."""
+    paths = [Path(__file__), *sorted((PACKAGE / "src").iterdir()), *sorted(jaxlib_headers().glob("xla/ffi/api/*.h"))]
+    inputs = [sysconfig.get_platform(), find_compiler(), *map(Path.read_bytes, paths)]
+    return hashlib.sha256(repr(inputs).encode()).hexdigest()
+
+
+def compile_library(compiler: list[str], flags: list[str], target: Path) -> bool:
     source = PACKAGE / "src" / "library.cc"
-    command = [*compiler, *FLAGS, *flags, "-isystem", str(headers), str(source), "-o", str(target)]
+    command = [*compiler, *FLAGS, *flags, "-isystem", str(jaxlib_headers()), str(source), "-o", str(target)]
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode:
         print(f"jdl: could not build {target.name}:\n{result.stderr}", file=sys.stderr)
@@ -39,29 +51,37 @@ def compile_library(compiler: list[str], flags: list[str], target: Path) -> bool
 
 
 def compile_all(folder: Path) -> list[Path]:
-    compiler = find_compiler()
-    if compiler is None:
-        return []
-    builds = {"baseline": [], **(X86_BUILDS if platform.machine() == "x86_64" else {})}
-    targets = [folder / f"libjdl_{name}.so" for name in builds]
-    with ThreadPoolExecutor() as pool:
-        built = list(pool.map(compile_library, [compiler] * len(builds), builds.values(), targets))
-    # The baseline build is the one that is asked which of the others the processor can run.
-    return [target for target, ok in zip(targets, built, strict=True) if ok and built[0]]
+    compiler, libraries = find_compiler(), []
+    if compiler is not None:
+        targets = [folder / f"libjdl_{name}.so" for name in BUILDS]
+        with ThreadPoolExecutor() as pool:
+            built = list(pool.map(compile_library, [compiler] * len(BUILDS), BUILDS.values(), targets))
+        # The baseline build is the one that is asked which of the others the processor can run.
+        libraries = [target for target, ok in zip(targets, built, strict=True) if ok and built[0]]
+    if not libraries:
+        print("jdl: the CPU kernels were not built; convolutions will run on XLA", file=sys.stderr)
+    return libraries
+
+
+def refresh_in_place(scratch: Path) -> None:
+    """For an editable install. Adding an extra, or a second environment, compiles nothing again."""
+    stamp, present = PACKAGE / "libjdl.stamp", list(PACKAGE.glob("libjdl_*.so"))
+    if len(present) == len(BUILDS) and stamp.exists() and stamp.read_text() == fingerprint():
+        return
+    libraries = compile_all(scratch)
+    for stale in present:
+        stale.unlink()
+    for library in libraries:
+        shutil.copy(library, PACKAGE)
+    stamp.write_text(fingerprint())
 
 
 class KernelBuild(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         self.scratch = tempfile.TemporaryDirectory()
-        libraries = compile_all(Path(self.scratch.name))
-        if not libraries:
-            print("jdl: the CPU kernels were not built; convolutions will run on XLA", file=sys.stderr)
         if version == "editable":
-            for stale in PACKAGE.glob("libjdl_*.so"):
-                stale.unlink()
-            for library in libraries:
-                shutil.copy(library, PACKAGE)
-        elif libraries:
+            refresh_in_place(Path(self.scratch.name))
+        elif libraries := compile_all(Path(self.scratch.name)):
             build_data["force_include"] |= {str(path): f"jdl_kernels/cpu/{path.name}" for path in libraries}
             build_data["pure_python"] = False
             build_data["tag"] = "py3-none-" + sysconfig.get_platform().replace("-", "_").replace(".", "_")
