@@ -34,7 +34,8 @@ from accelerator_trials import (
     unusual_layers,
     work_of,
 )
-from detectors import DETECTORS, layers_of, plan_of
+from detectors import DETECTORS
+from plans import layers_of, plan_of
 
 import jdl
 from jdl._files import writing
@@ -47,7 +48,7 @@ LAYERS_SHARE = 0.68  # of the time, by which the last batch's layers end; the re
 STARTING_SHARE = 0.95  # after which nothing starts
 
 
-class Session:
+class Bench:
     """Runs trials and keeps their rows. No failure stops another trial, and `save` can be called at any moment."""
 
     def __init__(self, setting: Row, json_path: Path | None, minutes: float, start: float) -> None:
@@ -142,14 +143,14 @@ def load_torch(dtype: str) -> tuple[Any, str]:
     return with_torch.Torch(device, dtype), f"{with_torch.torch.__version__}, eager"
 
 
-def measure_peaks(session: Session, dtype: str) -> Row:
+def measure_peaks(bench: Bench, dtype: str) -> Row:
     """The roofline's two ceilings, from a large matrix product and a large copy."""
     side, length = (64, 1 << 12) if is_rehearsal() else (8192, 1 << 28)
     matrix, vector = jax.device_put([random_array((side, side), dtype), random_array((length,), "float32")])
     runs: dict[str, Any] = {}
     for name, function, array in [("product", lambda a: a @ a, matrix), ("copy", lambda a: -a, vector)]:
         program = Program(functools.partial(jax.jit(function).lower, array), tuned=False)
-        runs[name] = functools.partial(session.compile(program).result(), array)
+        runs[name] = functools.partial(bench.compile(program).result(), array)
     times = median_times(runs, jax.block_until_ready, 5, 4)
     return {"tflops": 2 * side**3 / times["product"] / 1e6, "gb_per_s": 2 * vector.nbytes / times["copy"] / 1e3}
 
@@ -204,40 +205,40 @@ def report(results: Row) -> bool:
     return not failures
 
 
-def give_up(session: Session) -> None:
+def give_up(bench: Bench) -> None:
     """A compiler cannot be interrupted, so this ends the process from another thread."""
     try:
-        report(session.save())
+        report(bench.save())
         print("Stopped at the time limit, in the middle of a trial.", flush=True)
     finally:
         os._exit(1)
 
 
 def measure_all(
-    session: Session, names: Sequence[str], batches: Sequence[int], size: int | None, most: int | None, path: Path
+    bench: Bench, names: Sequence[str], batches: Sequence[int], size: int | None, most: int | None, path: Path
 ) -> None:
-    dtype = session.setting["dtype"]
-    session.setting |= measure_peaks(session, dtype)
+    dtype = bench.setting["dtype"]
+    bench.setting |= measure_peaks(bench, dtype)
     models = {name: DETECTORS[name].load() for name in names}
     shapes = {name: (*[size or DETECTORS[name].size] * 2, 3) for name in names}
     plans = [plan_of(models[name], (1, *shapes[name])) for name in names]
     layers, networks = {}, {}
     for batch in batches:
-        order = dearest_first([layers_of(plan, batch, dtype) for plan in plans], session.roofline)
+        order = dearest_first([layers_of(plan, batch, dtype) for plan in plans], bench.roofline)
         layers[batch] = [LayerTrial(layer) for layer in order]
         networks[batch] = [
             NetworkTrial(f"{name}, batch {batch}", models[name], (batch, *shapes[name]), dtype) for name in names
         ]
-        session.trials["layers"] += layers[batch]
-        session.trials["networks"] += networks[batch]
-    session.trials["values"] += [each for layer in unusual_layers() if (each := LayerTrial(layer, False)).tilings()]
+        bench.trials["layers"] += layers[batch]
+        bench.trials["networks"] += networks[batch]
+    bench.trials["values"] += [each for layer in unusual_layers() if (each := LayerTrial(layer, False)).tilings()]
 
-    session.run(session.trials["values"][:most], LAYERS_SHARE)
+    bench.run(bench.trials["values"][:most], LAYERS_SHARE)
     for index, batch in enumerate(batches):
-        session.run(layers[batch][:most], LAYERS_SHARE * (index + 1) / len(batches))
-        record_wins(path, session.results()["layers"])
-        session.run(networks[batch], STARTING_SHARE, together=3)
-    session.run_torch(dtype)
+        bench.run(layers[batch][:most], LAYERS_SHARE * (index + 1) / len(batches))
+        record_wins(path, bench.results()["layers"])
+        bench.run(networks[batch], STARTING_SHARE, together=3)
+    bench.run_torch(dtype)
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
@@ -266,16 +267,16 @@ def main(
     if is_rehearsal() and (not size or path.resolve() == _wins.PATH.resolve()):
         raise click.UsageError("JAX found no GPU or TPU. To rehearse, give a small --size and a --table of its own.")
     setting = {"version": 1, "device": _wins.device_kind(), "jax": jax.__version__, "dtype": dtype}
-    session = Session(setting | {"interpreted": is_rehearsal(), "torch": "not reached"}, json_path, minutes, start)
+    bench = Bench(setting | {"interpreted": is_rehearsal(), "torch": "not reached"}, json_path, minutes, start)
     record_wins(path, {})  # these two fail now, if they are going to
-    session.save()
-    watchdog = threading.Timer(60 * minutes - session.elapsed(), give_up, [session])
+    bench.save()
+    watchdog = threading.Timer(60 * minutes - bench.elapsed(), give_up, [bench])
     watchdog.start()
     try:
-        measure_all(session, list(dict.fromkeys(names or DETECTORS)), list(dict.fromkeys(batches)), size, most, path)
+        measure_all(bench, list(dict.fromkeys(names or DETECTORS)), list(dict.fromkeys(batches)), size, most, path)
     finally:
         watchdog.cancel()
-        passed = report(session.save())
+        passed = report(bench.save())
     sys.exit(0 if passed else 1)
 
 

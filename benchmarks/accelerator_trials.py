@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from detectors import plan_of
 from jax import lax
+from plans import plan_of
 
 import jdl
 from jdl.ops import _conv_xla, _pallas

@@ -21,8 +21,9 @@ import click
 import jax
 import numpy as np
 from accelerator_trials import UNTUNED, reference, repeated, unusual_layers
-from detectors import DETECTORS, layers_of, plan_of
+from detectors import DETECTORS
 from jax.experimental import topologies
+from plans import layers_of, plan_of
 
 import jdl
 from jdl.ops import _pallas

@@ -7,7 +7,6 @@ anything is timed, and the runtimes then take turns.
 import functools
 import importlib.util
 import json
-import os
 import statistics
 import tempfile
 import time
@@ -22,28 +21,18 @@ import training_steps
 import with_runtimes
 from detectors import DETECTORS
 from floors import floor_seconds, measure_ceilings
-from jit_benchmark import environment
-from measuring import sample
+from measuring import THREADS, environment, sample
+from plans import plan_for_peers
 
 import jdl
 from jdl._files import writing
 from jdl.cli._terminal import table
 from jdl.inference._baseline import plain_jax
-from jdl.inference._fusion import fold_batch_norm, fuse_activations
 from jdl.inference._plan import Plan
-from jdl.inference._recognition import recognise
-from jdl.inference._tracing import Snapshot
 
-THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _TRAINED = ("yolo-fastest-1.1:320:8", "yolov4-tiny:320:8")
 
 Runners = dict[str, Callable[[], Any]]
-
-
-def layer_plan(model: Any, shape: Sequence[int]) -> Plan:
-    """With batch norm folded and activations fused, as the peers' own converters would have it."""
-    plan, _ = Snapshot(model).trace(jax.ShapeDtypeStruct(shape, np.float32))
-    return fuse_activations(fold_batch_norm(recognise(plan)))
 
 
 def inference_runners(model: Any, plan: Plan, x: np.ndarray, folder: Path) -> Runners:
@@ -112,7 +101,7 @@ def main(
     for network in networks or (_TRAINED if train else DETECTORS):
         click.echo(f"Timing {network}", err=True)
         model, x = prepared(network)
-        plan = layer_plan(model, x.shape)
+        plan = plan_for_peers(model, x.shape)
         with tempfile.TemporaryDirectory() as folder:
             runners = training_runners(model, plan, x) if train else inference_runners(model, plan, x, Path(folder))
         times = median_ms(runners, rounds, seconds)

@@ -2,22 +2,13 @@
 
 import functools
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
-import numpy as np
 from cfg_writer import Cfg, Map, concat, conv, head, max_pool, reorg, second_half, shortcut, upsample
 
 import jdl
-from jdl.inference import _operations
-from jdl.inference._fusion import fuse
-from jdl.inference._plan import Plan
-from jdl.inference._recognition import recognise
-from jdl.inference._tracing import Snapshot
-from jdl.ops import _dispatch
-from jdl_kernels.layers import Convolution, Layer, Reorg
 
 
 def alternate(x: Map, count: int, narrow: int, first: int = 1) -> Map:
@@ -142,22 +133,3 @@ DETECTORS = {
     "yolov3": Detector(yolov3, 416),
     "yolov4": Detector(yolov4, 416),
 }
-
-
-def plan_of(model: Callable[[jax.Array], Any], shape: Sequence[int]) -> Plan:
-    """The model as `for_inference` fuses it."""
-    with _dispatch.plain_convolutions(True):
-        return fuse(recognise(Snapshot(model).trace(jax.ShapeDtypeStruct(shape, np.float32))[0]))
-
-
-def layers_of(plan: Plan, batch: int, dtype: str) -> list[Layer]:
-    """What the plan asks of the kernels, in order, at any batch."""
-    layers: list[Layer] = []
-    for op, (x, *others), _ in plan.nodes:
-        shape = (batch, *x.shape[1:])
-        if isinstance(op, _operations.Conv):
-            residual = bool(others) and not op.pooled
-            layers.append(Convolution(shape, op.kernel.shape, dtype, op.geometry, op.activation, residual))
-        elif isinstance(op, _operations.Reorg):
-            layers.append(Reorg(shape, dtype, op.stride, op.layout, op.inverse))
-    return layers

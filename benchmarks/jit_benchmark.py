@@ -7,25 +7,23 @@ import dataclasses
 import functools
 import json
 import math
-import platform
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
 import jax
-import numpy as np
-from flax import nnx
-from measuring import Prepare, measure
-from networks import NETWORKS
+from detectors import DETECTORS
+from measuring import Prepare, environment, measure, random
+from plans import convolution_flops
 
 import jdl
 from jdl._files import writing
 from jdl.cli._terminal import table
-from jdl.inference._baseline import convolution_flops, plain_jax
-from jdl_kernels import cpu
+from jdl.inference._baseline import plain_jax
 
 IMPLEMENTATIONS = ("xla", "native", "pallas")
+NETWORKS = ("yolov4-tiny", "yolo-fastest-1.1")  # one of dense convolutions, and one of depthwise ones
 
 # Name, the input's share of --size, channels, filters, window, stride, groups.
 CONVOLUTIONS = [
@@ -44,10 +42,6 @@ class Case(NamedTuple):
     candidates: dict[str, Prepare]
     work: float
     unit: str = "GFLOP/s"
-
-
-def random(*shape: int) -> jax.Array:
-    return jax.device_put(np.random.default_rng(0).standard_normal(shape, np.float32))
 
 
 def jitted(function: Callable[..., Any], *arguments: Any, **options: Any) -> Prepare:
@@ -102,26 +96,17 @@ def network_case(name: str, model: Any, x: jax.Array) -> Case:
     candidates: dict[str, Prepare] = {"lax": lambda: functools.partial(plain_jax(model, x), x)}
     for each in runnable(jdl.ops.conv2d, x, random(3, 3, x.shape[3], 16)):
         candidates[each] = functools.partial(predictor, each)
-    return Case(f"{name}, {x.shape[1]}x{x.shape[2]}", candidates, convolution_flops(model, x))
+    return Case(f"{name}, {x.shape[1]}x{x.shape[2]}", candidates, convolution_flops(model, x.shape))
 
 
 def cases(suites: Sequence[str], cfgs: Sequence[Path], batch: int, size: int) -> Iterator[Case]:
     if "ops" in suites:
         yield from op_cases(batch, size)
-    for name, build in NETWORKS.items() if "networks" in suites else ():
-        yield network_case(f"{name} network", build(nnx.Rngs(0)), random(batch, size, size, 3))
+    for name in NETWORKS if "networks" in suites else ():
+        yield network_case(name, DETECTORS[name].load(), random(batch, size, size, 3))
     for cfg in cfgs:
         model = jdl.darknet.load(cfg)
         yield network_case(cfg.stem, model, random(batch, *model.input_shape))
-
-
-def environment() -> dict[str, Any]:
-    return {
-        "device": jax.devices()[0].device_kind,
-        "machine": platform.machine(),
-        "jax": jax.__version__,
-        "cpu_kernels": None if cpu.unavailable() else cpu.build_name(),
-    }
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})

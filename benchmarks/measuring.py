@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import os
+import platform
 import statistics
 import time
 from collections.abc import Callable
@@ -15,6 +17,7 @@ from jdl_kernels import cpu
 # Returns a jitted function with all its arguments bound. What it does to get there counts as compiling.
 Prepare = Callable[[], functools.partial]
 
+THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _ROUNDS = 5
 
 
@@ -24,6 +27,19 @@ class Measurement:
     compile_ms: float
     scratch_mib: float  # XLA's temporary memory, and the CPU kernels' own
     median_ms: float = 0.0
+
+
+def environment() -> dict[str, Any]:
+    return {
+        "device": jax.devices()[0].device_kind,
+        "machine": platform.machine(),
+        "jax": jax.__version__,
+        "cpu_kernels": None if cpu.unavailable() else cpu.build_name(),
+    }
+
+
+def random(*shape: int) -> jax.Array:
+    return jax.device_put(np.random.default_rng(0).standard_normal(shape, np.float32))
 
 
 def measure(candidates: dict[str, Prepare], seconds: float, tolerance: float = 1e-3) -> list[Measurement]:

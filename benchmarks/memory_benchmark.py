@@ -11,11 +11,10 @@ import click
 import jax
 import training_steps
 import with_runtimes
-from cpu_benchmark import THREADS, layer_plan
 from detectors import DETECTORS
 from flax import nnx
-from jit_benchmark import random
-from measuring import measure
+from measuring import THREADS, measure, random
+from plans import plan_for_peers
 
 import jdl
 from jdl.cli._terminal import table
@@ -97,7 +96,7 @@ def peak(name: str) -> None:
     side, rows = DETECTORS[name].size, []
     with tempfile.TemporaryDirectory() as folder:
         model = jdl.darknet.load(*DETECTORS[name].write(Path(folder)))
-        with_runtimes.write_ncnn(layer_plan(model, (1, side, side, 3)), Path(folder, "net.param"))
+        with_runtimes.write_ncnn(plan_for_peers(model, (1, side, side, 3)), Path(folder, "net.param"))
         for label, program in _PROGRAMS.items():
             command = [sys.executable, "-c", program.format(side=side, threads=THREADS) + _REPORT]
             rows.append([label, int(subprocess.check_output(command, cwd=folder)) >> 10])

@@ -76,10 +76,10 @@ def test_it_reports_and_ends_at_the_time_limit(tmp_path):
 
 
 def test_late_trials_are_left_out(benchmark):
-    session = benchmark.Session({}, None, 1, benchmark.time.monotonic() - 31)
-    session.trials["values"] += [benchmark.LayerTrial(layer) for layer in benchmark.unusual_layers()]
-    session.run(session.trials["values"], 0.5)
-    assert session.results()["left_out"] == [trial.name for trial in session.trials["values"]]
+    bench = benchmark.Bench({}, None, 1, benchmark.time.monotonic() - 31)
+    bench.trials["values"] += [benchmark.LayerTrial(layer) for layer in benchmark.unusual_layers()]
+    bench.run(bench.trials["values"], 0.5)
+    assert bench.results()["left_out"] == [trial.name for trial in bench.trials["values"]]
 
 
 def test_a_cpu_cannot_write_the_real_table(benchmark):

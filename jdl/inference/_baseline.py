@@ -1,7 +1,6 @@
 """What the demo and the benchmark compare with: the same network on bare `lax.conv_general_dilated`."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -35,10 +34,3 @@ def plain_jax(model: Callable[[jax.Array], Any], x: jax.Array) -> functools.part
 def _convolve(conv: Conv, kernel: jax.Array, bias: jax.Array, x: jax.Array) -> jax.Array:
     y = _conv_xla.convolve(x, kernel, conv.geometry, conv.precision)
     return ops.activate(y + bias[None, None, None], conv.activation)
-
-
-def convolution_flops(model: Callable[[jax.Array], Any], x: jax.Array) -> int:
-    """Two for each multiply-add of a direct convolution, whatever algorithm then does the work."""
-    plan = recognise(Snapshot(model).trace(jax.ShapeDtypeStruct(x.shape, x.dtype))[0])
-    sizes = [(math.prod(outputs[0].shape[:3]), op.kernel.size) for op, _, outputs in plan.nodes if isinstance(op, Conv)]
-    return sum(2 * pixels * weights for pixels, weights in sizes)
