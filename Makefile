@@ -8,6 +8,8 @@ TESTS ?=
 MARKS ?= not exhaustive
 
 BIN := $(VENV)/bin
+# The packages that pip installs only to build jdl need no bytecode, which takes a minute to write.
+INSTALL := PIP_COMPILE=0 $(BIN)/pip install --compile --quiet --editable
 BUILD_INPUTS := pyproject.toml hatch_build.py $(wildcard jdl_kernels/cpu/src/*)
 
 .PHONY: demo test lint benchmark demo-weights notebooks reference clean
@@ -42,7 +44,7 @@ reference: $(VENV)/installed-dev
 	$(BIN)/python tests/docs/reference.py
 
 clean:
-	rm -rf $(VENV) build dist jdl_kernels/cpu/*.so
+	rm -rf $(VENV) build dist jdl_kernels/cpu/libjdl*
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit("jdl needs Python 3.11 or later: make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'
@@ -50,10 +52,10 @@ $(BIN)/pip:
 
 $(VENV)/installed: $(BUILD_INPUTS) | $(BIN)/pip
 	@echo "Installing jdl and compiling its CPU kernels; this takes a minute or two."
-	$(BIN)/pip install --quiet --editable . $(PINS)
+	$(INSTALL) . $(PINS)
 	@touch $@
 
 $(VENV)/installed-dev: $(BUILD_INPUTS) | $(BIN)/pip
-	@echo "Installing jdl with its test tools and compiling its CPU kernels; this takes a minute or two."
-	$(BIN)/pip install --quiet --editable '.[dev]' $(PINS)
+	@echo "Installing jdl with its test tools; this takes a minute or two."
+	$(INSTALL) '.[dev]' $(PINS)
 	@touch $@ $(VENV)/installed

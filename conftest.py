@@ -12,6 +12,15 @@ from hypothesis import HealthCheck, settings
 
 import jdl
 
+# Nearly all of the tests' time goes into compiling small programs. These flags halve it, and later versions of XLA
+# stop at the first. CI runs the core of the suite on a later one, as users have it.
+QUICK_COMPILING = (
+    "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1"
+)
+if jax.__version_info__ < (0, 11):
+    os.environ.setdefault("XLA_FLAGS", QUICK_COMPILING)
+
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
