@@ -1,4 +1,4 @@
-"""What jdl raises and warns about."""
+"""What jdl raises and warns about, and the wording that its messages share."""
 
 import difflib
 from collections.abc import Iterable
@@ -37,3 +37,7 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     choices = sorted(choices)
     nearest = closest(word, choices)
     return f"did you mean {nearest!r}?" if nearest else f"the choices are {', '.join(choices)}"
+
+
+def counted(number: int, noun: str, ending: str = "s") -> str:
+    return f"{number:,} {noun}{'' if number == 1 else ending}"

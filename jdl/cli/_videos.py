@@ -2,14 +2,13 @@
 
 import contextlib
 import os
-import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from jdl._errors import DataError, JdlError
 from jdl._extras import require
-from jdl._files import reading
+from jdl._files import reading, replacing
 
 SUFFIXES = frozenset(".mp4 .m4v .mov .avi .mkv .webm .mpg .mpeg .wmv".split())
 
@@ -59,27 +58,21 @@ def recording(path: Path, rate: float) -> Iterator[Callable[[Any], None]]:
     """Yields a function that takes each RGB picture. The file, MPEG-4 with no sound, appears once it is whole."""
     import numpy as np
 
-    cv2, partial = opencv(), path.resolve().with_name(f".{uuid.uuid4().hex}.mp4")
-    writer, count = cv2.VideoWriter(), 0
+    cv2, count = opencv(), 0
+    writer, codec = cv2.VideoWriter(), cv2.VideoWriter_fourcc(*"mp4v")
 
     def write(picture: Any) -> None:
         nonlocal count
-        if not count and not writer.open(
-            str(partial), cv2.CAP_FFMPEG, cv2.VideoWriter_fourcc(*"mp4v"), rate, picture.size
-        ):
+        if not count and not writer.open(str(partial), cv2.CAP_FFMPEG, codec, rate, picture.size):
             raise JdlError(f"{path}: cannot be written")
         writer.write(cv2.cvtColor(np.asarray(picture), cv2.COLOR_RGB2BGR))
         count += 1
 
-    try:
-        yield write
-        writer.release()
+    with replacing(path, ".mp4") as partial:  # FFmpeg picks the container by the suffix
+        try:
+            yield write
+        finally:
+            writer.release()
         # OpenCV does not report a failed write.
         if cv2.VideoCapture(str(partial), cv2.CAP_FFMPEG).get(cv2.CAP_PROP_FRAME_COUNT) != count:
             raise JdlError(f"{path}: cannot be written; is the disk full?")
-        partial.replace(path)
-    except OSError as error:
-        raise JdlError(f"{path}: cannot be written: {error.strerror}") from None
-    finally:
-        writer.release()
-        partial.unlink(missing_ok=True)

@@ -15,7 +15,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from jdl._errors import DataError
-from jdl._files import PathLike, describe_impostor, read_lines, reading
+from jdl._files import PathLike, describe_impostor, read_text, reading
 from jdl.darknet.sections import ALIASES, BUILT_IN
 
 INPUT = -1
@@ -138,7 +138,7 @@ def _folder(folder: Path) -> Dump:
 
 
 def _with_manifest(dump: Dump, path: Path) -> Dump:
-    text = "\n".join(read_lines(path, DataError, "JSON"))
+    text = read_text(path, DataError, "JSON")
     try:
         facts = json.loads(text)
     except (ValueError, RecursionError) as error:

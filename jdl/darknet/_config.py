@@ -7,11 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jdl import _checks
+from jdl._dialects import DIALECTS
 from jdl._errors import CfgError, JdlError, JdlWarning, suggestion
 from jdl._files import PathLike
 from jdl.darknet._anchors import mend_anchors
 from jdl.darknet._options import read_section
-from jdl.darknet._section import DIALECTS, Section, absolute
+from jdl.darknet._section import Section, absolute
 from jdl.darknet._syntax import Block, Line, quoted, read_blocks
 from jdl.darknet.sections import ALIASES, BUILT_IN, UNSUPPORTED
 from jdl.darknet.sections.net import Net

@@ -13,6 +13,7 @@ from jdl.darknet._config import Config, read_config
 from jdl.darknet._network import Network
 from jdl.darknet._section import Section
 from jdl.darknet._weights import count_floats, read_weights, stored_weights
+from jdl.nn._convolution import check_rngs
 
 
 def load(
@@ -43,6 +44,8 @@ def load(
         >>> model.input_shape, len(model.layers)
         ((192, 256, 3), 17)
     """
+    if rngs is not None:
+        check_rngs("darknet.load", rngs)
     return from_config(read_config(cfg_path, dialect, layers), weights_path, partial=partial, rngs=rngs)
 
 
@@ -69,14 +72,14 @@ def abstract_network(config: Config) -> Network:
         raise CfgError(f"{config.path}: has {count_floats(model):,} weights, over the limit of {MOST_VALUES:,}")
     stored = {id(weight.variable) for _, weight in stored_weights(model)}
     for layer, module in zip(config.layers, model.layers, strict=True):
-        for path, variable in _variables(module).items():
+        for path, variable in variables_of(module).items():
             if isinstance(variable, nnx.Param | nnx.BatchStat) and id(variable) not in stored:
                 name = ".".join(map(str, path))
                 raise CfgError(f"{layer}: {name} would be neither loaded nor saved; list it in weights()")
     return model
 
 
-def _variables(module: Any) -> dict[Any, nnx.Variable]:
+def variables_of(module: Any) -> dict[Any, nnx.Variable]:
     return {path: node for path, node in nnx.iter_graph(module) if isinstance(node, nnx.Variable)}
 
 
@@ -88,10 +91,10 @@ def _initialise_the_rest(model: Network, rngs: nnx.Rngs | None) -> None:
     shapes = {-1: model.input_shape, **dict(enumerate(model._shapes))}
     modules = list(model.layers)
     for layer, module in zip(model._config.layers, modules, strict=True):
-        variables = _variables(module)
+        variables = variables_of(module)
         empty = [path for path in variables if _is_empty(variables[path])]
         if empty:
             rngs = nnx.Rngs(0) if rngs is None else rngs
-            fresh = _variables(build_layer(model._config, layer, shapes, modules[: layer.number], rngs))
+            fresh = variables_of(build_layer(model._config, layer, shapes, modules[: layer.number], rngs))
             for path in empty:
                 variables[path].set_value(fresh[path].get_value())

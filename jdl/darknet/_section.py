@@ -8,8 +8,6 @@ from flax import nnx
 
 from jdl._errors import CfgError
 
-DIALECTS = ("alexeyab", "pjreddie")
-
 ActivationName = NewType("ActivationName", str)
 LINEAR, LOGISTIC = ActivationName("linear"), ActivationName("logistic")
 

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from jdl._errors import DataError
-from jdl._files import reading
+from jdl._files import MOST_LIST_BYTES, read_text, reading
 from jdl.data._paths import Files
 from jdl.data._records import UNREADABLE, Object, Record, Report, Split, number
-from jdl.data._text import read_long_text
 
 
 class CocoSplit(Split):
@@ -22,7 +21,7 @@ class CocoSplit(Split):
     @functools.cached_property
     def _content(self) -> dict[str, list[dict[str, Any]]]:
         try:
-            content = json.loads(read_long_text(self._path, "COCO annotations"))
+            content = json.loads(read_text(self._path, DataError, "COCO annotations", MOST_LIST_BYTES))
         except json.JSONDecodeError as error:
             raise DataError(f"{self._path}, line {error.lineno}: is not valid JSON: {error.msg}") from None
         except RecursionError:

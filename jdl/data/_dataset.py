@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jdl._errors import DataError
+from jdl._errors import DataError, counted
 from jdl.inference._images import ImageLike
 
 
@@ -82,7 +82,3 @@ class Dataset:
         objects = sum(len(each.labels) for each in self.examples)
         counts = counted(len(self), "picture"), counted(objects, "object"), counted(len(self.names), "class", "es")
         return f"{self.source}: {', '.join(counts)}"
-
-
-def counted(number: int, noun: str, ending: str = "s") -> str:
-    return f"{number:,} {noun}{'' if number == 1 else ending}"

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from jdl.data._dataset import Dataset
-from jdl.inference._images import read_pixels, to_fractions, with_channels
+from jdl.inference._images import as_bytes, read_pixels
 
 _MOST_BYTES = 2 << 30
 _MOST_OVERSIZE = 3  # times the network's input; no crop zooms in further
@@ -39,9 +39,7 @@ class Pictures:
 
     def _decode(self, index: int) -> Picture:
         example, (height, width, channels) = self._examples[index], self._shape
-        pixels = read_pixels(example.image)
-        if pixels.dtype != np.uint8 or pixels.shape[2] != channels:
-            pixels = (with_channels(to_fractions(pixels, pixels), channels).clip(0, 1) * 255).round().astype(np.uint8)
+        pixels = as_bytes(read_pixels(example.image), channels)
         image = Image.fromarray(pixels[..., 0] if channels == 1 else pixels)
         aspect = image.width / image.height
         size = min(image.width, _MOST_OVERSIZE * width), min(image.height, _MOST_OVERSIZE * height)

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from jdl.data._batches import Batch
-from jdl.inference._drawing import _colour, _font
+from jdl.inference._drawing import class_colour, label_font
 
 _GAP = 4
 
@@ -29,8 +29,8 @@ def draw_batch(batch: Batch, names: Sequence[str] | None = None) -> Image.Image:
         picture = Image.fromarray(colours).resize((width, height), Image.Resampling.NEAREST)
         pen = ImageDraw.Draw(picture)
         for box, label in zip(boxes[labels >= 0] * np.tile(picture.size, 2), labels[labels >= 0].tolist(), strict=True):
-            pen.rectangle(box.tolist(), outline=_colour(label), width=2)
-            name = str(label) if names is None else names[label]
-            pen.text((box[0] + 3, box[1] + 2), name, _colour(label), _font(11), stroke_width=1, stroke_fill="black")
+            colour, name = class_colour(label), str(label) if names is None else names[label]
+            pen.rectangle(box.tolist(), outline=colour, width=2)
+            pen.text((box[0] + 3, box[1] + 2), name, colour, label_font(11), stroke_width=1, stroke_fill="black")
         sheet.paste(picture, (index % columns * (width + _GAP), index // columns * (height + _GAP)))
     return sheet

@@ -13,11 +13,10 @@ import defusedxml
 import defusedxml.sax
 
 from jdl._errors import DataError
-from jdl._files import MOST_TEXT_BYTES, reading
+from jdl._files import MOST_LIST_BYTES, MOST_TEXT_BYTES, read_lines, reading
 from jdl.darknet._syntax import quoted
 from jdl.data._paths import Files
 from jdl.data._records import UNREADABLE, Object, Record, Report, Source, Split, number, plain_name, split_name
-from jdl.data._text import read_long_text
 
 
 def from_folders(root: Path, annotations: Path, pictures: Path, files: Files) -> Source:
@@ -36,7 +35,7 @@ def _is_of_one_class(path: Path) -> bool:
 
 
 def _read_list(path: Path, annotations: Path, pictures: Path, files: Files, report: Report) -> Iterable[Record]:
-    lines = enumerate(read_long_text(path, "a list of pictures").split("\n"), 1)
+    lines = enumerate(read_lines(path, DataError, "a list of pictures", MOST_LIST_BYTES), 1)
     named = [(line.strip(), f"{path}, line {index}") for index, line in lines if line.strip()]
     return _read(named, annotations, pictures, files, report)
 

@@ -8,12 +8,12 @@ from typing import Any
 import yaml
 
 from jdl._errors import DataError
-from jdl._files import read_lines
+from jdl._files import MOST_LIST_BYTES, read_lines, read_text
 from jdl.darknet import read_names
 from jdl.darknet._syntax import quoted
+from jdl.data._classes import numbered
 from jdl.data._paths import Files
 from jdl.data._records import MOST_CLASSES, UNREADABLE, Object, Record, Report, Source, Split, number, split_name
-from jdl.data._text import read_long_text
 
 
 def from_data_file(path: Path, files: Files) -> Source:
@@ -28,7 +28,7 @@ def from_data_file(path: Path, files: Files) -> Source:
     count, names = None, None
     if "classes" in keys:
         count = _class_count(*keys["classes"])
-        names = list(map(str, range(count)))
+        names = numbered(count)
     if "names" in keys:
         names = read_names(_located(*keys["names"], [path.parent], files))
         if count not in (None, len(names)):
@@ -39,7 +39,7 @@ def from_data_file(path: Path, files: Files) -> Source:
 def from_yaml(path: Path, files: Files) -> Source:
     """Ultralytics' data.yaml. Its `download` key is never run."""
     try:  # BaseLoader builds only strings, lists and dicts, so a class called "no" keeps its name
-        keys = yaml.load("\n".join(read_lines(path, DataError, "a data.yaml")).replace("\xa0", " "), yaml.BaseLoader)
+        keys = yaml.load(read_text(path, DataError, "a data.yaml").replace("\xa0", " "), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         raise DataError(f"{path}: is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(keys, dict):
@@ -56,7 +56,7 @@ def from_yaml(path: Path, files: Files) -> Source:
 def _yaml_names(keys: dict[str, Any], path: Path) -> list[str] | None:
     names, count = keys.get("names"), _class_count(keys["nc"], f"{path}, nc") if keys.get("nc") else None
     if names is None:
-        return None if count is None else list(map(str, range(count)))
+        return None if count is None else numbered(count)
     if isinstance(names, dict):
         names = [names.get(str(index)) for index in range(len(names))]
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
@@ -106,7 +106,7 @@ def read_place(place: Path, files: Files, report: Report) -> Iterator[Record]:
         for picture in files.pictures(place):
             yield _record(picture, str(picture), files, report)
         return
-    for index, line in enumerate(read_long_text(place, "a list of pictures").split("\n"), 1):
+    for index, line in enumerate(read_lines(place, DataError, "a list of pictures", MOST_LIST_BYTES), 1):
         if line.strip() and not line.lstrip().startswith("#"):
             where, listed = f"{place}, line {index}", files.locate(line, [place.parent])
             if listed is None:

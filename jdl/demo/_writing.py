@@ -1,14 +1,11 @@
 """Saves scenes as a data set."""
 
-import shutil
-import uuid
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from jdl._errors import JdlError
-from jdl._files import PathLike
+from jdl._files import PathLike, writing_folder
 from jdl.demo._scenes import NAMES, scene
 
 
@@ -20,19 +17,10 @@ def write_scenes(folder: PathLike, count: int, *, first_seed: int = 0) -> None:
         >>> len(jdl.data.load(tmp_path / "scenes", split="train"))
         9
     """
-    target = Path(folder).resolve()
-    if target.exists() and (target.is_file() or any(target.iterdir())):
-        raise JdlError(f"{folder}: is there already; choose a new folder")
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
+    with writing_folder(folder) as partial:
         for index in range(count):
             _write(first_seed + index, partial, "val" if index % 10 == 9 else "train")
         (partial / "classes.txt").write_text("".join(f"{name}\n" for name in NAMES))
-        partial.replace(target)
-    except OSError as error:
-        raise JdlError(f"{folder}: cannot be written: {error.strerror or error}") from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def _write(seed: int, folder: Path, split: str) -> None:

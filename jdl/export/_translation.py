@@ -11,7 +11,7 @@ from jdl.export._equations import OPERATORS, REWRITES
 from jdl.export._graph import NCHW, Graph, UntranslatableError, permuted
 from jdl.inference._operations import Activate, Conv, MaxPool, Opaque, Reorg, Upsample
 from jdl.inference._plan import Node, Plan, Value
-from jdl.inference._tracing import _flatten
+from jdl.inference._tracing import flatten
 from jdl_kernels.geometry import Geometry
 
 _ACTIVATIONS: dict[str, Callable[[Graph, str], str]] = {
@@ -107,7 +107,7 @@ def _expand(graph: Graph, node: Node, function: Callable[..., Any]) -> None:
 
 def _inline(graph: Graph, node: Node, jaxpr: Any) -> None:
     parts: list[Node] = []
-    results = _flatten(jaxpr, node.inputs, parts)
+    results = flatten(jaxpr, node.inputs, parts)
     for part in parts:
         _translate(graph, part)
     for result, output in zip(results, node.outputs, strict=True):

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from jdl._errors import DataError
-from jdl.inference._images import ImageLike, read_pixels, to_fractions, with_channels
+from jdl.inference._images import ImageLike, as_bytes, read_pixels
 
 if TYPE_CHECKING:
     from jdl.inference._detect import Detections
@@ -34,17 +34,14 @@ def draw(image: ImageLike, detections: "Detections", names: Sequence[str] | None
     names = detections.names if names is None else names
     if names is not None and len(detections) and detections.class_id.max() >= len(names):
         raise DataError(f"draw: class {detections.class_id.max()} has no name among the {len(names)} given")
-    pixels = read_pixels(image)
-    if pixels.dtype != np.uint8 or pixels.shape[2] != 3:
-        pixels = (with_channels(to_fractions(pixels, pixels), 3).clip(0, 1) * 255).round().astype(np.uint8)
-    picture = Image.fromarray(pixels)
+    picture = Image.fromarray(as_bytes(read_pixels(image), 3))
     pen, scale = ImageDraw.Draw(picture), max(picture.size) / 640
     corners = np.nan_to_num(detections.xyxy).clip(0, np.tile(picture.size, 2) - 1).round().astype(int)
     rows = list(zip(corners.tolist(), detections.class_id.tolist(), detections.confidence, strict=True))
     for (x1, y1, x2, y2), class_id, _ in reversed(rows):  # the best ends up on top
         box = (min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2))
-        pen.rectangle(box, outline=_colour(class_id), width=max(1, round(2 * scale)))
-    font, tags = _font(max(10, round(13 * scale))), list[tuple[float, ...]]()
+        pen.rectangle(box, outline=class_colour(class_id), width=max(1, round(2 * scale)))
+    font, tags = label_font(max(10, round(13 * scale))), list[tuple[float, ...]]()
     for (x, y, _, _), class_id, score in rows:
         label = f"{class_id if names is None else names[class_id]} {score:.2f}"
         width, height = font.getlength(label) + 4, font.getbbox("Ag")[3] + 2
@@ -54,7 +51,7 @@ def draw(image: ImageLike, detections: "Detections", names: Sequence[str] | None
         places = ((left, top, left + width, top + height) for top in tops)
         if tag := next((place for place in places if not any(_overlap(place, t) for t in tags)), None):
             tags.append(tag)
-            pen.rectangle(tag, fill=_colour(class_id))
+            pen.rectangle(tag, fill=class_colour(class_id))
             pen.text((tag[0] + 2, tag[1]), label, fill="black", font=font)
     return picture
 
@@ -63,13 +60,13 @@ def _overlap(a: Sequence[float], b: Sequence[float]) -> bool:
     return a[0] < b[2] and b[0] < a[2] and a[1] < b[3] and b[1] < a[3]
 
 
-def _colour(class_id: int) -> tuple[int, ...]:
+def class_colour(class_id: int) -> tuple[int, ...]:
     """Steps of the golden ratio keep neighbouring classes far apart in hue."""
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb((0.33 + class_id * 0.618034) % 1, 0.6, 1))
 
 
 @functools.cache
-def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+def label_font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
     for name in _FONTS:
         try:
             return ImageFont.truetype(name, size)

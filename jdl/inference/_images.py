@@ -99,3 +99,10 @@ def with_channels(fractions: np.ndarray, channels: int) -> np.ndarray:
     if channels % 2:
         return colour
     return np.concatenate([colour, np.ones_like(colour[..., :1]) if have % 2 else fractions[..., -1:]], 2)
+
+
+def as_bytes(pixels: np.ndarray, channels: int) -> np.ndarray:
+    """What `read_pixels` returned, as uint8 with that many channels."""
+    if pixels.dtype == np.uint8 and pixels.shape[2] == channels:
+        return pixels
+    return (with_channels(to_fractions(pixels, pixels), channels).clip(0, 1) * 255).round().astype(np.uint8)

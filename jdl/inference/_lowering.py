@@ -14,7 +14,6 @@ from jdl_kernels import cpu
 
 # Each argument of a call costs microseconds, so the weights of small layers travel together. In floats:
 _MOST_BUNDLED = 1 << 15
-_CACHE_LINE = 16
 
 
 def compute_in(plan: Plan, dtype: Any) -> Plan:
@@ -106,7 +105,7 @@ def _has_kernel(node: Node) -> bool:
 
 def _program(nodes: Sequence[Node], outputs: Sequence[Value], weights: WeightCache) -> Node:
     program, arguments = cpu.Program(), []
-    bundle, bundled = program.bundle(), [np.zeros(_CACHE_LINE, np.float32)]
+    bundle, bundled = program.bundle(), [np.zeros(cpu.CACHE_LINE, np.float32)]
     tensors: dict[Value, cpu.Tensor] = {}
     for op, inputs, [output] in nodes:
         for value in inputs:
@@ -125,7 +124,7 @@ def _program(nodes: Sequence[Node], outputs: Sequence[Value], weights: WeightCac
                     arguments.append(packed)
                 else:
                     place = bundle._replace(offset=sum(map(len, bundled)))
-                    bundled.append(np.pad(np.asarray(packed.constant), (0, -size % _CACHE_LINE)))
+                    bundled.append(np.pad(np.asarray(packed.constant), (0, -size % cpu.CACHE_LINE)))
                 tensors[output] = program.conv(layer, x, size, rest[0] if rest else None, place)
             case Activate():
                 tensors[output] = program.elementwise(x, op.name)

@@ -61,11 +61,11 @@ class Snapshot:
         """Returns the plan for inputs like x, and the tree structure of the model's result."""
         traced, result = jax.make_jaxpr(self._apply, return_shape=True)(self._weights, x)
         image, nodes = Value(x.shape, x.dtype), list[Node]()
-        outputs = _flatten(traced, [*map(constant, self._weights), image], nodes)
+        outputs = flatten(traced, [*map(constant, self._weights), image], nodes)
         return _without_dead_nodes(Plan(image, tuple(nodes), tuple(outputs))), jax.tree.structure(result)
 
 
-def _flatten(traced: Any, arguments: Sequence[Value], nodes: list[Node]) -> list[Value]:
+def flatten(traced: Any, arguments: Sequence[Value], nodes: list[Node]) -> list[Value]:
     jaxpr = getattr(traced, "jaxpr", traced)
     values = dict(zip(jaxpr.invars, arguments, strict=True))
     values |= zip(jaxpr.constvars, (constant(on_host(c)) for c in getattr(traced, "consts", ())), strict=True)
@@ -88,12 +88,12 @@ def _visit(equation: JaxprEqn, inputs: tuple[Value, ...], nodes: list[Node]) -> 
     if name in _IDENTITIES:
         return inputs
     if name in _CALLS and not str(params.get("name")).startswith(_marks.PREFIX):
-        return _flatten(params.get("jaxpr") or params["call_jaxpr"], inputs, nodes)
+        return flatten(params.get("jaxpr") or params["call_jaxpr"], inputs, nodes)
     if name == "cond" and inputs[0].constant is not None:
-        return _flatten(params["branches"][int(inputs[0].constant)], inputs[1:], nodes)
+        return flatten(params["branches"][int(inputs[0].constant)], inputs[1:], nodes)
     if equation.primitive is _fused_primitive.fused_p:
         formula = jax.make_jaxpr(functools.partial(_fused_primitive.by_formula, **params))
-        return _flatten(formula(*(jax.ShapeDtypeStruct(v.shape, v.dtype) for v in inputs)), inputs, nodes)
+        return flatten(formula(*(jax.ShapeDtypeStruct(v.shape, v.dtype) for v in inputs)), inputs, nodes)
     if not equation.effects and all(value.constant is not None for value in inputs):
         return [constant(array) for array in _evaluate(equation, [value.constant for value in inputs])]
     outputs = tuple(Value(getattr(v.aval, "shape", ()), getattr(v.aval, "dtype", None)) for v in equation.outvars)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jdl import _checks, ops
-from jdl._errors import ShapeError
+from jdl._errors import JdlError, ShapeError
 from jdl.nn._normalization import BatchNorm
 from jdl.ops._activations import Activation, check_activation
 from jdl.ops._windows import Padding, Size
@@ -36,6 +36,11 @@ def _scaled(values: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 def frozen(option: Any) -> Any:
     """Lists become tuples, since jit hashes a module's options."""
     return tuple(map(frozen, option)) if isinstance(option, list | tuple) else option
+
+
+def check_rngs(op: str, rngs: Any) -> None:
+    if not isinstance(rngs, nnx.Rngs):
+        raise JdlError(f"{op}: rngs must be an nnx.Rngs, as in rngs=nnx.Rngs(0), not {type(rngs).__name__}")
 
 
 class ConvBlock(nnx.Module):
@@ -81,6 +86,7 @@ class ConvBlock(nnx.Module):
             if _checks.positive("ConvBlock", name, count) % groups:
                 raise ShapeError(f"ConvBlock: feature_group_count={groups} must divide {name}={count}")
         check_activation("ConvBlock", activation)
+        check_rngs("ConvBlock", rngs)
         rank = 3 if isinstance(kernel_size, list | tuple) and len(kernel_size) == 3 else 2
         shape = (*_checks.per_axis("ConvBlock", "kernel_size", kernel_size, rank), in_features // groups, out_features)
         self.kernel = nnx.Param(kernel_init(rngs.params(), shape, jnp.float32))

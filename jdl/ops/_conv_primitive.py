@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jdl._errors import JdlError
-from jdl.ops import _conv_xla, _dispatch
+from jdl.ops import _conv_xla, _dispatch, _sharding
 from jdl.ops._activations import FUNCTIONS
 from jdl_kernels import cpu
 from jdl_kernels.geometry import Geometry, Shape
@@ -38,17 +38,7 @@ conv_p = Primitive("jdl_conv")
 
 
 def convolve(call: Call, *operands: jax.Array) -> jax.Array:
-    return conv_p.bind(*_varying_alike(operands), call=call)
-
-
-def _varying_alike(operands: Sequence[jax.Array]) -> list[jax.Array]:
-    """Under shard_map, marks shared weights as varying; the transpose of that sums their gradients."""
-    varying = [jax.typeof(operand).manual_axis_type.varying for operand in operands]
-    every = frozenset().union(*varying)
-    return [
-        operand if own == every else lax.pcast(operand, tuple(every - own), to="varying")
-        for operand, own in zip(operands, varying, strict=True)
-    ]
+    return conv_p.bind(*_sharding.varying_alike(operands), call=call)
 
 
 def _with_xla(convolve: Callable[..., jax.Array], call: Call, *operands: jax.Array) -> jax.Array:
@@ -58,7 +48,7 @@ def _with_xla(convolve: Callable[..., jax.Array], call: Call, *operands: jax.Arr
     known, cotangent = operands
     shape = (len(cotangent), *call.shape) if call.role == INPUT else call.shape
     # Were `like` not varying, vjp would sum over the devices, and the transpose of `convolve` do so again.
-    like, _ = _varying_alike([jnp.zeros(shape, known.dtype), cotangent])
+    like, _ = _sharding.varying_alike([jnp.zeros(shape, known.dtype), cotangent])
     linear = (lambda x: product(x, known)) if call.role == INPUT else functools.partial(product, known)
     return jax.vjp(linear, like)[1](cotangent)[0]
 

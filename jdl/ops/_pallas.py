@@ -17,7 +17,6 @@ from jax.interpreters import ad, batching, mlir
 from jdl._errors import JdlError
 from jdl.ops import _conv_xla, _dispatch, _reorg_xla, _sharding, _wins
 from jdl.ops._activations import FUNCTIONS
-from jdl.ops._conv_primitive import _varying_alike
 from jdl_kernels.layers import Convolution, Layer, Reorg
 
 # Whose kernels a CPU interprets, "gpu" or "tpu". Only tests change it.
@@ -62,7 +61,7 @@ def run(layer: Layer, *operands: jax.Array, required: bool, precision: lax.Preci
     """Computes a layer from arrays shaped as `layer.operands`, on each device's share of the batch."""
     call = Call(layer, required, precision, interpreted.value)
     return _sharding.per_shard(
-        lambda *shares: _bind(call, *_varying_alike(shares)), *operands, batched=_batched(len(operands))
+        lambda *shares: _bind(call, *_sharding.varying_alike(shares)), *operands, batched=_batched(len(operands))
     )
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jdl import _checks
+from jdl._dialects import DIALECTS
 from jdl.ops._boxes import box_iou
 from jdl.ops._heads import Anchors, place_on_grid, split_anchors
 from jdl.ops._targets import HeadLoss, Truths, corners, cross_entropy, half_square, size_overlap, sum_over_images
@@ -62,7 +63,7 @@ def region_loss(
         0.000 0.125 0.693
     """
     options = options or RegionOptions()
-    _checks.choice("region_loss", "dialect", options.dialect, ("alexeyab", "pjreddie"))
+    _checks.choice("region_loss", "dialect", options.dialect, DIALECTS)
     entries, sizes = split_anchors("region_loss", raw, anchors, 5)
     sizes /= np.array([entries.shape[2:0:-1]], sizes.dtype)
     loss = functools.partial(_image_loss, anchors=sizes, warming=seen < WARM_UP_IMAGES, options=options)

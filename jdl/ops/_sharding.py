@@ -42,3 +42,13 @@ def per_shard(function: Callable[..., Any], *arrays: jax.Array, batched: Sequenc
     specs = tuple(batch if index in batched else PartitionSpec() for index in range(len(arrays)))
     mapped = jax.shard_map(function, mesh=sharding.mesh, in_specs=specs, out_specs=batch, axis_names=set(axes))
     return mapped(*arrays)
+
+
+def varying_alike(operands: Sequence[jax.Array]) -> list[jax.Array]:
+    """Under shard_map, marks shared weights as varying; the transpose of that sums their gradients."""
+    varying = [jax.typeof(operand).manual_axis_type.varying for operand in operands]
+    every = frozenset().union(*varying)
+    return [
+        operand if own == every else jax.lax.pcast(operand, tuple(every - own), to="varying")
+        for operand, own in zip(operands, varying, strict=True)
+    ]

@@ -12,6 +12,7 @@ import numpy as np
 from jax.lax import stop_gradient
 
 from jdl import _checks
+from jdl._dialects import DIALECTS
 from jdl._errors import ShapeError
 from jdl.ops._box_gradient import darknet_ascent
 from jdl.ops._boxes import KINDS, box_iou
@@ -89,7 +90,7 @@ def yolo_loss(
         raise ShapeError(f"yolo_loss: mask must name anchors from 0 to {len(anchors) - 1}, not {mask}")
     entries, _ = split_anchors("yolo_loss", raw, anchors[slots], 5)
     _checks.choice("yolo_loss", "iou_loss", options.iou_loss, ("mse", *KINDS))
-    _checks.choice("yolo_loss", "dialect", options.dialect, ("alexeyab", "pjreddie"))
+    _checks.choice("yolo_loss", "dialect", options.dialect, DIALECTS)
     counters, classes = options.counters_per_class, entries.shape[-1] - 5
     if counters is not None and (len(counters) != classes or min(counters) < 1):
         raise ShapeError(f"yolo_loss: counters_per_class needs {classes} counts of at least 1, not {counters}")

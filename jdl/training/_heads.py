@@ -10,16 +10,15 @@ import numpy as np
 from flax import nnx
 
 from jdl import _checks
-from jdl._errors import CfgError, JdlError
+from jdl._errors import CfgError, JdlError, counted
 from jdl.darknet import Network
 from jdl.darknet._config import Config, Layer
 from jdl.darknet._editing import edited
-from jdl.darknet._loading import _variables, abstract_network
+from jdl.darknet._loading import abstract_network, variables_of
 from jdl.darknet._training_keys import trainable_heads
 from jdl.darknet.sections.convolutional import Convolutional, bias_weight
 from jdl.darknet.sections.heads import Region, Yolo
 from jdl.data import Dataset, fit_anchors
-from jdl.data._dataset import counted
 from jdl.evaluation._evaluate import count_classes
 from jdl.inference._images import read_pixels
 from jdl.inference._resizing import letterboxed_size
@@ -34,8 +33,12 @@ _MOST_MEASURED = 1000  # pictures
 
 
 def fitted(model: Any, dataset: Dataset, settings: Settings, log: Log) -> Any:
-    if isinstance(model, Network):
-        return _fitted_network(model, dataset, settings, log)
+    result: Any = (_fitted_network if isinstance(model, Network) else _fitted_module)(model, dataset, settings, log)
+    result.class_names = (*["background"] * result.detector_spec.background, *dataset.names)
+    return result
+
+
+def _fitted_module(model: Any, dataset: Dataset, settings: Settings, log: Log) -> Any:
     spec = getattr(model, "detector_spec", None)
     if not isinstance(model, nnx.Module) or spec is None or spec.loss is None:
         raise JdlError(
@@ -105,8 +108,8 @@ def _feeder(config: Config, head: Layer) -> int:
 
 
 def _copy(old: Any, new: Any, layer: Layer) -> None:
-    values = _variables(old)
-    for path, variable in _variables(new).items():
+    values = variables_of(old)
+    for path, variable in variables_of(new).items():
         if values[path].shape != variable.shape:
             raise CfgError(f"{layer}: its weights do not fit the new input size or number of classes")
         variable.set_value(values[path].get_value())
@@ -114,8 +117,8 @@ def _copy(old: Any, new: Any, layer: Layer) -> None:
 
 def _resize_entries(old: Any, new: Any, before: int, after: int, kept: int, bias: float) -> None:
     """Gives each anchor `after` filters in place of `before`. Its first `kept` stay, and the rest start at rest."""
-    values = _variables(old)
-    for path, variable in _variables(new).items():
+    values = variables_of(old)
+    for path, variable in variables_of(new).items():
         value = np.asarray(values[path][...])
         entries = value.reshape(*value.shape[:-1], -1, before)
         start = {"bias": bias, "scale": 1, "var": 1}.get(path[-1], 0)

@@ -13,10 +13,9 @@ from typing import Any
 import jax
 from PIL import Image
 
-from jdl._errors import JdlError, JdlWarning
+from jdl._errors import JdlError, JdlWarning, counted
 from jdl._files import PathLike
 from jdl.data import Batch, Dataset, batches, draw_batch
-from jdl.data._dataset import counted
 from jdl.training._engine import Engine
 from jdl.training._folder import Folder
 from jdl.training._heads import fitted
@@ -35,7 +34,7 @@ class Result:
     """What `train` returns.
 
     Attributes:
-        model: the one that validated best, in eval mode.
+        model: the one that validated best, in eval mode, with `class_names` for its detections.
         names: of its classes. An SSD numbers them from 1.
         map50: its validation mAP@0.5, by Darknet's protocol.
         steps: the updates that were made.

@@ -11,10 +11,8 @@ import jax
 
 from jdl_kernels.cpu import library
 from jdl_kernels.cpu.algorithms import worth_chaining
-from jdl_kernels.cpu.steps import ABSENT, POINTWISE, Kind, Layer, Place, View, max_pool_layer
+from jdl_kernels.cpu.steps import ABSENT, CACHE_LINE, POINTWISE, Kind, Layer, Place, View, max_pool_layer
 from jdl_kernels.geometry import Geometry, Shape
-
-_CACHE_LINE = 16  # floats
 
 
 @dataclasses.dataclass(eq=False)
@@ -28,7 +26,7 @@ class _Storage:
     @property
     def scratch_stride(self) -> int:
         # Pixels that are a large power of two apart would compete for the same cache sets.
-        return self.shape[3] + (_CACHE_LINE if self.shape[3] % 128 == 0 else 0)
+        return self.shape[3] + (CACHE_LINE if self.shape[3] % 128 == 0 else 0)
 
 
 class Tensor(NamedTuple):
@@ -164,7 +162,7 @@ class Program:
         offsets, total = {}, 0
         taken: list[tuple[int, int, int]] = []  # start, end, last use
         for storage, (birth, death) in lives.items():
-            size = -(-math.prod(storage.shape[:3]) * storage.scratch_stride // _CACHE_LINE) * _CACHE_LINE
+            size = -(-math.prod(storage.shape[:3]) * storage.scratch_stride // CACHE_LINE) * CACHE_LINE
             taken, offset = sorted(block for block in taken if block[2] >= birth), 0
             for start, end, _ in taken:
                 if offset + size <= start:

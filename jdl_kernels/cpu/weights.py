@@ -3,7 +3,7 @@
 import numpy as np
 
 from jdl_kernels.cpu.library import library
-from jdl_kernels.cpu.steps import Layer, Place, View
+from jdl_kernels.cpu.steps import CACHE_LINE, Layer, Place, View
 
 
 def pack(layer: Layer, kernel: np.ndarray, bias: np.ndarray) -> np.ndarray:
@@ -27,6 +27,6 @@ def pack(layer: Layer, kernel: np.ndarray, bias: np.ndarray) -> np.ndarray:
 
 def _aligned_empty(size: int) -> np.ndarray:
     """JAX adopts an array that starts on a cache line without copying it."""
-    memory = np.empty(size + 16, np.float32)
-    start = -memory.ctypes.data % 64 // 4
+    memory = np.empty(size + CACHE_LINE, np.float32)
+    start = -(memory.ctypes.data // memory.itemsize) % CACHE_LINE
     return memory[start : start + size]

@@ -17,7 +17,7 @@ def test_boxes_by_default_and_raw_on_request(tmp_path):
 
 def test_the_models_own_files_and_a_folder_are_not_overwritten(tmp_path):
     weights = shutil.copy(MODEL[1], tmp_path)
-    for target, message in ((weights, "one of the model's own files"), (tmp_path, "a folder or a device")):
+    for target, message in ((weights, "one of the model's own files"), (tmp_path, "a folder, not a file")):
         result = run("export", MODEL[0], weights, target)
         assert result.exit_code == 2 and message in result.stderr
     assert (tmp_path / "net.weights").read_bytes() == MODEL[1].read_bytes()

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
+import jdl
 from jdl import nn
 from tests import oracles
 from tests.support import assert_close, normal, randomised
@@ -111,3 +112,9 @@ def test_the_modules_train_inside_a_linen_model():
     assert_close(y, twin_y)
     assert_close(gradients["block"]["kernel"], want.kernel[...])
     assert_close(statistics["block"]["norm"]["mean"], twins["block"].norm.mean[...])
+
+
+def test_a_seed_in_place_of_rngs_is_explained():
+    for build in (lambda: nn.CSP(4, 8, rngs=0), lambda: jdl.darknet.load(jdl.fetch("demo")[0], rngs=0)):
+        with pytest.raises(jdl.JdlError, match=r"as in rngs=nnx.Rngs\(0\), not int"):
+            build()
