@@ -23,7 +23,8 @@ class Network(nnx.Module):
     Attributes:
         layers: one module for each section after [net], at Darknet's index.
         fresh_layers: the indices of the layers whose weights were drawn at random, and not read from a file.
-        class_names: what `jdl.for_inference` passes on to detections. `jdl.pretrained` sets them, and so may you.
+        class_names: what `jdl.for_inference` passes on to detections. `jdl.pretrained` and `jdl.train` set them,
+            and so may you.
 
     Example:
         >>> model = jdl.pretrained("demo")

@@ -26,15 +26,15 @@ class Evaluation:
     Attributes:
         map50: the mean of `ap50` over ALL classes, as in Darknet, where one without objects scores 0.
         names, objects, ap50: for each class its name, its number of objects, and its average precision.
+        source, pictures: where the data came from, and how many pictures it has.
         protocol: how `map50` was measured, in words.
         coco: if asked for, a named tuple of `map` (over IoU 0.50 to 0.95), `map50`, `map75`, `ap` for each
             class (None where it has no objects) and `protocol`.
 
     Example:
-        >>> from jdl.evaluation import Evaluation
-        >>> result = Evaluation(source="", pictures=1, names=("cat", "dog"), objects=(3, 0), ap50=(0.8, 0.0))
-        >>> result.map50, result.map50_present
-        (0.4, 0.8)
+        >>> result = jdl.evaluate(jdl.pretrained("demo"), jdl.data.Dataset([jdl.demo.scene(3)], jdl.demo.NAMES))
+        >>> result.objects, round(result.map50, 2), result.map50_present
+        ((0, 1, 2), 0.67, 1.0)
     """
 
     map50: float = dataclasses.field(init=False)
@@ -71,25 +71,27 @@ def evaluate(
         model: a model with a `detector_spec`, or a `Predictor`.
         data: a `Dataset`, or a path as in `jdl.data.load`.
         split: by default the only one, or else "val", or else "test".
-        names: the model's classes, without an SSD's background. Without them, the data set's classes are taken
-            to be the model's, in the same order.
+        names: the model's classes, without an SSD's background; by default its `class_names`. Without any, the
+            data set's classes are taken to be the model's, in the same order.
         coco: also score by COCO's protocol. This needs the `train` extra.
         skip_bad: as in `jdl.data.load`.
         on_picture: is called with the number of pictures done, and of all.
 
     Example:
-        >>> example = jdl.data.Example(np.zeros((48, 64, 3), np.uint8), [[0.0, 0.0, 0.01, 0.9]], [1])
-        >>> jdl.evaluate(jdl.pretrained("demo"), jdl.data.Dataset([example], ["a", "b", "c"])).map50
-        0.0
+        >>> jdl.demo.write_scenes(tmp_path / "scenes", 10)
+        >>> jdl.evaluate(jdl.pretrained("demo"), tmp_path / "scenes", split="train").map50 > 0.95
+        True
     """
     if coco:
         _coco.library()
     predictor = model if isinstance(model, Predictor) else for_inference(model)
     if predictor.detector_spec is None:
         raise JdlError("evaluate: this model has no detection head, or no detector_spec")
-    classes = count_classes(predictor, predictor.detector_spec)
+    classes, background = count_classes(predictor, predictor.detector_spec), predictor.detector_spec.background
     if isinstance(data, Dataset) and (split is not None or names is not None):
         raise JdlError("evaluate: split and names go to jdl.data.load; a Dataset has been read already")
+    if names is None and predictor.names is not None and not is_unnamed(own := predictor.names[background:]):
+        names = own
     if names is not None and len(names) != classes:
         raise DataError(f"evaluate: there are {len(names)} names, but the model has {classes} classes")
     dataset = data if isinstance(data, Dataset) else _load(data, split, names, classes, skip_bad)
@@ -98,6 +100,7 @@ def evaluate(
             f"{dataset.source}: has {len(dataset.names)} classes, but the model has {classes}. "
             "Give the model's names (--names), so that they can be matched"
         )
+    _require_same_order(dataset, names or ())
     require_objects(dataset)
     rows, kept = [], []
     for example, found in detect_all(predictor, dataset.examples):
@@ -117,6 +120,15 @@ def _load(path: PathLike, split: str | None, names: Sequence[str] | None, classe
     if len(dataset.names) > classes:  # again, to learn the file and the line
         return data_sets.load(path, split, names=numbered(classes), skip_bad=skip_bad)
     return dataclasses.replace(dataset, names=numbered(classes))
+
+
+def _require_same_order(dataset: Dataset, names: Sequence[str]) -> None:
+    for index, (name, own) in enumerate(zip(dataset.names, names, strict=False)):
+        if name != own and name in names:
+            raise DataError(
+                f"{dataset.source}: {name!r} is its class {index}, but the model's class {names.index(name)}. "
+                "Pass the model's names to jdl.data.load"
+            )
 
 
 def require_objects(dataset: Dataset) -> None:

@@ -54,6 +54,19 @@ def test_other_classes_than_the_models_are_refused():
         jdl.evaluate(detector([(0, 1, 0, 0, 1, 1)], 2), Dataset([Example(PICTURE, [[0, 0, 1, 1]], [0])], ["a"]))
 
 
+def test_a_models_own_names_decide_the_order_of_the_classes(tmp_path):
+    model, data = jdl.for_inference(jdl.pretrained("demo")), tmp_path / "scenes"
+    jdl.demo.write_scenes(data, 10)
+    want = jdl.evaluate(model, data)
+    (data / "classes.txt").write_text("triangle\nsquare\ncircle\n")
+    for path in data.glob("labels/*/*.txt"):
+        path.write_text("".join(f"{2 - int(line[0])}{line[1:]}\n" for line in path.read_text().splitlines()))
+    assert jdl.evaluate(model, data) == want
+    assert want.map50_present > 0.9
+    with pytest.raises(jdl.DataError, match="'triangle' is its class 0, but the model's class 2"):
+        jdl.evaluate(model, jdl.data.load(data, "val"))
+
+
 @needs_reference
 def test_darknets_own_detections_give_darknets_ap_for_every_class():
     folder = REFERENCE / "datasets/coco_val100"

@@ -154,7 +154,7 @@ def test_new_classes_keep_all_but_the_class_filters(tmp_path):
     old.fresh_layers = ()
     new, x = fitted(old, anchors="keep"), np.random.default_rng(0).random((1, 32, 48, 3), np.float32)
     before, after = (np.reshape(jdl.for_inference(each)(x)[0], (4, 6, 2, -1)) for each in (old, new))
-    assert (old.classes, new.classes) == (3, 2)
+    assert (old.classes, new.classes, new.class_names) == (3, 2, ("red", "blue"))
     assert_close(after[..., :5], before[..., :5])
     assert_close(after[..., 5:], np.full((4, 6, 2, 2), -np.log(2)))
     assert_close(values(fitted(new)), values(new), 0)
@@ -190,6 +190,7 @@ class TinySsd(nnx.Module):
 
 def test_an_ssd_learns(tmp_path):
     result = train(TinySsd(21), tmp_path, steps=200, learning_rate=0.02)
+    assert result.model.class_names == ("background", "red", "blue")
     restored = TinySsd(3)
     jdl.training.restore(restored, tmp_path / "best.safetensors")
     assert jdl.evaluate(restored, VALIDATION).map50 == result.map50 > 0.8
