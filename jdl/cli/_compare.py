@@ -9,16 +9,15 @@ from typing import Any
 import click
 
 import jdl
+from jdl.cli._models import NAMES_HELP, Model, model_and
 from jdl.cli._options import dialect_option
 from jdl.cli._terminal import table, working
 
 _DIFFERS = 1
 
 
-@click.command()
-@click.argument("cfg")
-@click.argument("weights")
-@click.argument("dump")
+@click.command(epilog=NAMES_HELP)
+@model_and("DUMP")
 @click.option("--tolerance", type=float, default=1e-4, help="The most |jdl - dump| / (1 + |dump|) that matches.")
 @click.option(
     "--layout",
@@ -27,15 +26,14 @@ _DIFFERS = 1
 )
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of the table.")
 @dialect_option
-def compare(
-    cfg: str, weights: str, dump: str, tolerance: float, layout: str | None, as_json: bool, dialect: str
-) -> None:
+def compare(arguments: tuple[Model, str], tolerance: float, layout: str | None, as_json: bool, dialect: str) -> None:
     """Check each layer against another runtime's dump, and explain what differs.
 
     DUMP is a .npz with the arrays input, layer_0, layer_1 and so on, or a folder of raw float32 files named like
     input.bin and layer0_out.bin. Layers may be left out. If a layer differs, the exit status is 1.
     """
-    model = jdl.darknet.load(cfg, weights, dialect=dialect)
+    given, dump = arguments
+    model = jdl.darknet.load(*given.files()[:2], dialect=dialect)
     with working("Comparing..."):
         found = jdl.compare(model, dump, tolerance=tolerance, layout=layout)
     print(_as_json(found) if as_json else "\n".join(_as_text(found, len(model.layers), tolerance)))

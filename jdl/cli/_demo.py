@@ -13,7 +13,7 @@ import click
 
 import jdl
 from jdl.cli import _pictures
-from jdl.cli._detections import as_table
+from jdl.cli._detections import as_text
 from jdl.cli._terminal import printable, table, working
 
 _TOLERANCE = 1e-4
@@ -54,7 +54,7 @@ def demo(out: Path, seed: int, scenes: Path | None, count: int) -> None:
 
     kernels = f"CPU kernels, {cpu.build_name()}" if predictor.implementation == "native" else "XLA"
     error = np.abs(ours - theirs).max() / np.abs(theirs).max()
-    print(as_table(f"A new scene with {len(scene.labels)} shapes", found))
+    print(as_text(f"A new scene with {len(scene.labels)} shapes", found))
     print(f"\nThe annotated picture is {printable(out)}.\n")
     names = ["plain JAX", f"jdl ({kernels})"]
     rows = [[name, f"{each * 1e3:.2f} ms", f"{times[0] / each:.1f}x"] for name, each in zip(names, times, strict=True)]

@@ -12,18 +12,17 @@ import click
 from rich.progress import MofNCompleteColumn, Progress
 
 import jdl
-from jdl._errors import closest
 from jdl.cli import _detections, _pictures, _videos
-from jdl.cli._options import dialect_option, names_of_run
+from jdl.cli._models import NAMES_HELP, model_and
+from jdl.cli._options import dialect_option
 from jdl.cli._terminal import BAD_INPUT, errors, report, working
-from jdl.models._catalogue import NAMES
 
 _FRACTION = click.FloatRange(0, 1)
 _MANY = 4  # pictures, for a progress bar
 
 
-@click.command(epilog=f"A NAME is one of {', '.join(NAMES)}.")
-@click.argument("arguments", nargs=-1, required=True, metavar="(NAME | CFG WEIGHTS) IMAGE...")
+@click.command(epilog=NAMES_HELP)
+@model_and("IMAGE...")
 @click.option("--names", metavar="FILE", help="Class names, one to a line; by default those of a NAME or of a run.")
 @click.option("--threshold", type=_FRACTION, default=0.25, help="Report scores above this.")
 @click.option("--iou", type=_FRACTION, default=0.45, help="The overlap above which NMS drops a box.")
@@ -31,7 +30,7 @@ _MANY = 4  # pictures, for a progress bar
 @click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each picture or frame.")
 @dialect_option
 def detect(
-    arguments: Sequence[str],
+    arguments: Sequence[Any],
     names: str | None,
     threshold: float,
     iou: float,
@@ -43,7 +42,7 @@ def detect(
 
     A file that cannot be read is reported, the others still run, and the exit status is 2.
     """
-    model_arguments, inputs = _split(arguments)
+    model, *inputs = arguments
     paths, complete = _pictures.expand(inputs)
     if not paths:
         sys.exit(BAD_INPUT)
@@ -51,14 +50,14 @@ def detect(
         raise jdl.JdlError(f"--out takes a folder for the annotated copies, and {out} looks like a file")
     if has_video := any(map(_videos.is_video, paths)):
         _videos.opencv()
-    predictor = _predictor(model_arguments, names, dialect)
+    predictor = jdl.for_inference(model.detector(names, dialect))
     targets = [None] * len(paths) if out is None else _pictures.output_paths(paths, out)
     with working("Compiling the network..."):
         _warm_up(predictor)
 
     def process(path: str, pixels: Any, save: Callable[[Any], None] | None, frame: int | None = None) -> None:
         found = jdl.detect(predictor, pixels, score_threshold=threshold, iou_threshold=iou)
-        print((_detections.as_json if as_json else _detections.as_table)(path, found, frame), flush=True)
+        print((_detections.as_json if as_json else _detections.as_text)(path, found, frame), flush=True)
         if save:
             save(jdl.draw(pixels, found))
 
@@ -74,27 +73,6 @@ def detect(
                 report("error", error)
                 complete = False
     sys.exit(0 if complete else BAD_INPUT)
-
-
-def _split(arguments: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
-    """The arguments that give the model, and the rest."""
-    first = arguments[0]
-    by_name = not Path(first).is_file() and (first in NAMES or (not first.endswith(".cfg") and closest(first, NAMES)))
-    count = 1 if by_name else 2
-    if len(arguments) <= count:
-        raise jdl.JdlError(f"give a model and then a picture. A model is CFG WEIGHTS, or one of {', '.join(NAMES)}")
-    if by_name and arguments[1].endswith(".weights"):
-        raise jdl.JdlError(f"{first} has weights of its own; to use {arguments[1]}, give the path of its cfg first")
-    return arguments[:count], arguments[count:]
-
-
-def _predictor(arguments: Sequence[str], names: str | None, dialect: str) -> "jdl.Predictor":
-    cfg, weights, own_names = jdl.fetch(*arguments) if len(arguments) == 1 else (arguments[0], arguments[1], None)
-    model = jdl.darknet.load(cfg, weights, dialect=dialect)
-    if model.detector_spec is None:
-        raise jdl.CfgError(f"{cfg}: has no [yolo], [region] or other detection head")
-    file = names or own_names or names_of_run(weights)
-    return jdl.for_inference(model, names=None if file is None else jdl.darknet.read_names(file, model.classes))
 
 
 def _warm_up(predictor: "jdl.Predictor") -> None:

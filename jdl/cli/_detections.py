@@ -1,9 +1,11 @@
 """Prints detections."""
 
+import collections
 import json
 from typing import Any
 
 import jdl
+from jdl._errors import counted
 from jdl.cli._terminal import printable, table
 
 
@@ -24,8 +26,12 @@ def as_json(image: str, found: "jdl.Detections", frame: int | None = None) -> st
     return json.dumps({"image": image, **({} if frame is None else {"frame": frame}), "detections": _rows(found)})
 
 
-def as_table(image: str, found: "jdl.Detections", frame: int | None = None) -> str:
-    title = printable(image) + ("" if frame is None else f", frame {frame}")
-    title += f": {len(found) or 'no'} detection{'' if len(found) == 1 else 's'}"
-    cells = [[row["name"], f"{row['score']:.3f}", *map(round, row["box"])] for row in _rows(found)]
-    return f"{title}\n{table(['class', 'score', 'x1', 'y1', 'x2', 'y2'], cells, 'lrrrrr', '  ')}" if cells else title
+def as_text(image: str, found: "jdl.Detections", frame: int | None = None) -> str:
+    """A table for a picture. A video has many frames, so each gets one line."""
+    rows, count = _rows(found), counted(len(found), "detection") if len(found) else "no detections"
+    if frame is not None:
+        classes = collections.Counter(row["name"] for row in rows).most_common()
+        return printable(f"{image}, frame {frame}: {', '.join(f'{n} {name}' for name, n in classes) or count}")
+    cells = [[row["name"], f"{row['score']:.3f}", *map(round, row["box"])] for row in rows]
+    lines = [table(["class", "score", "x1", "y1", "x2", "y2"], cells, "lrrrrr", "  ")] if cells else []
+    return "\n".join([f"{printable(image)}: {count}", *lines])

@@ -7,24 +7,21 @@ import click
 from rich.progress import Progress
 
 import jdl
-from jdl.cli._options import dialect_option, names_of_run, skip_bad_option
+from jdl.cli._models import NAMES_HELP, Model, model_and
+from jdl.cli._options import dialect_option, skip_bad_option
 from jdl.cli._terminal import errors, printable, table
 
 
-@click.command("eval")
-@click.argument("cfg")
-@click.argument("weights")
-@click.argument("data")
+@click.command("eval", epilog=NAMES_HELP)
+@model_and("DATA")
 @click.option("--split", metavar="NAME", help="By default the only one, or else val, or else test.")
-@click.option("--names", metavar="FILE", help="The model's class names; by default those that `jdl train` wrote.")
+@click.option("--names", metavar="FILE", help="The model's class names; by default those of a NAME or of a run.")
 @click.option("--coco", is_flag=True, help="Also score by COCO's protocol.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 @skip_bad_option
 @dialect_option
 def evaluate(
-    cfg: str,
-    weights: str,
-    data: str,
+    arguments: tuple[Model, str],
     split: str | None,
     names: str | None,
     coco: bool,
@@ -36,11 +33,8 @@ def evaluate(
 
     DATA is a Darknet .data file or list, a YOLO folder or data.yaml, a Pascal VOC folder, or COCO's JSON.
     """
-    model = jdl.darknet.load(cfg, weights, dialect=dialect)
-    if model.detector_spec is None:
-        raise jdl.CfgError(f"{cfg}: has no [yolo], [region] or other detection head")
-    names_file = names or names_of_run(weights)
-    labels = None if names_file is None else jdl.darknet.read_names(names_file, model.classes)
+    given, data = arguments
+    model = given.detector(names, dialect)
     console = errors()
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("Checking the data", total=None)
@@ -48,7 +42,7 @@ def evaluate(
         def advance(done: int, total: int) -> None:
             bar.update(task, description="Detecting", completed=done, total=total)
 
-        result = jdl.evaluate(model, data, split=split, names=labels, coco=coco, skip_bad=skip_bad, on_picture=advance)
+        result = jdl.evaluate(model, data, split=split, coco=coco, skip_bad=skip_bad, on_picture=advance)
     print(json.dumps(_as_dict(result)) if as_json else _as_text(result))
 
 

@@ -5,14 +5,13 @@ from pathlib import Path
 import click
 
 import jdl
+from jdl.cli._models import NAMES_HELP, Model, model_and
 from jdl.cli._options import dialect_option, height_and_width
 from jdl.cli._terminal import printable, working
 
 
-@click.command()
-@click.argument("cfg")
-@click.argument("weights")
-@click.argument("out", metavar="OUT.onnx")
+@click.command(epilog=NAMES_HELP)
+@model_and("OUT.onnx")
 @click.option(
     "--outputs",
     type=click.Choice(["boxes", "raw"]),
@@ -22,9 +21,7 @@ from jdl.cli._terminal import printable, working
 @click.option("--size", callback=height_and_width, metavar="WxH", help="Of the input.  [default: the cfg's]")
 @dialect_option
 def export(
-    cfg: str,
-    weights: str,
-    out: str,
+    arguments: tuple[Model, str],
     outputs: str | None,
     dynamic_batch: bool,
     size: tuple[int, int] | None,
@@ -34,8 +31,10 @@ def export(
 
     Its input is float32 NCHW: RGB from 0 to 1.
     """
+    given, out = arguments
+    cfg, weights, _ = given.files()
     model = jdl.darknet.load(cfg, weights, dialect=dialect)
-    if Path(out).exists() and any(map(Path(out).samefile, (cfg, weights))):
+    if Path(out).exists() and any(map(Path(out).samefile, filter(None, (cfg, weights)))):
         raise jdl.JdlError(f"{out}: is one of the model's own files; choose another name")
     with working("Exporting and checking..."):
         error = jdl.export_onnx(model, out, outputs=outputs, dynamic_batch=dynamic_batch, input_shape=size)

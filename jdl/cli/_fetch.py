@@ -3,14 +3,14 @@
 import click
 
 import jdl
-from jdl.models._catalogue import NAMES
+from jdl.cli._models import NAMES_HELP
 
 
-@click.command(epilog=f"The names are {', '.join(NAMES)}.")
+@click.command(epilog=NAMES_HELP)
 @click.argument("name")
 def fetch(name: str) -> None:
     """Download a model, and print the paths of its cfg and its weights.
 
-    For example: jdl export $(jdl fetch yolov4-tiny) model.onnx
+    The other commands take a NAME too, so this is for working offline, or with the files themselves.
     """
     print(*jdl.fetch(name)[:2], sep="\n")

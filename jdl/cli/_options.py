@@ -1,11 +1,11 @@
-"""Options and arguments that several commands share."""
-
-from pathlib import Path
+"""Options that several commands share."""
 
 import click
 
+from jdl._dialects import DIALECTS
+
 dialect_option = click.option(
-    "--dialect", type=click.Choice(["alexeyab", "pjreddie"]), default="alexeyab", help="The fork of Darknet to follow."
+    "--dialect", type=click.Choice(DIALECTS), default=DIALECTS[0], help="The fork of Darknet to follow."
 )
 skip_bad_option = click.option("--skip-bad", is_flag=True, help="Leave out pictures with faults instead of stopping.")
 
@@ -15,11 +15,3 @@ def height_and_width(_context: click.Context, _option: click.Parameter, text: st
     if len(sides) > 2 or not all(side.isdecimal() for side in sides):
         raise click.BadParameter("write one number, or WIDTHxHEIGHT")
     return (int(sides[-1]), int(sides[0])) if sides else None
-
-
-def names_of_run(weights: str | Path) -> Path | None:
-    """The class names that `jdl train` wrote beside these weights, if it did."""
-    if Path(weights).name not in ("best.weights", "last.weights"):
-        return None
-    names = Path(weights).with_name("names.txt")
-    return names if names.is_file() else None

@@ -7,20 +7,22 @@ from typing import Any
 import click
 
 import jdl
+from jdl._errors import counted
+from jdl.cli._models import NAMES_HELP, Model, model_and
 from jdl.cli._options import dialect_option
 from jdl.cli._terminal import printable, report, table
 
 
-@click.command()
-@click.argument("cfg")
-@click.argument("weights", required=False)
+@click.command(epilog=NAMES_HELP)
+@model_and(needs_weights=False)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of the table.")
 @dialect_option
-def summary(cfg: str, weights: str | None, as_json: bool, dialect: str) -> None:
+def summary(arguments: tuple[Model], as_json: bool, dialect: str) -> None:
     """List a cfg's layers, and check that the weights fit it.
 
     Shapes are height x width x channels. If the weights do not fit, the exit status is 2.
     """
+    cfg, weights, _ = arguments[0].files()
     found = jdl.darknet.summarize(cfg, weights, dialect=dialect)
     fits = None if weights is None else found.weights_fault is None
     print(_as_json(found, fits) if as_json else _as_table(found), flush=True)
@@ -52,7 +54,7 @@ def _as_table(found: Any) -> str:
         for index, layer in enumerate(found.layers)
     ]
     totals = (
-        f"{len(rows)} layer{'s' * (len(rows) > 1)}, {found.weights_floats:,} parameters "
+        f"{counted(len(rows), 'layer')}, {found.weights_floats:,} parameters "
         f"({4 * found.weights_floats / 1e6:,.2f} MB), {found.flops / 1e9:,.3f} GFLOPs for one image"
     )
     return f"{table(['layer', 'type', 'from', 'input', 'output', 'parameters', 'FLOPs'], rows, 'rllrrrr')}\n\n{totals}"

@@ -1,14 +1,18 @@
 """jdl train"""
 
+import functools
 import sys
 from pathlib import Path
 from typing import Any
 
 import click
+from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 import jdl
 from jdl.cli import _pictures
+from jdl.cli._allocator import keep_freed_memory
+from jdl.cli._models import NAMES_HELP, Model, model_and
 from jdl.cli._options import dialect_option, height_and_width, skip_bad_option
 from jdl.cli._terminal import errors, printable
 
@@ -23,10 +27,9 @@ def _changes(_context: click.Context, _option: click.Parameter, texts: tuple[str
         raise click.BadParameter("write KEY=NUMBER, as in flip_vertical=1") from None
 
 
-@click.command()
-@click.argument("cfg")
-@click.argument("data")
-@click.option("--weights", metavar="FILE", help="Start from these; a backbone file will do. By default, fresh ones.")
+@click.command(epilog=NAMES_HELP)
+@model_and("DATA", needs_weights=False)
+@click.option("--weights", metavar="FILE", help="The same as WEIGHTS.")
 @click.option("--out", required=True, type=click.Path(path_type=Path), metavar="DIR", help="The run's folder.")
 @click.option("--minutes", type=_AMOUNT, metavar="M", help="Fit the schedule to this time.")
 @click.option("--steps", type=_COUNT, metavar="N", help="Fit the schedule to this many updates.")
@@ -68,14 +71,27 @@ def _changes(_context: click.Context, _option: click.Parameter, texts: tuple[str
 @skip_bad_option
 @dialect_option
 def train(
-    cfg: str, data: str, weights: str | None, out: Path, names: str | None, preview: bool, dialect: str, **options: Any
+    arguments: tuple[Model, str],
+    weights: str | None,
+    out: Path,
+    names: str | None,
+    preview: bool,
+    dialect: str,
+    **options: Any,
 ) -> None:
     """Fine-tune or train a detector. Writes best.cfg, best.weights and names.txt to DIR.
 
     DATA is a Darknet .data file or list, a YOLO folder or data.yaml, a Pascal VOC folder, or COCO's JSON.
-    The heads are fitted to its classes.
+    The heads are fitted to its classes. WEIGHTS may be a backbone file; without any, training starts afresh.
     """
+    if not options["low_memory"]:
+        keep_freed_memory()
     _join_processes(options.pop("coordinator"), options.pop("processes"), options.pop("process_id"))
+    given, data = arguments
+    if weights is not None and (given.by_name or given.weights):
+        raise jdl.JdlError(f"{given.weights or given.first} gives the weights already; leave it or --weights out")
+    cfg, own_weights, _ = given.files()
+    weights = weights or own_weights
     results = [(out / name).resolve() for name in ("best.cfg", "best.weights", "last.weights")]
     for path in filter(None, (cfg, weights)):
         if Path(path).resolve() in results and not preview:
@@ -112,13 +128,13 @@ def _load(cfg: str, weights: str | None, dialect: str, seed: int) -> "jdl.darkne
 
     model = jdl.darknet.load(cfg, weights, dialect=dialect, partial=weights is not None, rngs=nnx.Rngs(seed))
     if model.fresh_layers:
-        first = model.fresh_layers[0]
-        _say(f"{weights} ends before layer {first}: the rest start fresh" if weights else "Starting from fresh weights")
+        backbone = f"{weights} ends before layer {model.fresh_layers[0]}: the rest start fresh"
+        _say(errors(), backbone if weights else "Starting from fresh weights")
     return model
 
 
-def _say(line: str) -> None:
-    errors().print(printable(line), markup=False, emoji=False)
+def _say(console: Console, line: str) -> None:
+    console.print(printable(line), markup=False, emoji=False)
 
 
 def _train(model: "jdl.darknet.Network", data: str, out: Path, options: dict[str, Any]) -> None:
@@ -134,11 +150,8 @@ def _train(model: "jdl.darknet.Network", data: str, out: Path, options: dict[str
         def advance(step: int, share: float, loss: float) -> None:
             bar.update(task, description=f"step {step:,}, loss {loss:<8.4g}", completed=share, total=1)
 
-        def log(line: str) -> None:
-            console.print(printable(line), markup=False, emoji=False)
-
         try:
-            result = jdl.train(model, data, out, log=log, on_step=advance, **options)
+            result = jdl.train(model, data, out, log=functools.partial(_say, console), on_step=advance, **options)
         except KeyboardInterrupt:
             sys.exit(_INTERRUPTED)
     print(f"Best validation mAP@0.5: {result.map50:.4f} (Darknet's protocol), in {result.steps:,} steps")

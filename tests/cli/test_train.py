@@ -1,4 +1,7 @@
 import json
+import platform
+import subprocess
+import sys
 
 import pytest
 from click.testing import CliRunner
@@ -65,3 +68,20 @@ def test_bad_options(task, tmp_path, options):
     result = run("train", *task, "--out", tmp_path / "run", *options)
     assert result.exit_code == 2
     assert options[0] in result.stderr
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is tuned")
+def test_memory_that_a_thread_frees_is_not_faulted_in_again():
+    code = """
+import concurrent.futures, resource
+from jdl.cli._allocator import keep_freed_memory
+def faults():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    bytearray(128 << 20)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+keep_freed_memory()
+pool = concurrent.futures.ThreadPoolExecutor(1)
+print(pool.submit(faults).result(), pool.submit(faults).result())
+"""
+    first, second = map(int, subprocess.check_output([sys.executable, "-c", code]).split())
+    assert second < first / 10

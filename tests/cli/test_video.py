@@ -38,7 +38,7 @@ def test_memory_does_not_grow_with_the_length(tmp_path):
     result = run("detect", "demo", video, "--out", tmp_path / "out")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert "frame 99" in result.stdout
+    assert result.stdout.splitlines()[99] == f"{video}, frame 99: 2 circle, 2 square, 1 triangle"
     assert peak < 40 * 512 * 384 * 3
 
 
