@@ -8,8 +8,8 @@ from jdl._errors import CfgError, DataError, JdlError, JdlWarning, ShapeError, W
 if TYPE_CHECKING:
     from jdl import darknet, data, demo, nn, ops, ssd, training
     from jdl._detector import DetectorSpec
-    from jdl.comparison import compare, save_dump
-    from jdl.evaluation import evaluate
+    from jdl.comparison import Comparison, compare, save_dump
+    from jdl.evaluation import Evaluation, evaluate
     from jdl.export import export_onnx
     from jdl.inference import Detections, Predictor, detect, draw, for_inference, preprocess
     from jdl.models import fetch, pretrained
@@ -17,9 +17,11 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CfgError",
+    "Comparison",
     "DataError",
     "Detections",
     "DetectorSpec",
+    "Evaluation",
     "JdlError",
     "JdlWarning",
     "Predictor",
@@ -48,15 +50,17 @@ __all__ = [
 # Imported on first use, so that `jdl.ops` needs no Flax and `jdl --help` no JAX.
 _PACKAGES = ("darknet", "data", "demo", "nn", "ops", "ssd", "training")
 _HOMES = {
-    "DetectorSpec": "_detector",
-    "compare": "comparison",
-    "evaluate": "evaluation",
-    "export_onnx": "export",
-    "fetch": "models",
-    "pretrained": "models",
-    "save_dump": "comparison",
-    "train": "training",
-    **dict.fromkeys(["Detections", "Predictor", "detect", "draw", "for_inference", "preprocess"], "inference"),
+    name: home
+    for home, names in {
+        "_detector": "DetectorSpec",
+        "comparison": "Comparison compare save_dump",
+        "evaluation": "Evaluation evaluate",
+        "export": "export_onnx",
+        "inference": "Detections Predictor detect draw for_inference preprocess",
+        "models": "fetch pretrained",
+        "training": "train",
+    }.items()
+    for name in names.split()
 }
 
 

@@ -21,21 +21,6 @@ _MOST_UNEXPLAINED = 5  # after this many, more trials would only cost time
 
 
 class LayerComparison(NamedTuple):
-    """One layer of a `Comparison`.
-
-    Attributes:
-        layer, type: its index and its section's name.
-        shape: of jdl's output, NHWC.
-        error: the largest |jdl - dump| / (1 + |dump|); infinite for NaN or another shape.
-        cause: the usual mistake that accounts for a difference, if one does.
-        unchecked: the earlier layers that it was computed through, as the dump lacks them. The fault may be theirs.
-
-    Example:
-        >>> from jdl.comparison import LayerComparison
-        >>> LayerComparison(0, "maxpool", (1, 2, 2, 3), 0.0, True).cause is None
-        True
-    """
-
     layer: int
     type: str
     shape: tuple[int, ...]
@@ -50,7 +35,11 @@ class Comparison:
     """What `jdl.compare` found. It is true if every layer matches.
 
     Attributes:
-        layers: one for each layer that the dump holds.
+        layers: a named tuple for each layer that the dump holds. It has the index as `layer`, the section's `type`,
+            the NHWC `shape` of jdl's output, and whether it `matches`. `error` is the largest |jdl - dump| /
+            (1 + |dump|), infinite for NaN or another shape. `cause` is the usual mistake that accounts for a
+            difference, or None. `unchecked` lists the earlier layers that it was computed through, as the dump
+            lacks them: the fault may be theirs.
         layout: "NHWC" or "NCHW", as the dump was read.
 
     Example:

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 import click
@@ -10,7 +11,9 @@ import click
 from jdl.cli import main
 
 DOCS = Path(__file__).parents[2] / "docs"
-PACKAGES = "jdl jdl.ops jdl.nn jdl.darknet jdl.ssd jdl.data jdl.training jdl.comparison jdl.demo".split()
+PACKAGES = "jdl jdl.ops jdl.nn jdl.darknet jdl.ssd jdl.data jdl.training jdl.demo".split()
+# jdl makes these, so their constructors are free to change.
+RESULTS = "Comparison Evaluation Network Predictor Result Site".split()
 
 
 def public():
@@ -42,7 +45,16 @@ def arguments(function):
     return str(inspect.Signature(parameters))
 
 
+def attributes(kind):
+    """Those that its docstring describes, and its constructor does not show."""
+    block = re.search(r"^Attributes:\n((?: .*\n)+)", inspect.getdoc(kind) + "\n", re.M)
+    names = re.findall(r"\w+", " ".join(re.findall(r"^    (\w[\w, ]*):", block[1], re.M))) if block else []
+    shown = () if kind.__name__ in RESULTS or not names else inspect.signature(kind.__init__).parameters
+    return [f"`.{name}`" for name in names if name not in shown]
+
+
 def members(kind):
+    yield from attributes(kind)
     own = {
         name: member
         for base in kind.__mro__[::-1]
@@ -61,6 +73,7 @@ def api():
     lines = [
         "# API\n",
         "Each docstring has the shapes and an example: `help(jdl.ops.conv2d)`. What is not listed here is private.",
+        "A class that is shown with no arguments is made by jdl, and not by you.",
     ]
     current = None
     for package, name, each in public():
@@ -68,7 +81,7 @@ def api():
             current = package
             lines.append(f"\n## {package.__name__}\n\n{package.__doc__}\n")
         is_class = inspect.isclass(each)
-        if is_class and issubclass(each, Exception):
+        if is_class and (issubclass(each, Exception) or name in RESULTS):
             call = ""
         else:
             call = arguments(each.__init__ if is_class and not issubclass(each, tuple) else each)
