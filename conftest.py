@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 import jdl
 
@@ -29,6 +30,9 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# Hypothesis also draws on the constants in whichever of jdl's modules a process has imported so far. Seeded examples
+# would then change with the order of the tests.
+providers._get_local_constants = lambda: providers._local_constants
 
 collect_ignore = ["tests/fuzz/guided.py"]  # a script, which needs atheris
 
