@@ -1,5 +1,6 @@
 """The arguments that give a command its model: a published one's name, or a cfg and its weights."""
 
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -58,10 +59,14 @@ def model_and(rest: str = "", *, needs_weights: bool = True) -> Callable[[Any], 
 
 def _is_name(text: str) -> bool:
     """A near miss counts, so that it gets a suggestion."""
-    return not Path(text).is_file() and (text in NAMES or (not text.endswith(".cfg") and bool(closest(text, NAMES))))
+    return not (text.endswith(".cfg") or _is_file(text)) and closest(text, NAMES) is not None
 
 
 def _names_of_run(weights: Path) -> Path | None:
     """The class names that `jdl train` wrote beside these weights, if it did."""
     names = weights.parent / "names.txt"
-    return names if weights.name in ("best.weights", "last.weights") and names.is_file() else None
+    return names if weights.name in ("best.weights", "last.weights") and _is_file(names) else None
+
+
+def _is_file(path: str | Path) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113 - pathlib's raises for a path that is too long or out of reach

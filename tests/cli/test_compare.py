@@ -1,6 +1,6 @@
 import json
 
-from tests.cli.test_detect import run
+from tests.cli.running import run
 from tests.support import DATA
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 import jdl
-from tests.cli.test_detect import run
+from tests.cli.running import run
 
 
 def test_the_demo_draws_what_it_finds_and_agrees_with_plain_jax(tmp_path):

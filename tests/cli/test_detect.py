@@ -5,19 +5,14 @@ import sys
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 from PIL import Image
 
 import jdl
-from jdl.cli import main
+from tests.cli.running import run
 from tests.support import DATA, assert_close
 
 CASE = DATA / "layers" / "yolo-mask"
 MODEL = [CASE / "net.cfg", CASE / "net.weights"]
-
-
-def run(*arguments):
-    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import jdl
-from tests.cli.test_train import run
+from tests.cli.running import run
 from tests.support import REFERENCE, needs_reference
 from tests.training.scenes import write_cfg, write_scenes
 

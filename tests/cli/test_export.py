@@ -2,7 +2,8 @@ import shutil
 
 import numpy as np
 
-from tests.cli.test_detect import CASE, MODEL, run
+from tests.cli.running import run
+from tests.cli.test_detect import CASE, MODEL
 from tests.export.runtimes import in_onnx_runtime
 from tests.support import assert_close
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jdl
-from tests.cli.test_detect import run
+from tests.cli.running import run
 
 FILES = jdl.fetch("demo")[:2]
 
@@ -30,6 +30,7 @@ def test_a_name_stands_for_the_cfg_and_the_weights(tmp_path):
         (["export", FILES[0], "net.onnx"], "must be (NAME | CFG WEIGHTS) OUT.onnx"),
         (["eval", "demo", "data", "more"], "must be (NAME | CFG WEIGHTS) DATA"),
         (["summary", *FILES, "more"], "must be (NAME | CFG [WEIGHTS])."),
+        (["summary", "x" * 300, "x" * 300 + "/best.weights"], "cannot be read"),
         (["summary", "deno"], "did you mean 'demo'"),
         (["train", FILES[0], "--out", "run"], "must be (NAME | CFG [WEIGHTS]) DATA"),
         (["train", "demo", "data", "--weights", "mine", "--out", "run"], "demo gives the weights already"),

@@ -1,6 +1,6 @@
 import json
 
-from tests.cli.test_detect import run
+from tests.cli.running import run
 from tests.support import write_cfg, write_weights
 
 LAYERS = "[conv]\nfilters=6\nsize=3\npad=1\ngroups=3\nbatch_normalize=1\n[conv]\nxnor=1\n[route]\nlayers=0,1\n[conn]"

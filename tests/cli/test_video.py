@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 import jdl
-from tests.cli.test_detect import run
+from tests.cli.running import run
 
 
 def write_video(path, seeds, codec="mp4v"):

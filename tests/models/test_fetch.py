@@ -10,7 +10,7 @@ from PIL import Image
 
 import jdl
 from jdl.models._catalogue import PUBLISHED, Remote
-from tests.cli.test_detect import run
+from tests.cli.running import run
 from tests.support import REFERENCE, needs_reference
 
 FILES = {path.name: path.read_bytes() for path in jdl.fetch("demo")}
