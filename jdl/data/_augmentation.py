@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import numbers
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -46,8 +47,12 @@ class Augmentation:
     def __post_init__(self) -> None:
         limits = dict.fromkeys(["resize", "saturation", "exposure"], (0.01, 100))
         for name, (low, high) in (limits | dict.fromkeys(["jitter", "hue", "least_visible"], (0, 1))).items():
-            if not low <= getattr(self, name) <= high:
-                raise JdlError(f"Augmentation: {name} must be from {low} to {high}, not {getattr(self, name)}")
+            if not (isinstance(value := getattr(self, name), numbers.Real) and low <= float(value) <= high):
+                raise JdlError(f"Augmentation: {name} must be from {low} to {high}, not {value!r}")
+        for name in ("flip", "flip_vertical", "mosaic", "mixup"):
+            if (value := getattr(self, name)) not in (0, 1):  # a share, such as 0.5, would be taken for 1
+                raise JdlError(f"Augmentation: {name} must be 0 or 1, not {value!r}")
+            object.__setattr__(self, name, bool(value))
 
 
 class Sample(NamedTuple):

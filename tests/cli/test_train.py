@@ -1,19 +1,17 @@
+import dataclasses
 import json
 import platform
 import subprocess
 import sys
 
+import numpy as np
 import pytest
-from click.testing import CliRunner
+from flax import nnx
 from PIL import Image
 
 import jdl
-from jdl.cli import main
+from tests.cli.running import run
 from tests.training.scenes import write_cfg, write_scenes
-
-
-def run(*arguments):
-    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
 @pytest.fixture
@@ -61,6 +59,35 @@ def test_every_fault_is_listed_before_training_starts(task, tmp_path):
     assert (result.exit_code, result.stderr.count("warning: left out: ")) == (0, 3)
     assert [path.name for path in (tmp_path / "run").iterdir()] == ["batches.jpg"]
     assert Image.open(result.stdout.strip()).size == (4 * 256 + 12, 4 * 128 + 12)
+
+
+@pytest.mark.parametrize("field", dataclasses.fields(jdl.data.Augmentation), ids=lambda field: field.name)
+def test_each_augmentation_can_be_set_and_changes_the_pictures(task, tmp_path, field):
+    def preview(value):
+        changes = ["--augment", "jitter=0.4", "--augment", f"{field.name}={value}"]
+        assert run("train", *task, "--out", tmp_path, "--preview", *changes).exit_code == 0
+        return (tmp_path / "batches.jpg").read_bytes()
+
+    assert preview(1) != preview(0 if field.default == 0 else 2)
+
+
+@pytest.mark.exhaustive
+def test_the_other_options_reach_the_run(task, tmp_path):
+    (cfg, data), out = task, tmp_path / "run"
+    (tmp_path / "own.names").write_text("green\nblue\nred")
+    options = "--recipe darknet --batch-size 6 --accumulate 2 --learning-rate 1e-4 --size 64x32 --anchors keep"
+    options += " --freeze 1 --bfloat16 --low-memory --seed 7 --devices 1 --dialect pjreddie --steps 2 --validations 1"
+    files = ["--out", out, "--names", tmp_path / "own.names", "--val", write_scenes(tmp_path / "other", val=3)]
+    result = run("train", cfg, data, *files, *options.split())
+    assert result.exit_code == 0, result.stderr
+    assert "other (YOLO): 3 pictures" in result.stderr and "2 steps in batches of 6" in result.stderr
+    assert (out / "names.txt").read_text().split() == ["green", "blue", "red"]
+    assert json.loads((out / "metrics.json").read_text())["history"][-1]["rate"] == pytest.approx(1e-4)
+    start = jdl.darknet.load(cfg, dialect="pjreddie", rngs=nnx.Rngs(7))
+    trained = jdl.darknet.load(out / "best.cfg", out / "best.weights", dialect="pjreddie")
+    assert (trained.input_shape, trained._config.layers[-1].section.anchors) == ((32, 64, 3), (8, 8, 16, 12))
+    same = [np.array_equal(*(model.layers[i].kernel[...] for model in (start, trained))) for i in (0, 1)]
+    assert same == [True, False]
 
 
 @pytest.mark.parametrize("options", [["--size", "big"], ["--augment", "flip"], ["--processes", 2], ["--minutes", 0]])

@@ -209,6 +209,7 @@ def test_an_ssd_learns(tmp_path):
         ({"freeze": 99}, "freeze must be from 0 to 4"),
         ({"augmentation": {"mosiac": 1}}, "did you mean 'mosaic'"),
         ({"augmentation": {"hue": 18}}, "hue must be from 0 to 1"),
+        ({"augmentation": {"mosaic": 0.5}}, "mosaic must be 0 or 1"),
         ({"optimizer": optax.adam}, "optimizer must come from optax"),
         ({"validation": jdl.data.Dataset(VALIDATION.examples, ["blue", "red"])}, "has other classes"),
     ],
