@@ -1,29 +1,61 @@
 """Every example in the manual and every notebook runs."""
 
 import re
+import shlex
 import shutil
 
 import nbformat
+import numpy as np
 import pytest
 from PIL import Image
 
 import jdl
+from jdl.models._catalogue import NAMES
+from tests.cli.running import run
+from tests.cli.test_video import write_video
 from tests.docs.run_notebooks import NOTEBOOKS, executed, outputs_of
 from tests.support import ROOT, needs_kernels
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def examples(page):
-    return list(re.finditer(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
+def examples(page, language="python"):
+    return list(re.finditer(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_the_python_of_a_page_runs_in_order(page, tmp_path, monkeypatch):
+def commands(page):
+    """With the demo for any model's name, and one step for any minutes. test_processes.py has several hosts."""
+    text = "".join(example[1] for example in examples(page, "sh")).replace("--minutes 10", "--steps 1 --devices 1")
+    lines = [shlex.split(line, comments=True) for line in re.findall(r"^jdl (.*)", text, re.M)]
+    return [["demo" if word in NAMES else word for word in line] for line in lines if "--coordinator" not in line]
+
+
+@pytest.fixture
+def among_a_users_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for path in jdl.fetch("demo"):
         shutil.copy(path, f"model{path.suffix}")
     Image.fromarray(jdl.demo.scene(0).image).save("photo.jpg")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.usefixtures("among_a_users_files")
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+def test_the_commands_of_a_page_run_in_order(page):
+    jdl.demo.write_scenes("data", 10)
+    for kind in ("images", "labels"):
+        shutil.copytree(f"data/{kind}/val", f"data/{kind}/test")
+    shutil.copytree("data/images/val", "photos")
+    write_video("film.mp4", [0, 1])
+    jdl.save_dump(jdl.pretrained("demo"), np.ones((1, 16, 32, 3)), "dump.npz")
+    for command in commands(page):
+        result = run(*command)
+        assert result.exit_code == 0 and result.stdout, (command, result.stderr)
+
+
+@pytest.mark.usefixtures("among_a_users_files")
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def test_the_python_of_a_page_runs_in_order(page):
     names = {"__name__": "__main__"}
     for example in examples(page):
         lines_before = "\n" * example.string.count("\n", 0, example.start(1))
