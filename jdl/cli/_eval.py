@@ -7,6 +7,7 @@ import click
 from rich.progress import Progress
 
 import jdl
+from jdl._errors import counted
 from jdl.cli._models import NAMES_HELP, Model, model_and
 from jdl.cli._options import dialect_option, skip_bad_option
 from jdl.cli._terminal import errors, printable, table
@@ -64,4 +65,4 @@ def _as_text(result: Any) -> str:
         columns["COCO AP"] = ["-" if ap is None else f"{ap:.3f}" for ap in coco.ap]
         lines.append(f"COCO mAP {coco.map:.4f}, at 0.5 {coco.map50:.4f}, at 0.75 {coco.map75:.4f}  ({coco.protocol})")
     cells = table(list(columns), zip(*columns.values(), strict=True), "lrrr", "  ")
-    return "\n".join([f"{printable(result.source)}: {result.pictures:,} pictures", cells, "", *lines])
+    return "\n".join([f"{printable(result.source)}: {counted(result.pictures, 'picture')}", cells, "", *lines])

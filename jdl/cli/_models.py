@@ -50,8 +50,9 @@ def model_and(rest: str = "", *, needs_weights: bool = True) -> Callable[[Any], 
             raise jdl.JdlError(f"{first} has weights of its own; to use {others[0]}, give the path of its cfg first")
         has_weights = not by_name and (needs_weights or len(others) > bool(rest))
         weights = others.pop(0) if has_weights and others else None
-        if len(others) != bool(rest) and not (others and rest.endswith("...")):
-            raise jdl.JdlError(f"the arguments must be {usage}. {NAMES_HELP[:-1]}")
+        fits = len(others) == bool(rest) or (others and rest.endswith("..."))
+        if not fits or any(other.endswith(".weights") for other in others):  # taken for what was left out
+            raise jdl.JdlError(f"the arguments must be {usage}, where a NAME is one of {', '.join(NAMES)}")
         return Model(first, weights, by_name), *others
 
     return click.argument("arguments", nargs=-1, required=True, metavar=usage, callback=split)

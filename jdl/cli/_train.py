@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 import jdl
+from jdl._errors import counted
 from jdl.cli import _pictures
 from jdl.cli._allocator import keep_freed_memory
 from jdl.cli._models import NAMES_HELP, Model, model_and
@@ -154,6 +155,6 @@ def _train(model: "jdl.darknet.Network", data: str, out: Path, options: dict[str
             result = jdl.train(model, data, out, log=functools.partial(_say, console), on_step=advance, **options)
         except KeyboardInterrupt:
             sys.exit(_INTERRUPTED)
-    print(f"Best validation mAP@0.5: {result.map50:.4f} (Darknet's protocol), in {result.steps:,} steps")
+    print(f"Best validation mAP@0.5: {result.map50:.4f} (Darknet's protocol), in {counted(result.steps, 'step')}")
     if jax.process_index() == 0:
         print(f"best.cfg, best.weights, names.txt and metrics.png are in {printable(out)}")

@@ -29,10 +29,11 @@ def test_a_name_stands_for_the_cfg_and_the_weights(tmp_path):
         (["detect", *FILES], "must be (NAME | CFG WEIGHTS) IMAGE..."),
         (["export", FILES[0], "net.onnx"], "must be (NAME | CFG WEIGHTS) OUT.onnx"),
         (["eval", "demo", "data", "more"], "must be (NAME | CFG WEIGHTS) DATA"),
-        (["summary", *FILES, "more"], "must be (NAME | CFG [WEIGHTS])."),
+        (["summary", *FILES, "more"], "must be (NAME | CFG [WEIGHTS]), where"),
         (["summary", "x" * 300, "x" * 300 + "/best.weights"], "cannot be read"),
         (["summary", "deno"], "did you mean 'demo'"),
         (["train", FILES[0], "--out", "run"], "must be (NAME | CFG [WEIGHTS]) DATA"),
+        (["train", *FILES, "--out", "run"], "must be (NAME | CFG [WEIGHTS]) DATA"),
         (["train", "demo", "data", "--weights", "mine", "--out", "run"], "demo gives the weights already"),
     ],
 )
