@@ -51,7 +51,7 @@ def model_and(rest: str = "", *, needs_weights: bool = True) -> Callable[[Any], 
         has_weights = not by_name and (needs_weights or len(others) > bool(rest))
         weights = others.pop(0) if has_weights and others else None
         fits = len(others) == bool(rest) or (others and rest.endswith("..."))
-        if not fits or any(other.endswith(".weights") for other in others):  # taken for what was left out
+        if not fits or (others and not weights and others[0].endswith(".weights")):  # what follows them was left out
             raise jdl.JdlError(f"the arguments must be {usage}, where a NAME is one of {', '.join(NAMES)}")
         return Model(first, weights, by_name), *others
 
