@@ -127,7 +127,7 @@ def test_the_predictor_and_the_model_leave_each_other_alone():
     assert not model.layers[0].norm.use_running_average
     model(X)
     kernel = model.layers[0].kernel
-    kernel[...] = jax.jit(lambda k: k * 0, donate_argnums=0)(kernel.get_value())
+    kernel.set_value(jax.jit(lambda k: k * 0, donate_argnums=0)(kernel.get_value()))
     assert_close(predictor(X), want)
 
 
