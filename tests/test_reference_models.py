@@ -7,12 +7,11 @@ import sys
 import jax
 import numpy as np
 import pytest
-from click.testing import CliRunner
 from flax import nnx
 
 import jdl
-from jdl.cli import main
 from jdl.darknet._network import output_layers
+from tests.cli.running import run
 from tests.export.runtimes import RUNTIMES
 from tests.support import IMPLEMENTATIONS, REFERENCE, assert_close, needs_reference
 
@@ -78,7 +77,7 @@ def test_trained_heads_and_detections_from_the_stored_input(name, implementation
 def test_the_command_gives_darknets_boxes_on_all_six_pictures(name):
     folder = REFERENCE / "trained" / name
     files = [folder / "net.cfg", folder / "net.weights", REFERENCE / "images", "--names", folder / "names.txt"]
-    result = CliRunner().invoke(main, ["detect", "--json", *map(str, files)])
+    result = run("detect", "--json", *files)
     assert result.exit_code == 0, result.output
     want = json.loads((folder / "detections.json").read_text())["images"]
     lines = [json.loads(line) for line in result.stdout.splitlines()]
