@@ -35,7 +35,11 @@ class _Commands(click.Group):
                 return super().invoke(context)
             except JdlError as error:
                 report("error", error)
-                context.exit(BAD_INPUT)
+            except OSError as error:  # even asking whether a path exists fails if it is too long or out of reach
+                if error.filename is None:
+                    raise
+                report("error", f"{error.filename}: {error.strerror}")
+            sys.exit(BAD_INPUT)
 
 
 @click.group(

@@ -41,3 +41,9 @@ def test_other_arguments_get_one_line(arguments, message):
     result = run(*arguments)
     assert (result.exit_code, result.stderr.count("\n")) == (2, 1)
     assert message in result.stderr
+
+
+@pytest.mark.parametrize("command", ["compare", "export"])
+def test_a_path_that_the_system_refuses_is_named(command):
+    result = run(command, "demo", "x" * 300)
+    assert result.exit_code == 2 and result.stderr.endswith(f"error: {'x' * 300}: File name too long\n")
