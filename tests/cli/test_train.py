@@ -98,7 +98,8 @@ def test_bad_options(task, tmp_path, options):
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is tuned")
-def test_memory_that_a_thread_frees_is_not_faulted_in_again():
+def test_memory_that_a_thread_frees_is_not_faulted_in_again(monkeypatch):
+    monkeypatch.delenv("LD_PRELOAD", raising=False)  # CI puts another allocator in its place
     code = """
 import concurrent.futures, resource
 from jdl.cli._allocator import keep_freed_memory

@@ -10,7 +10,9 @@
 #endif
 
 #define JDL_INLINE inline __attribute__((always_inline))
+#ifndef JDL_UNROLL
 #define JDL_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 namespace jdl {
 
