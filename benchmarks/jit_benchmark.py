@@ -127,7 +127,8 @@ def main(
 ) -> None:
     if size % 32:
         raise click.BadParameter("must be a multiple of 32", param_hint="--size")
-    jax.config.update("jax_default_matmul_precision", "highest")
+    if jax.default_backend() != "cpu":  # an accelerator would round float32 operands
+        jax.config.update("jax_default_matmul_precision", "highest")
     rows, cells = [], []
     for case in cases(suites or (() if cfgs else ("ops", "networks")), cfgs, batch, size):
         click.echo(f"Timing {case.name}", err=True)

@@ -11,6 +11,7 @@ from jdl_kernels import cpu
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
+FAULTS = DATA / "faults"
 SMALL_CFG = DATA / "small.cfg"
 REFERENCE = Path(os.environ.get("JDL_REFERENCE", ROOT.parent / "shared" / "reference"))
 

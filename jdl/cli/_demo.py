@@ -42,7 +42,8 @@ def demo(out: Path, seed: int, scenes: Path | None, count: int) -> None:
     from jdl.inference._baseline import plain_jax
     from jdl_kernels import cpu
 
-    with working("Compiling and timing the network..."), jax.default_matmul_precision("highest"):
+    precision = None if jax.default_backend() == "cpu" else "highest"  # an accelerator would round float32 operands
+    with working("Compiling and timing the network..."), jax.default_matmul_precision(precision):
         model, scene = jdl.pretrained("demo"), jdl.demo.scene(seed)
         predictor = jdl.for_inference(model)
         found = jdl.detect(predictor, scene.image)

@@ -114,6 +114,8 @@ def _flops(jaxpr: Any) -> int:
 
 def size_advice(config: Config, size: Sequence[int]) -> str:
     """The nearest sizes that the network's strides divide; nothing if they divide this one, or would not help."""
+    if not all(isinstance(side, int) for side in size):  # symbolic
+        return ""
     net = dataclasses.replace(config.net, height=_DIVISIBLE_SIDE, width=_DIVISIBLE_SIDE)
     shapes: list[tuple[int, ...]] = []
 

@@ -10,13 +10,14 @@ from typing import Any, Literal, TypeVar
 from jdl._errors import closest, suggestion
 from jdl.darknet._section import ActivationName, Section
 from jdl.darknet._syntax import Block, Entry, darknet_spelling, quoted
-from jdl.ops._activations import FUNCTIONS
+from jdl.ops._activations import activation_hint, activation_named
 
 S = TypeVar("S", bound=Section)
 
 _NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _MOST_NUMBER = 2**31 - 1
 _ALEXEYAB_ONLY = re.compile("swish|mish|hard_mish|gelu|relu6|revleaky|normalize_channels")
+_NOT_IN_DARKNET = ("hard_swish", "hard_sigmoid")
 
 
 @functools.cache
@@ -91,9 +92,9 @@ def _convert(entry: Entry, hint: Any) -> Any:
     if origin is tuple:
         return _list(entry, arguments[0])
     if origin is Literal:
-        return _name(entry, arguments, in_darknet=None)
+        return _name(entry, arguments)
     if hint is ActivationName:
-        return _name(entry, tuple(FUNCTIONS), in_darknet="relu")
+        return _activation(entry)
     if hint is str:
         return entry.value
     if hint in (int, float, bool):
@@ -101,19 +102,29 @@ def _convert(entry: Entry, hint: Any) -> Any:
     raise TypeError(f"the key {entry.key} is declared as {hint}, which a cfg cannot hold")
 
 
-def _name(entry: Entry, choices: tuple[str, ...], in_darknet: str | None) -> str:
+def _name(entry: Entry, choices: tuple[str, ...]) -> str:
     name = entry.value.lower()
     if name not in choices:
         raise entry.line.error(f"unknown {entry.key} {quoted(entry.value)}; {suggestion(name, choices)}")
-    if entry.comment and in_darknet and name != in_darknet:
+    if name != entry.value or entry.comment:
+        entry.line.warn(f"Darknet would not know {quoted(entry.value + entry.comment)}; jdl reads {name}")
+    return name
+
+
+def _activation(entry: Entry) -> str:
+    name = activation_named(entry.value)
+    if name is None:
+        raise entry.line.error(f"unknown {entry.key} {quoted(entry.value)}; {activation_hint(entry.value)}")
+    if entry.comment and name != "relu":
         # Weights trained with this cfg learned Darknet's reading, so that is the one to follow.
         entry.line.warn(
-            f"Darknet takes the comment for part of the name, and so runs {in_darknet} instead of {name}. "
+            f"Darknet takes the comment for part of the name, and so runs relu instead of {name}. "
             f"jdl does the same: move the comment to a line of its own to get {name}"
         )
-        return in_darknet
-    if name != entry.value or (entry.comment and not in_darknet):
-        entry.line.warn(f"Darknet would not know {quoted(entry.value + entry.comment)}; jdl reads {name}")
+        return "relu"
+    if name != entry.value or name in _NOT_IN_DARKNET:
+        meaning = "relie, with a slope of 0.01 (leaky has 0.1)" if name == "relie" else name
+        entry.line.warn(f"Darknet would not know {quoted(entry.value)}, and would run relu; jdl reads {meaning}")
     return name
 
 

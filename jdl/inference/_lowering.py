@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jdl.inference._operations import Activate, Add, Concat, Conv, MaxPool, Opaque, Reorg, SliceChannels, Upsample
-from jdl.inference._plan import Node, Plan, Value, constant
-from jdl.inference._weights import WeightCache
+from jdl.inference._plan import Node, Plan, Value, run_nodes
+from jdl.inference._weights import WeightCache, derived
+from jdl.ops._dtypes import is_above_default
+from jdl.ops._stand_in import unless_exported
 from jdl_kernels import cpu
 
 # Each argument of a call costs microseconds, so the weights of small layers travel together. In floats:
@@ -62,8 +64,11 @@ def lower_convolutions(plan: Plan, implementation: str | None, weights: WeightCa
     return plan.with_nodes([lower(node) for node in plan.nodes])
 
 
-def lower_to_programs(plan: Plan, weights: WeightCache) -> Plan:
-    """Gathers the nodes that have CPU kernels into as few calls as their order allows."""
+def lower_to_programs(plan: Plan, weights: WeightCache, required: bool) -> Plan:
+    """Gathers the nodes that have CPU kernels into as few calls as their order allows.
+
+    Unless the kernels are `required`, XLA stands in for them under `jax.export`.
+    """
     stages: list[tuple[list[Node], list[Node]]] = []  # nodes for XLA, then nodes for one program
     ready_at: dict[Value, int] = {}  # 2 * stage for XLA's results, and one more for the program's
     last_program = 0
@@ -83,10 +88,17 @@ def lower_to_programs(plan: Plan, weights: WeightCache) -> Plan:
         if any(isinstance(node.op, Conv | MaxPool) for node in run):
             inside = Plan(plan.input, tuple(run), ()).uses()
             outputs = [value for node in run for value in node.outputs if uses[value] > inside[value]]
-            nodes.append(_program(run, outputs, weights))
+            program = _program(run, outputs, weights)
+            stand_in = functools.partial(_on_xla, run, program)
+            with_stand_in = program._replace(op=functools.partial(unless_exported, program.op, stand_in))
+            nodes.append(program if required else with_stand_in)
         else:
             nodes += run  # XLA does better to fuse these with their neighbours
     return plan.with_nodes(nodes)
+
+
+def _on_xla(nodes: Sequence[Node], program: Node, *arrays: Any) -> list[Any]:
+    return run_nodes(nodes, dict(zip(program.inputs, arrays, strict=True)), program.outputs)
 
 
 def _has_kernel(node: Node) -> bool:
@@ -104,7 +116,7 @@ def _has_kernel(node: Node) -> bool:
 
 
 def _program(nodes: Sequence[Node], outputs: Sequence[Value], weights: WeightCache) -> Node:
-    program, arguments = cpu.Program(), []
+    program, arguments, sources = cpu.Program(), [], []
     bundle, bundled = program.bundle(), [np.zeros(cpu.CACHE_LINE, np.float32)]
     tensors: dict[Value, cpu.Tensor] = {}
     for op, inputs, [output] in nodes:
@@ -115,14 +127,16 @@ def _program(nodes: Sequence[Node], outputs: Sequence[Value], weights: WeightCac
         x, *rest = (tensors[value] for value in inputs)
         match op:
             case Conv():
+                direct = is_above_default(op.precision)
                 layer = cpu.convolution_layer(
-                    x.shape, op.kernel.shape, op.geometry, op.activation, pooled=op.pooled, packed=True
+                    x.shape, op.kernel.shape, op.geometry, op.activation, pooled=op.pooled, packed=True, direct=direct
                 )
                 packed, place = weights.packed(op, layer), None
                 [size] = packed.shape
                 if size > _MOST_BUNDLED:
                     arguments.append(packed)
                 else:
+                    sources.append(packed)
                     place = bundle._replace(offset=sum(map(len, bundled)))
                     bundled.append(np.pad(np.asarray(packed.constant), (0, -size % cpu.CACHE_LINE)))
                 tensors[output] = program.conv(layer, x, size, rest[0] if rest else None, place)
@@ -139,4 +153,4 @@ def _program(nodes: Sequence[Node], outputs: Sequence[Value], weights: WeightCac
             case SliceChannels():
                 tensors[output] = x.slice_channels(op.first, op.end)
     run = program.finish([tensors[value] for value in outputs])
-    return Node(run, (constant(np.concatenate(bundled)), *arguments), tuple(outputs))
+    return Node(run, (derived(np.concatenate(bundled), sources), *arguments), tuple(outputs))

@@ -40,10 +40,15 @@ class Plan(NamedTuple):
     def run(self, x: jax.Array, constants: Mapping[Value, Any] | None = None) -> list[jax.Array]:
         """`constants` stands in for the plan's own, so that jit sees weights as arguments."""
         arrays = {value: value.constant for value in self.constants()} | {**(constants or {}), self.input: x}
-        for op, inputs, outputs in self.nodes:
-            results = op(*(arrays[value] for value in inputs))
-            arrays.update(zip(outputs, results if isinstance(results, list | tuple) else [results], strict=True))
-        return [arrays[value] for value in self.outputs]
+        return run_nodes(self.nodes, arrays, self.outputs)
+
+
+def run_nodes(nodes: Sequence[Node], arrays: dict[Value, Any], wanted: Sequence[Value]) -> list[jax.Array]:
+    """`arrays` holds what the nodes read from elsewhere, and receives what they compute."""
+    for op, inputs, outputs in nodes:
+        results = op(*(arrays[value] for value in inputs))
+        arrays.update(zip(outputs, results if isinstance(results, list | tuple) else [results], strict=True))
+    return [arrays[value] for value in wanted]
 
 
 def constant(array: Any) -> Value:

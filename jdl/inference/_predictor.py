@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jdl import _checks
 from jdl._detector import DetectorSpec
@@ -21,6 +22,8 @@ from jdl.inference._weights import WeightCache
 from jdl.ops import _dispatch
 from jdl_kernels import cpu
 
+_MAX_SHAPES = 16
+
 
 def for_inference(
     model: Callable[[jax.Array], Any],
@@ -33,11 +36,12 @@ def for_inference(
     """Returns a fast, immutable copy of a model in eval mode. Later changes to the model do not reach it.
 
     Batch norm is folded, bias, activation, pooling and residuals are fused, and weights are packed. Layers
-    that jdl does not know run as they are. Each new input shape is compiled on its first call. Arrays that a
-    plain function closes over are not part of the copy: they are read when a shape is compiled.
+    that jdl does not know run as they are. Each new input shape is compiled on its first call, and the 16 that were
+    used last are kept. Arrays that a plain function closes over are not part of the copy: they are read when a
+    shape is compiled.
 
     Args:
-        model: an NNX module or a function, from one NHWC array to any tree of arrays.
+        model: an NNX module, an Equinox module or a function, from one NHWC array to any tree of arrays.
         implementation: as in `jdl.ops.conv2d`. "pallas" runs the reorgs through their kernel too.
         dtype: float32, bfloat16 or float16, for the weights and maps of the layers that jdl knows; by default
             the model's own. Batch norm is folded before rounding. Other layers and the results keep their dtypes.
@@ -60,6 +64,8 @@ def for_inference(
 class Predictor:
     """What `for_inference` returns. `predictor(x)` equals `model(x)` to rounding, also under jit and vmap.
 
+    It can be pickled if its model can. The copy compiles again.
+
     Example:
         >>> predictor = jdl.for_inference(jdl.pretrained("demo"), implementation="xla")
         >>> predictor.implementation, predictor.detector_spec.input_shape
@@ -75,15 +81,27 @@ class Predictor:
         detector_spec: DetectorSpec | None = None,
         names: Sequence[str] | None = None,
     ) -> None:
-        self._implementation = _dispatch.choose("for_inference", implementation, not_native=cpu.unavailable())
         self._dtype = None if dtype is None else _float_dtype(dtype)
         self._named, self._spec = implementation, detector_spec or getattr(model, "detector_spec", None)
         names = getattr(model, "class_names", None) if names is None else names
         if isinstance(names, str | os.PathLike):
             raise JdlError("for_inference: names must be a list; read a file of them with jdl.darknet.read_names")
         self._names = None if names is None else tuple(map(str, names))
-        self._snapshot, self._weights, self._lock = Snapshot(model), WeightCache(), threading.RLock()
-        self._compiled: dict[tuple[Any, ...], functools.partial] = {}
+        self._snapshot = Snapshot(model)
+        self._start()
+
+    def _start(self) -> None:
+        """Sets up what belongs to this process."""
+        self._implementation = _dispatch.choose("for_inference", self._named, not_native=cpu.unavailable())
+        self._weights, self._lock = WeightCache(), threading.RLock()
+        self._compiled: dict[tuple[Any, ...], functools.partial] = {}  # the last used comes last
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in ("_snapshot", "_named", "_dtype", "_spec", "_names")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start()
 
     @property
     def implementation(self) -> str:
@@ -99,6 +117,8 @@ class Predictor:
         return self._names
 
     def __call__(self, x: jax.Array) -> Any:
+        if isinstance(x, np.ndarray):
+            x = jax.device_put(x)  # jnp.asarray would compile and keep a program for each shape
         x = x if isinstance(x, jax.Array) else _checks.array("predictor", "x", x)
         return self._for_input(x)(x)
 
@@ -106,12 +126,13 @@ class Predictor:
         return f"<jdl.Predictor on {self._implementation}>"
 
     def _for_input(self, x: jax.Array) -> functools.partial:
-        key = x.shape, x.dtype
-        if key not in self._compiled:
-            with self._lock:
-                if key not in self._compiled:
-                    self._compiled[key] = self._compile(jax.ShapeDtypeStruct(*key))
-        return self._compiled[key]
+        key = x.shape, x.dtype, jax.default_matmul_precision.value
+        with self._lock:
+            compiled = self._compiled.pop(key, None) or self._compile(jax.ShapeDtypeStruct(x.shape, x.dtype))
+            self._compiled[key] = compiled
+            if len(self._compiled) > _MAX_SHAPES:
+                del self._compiled[next(iter(self._compiled))]
+        return compiled
 
     def _compile(self, x: jax.ShapeDtypeStruct) -> functools.partial:
         with _dispatch.plain_convolutions(self._named == "pallas" or self._dtype is not None):
@@ -120,7 +141,7 @@ class Predictor:
         if self._dtype is not None:
             plan = compute_in(plan, self._dtype)
         if self._implementation == "native":
-            plan = lower_to_programs(plan, self._weights)
+            plan = lower_to_programs(plan, self._weights, required=self._named is not None)
         plan = lower_convolutions(lower_reorgs(plan, self._named), self._named, self._weights)
         return compile_plan(plan, structure, self._snapshot)
 

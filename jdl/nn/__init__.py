@@ -1,4 +1,7 @@
-"""Flax NNX modules over `jdl.ops`. Any function or module is a layer: there is nothing to subclass."""
+"""Flax NNX modules over `jdl.ops`. Any function or module is a layer: there is nothing to subclass.
+
+Every module takes `rngs`, since `nnx.bridge.to_linen` passes it. Those that draw no weights ignore it.
+"""
 
 from jdl.nn._blocks import CSP, SPP, Passthrough, Residual
 from jdl.nn._convolution import ConvBlock

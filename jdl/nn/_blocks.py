@@ -70,7 +70,7 @@ class SPP(nnx.Module):
         (1, 4, 6, 8)
     """
 
-    def __init__(self, windows: Sequence[int] = (13, 9, 5)) -> None:
+    def __init__(self, windows: Sequence[int] = (13, 9, 5), *, rngs: nnx.Rngs | None = None) -> None:
         self.windows = tuple(_checks.positive("SPP", "each window", window) for window in windows)
 
     def __call__(self, x: jax.Array) -> jax.Array:

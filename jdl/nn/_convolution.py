@@ -11,7 +11,7 @@ from flax import nnx
 from jdl import _checks, ops
 from jdl._errors import JdlError, ShapeError
 from jdl.nn._normalization import BatchNorm
-from jdl.ops._activations import Activation, check_activation
+from jdl.ops._activations import Activation, resolve_activation
 from jdl.ops._windows import Padding, Size
 
 
@@ -85,7 +85,7 @@ class ConvBlock(nnx.Module):
         for name, count in counts.items():
             if _checks.positive("ConvBlock", name, count) % groups:
                 raise ShapeError(f"ConvBlock: feature_group_count={groups} must divide {name}={count}")
-        check_activation("ConvBlock", activation)
+        activation = resolve_activation("ConvBlock", activation)
         check_rngs("ConvBlock", rngs)
         rank = 3 if isinstance(kernel_size, list | tuple) and len(kernel_size) == 3 else 2
         shape = (*_checks.per_axis("ConvBlock", "kernel_size", kernel_size, rank), in_features // groups, out_features)

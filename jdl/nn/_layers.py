@@ -4,11 +4,14 @@ import contextlib
 import dis
 import functools
 import inspect
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jdl._errors import JdlError, JdlWarning
@@ -37,6 +40,31 @@ class Partial(nnx.Module):
         return self.function(*self.args, *inputs, **self.keywords)
 
 
+class Pytree(nnx.Module):
+    """A callable that holds its arrays as a pytree, as an Equinox module does. Its float arrays are trained."""
+
+    def __init__(self, tree: Layer) -> None:
+        leaves, self.structure = jax.tree.flatten(tree)
+        self.arrays = nnx.List([_as_variable(leaf) for leaf in leaves if _is_array(leaf)])
+        self.others = nnx.static(tuple(None if _is_array(leaf) else leaf for leaf in leaves))  # None is never a leaf
+        self.deterministic = False  # `eval()` sets this
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        arrays = (variable.get_value() for variable in self.arrays)
+        tree = jax.tree.unflatten(self.structure, [next(arrays) if leaf is None else leaf for leaf in self.others])
+        if self.deterministic and (equinox := sys.modules.get("equinox")) and isinstance(tree, equinox.Module):
+            tree = equinox.nn.inference_mode(tree)
+        return tree(*inputs, **options)
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray)
+
+
+def _as_variable(array: Any) -> nnx.Variable:
+    return (nnx.Param if jnp.issubdtype(array.dtype, jnp.inexact) else nnx.Variable)(array)
+
+
 def as_module(path: Path) -> Any:
     """Takes any layer, or a list of layers to run in turn."""
     if isinstance(path, nnx.Module):
@@ -49,7 +77,7 @@ def as_module(path: Path) -> Any:
         return Partial(path.__func__, [path.__self__], {})
     if isinstance(path, functools.partial) and any(map(_holds_state, [path.func, *path.args, *path.keywords.values()])):
         return Partial(path.func, path.args, path.keywords)
-    return Function(path)
+    return Function(path) if jax.tree_util.all_leaves([path]) else Pytree(path)
 
 
 def as_trainable_module(path: Path, where: str) -> Any:

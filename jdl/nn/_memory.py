@@ -24,7 +24,7 @@ class LowMemory(nnx.Module):
         (3, 3, 3, 8)
     """
 
-    def __init__(self, layer: Path) -> None:
+    def __init__(self, layer: Path, *, rngs: nnx.Rngs | None = None) -> None:
         self.layer = as_trainable_module(layer, "LowMemory")
 
     def __call__(self, *inputs: jax.Array) -> Any:

@@ -9,7 +9,7 @@ from jdl.nn._layers import Path, as_trainable_module
 
 
 class _Branches(nnx.Module):
-    def __init__(self, *paths: Path) -> None:
+    def __init__(self, *paths: Path, rngs: nnx.Rngs | None = None) -> None:
         if not paths:
             raise JdlError(f"{type(self).__name__}: needs at least one path")
         name = type(self).__name__

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jdl import _checks, ops
+from jdl.nn._linen import statistics_are_fixed
 from jdl.ops._activations import Activation
 from jdl.ops._normalization import normalize_batch
 
@@ -12,7 +13,8 @@ from jdl.ops._normalization import normalize_batch
 class BatchNorm(nnx.Module):
     """Batch normalisation of x [..., num_features], with the variables and modes of `nnx.BatchNorm`.
 
-    It starts in training mode, where it uses the batch's statistics and updates the running ones.
+    It starts in training mode, where it uses the batch's statistics and updates the running ones. In a linen
+    model it does so only while "batch_stats" is mutable.
 
     Args:
         momentum: the share of the running statistics that each update keeps.
@@ -35,6 +37,7 @@ class BatchNorm(nnx.Module):
         epsilon_outside: bool = False,
         use_bias: bool = True,
         axis_name: str | None = None,
+        rngs: nnx.Rngs | None = None,
     ) -> None:
         _checks.positive("BatchNorm", "num_features", num_features)
         self.scale = nnx.Param(jnp.ones(num_features, jnp.float32))
@@ -50,17 +53,18 @@ class BatchNorm(nnx.Module):
 
     def _activated(self, x: jax.Array, activation: Activation, fused: bool) -> jax.Array:
         scale, bias = self.scale[...], None if self.bias is None else self.bias[...]
-        if fused and not self.use_running_average and self.axis_name is None:
+        training = not (self.use_running_average or statistics_are_fixed())
+        if fused and training and self.axis_name is None:
             bias = jnp.zeros_like(scale) if bias is None else bias
             y, mean, variance = normalize_batch(x, scale, bias, activation, self.epsilon, self.epsilon_outside)
         else:
             stored = self.mean[...], self.var[...]
-            mean, variance = stored if self.use_running_average else ops.batch_statistics(x, axis_name=self.axis_name)
+            mean, variance = ops.batch_statistics(x, axis_name=self.axis_name) if training else stored
             y = ops.batch_norm(
                 x, mean, variance, scale, bias, epsilon=self.epsilon, epsilon_outside=self.epsilon_outside
             )
             y = ops.activate(y, activation)
-        if not self.use_running_average:
+        if training:
             for running, value in ((self.mean, mean), (self.var, variance)):
                 updated = self.momentum * running[...] + (1 - self.momentum) * jax.lax.stop_gradient(value)
                 running[...] = updated.astype(running.dtype)
@@ -91,6 +95,7 @@ class L2Normalize(nnx.Module):
         across_spatial: bool = False,
         channel_shared: bool = False,
         epsilon: float = 1e-10,
+        rngs: nnx.Rngs | None = None,
     ) -> None:
         _checks.positive("L2Normalize", "num_features", num_features)
         self.scale = nnx.Param(jnp.full(() if channel_shared else num_features, initial_scale, jnp.float32))

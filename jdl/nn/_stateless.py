@@ -19,7 +19,7 @@ class Reorg(nnx.Module):
         (1, 2, 3, 32)
     """
 
-    def __init__(self, stride: int, *, layout: str, inverse: bool = False) -> None:
+    def __init__(self, stride: int, *, layout: str, inverse: bool = False, rngs: nnx.Rngs | None = None) -> None:
         _checks.choice("Reorg", "layout", layout, LAYOUTS)
         self.stride, self.layout, self.inverse = stride, layout, inverse
 
@@ -29,7 +29,13 @@ class Reorg(nnx.Module):
 
 class _Pool(nnx.Module):
     def __init__(
-        self, window_shape: Size, *, strides: Size | None = None, padding: Padding = "VALID", ceil_mode: bool = False
+        self,
+        window_shape: Size,
+        *,
+        strides: Size | None = None,
+        padding: Padding = "VALID",
+        ceil_mode: bool = False,
+        rngs: nnx.Rngs | None = None,
     ) -> None:
         self.window_shape, self.strides, self.padding = frozen((window_shape, strides, padding))
         self.ceil_mode = ceil_mode
@@ -67,7 +73,7 @@ class Upsample(nnx.Module):
         (1, 4, 6, 4)
     """
 
-    def __init__(self, factor: Size = 2) -> None:
+    def __init__(self, factor: Size = 2, *, rngs: nnx.Rngs | None = None) -> None:
         self.factor = frozen(factor)
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -82,7 +88,7 @@ class Crop(nnx.Module):
         (1, 2, 4, 3)
     """
 
-    def __init__(self, size: Size, *, offset: Sequence[int] | None = None) -> None:
+    def __init__(self, size: Size, *, offset: Sequence[int] | None = None, rngs: nnx.Rngs | None = None) -> None:
         self.size, self.offset = frozen((size, offset))
 
     def __call__(self, x: jax.Array) -> jax.Array:

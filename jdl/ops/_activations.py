@@ -1,5 +1,6 @@
-"""Darknet's activations, by their names in a cfg."""
+"""Activations by name: Darknet's, and the usual ones of other frameworks."""
 
+import re
 from collections.abc import Callable
 
 import chex
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jdl import _checks
+from jdl._errors import JdlError
 from jdl.ops._dtypes import widen
 from jdl.ops._marks import marked
 
@@ -60,6 +62,8 @@ _FORMULAS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "swish": jax.nn.silu,
     "mish": _mish,
     "hard_mish": lambda x: x * jnp.clip(x / 2 + 1, 0, 1),
+    "hard_swish": jax.nn.hard_swish,
+    "hard_sigmoid": jax.nn.hard_sigmoid,
     "hardtan": lambda x: jnp.clip(x, -1, 1),
     "lhtan": lambda x: _three_slopes(x, 0, 1, 1, 0.001),
     "plse": lambda x: _three_slopes(x, -4, 4, 0.125, 0.01) + 0.5,
@@ -79,9 +83,55 @@ FUNCTIONS = {name: marked(name, _widened(formula)) for name, formula in _FORMULA
 FUNCTIONS |= {"linear": lambda x: x, "revleaky": FUNCTIONS["leaky"]}
 
 
-def check_activation(op: str, activation: Activation) -> None:
-    if not callable(activation):
-        _checks.choice(op, "activation", activation, FUNCTIONS)
+# Other frameworks' names. `leaky_relu` has their slope of 0.01, and not Darknet's 0.1.
+_OTHER_NAMES = {
+    "linear": "identity",
+    "logistic": "sigmoid",
+    "swish": "silu",
+    "relie": "leaky_relu lrelu",
+    "hard_swish": "h_swish hard_silu",
+    "hard_sigmoid": "h_sigmoid",
+    "hardtan": "hard_tanh",
+}
+
+
+def _letters(name: str) -> str:
+    return re.sub("[-_ ]", "", name.lower())
+
+
+_BY_SPELLING = {_letters(each): name for name in FUNCTIONS for each in (name, *_OTHER_NAMES.get(name, "").split())}
+
+
+def activation_named(spelling: str) -> str | None:
+    """The key in `FUNCTIONS` that a name stands for, whatever its letter case and separators."""
+    return _BY_SPELLING.get(_letters(spelling))
+
+
+def activation_hint(spelling: str) -> str:
+    """The end of the message about an unknown name.
+
+    Names that differ by a letter are often different functions (celu and selu, prelu and relu, smish and swish).
+    So a name is suggested only for a long word with swapped letters or a wrong vowel.
+    """
+
+    def outline(name: str) -> tuple[str, list[str]]:
+        return name[:1], sorted(re.sub("[aeiou]", "", name))
+
+    word = _letters(spelling)
+    for letters, name in _BY_SPELLING.items():
+        if outline(letters) == outline(word) and len(word) > 4:
+            return f"did you mean {name!r}?"
+    return f"the choices are {', '.join(sorted(FUNCTIONS))}"
+
+
+def resolve_activation(op: str, activation: Activation) -> Activation:
+    """A callable as it is, or a name as `FUNCTIONS` has it."""
+    if callable(activation):
+        return activation
+    name = activation_named(activation) if isinstance(activation, str) else None
+    if name is None:
+        raise JdlError(f"{op}: unknown activation {activation!r}; {activation_hint(str(activation))}")
+    return name
 
 
 def activate(x: jax.Array, activation: Activation) -> jax.Array:
@@ -91,12 +141,14 @@ def activate(x: jax.Array, activation: Activation) -> jax.Array:
         activation: a callable, or a Darknet name: linear, leaky (slope 0.1), relu, relu6, logistic, swish,
             mish, hard_mish, gelu, elu, selu, tanh, loggy, hardtan, lhtan, plse, stair, ramp, relie,
             revleaky, normalize_channels, normalize_channels_softmax, normalize_channels_softmax_maxval.
+            Or a name of `jax.nn` and PyTorch: silu, sigmoid, hard_swish, hard_sigmoid, hard_tanh, identity, or
+            leaky_relu, which has their slope of 0.01. Letter case and underscores do not count.
 
     Example:
         >>> print(jdl.ops.activate(jnp.array([-10.0, 2.0]), "leaky"))
         [-1.  2.]
     """
-    check_activation("activate", activation)
+    activation = resolve_activation("activate", activation)
     x = _checks.floats("activate", "x", x)
     if callable(activation):
         return activation(x)

@@ -17,6 +17,7 @@ from jax.interpreters import ad, batching, mlir
 from jdl._errors import JdlError
 from jdl.ops import _conv_xla, _dispatch, _sharding
 from jdl.ops._activations import FUNCTIONS
+from jdl.ops._dtypes import is_above_default
 from jdl_kernels import cpu
 from jdl_kernels.geometry import Geometry, Shape
 
@@ -58,11 +59,12 @@ def _epilogue(y: jax.Array, bias: Sequence[jax.Array], activation: str) -> jax.A
 
 
 def _with_kernels(call: Call, *operands: jax.Array) -> jax.Array:
+    geometry, direct = call.geometry, call.precision is not None and is_above_default(call.precision)
     if call.role == OUTPUT:
-        return cpu.conv2d(*operands, geometry=call.geometry, activation=call.activation)
+        return cpu.conv2d(*operands, geometry=geometry, activation=call.activation, direct=direct)
     if call.role == INPUT:
-        return cpu.input_gradient(*operands, shape=(len(operands[1]), *call.shape), geometry=call.geometry)
-    return cpu.kernel_gradient(*operands, shape=call.shape, geometry=call.geometry)
+        return cpu.input_gradient(*operands, shape=(len(operands[1]), *call.shape), geometry=geometry, direct=direct)
+    return cpu.kernel_gradient(*operands, shape=call.shape, geometry=geometry, direct=direct)
 
 
 def _abstract(first: Any, second: Any, *bias: Any, call: Call) -> Any:

@@ -13,12 +13,14 @@ _MOST_SHIFTS = 49  # beyond this, compiling a term for each tap costs more than 
 
 
 def convolve(x: jax.Array, kernel: jax.Array, geometry: Geometry, precision: lax.PrecisionLike) -> jax.Array:
-    spatial = "DHW"[5 - x.ndim :]
+    spatial, padding = "DHW"[5 - x.ndim :], geometry.padding
+    if any(jax.export.is_symbolic_dim(side) for pair in padding for side in pair):  # lax takes only numbers
+        x, padding = _padded(x, geometry), ((0, 0),) * len(spatial)
     return lax.conv_general_dilated(
         x,
         kernel,
         geometry.strides,
-        geometry.padding,
+        padding,
         rhs_dilation=geometry.dilation,
         dimension_numbers=(f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
         feature_group_count=geometry.groups,
@@ -48,11 +50,15 @@ def _depthwise(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array
     return sum(rest, first).astype(dtype)
 
 
+def _padded(x: jax.Array, geometry: Geometry) -> jax.Array:
+    return lax.pad(x, jnp.zeros((), x.dtype), [(*pair, 0) for pair in ((0, 0), *geometry.padding, (0, 0))])
+
+
 def shifted_pixels(x: jax.Array, window: Shape, geometry: Geometry) -> list[jax.Array]:
     """For each tap of the window, the input pixels that it meets."""
     size = geometry.output_size(x.shape[1:-1], window)
     if any(pair != (0, 0) for pair in geometry.padding):
-        x = lax.pad(x, jnp.zeros((), x.dtype), [(*pair, 0) for pair in ((0, 0), *geometry.padding, (0, 0))])
+        x = _padded(x, geometry)
     views = []
     for tap in itertools.product(*map(range, window)):
         start = [index * dilation for index, dilation in zip(tap, geometry.dilation, strict=True)]

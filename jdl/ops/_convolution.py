@@ -2,7 +2,6 @@
 
 import functools
 
-import chex
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -10,8 +9,9 @@ from jax import lax
 from jdl import _checks
 from jdl._errors import ShapeError
 from jdl.ops import _conv_primitive, _conv_xla, _dispatch, _pallas, _sharding
-from jdl.ops._activations import Activation, activate, check_activation
-from jdl.ops._windows import Padding, Size, resolve_geometry
+from jdl.ops._activations import Activation, activate, resolve_activation
+from jdl.ops._dtypes import precision_in_force
+from jdl.ops._windows import Padding, Size, assert_output_shape, resolve_geometry
 from jdl_kernels import arithmetic, cpu
 from jdl_kernels.layers import Convolution
 
@@ -40,7 +40,8 @@ def conv2d(
             for strides above 1 and for even sizes.
         feature_group_count: groups are neighbouring channels and neighbouring filters. C is depthwise.
         activation: a name or a callable, as in `activate`.
-        precision: of float32 products on an accelerator. The CPU kernels always use float32.
+        precision: by default JAX's setting. "highest" makes an accelerator multiply in full float32. On a CPU
+            it takes a direct algorithm in place of Winograd's, whose rounding errors and NaNs spread over a tile.
         implementation: "xla", "native" (the CPU kernels) or "pallas" (the GPU and TPU kernels, which a CPU
             only interprets). A named one runs or raises with the reason. None takes the CPU kernels on a
             CPU, and elsewhere XLA, except for layers at which Pallas was measured to be faster.
@@ -103,7 +104,7 @@ def convolve(
     _check_channels(op, x, kernel, groups)
     if bias is not None:
         bias = _checks.per_channel(op, "bias", bias, kernel.shape[-1]).astype(x.dtype)
-    check_activation(op, activation)
+    activation, precision = resolve_activation(op, activation), precision_in_force(precision)
     geometry = resolve_geometry(op, x.shape[1:-1], kernel.shape[:-2], strides, padding, dilation)
     geometry = geometry._replace(groups=groups)
 
@@ -132,7 +133,7 @@ def convolve(
         # Left to itself, XLA gathers a sharded batch for a grouped convolution.
         y = _sharding.per_shard(product, x, kernel) if groups > 1 else product(x, kernel)
         y = y if bias is None else y + jnp.expand_dims(bias, range(y.ndim - 1))
-    chex.assert_shape(y, geometry.output_shape(x.shape, kernel.shape))
+    assert_output_shape(y, geometry.output_shape(x.shape, kernel.shape))
     return sum(residual, activate(y, activation))
 
 

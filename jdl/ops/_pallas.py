@@ -17,12 +17,11 @@ from jax.interpreters import ad, batching, mlir
 from jdl._errors import JdlError
 from jdl.ops import _conv_xla, _dispatch, _reorg_xla, _sharding, _wins
 from jdl.ops._activations import FUNCTIONS
+from jdl.ops._dtypes import is_above_default
 from jdl_kernels.layers import Convolution, Layer, Reorg
 
 # Whose kernels a CPU interprets, "gpu" or "tpu". Only tests change it.
 interpreted = jax.make_user_context("gpu")
-
-_ROUNDED = (None, lax.Precision.DEFAULT, "default", "fastest", "bfloat16")
 
 
 class Call(NamedTuple):
@@ -42,9 +41,7 @@ def kernels(platform: str) -> Any:
 
 def is_exact(dtype: Any, precision: Any) -> bool:
     """Whether more is asked of the products than the matrix units give by default."""
-    precision = jax.default_matmul_precision.value if precision is None else precision
-    each = precision if isinstance(precision, tuple | list) else [precision]
-    return dtype == jnp.float32 and any(one not in _ROUNDED for one in each)
+    return dtype == jnp.float32 and is_above_default(precision)
 
 
 def is_chosen(op: str, implementation: str | None, layer: Layer, *arrays: jax.Array) -> bool:

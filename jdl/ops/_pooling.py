@@ -2,9 +2,10 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
-import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -13,7 +14,7 @@ from jdl._errors import ShapeError
 from jdl.ops import _fused_primitive
 from jdl.ops._dtypes import widen
 from jdl.ops._fused_primitive import Arrays
-from jdl.ops._windows import Padding, Size, resolve_geometry
+from jdl.ops._windows import Padding, Size, assert_output_shape, resolve_geometry
 from jdl_kernels import cpu
 from jdl_kernels.geometry import Geometry, Shape
 
@@ -82,8 +83,8 @@ def avg_pool(
     x = _checks.floats("avg_pool", "x", x, "NHWC")
     window, geometry = _resolve("avg_pool", x, window_shape, strides, padding, ceil_mode)
     sums = _reduce(widen(x), 0.0, lax.add, window, geometry)
-    cells = np.outer(*_real_cells(x.shape[1:3], window, geometry))
-    return (sums / cells[None, :, :, None].astype(sums.dtype)).astype(x.dtype)
+    rows, columns = (_real_cells(x.shape[1 + axis], axis, window, geometry) for axis in range(2))
+    return (sums / (rows[None, :, None, None] * columns[None, None, :, None]).astype(sums.dtype)).astype(x.dtype)
 
 
 def _resolve(
@@ -91,22 +92,25 @@ def _resolve(
 ) -> tuple[Shape, Geometry]:
     size, window = x.shape[1:3], _checks.per_axis(op, "window_shape", window_shape, 2)
     geometry = resolve_geometry(op, size, window, window if strides is None else strides, padding, ceil_mode=ceil_mode)
-    if any(cells.min() < 1 for cells in _real_cells(size, window, geometry)):
-        raise ShapeError(f"{op}: with padding {geometry.padding}, a window of {window} would hold only padding")
+    for length, outputs, extent, stride, (before, after) in zip(
+        size, geometry.output_size(size, window), window, geometry.strides, geometry.padding, strict=True
+    ):
+        # The sizes may be symbolic, so they are compared only if the padding is as wide as a window.
+        if before >= extent or (after >= extent and (outputs - 1) * stride - before >= length):
+            raise ShapeError(f"{op}: with padding {geometry.padding}, a window of {window} would hold only padding")
     return window, geometry
 
 
-def _real_cells(size: Shape, window: Shape, geometry: Geometry) -> list[np.ndarray]:
-    """For each axis, how many cells of each window lie in the input."""
-    counts = []
-    for axis, outputs in enumerate(geometry.output_size(size, window)):
-        starts = np.arange(outputs) * geometry.strides[axis] - geometry.padding[axis][0]
-        counts.append(np.minimum(starts + window[axis], size[axis]) - np.maximum(starts, 0))
-    return counts
+def _real_cells(length: int, axis: int, window: Shape, geometry: Geometry) -> Any:
+    """How many cells of each window along an axis lie in the input."""
+    xp = np if isinstance(length, int) else jnp
+    starts = xp.arange(geometry.output_size((length, length), window)[axis]) * geometry.strides[axis]
+    starts -= geometry.padding[axis][0]
+    return xp.minimum(starts + window[axis], length) - xp.maximum(starts, 0)
 
 
 def _reduce(x: jax.Array, start: float, combine: Callable, window: Shape, geometry: Geometry) -> jax.Array:
     padding = ((0, 0), *geometry.padding, (0, 0))
     y = lax.reduce_window(x, np.array(start, x.dtype), combine, (1, *window, 1), (1, *geometry.strides, 1), padding)
-    chex.assert_shape(y, (x.shape[0], *geometry.output_size(x.shape[1:3], window), x.shape[3]))
+    assert_output_shape(y, (x.shape[0], *geometry.output_size(x.shape[1:3], window), x.shape[3]))
     return y

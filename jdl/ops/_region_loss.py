@@ -66,12 +66,12 @@ def region_loss(
     _checks.choice("region_loss", "dialect", options.dialect, DIALECTS)
     entries, sizes = split_anchors("region_loss", raw, anchors, 5)
     sizes /= np.array([entries.shape[2:0:-1]], sizes.dtype)
-    loss = functools.partial(_image_loss, anchors=sizes, warming=seen < WARM_UP_IMAGES, options=options)
-    return sum_over_images("region_loss", loss, entries, boxes, labels)
+    loss = functools.partial(_image_loss, options=options)
+    return sum_over_images("region_loss", loss, entries, boxes, labels, sizes, seen < WARM_UP_IMAGES)
 
 
 def _image_loss(
-    entries: jax.Array, truths: Truths, anchors: jax.Array, warming: jax.Array | bool, options: RegionOptions
+    entries: jax.Array, truths: Truths, anchors: jax.Array, warming: jax.Array, options: RegionOptions
 ) -> HeadLoss:
     pjreddie = options.dialect == "pjreddie"
 

@@ -1,5 +1,6 @@
 """Runs a kernel on each device's share of the batch. XLA cannot split a kernel, and would gather it all."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -42,6 +43,20 @@ def per_shard(function: Callable[..., Any], *arrays: jax.Array, batched: Sequenc
     specs = tuple(batch if index in batched else PartitionSpec() for index in range(len(arrays)))
     mapped = jax.shard_map(function, mesh=sharding.mesh, in_specs=specs, out_specs=batch, axis_names=set(axes))
     return mapped(*arrays)
+
+
+def mesh_of(*arrays: jax.Array) -> contextlib.AbstractContextManager[Any]:
+    """Enters the explicit mesh that the arrays lie on, if any: the caller need not have set it."""
+    mesh = next((jax.typeof(x).sharding.mesh for x in arrays if AxisType.Explicit in _open_axes(x).values()), None)
+    return contextlib.nullcontext() if mesh is None else jax.sharding.use_abstract_mesh(mesh)
+
+
+def replicated_result(function: Callable[..., Any], *arrays: jax.Array) -> Any:
+    """`function(*arrays)`, with XLA choosing how to split it. On explicit axes JAX refuses most gathers."""
+    with mesh_of(*arrays):
+        if axes := jax.sharding.get_abstract_mesh().explicit_axes:
+            return jax.sharding.auto_axes(function, axes=axes, out_sharding=PartitionSpec())(*arrays)
+        return function(*arrays)
 
 
 def varying_alike(operands: Sequence[jax.Array]) -> list[jax.Array]:

@@ -1,7 +1,8 @@
 """What the [yolo] and [region] losses share: one image's truths, and how they meet a head's slots."""
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from jdl import _checks
 from jdl._errors import ShapeError
 from jdl.ops._boxes import check_boxes, convert_boxes
+from jdl.ops._sharding import replicated_result
 
 
 class HeadLoss(NamedTuple):
@@ -40,22 +42,30 @@ class Truths(NamedTuple):
 
 
 def sum_over_images(
-    op: str, loss: Callable[[jax.Array, Truths], HeadLoss], entries: jax.Array, boxes: jax.Array, labels: jax.Array
+    op: str, loss: Callable[..., HeadLoss], entries: jax.Array, boxes: jax.Array, labels: jax.Array, *shared: Any
 ) -> HeadLoss:
+    """Sums `loss(an image's entries, its Truths, *shared)`. `loss` may close over no JAX array."""
     boxes, labels = check_boxes(op, "boxes", boxes), _checks.array(op, "labels", labels, "NT")
-    if boxes.shape != (*labels.shape, 4) or len(labels) != len(entries) or labels.dtype.kind != "i":
+    images = entries.shape[0]
+    if boxes.shape != (*labels.shape, 4) or labels.shape[0] != images or labels.dtype.kind != "i":
         raise ShapeError(
-            f"{op}: {len(entries)} images need boxes [{len(entries)}, T, 4] and signed integer labels "
-            f"[{len(entries)}, T], not {boxes.shape} and {labels.dtype} {labels.shape}"
+            f"{op}: {images} images need boxes [{images}, T, 4] and signed integer labels "
+            f"[{images}, T], not {boxes.shape} and {labels.dtype} {labels.shape}"
         )
-    if not labels.shape[1]:
-        boxes, labels = jnp.zeros((len(labels), 1, 4)), jnp.full((len(labels), 1), -1)
+    if labels.shape[1] == 0:
+        boxes, labels = jnp.zeros((images, 1, 4)), jnp.full((images, 1), -1)
+    return replicated_result(functools.partial(_summed, loss), entries, boxes, labels, *map(jnp.asarray, shared))
+
+
+def _summed(
+    loss: Callable[..., HeadLoss], entries: jax.Array, boxes: jax.Array, labels: jax.Array, *shared: jax.Array
+) -> HeadLoss:
     centred = convert_boxes(jax.lax.stop_gradient(boxes), "xyxy", "cxcywh").astype(entries.dtype)
     real = (labels >= 0) & ~(centred[..., 2:] <= 0).any(-1)
     truths = Truths(jnp.where(real[..., None], centred, 0.5), jnp.where(real, labels, 0), real)
     # Nothing can be raised under jit, and a finite loss would hide the mistake.
     wrong = (truths.labels >= entries.shape[-1] - 5) | ~(jnp.abs(truths.boxes[..., :2] - 0.5) <= 0.5).all(-1)
-    terms = jax.vmap(loss)(entries, truths)
+    terms = jax.vmap(lambda *image: loss(*image, *shared))(entries, truths)
     return HeadLoss(*(term.sum() * jnp.where(wrong.any(), jnp.nan, 1) for term in terms))
 
 

@@ -3,6 +3,9 @@
 import numbers
 from collections.abc import Sequence
 
+import chex
+import jax
+
 from jdl import _checks
 from jdl._errors import JdlError, ShapeError
 from jdl_kernels.geometry import Geometry, Shape
@@ -25,12 +28,17 @@ def resolve_geometry(
     if ceil_mode:
         pairs = tuple(_rounded_up(*axis) for axis in zip(size, window, strides, pairs, strict=True))
     geometry = Geometry(strides, pairs, dilation)
-    if any(length < 1 for length in geometry.output_size(size, window)):
+    if any(isinstance(length, int) and length < 1 for length in geometry.output_size(size, window)):
         raise ShapeError(
             f"{op}: a window of {window} with dilation {dilation} does not fit an input of size {size} "
             f"with padding {pairs}"
         )
     return geometry
+
+
+def assert_output_shape(y: jax.Array, shape: Shape) -> None:
+    """Symbolic sizes are left out: JAX writes them in a form of its own, as max(h - 2, 0) for h - 2."""
+    chex.assert_shape(y, [None if jax.export.is_symbolic_dim(length) else length for length in shape])
 
 
 def _named(name: str, length: int, window: int, stride: int, dilation: int) -> tuple[int, int]:

@@ -95,8 +95,8 @@ def yolo_loss(
     if counters is not None and (len(counters) != classes or min(counters) < 1):
         raise ShapeError(f"yolo_loss: counters_per_class needs {classes} counts of at least 1, not {counters}")
     extent = np.array([_checks.per_axis("yolo_loss", "input_size", input_size, 2)[::-1]], entries.dtype)
-    loss = functools.partial(_image_loss, anchors=anchors.astype(entries.dtype) / extent, slots=slots, options=options)
-    return sum_over_images("yolo_loss", loss, entries, boxes, labels)
+    loss = functools.partial(_image_loss, slots=slots, options=options)
+    return sum_over_images("yolo_loss", loss, entries, boxes, labels, anchors.astype(entries.dtype) / extent)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The convolutions that predict a code and class logits for every prior."""
 
+import math
 from collections.abc import Sequence
 
 import jax
@@ -46,6 +47,8 @@ class MultiBoxHead(nnx.Module):
 
         def predict(layers: nnx.List, entries: int) -> jax.Array:
             outputs = [layer(x) for layer, x in zip(layers, maps, strict=True)]
-            return jnp.concatenate([y.reshape(len(y), -1, entries) for y in outputs], 1)
+            return jnp.concatenate(
+                [y.reshape(y.shape[0], math.prod(y.shape[1:]) // entries, entries) for y in outputs], 1
+            )
 
         return predict(self.code_layers, 4), predict(self.class_layers, self.num_classes)

@@ -9,6 +9,7 @@ from jdl import _checks
 from jdl._errors import ShapeError
 from jdl.ops._dtypes import widen
 from jdl.ssd._coding import VARIANCES, Variances, encode_boxes
+from jdl.ssd._labels import from_one
 from jdl.ssd._matching import match_priors
 
 
@@ -28,6 +29,7 @@ def multibox_loss(
     negative_ratio: float = 3.0,
     contested: str = "greedy",
     variances: Variances = VARIANCES,
+    padding_label: int | None = None,
 ) -> MultiBoxLoss:
     """Returns the scalars (`location`, `confidence`); train on their sum.
 
@@ -38,13 +40,18 @@ def multibox_loss(
     Args:
         codes: [N, K, 4], and logits: [N, K, classes], from a `MultiBoxHead`.
         priors: [K, 4].
-        boxes: [N, T, 4], and labels: [N, T], the truths. Label 0 marks padding.
+        boxes: [N, T, 4], and labels: [N, T], the truths.
         iou_threshold, contested: as in `match_priors`.
+        padding_label: -1 takes labels as `jdl.data.Batch` and the other losses have them: classes count from 0,
+            and class 0 is logit 1. With 0, classes count from 1, as the logits do. None is 0, with a check for
+            signs of the other convention: a negative label raises, or under jit makes the loss NaN, and a box
+            with the label 0 gives a warning.
 
     Example:
         >>> priors = jnp.array([[0, 0, 0.5, 1], [0.5, 0, 1, 1]])
         >>> loss = jdl.ssd.multibox_loss(
-        ...     jnp.zeros((1, 2, 4)), jnp.zeros((1, 2, 2)), priors, priors[None, :1], jnp.array([[1]])
+        ...     jnp.zeros((1, 2, 4)), jnp.zeros((1, 2, 2)), priors, priors[None, :1], jnp.array([[0]]),
+        ...     padding_label=-1,
         ... )
         >>> print(f"{loss.location:.3f} {loss.confidence:.3f}")
         0.000 1.386
@@ -57,7 +64,12 @@ def multibox_loss(
         _checks.array("multibox_loss", "boxes", boxes, "NT4"),
         _checks.array("multibox_loss", "labels", labels, "NT"),
     )
-    matches = match_priors(priors, boxes, labels, iou_threshold=iou_threshold, contested=contested)
+    if boxes.shape != (*labels.shape, 4):
+        raise ShapeError(
+            f"multibox_loss: needs boxes [N, T, 4] and labels [N, T], not {boxes.shape} and {labels.shape}"
+        )
+    labels = from_one("multibox_loss", boxes, labels, padding_label)
+    matches = match_priors(priors, boxes, labels, iou_threshold=iou_threshold, contested=contested, padding_label=0)
     if codes.shape != (*matches.shape, 4) or logits.shape[:2] != matches.shape:
         raise ShapeError(
             f"multibox_loss: {len(boxes)} images and {len(priors)} priors need codes {(*matches.shape, 4)} and "
@@ -74,5 +86,5 @@ def multibox_loss(
     hardness_rank = jnp.argsort(jnp.argsort(jnp.where(positive, jnp.inf, -jax.lax.stop_gradient(entropy))))
     wanted = jnp.floor(negative_ratio * positive.sum(1, keepdims=True, dtype=entropy.dtype))
     chosen = positive | (hardness_rank < wanted.astype(hardness_rank.dtype))
-    count = jnp.maximum(positive.sum(dtype=entropy.dtype), 1)
+    count = jnp.maximum(positive.sum(dtype=entropy.dtype), 1) * jnp.where((labels < 0).any(), jnp.nan, 1)
     return MultiBoxLoss(jnp.where(positive, location, 0).sum() / count, jnp.where(chosen, entropy, 0).sum() / count)

@@ -10,10 +10,18 @@ from jdl import _checks
 from jdl._errors import ShapeError
 from jdl.ops import box_iou
 from jdl.ops._boxes import check_boxes
+from jdl.ops._sharding import mesh_of
+from jdl.ssd._labels import from_one
 
 
 def match_priors(
-    priors: Any, boxes: jax.Array, labels: jax.Array, *, iou_threshold: float = 0.5, contested: str = "greedy"
+    priors: Any,
+    boxes: jax.Array,
+    labels: jax.Array,
+    *,
+    iou_threshold: float = 0.5,
+    contested: str = "greedy",
+    padding_label: int | None = None,
 ) -> jax.Array:
     """Returns [..., K]: the index of each prior's truth, or -1 for the background.
 
@@ -23,10 +31,11 @@ def match_priors(
     Args:
         priors: [K, 4].
         boxes: [..., T, 4], the truths.
-        labels: [..., T]. 0 marks padding; a box that overlaps no prior is left out too.
+        labels: [..., T]. Padding is left out, and so is a box that overlaps no prior.
         contested: what happens when truths share a best prior. With "greedy" the better overlap takes it and
             the other takes its next best, as in Caffe. With "last" the later truth takes it and the earlier
             has no forced prior, as in amdegroot and torchvision.
+        padding_label: as in `multibox_loss`.
 
     Example:
         >>> priors = jnp.array([[0, 0, 0.5, 1], [0.5, 0, 1, 1]])
@@ -41,6 +50,7 @@ def match_priors(
             "match_priors: needs priors [K, 4], boxes [..., T, 4] and integer labels [..., T], "
             f"not {priors.shape}, {boxes.shape} and {labels.dtype} {labels.shape}"
         )
+    labels = from_one("match_priors", boxes, labels, padding_label)
 
     def match(boxes: jax.Array, labels: jax.Array) -> jax.Array:
         if boxes.ndim > 2:
@@ -51,7 +61,8 @@ def match_priors(
         forced = (_force_greedily if contested == "greedy" else _force_the_last)(overlaps)
         return jnp.where(forced >= 0, forced, jnp.where(overlaps.max(0) >= iou_threshold, overlaps.argmax(0), -1))
 
-    matches = match(jax.lax.stop_gradient(boxes), labels)
+    with mesh_of(boxes, labels):
+        matches = match(jax.lax.stop_gradient(boxes), labels)
     chex.assert_shape(matches, (*labels.shape[:-1], len(priors)))
     return matches
 

@@ -69,7 +69,8 @@ class Decoder:
 
     def loss(self, outputs: Any, boxes: jax.Array, labels: jax.Array, size: tuple[int, int]) -> dict[str, jax.Array]:
         codes, logits = outputs
-        return multibox_loss(codes, logits, self.priors, boxes, labels + 1, variances=self.variances)._asdict()
+        terms = multibox_loss(codes, logits, self.priors, boxes, labels, variances=self.variances, padding_label=-1)
+        return terms._asdict()
 
     def spec(self, input_shape: tuple[int, int, int], mean: Any, std: Any) -> DetectorSpec:
         options: dict[str, Any] = {"align_corners": False, "mean": mean, "std": std, "background": True}

@@ -61,7 +61,7 @@ def darknet_loss(model: Network, **changes: Any) -> Loss:
                     parts.append(ops.yolo_loss(raw, boxes, labels, anchors, size, mask=head.slots(), options=options))
                 else:
                     parts.append(ops.region_loss(raw, boxes, labels, head.anchor_sizes(), seen=seen, options=options))
-        return jax.tree.map(lambda *terms: sum(terms) / len(outputs[0]), *parts)._asdict()
+        return jax.tree.map(lambda *terms: sum(terms) / outputs[0].shape[0], *parts)._asdict()
 
     return loss
 

@@ -27,15 +27,16 @@ def convolution_layer(
     *,
     pooled: bool = False,
     packed: bool = False,
+    direct: bool = False,
     role: Role = Role.OUTPUT,
 ) -> Layer:
-    """`packed` says that the weights are packed once, ahead of the calls."""
+    """`packed` says that the weights are packed once, ahead of the calls. `direct` rules out Winograd's method."""
     batch, height, width, filters = geometry.output_shape(x, kernel)
     output = (batch, height >> pooled, width >> pooled, filters)
     layer = Layer(Kind.DIRECT, x, output, kernel[:2], geometry, activation, pooled=pooled, role=role)
     if 1 < geometry.groups == x[3] == filters and not pooled:
         return layer._replace(kind=Kind.DEPTHWISE)
-    tiles = [tile for tile in tile_sizes(kernel, geometry) if not (pooled and tile % 2)]
+    tiles = [tile for tile in tile_sizes(kernel, geometry) if not (direct or (pooled and tile % 2))]
     if geometry.strides != (1, 1) and (role != Role.OUTPUT or batch * height * width < _LEAST_STRIDED_PIXELS):
         return layer
     size, channels, filters = (x[:3], filters, x[3]) if role == Role.INPUT else ((batch, height, width), x[3], filters)

@@ -28,10 +28,16 @@ def supports(x: Shape, kernel: Shape, dtype: jax.typing.DTypeLike, geometry: Geo
 
 
 def conv2d(
-    x: jax.Array, kernel: jax.Array, bias: jax.Array | None = None, *, geometry: Geometry, activation: str = "linear"
+    x: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array | None = None,
+    *,
+    geometry: Geometry,
+    activation: str = "linear",
+    direct: bool = False,
 ) -> jax.Array:
     """activation(conv(x, kernel) + bias) for NHWC and HWIO. Narrower floats are widened on the way."""
-    layer = convolution_layer(x.shape, kernel.shape, geometry, activation)
+    layer = convolution_layer(x.shape, kernel.shape, geometry, activation, direct=direct)
     inputs = [array.astype(jnp.float32) for array in (x, kernel, bias) if array is not None]
     code = layer.encode(
         View(Place(0), x.shape[3]),

@@ -9,15 +9,19 @@ from jdl_kernels.cpu.steps import Layer, Place, Role, View, max_pool_layer
 from jdl_kernels.geometry import Geometry, Shape
 
 
-def input_gradient(kernel: jax.Array, cotangent: jax.Array, *, shape: Shape, geometry: Geometry) -> jax.Array:
+def input_gradient(
+    kernel: jax.Array, cotangent: jax.Array, *, shape: Shape, geometry: Geometry, direct: bool = False
+) -> jax.Array:
     """The gradient of conv(x, kernel) for an x of this shape."""
-    layer = convolution_layer(shape, kernel.shape, geometry, role=Role.INPUT)
+    layer = convolution_layer(shape, kernel.shape, geometry, direct=direct, role=Role.INPUT)
     return _run(layer, kernel, cotangent, shape)
 
 
-def kernel_gradient(x: jax.Array, cotangent: jax.Array, *, shape: Shape, geometry: Geometry) -> jax.Array:
+def kernel_gradient(
+    x: jax.Array, cotangent: jax.Array, *, shape: Shape, geometry: Geometry, direct: bool = False
+) -> jax.Array:
     """The gradient of conv(x, kernel) for a kernel of this shape."""
-    return _run(convolution_layer(x.shape, shape, geometry, role=Role.KERNEL), x, cotangent, shape)
+    return _run(convolution_layer(x.shape, shape, geometry, direct=direct, role=Role.KERNEL), x, cotangent, shape)
 
 
 def max_pool_gradient(x: jax.Array, cotangent: jax.Array, *, window: Shape, geometry: Geometry) -> jax.Array:

@@ -1,3 +1,6 @@
+import gc
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,7 +9,7 @@ from flax import nnx
 
 import jdl
 from jdl import nn, ops
-from jdl.inference import _fusion
+from jdl.inference import _fusion, _predictor
 from jdl.inference._baseline import plain_jax
 from jdl.inference._operations import Conv, Opaque
 from jdl.inference._recognition import recognise
@@ -139,6 +142,25 @@ def test_weights_are_packed_once(monkeypatch):
     for x in (X, X, X[:1], X[:, :8]):
         predictor(x)
     assert len(packed) == 2
+
+
+def test_only_the_shapes_used_last_stay_compiled(monkeypatch):
+    monkeypatch.setattr(_predictor, "_MAX_SHAPES", 2)
+    model, client = ready(block(3, 8)), jax.devices()[0].client
+    predictor, programs = jdl.for_inference(model), []
+    for width in range(4, 10):
+        predictor(X[:, :, :width])
+        gc.collect()
+        programs.append((len(client.live_executables()), len(jax.live_arrays())))
+    assert programs[2:] == [programs[1]] * 4
+    assert_close(predictor(X[:, :, :4]), model(X[:, :, :4]))
+
+
+def test_a_pickled_predictor_detects_the_same():
+    predictor, image = jdl.for_inference(jdl.pretrained("demo")), jdl.demo.scene(3).image
+    want = jdl.detect(predictor, image)
+    got = jdl.detect(pickle.loads(pickle.dumps(predictor)), image)
+    assert (got.names, got.xyxy.tolist()) == (want.names, want.xyxy.tolist())
 
 
 def test_mistakes_are_named(small):

@@ -1,3 +1,7 @@
+import functools
+from collections.abc import Callable
+
+import equinox
 import flax.linen as linen
 import jax
 import numpy as np
@@ -112,6 +116,68 @@ def test_the_modules_train_inside_a_linen_model():
     assert_close(y, twin_y)
     assert_close(gradients["block"]["kernel"], want.kernel[...])
     assert_close(statistics["block"]["norm"]["mean"], twins["block"].norm.mean[...])
+
+
+def test_a_linen_model_uses_its_running_statistics_unless_they_are_mutable():
+    model, twin = nnx.bridge.to_linen(nn.ConvBlock, 4, 6, 3), ready(nn.ConvBlock(4, 6, 3, rngs=nnx.Rngs(0)))
+    kinds = {"params": nnx.Param, "batch_stats": nnx.BatchStat}
+    variables = {name: nnx.to_pure_dict(nnx.state(twin, kind)) for name, kind in kinds.items()}
+    assert_close(model.apply(variables, X), oracle(twin, X))
+    assert_close(jdl.for_inference(lambda x: model.apply(variables, x))(X), oracle(twin, X))
+    twin.train()
+    assert_close(model.apply(variables, X, mutable=["batch_stats"])[0], twin(X))
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments"),
+    [
+        (nn.BatchNorm, [4]),
+        (nn.L2Normalize, [4]),
+        (nn.SPP, []),
+        (nn.MergeSum, [[], jax.numpy.tanh]),
+        (nn.Concat, [[], nn.MaxPool(1)]),
+        (nn.LowMemory, [jax.numpy.tanh]),
+        (functools.partial(nn.Reorg, layout="reorg"), [2]),
+        *((kind, [2]) for kind in (nn.MaxPool, nn.AvgPool, nn.Upsample, nn.Crop)),
+    ],
+)
+def test_every_module_goes_through_the_linen_bridge(kind, arguments):
+    model, module = nnx.bridge.to_linen(kind, *arguments), kind(*arguments)
+    module.eval()
+    assert_close(model.apply(model.init(jax.random.key(0), X), X), module(X))
+
+
+def test_a_merge_of_blocks_trains_in_a_linen_model():
+    model = nnx.bridge.to_linen(lambda rngs: nn.MergeSum([], nn.ConvBlock(4, 4, 3, rngs=rngs)))
+    variables = jax.jit(model.init)(jax.random.key(0), X)
+    y, updates = jax.jit(lambda variables: model.apply(variables, X, mutable=["batch_stats"]))(variables)
+    z = oracles.conv(X, np.asarray(variables["params"]["paths"][1]["kernel"]), padding=1)
+    assert_close(y, X + oracles.ACTIVATIONS["leaky"]((z - z.mean((0, 1, 2))) / np.sqrt(z.var((0, 1, 2)) + 1e-5)))
+    assert_close(updates["batch_stats"]["paths"][1]["norm"]["mean"], 0.1 * z.mean((0, 1, 2)))
+
+
+class EquinoxBlock(equinox.Module):
+    conv: equinox.nn.Conv2d
+    dropout: equinox.nn.Dropout
+    activation: Callable
+
+    def __call__(self, x):
+        y = jax.vmap(self.conv)(x.transpose(0, 3, 1, 2)).transpose(0, 2, 3, 1)
+        return self.activation(self.dropout(y))
+
+
+def test_an_equinox_module_is_a_model_and_a_layer(tmp_path):
+    conv = equinox.nn.Conv2d(4, 4, 3, padding=1, key=jax.random.key(0))
+    block = EquinoxBlock(conv, equinox.nn.Dropout(0.5), jax.nn.relu)
+    kernel, bias = np.transpose(conv.weight, (2, 3, 1, 0)), np.ravel(conv.bias)
+    want = oracles.conv(X, np.asarray(kernel), np.asarray(bias), padding=1, activation="relu")
+    assert_close(jdl.for_inference(block)(X), want)
+    assert jdl.export_onnx(block, tmp_path / "block.onnx", input_shape=X.shape[1:]) < 1e-5
+    merge = nn.MergeSum([], block)
+    merge.eval()
+    assert_close(merge(X), X + want)
+    gradients = jax.tree.leaves(nnx.grad(lambda merge: merge(X).sum())(merge))
+    assert_close(gradients[1].ravel(), (want > 0).sum((0, 1, 2)))
 
 
 def test_a_seed_in_place_of_rngs_is_explained():

@@ -129,7 +129,7 @@ def test_leaky_has_the_slope_as_its_gradient_at_zero(implementation):
         ({"padding": -1}, "padding must be"),
         ({"padding": "same"}, "unknown padding 'same'"),
         ({"padding": "VALID", "kernel_dilation": 3}, "does not fit"),
-        ({"activation": "leaky_relu"}, "unknown activation 'leaky_relu'"),
+        ({"activation": "prelu"}, "unknown activation 'prelu'"),
         ({"implementation": "cudnn"}, "unknown implementation"),
     ],
 )

@@ -30,6 +30,12 @@ WANT = oracles.conv(X, KERNEL, BIAS, padding=1, activation="leaky")
 LAYER = "conv float32 4x6x10x4 by 3x3x4x8 pad 1x1x1x1 leaky exact"
 
 
+@pytest.fixture(autouse=True)
+def _full_float32():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
 @pytest.fixture(params=["gpu", "tpu"])
 def platform(request):
     with _pallas.interpreted(request.param):

@@ -103,8 +103,9 @@ def total_loss(codes, logits, boxes, labels):
 BATCH = LOSS["loc"], LOSS["logits"], LOSS["plain/boxes"], LOSS["plain/labels"]
 
 
-def test_the_loss_is_global_on_a_sharded_batch_and_per_image_under_vmap():
-    mesh = jax.make_mesh((3,), ("batch",), (AxisType.Auto,), devices=jax.devices()[:3])
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_the_loss_is_global_on_a_sharded_batch_and_per_image_under_vmap(kind):
+    mesh = jax.make_mesh((3,), ("batch",), (kind,), devices=jax.devices()[:3])
     sharded = jax.device_put(BATCH, NamedSharding(mesh, PartitionSpec("batch")))
     assert_close(jax.jit(jax.grad(total_loss, 1))(*sharded), LOSS["plain/torchvision/grad_logits"], 2e-6)
     each = jax.jit(jax.vmap(total_loss))(*(array[:, None] for array in BATCH))
@@ -117,6 +118,27 @@ def test_no_truths_at_all_and_a_label_that_is_no_class():
     codes, logits, boxes, labels = BATCH
     assert jax.jit(total_loss)(codes, logits, boxes[:, :0], labels[:, :0]) == 0
     assert np.isnan(jax.jit(total_loss)(codes, logits, boxes, labels * 9))
+
+
+def test_labels_may_count_from_0_as_in_a_batch():
+    *arrays, labels = BATCH
+    loss = jax.jit(lambda labels: ssd.multibox_loss(*arrays[:2], LOSS["priors"], arrays[2], labels, padding_label=-1))
+    assert_close(loss(labels - 1), [LOSS[f"plain/torchvision/loss_{term}"] for term in ("loc", "conf")], 2e-6)
+    matches = ssd.match_priors(LOSS["priors"], arrays[2], labels - 1, padding_label=-1)
+    np.testing.assert_array_equal(matches, LOSS["plain/torchvision/match"])
+
+
+def test_a_batchs_labels_are_not_taken_for_an_ssds_in_silence():
+    codes, logits, boxes, labels = BATCH
+    with pytest.raises(jdl.JdlError, match=r"a label is negative.*padding_label=-1"):
+        total_loss(codes, logits, boxes, labels - 1)
+    with pytest.warns(jdl.JdlWarning, match="a label is negative"):
+        assert np.isnan(jax.jit(total_loss)(codes, logits, boxes, labels - 1))
+    unpadded = codes, logits, boxes[:, :1], np.array([[0], [1], [0]])
+    for run in (total_loss, jax.jit(jax.grad(total_loss))):
+        with pytest.warns(jdl.JdlWarning, match=r"a box has the label 0.*padding_label=-1"):
+            jax.block_until_ready(run(*unpadded))
+    assert_close(jax.export.export(jax.jit(total_loss))(*BATCH).call(*BATCH), total_loss(*BATCH))
 
 
 def test_the_wrong_number_of_priors_is_named():

@@ -146,5 +146,9 @@ def test_the_losses_under_the_other_transforms(name):
     assert_close(tangent(arguments[0]), np.vdot(want, direction), 1e-4)
     second = jax.jit(jax.grad(lambda raw: jnp.vdot(gradient(raw, *arguments[1:]), direction)))(arguments[0])
     assert 0 < abs(second).max() < np.inf
-    mesh = jax.make_mesh((len(want),), ("batch",), (jax.sharding.AxisType.Auto,))
-    assert_close(gradient(*jax.device_put(arguments, jax.NamedSharding(mesh, jax.P("batch")))), want, 1e-5)
+    for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
+        mesh = jax.make_mesh((len(want),), ("batch",), (kind,))
+        sharded = jax.device_put(arguments, jax.NamedSharding(mesh, jax.P("batch")))
+        assert_close(gradient(*sharded), want, 1e-5)
+    with jax.set_mesh(mesh):
+        assert_close(gradient(sharded[0], *arguments[1:]), want, 1e-5)

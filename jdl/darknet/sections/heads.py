@@ -174,7 +174,7 @@ class Detection(Head):
                 f"{cells * (self.classes + 5 * self.num)} inputs, not {flat.shape[1]}"
             )
         classes, objectness, boxes = jnp.split(flat, [cells * self.classes, cells * (self.classes + self.num)], 1)
-        grid = (len(raw), self.side, self.side)
+        grid = (raw.shape[0], self.side, self.side)
         classes = classes.reshape(*grid, 1, self.classes)
         classes = jax.nn.softmax(classes) if self.softmax else classes
         return classes, objectness.reshape(*grid, self.num, 1), boxes.reshape(*grid, self.num, 4)

@@ -106,7 +106,9 @@ def _strided_sum(previous: jax.Array, source: jax.Array, alpha: float, beta: flo
     up, down = previous.shape[2] // width, source.shape[2] // width
     if (up, down) != (previous.shape[1] // height, source.shape[1] // height):
         raise _unequal_sizes((previous, source), ", and not by one ratio")
-    taken = jax.lax.slice(source, (0,) * 4, (len(source), height * down, width * down, channels), (1, down, down, 1))
+    taken = jax.lax.slice(
+        source, (0,) * 4, (source.shape[0], height * down, width * down, channels), (1, down, down, 1)
+    )
     gaps = (0, up - 1, up - 1, 0)
     spread = [
         (0, full - n - (n - 1) * gap, gap) for full, n, gap in zip(previous.shape, taken.shape, gaps, strict=True)

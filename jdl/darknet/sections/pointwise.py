@@ -71,7 +71,7 @@ class Softmax(Stateless):
         size = math.prod(planes.shape[1:])
         if size % self.groups:
             raise ShapeError(f"groups={self.groups} does not divide its {size} inputs")
-        runs = jax.nn.softmax(planes.reshape(len(planes), self.groups, size // self.groups) / self.temperature)
+        runs = jax.nn.softmax(planes.reshape(planes.shape[0], self.groups, size // self.groups) / self.temperature)
         return runs.reshape(planes.shape).transpose(0, 2, 3, 1)
 
     def refusal(self) -> str | None:
