@@ -3,8 +3,12 @@
 import os
 from pathlib import Path
 
+from jdl._errors import JdlError
+
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("JDL_CACHE"):
+    chosen = os.environ.get("JDL_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jdl")
+    try:
         return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "jdl"
+    except RuntimeError:
+        raise JdlError(f"{chosen}: there is no such home folder; set JDL_CACHE to a folder for downloads") from None

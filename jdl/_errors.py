@@ -1,7 +1,8 @@
 """What jdl raises and warns about, and the wording that its messages share."""
 
 import difflib
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 
 
 class JdlError(ValueError):
@@ -28,6 +29,14 @@ class JdlWarning(UserWarning):
     """Something that jdl went on with, but that you should know."""
 
 
+# Takes a place, and what was found there. A reader of many files passes one that gathers them.
+Remark = Callable[[object, str], None]
+
+
+def warn(where: object, what: str) -> None:
+    warnings.warn(f"{where}: {what}", JdlWarning, stacklevel=2)
+
+
 def closest(word: str, choices: Iterable[str], cutoff: float = 0.7) -> str | None:
     return next(iter(difflib.get_close_matches(word, list(choices), 1, cutoff)), None)
 
@@ -41,3 +50,8 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 
 def counted(number: int, noun: str, ending: str = "s") -> str:
     return f"{number:,} {noun}{'' if number == 1 else ending}"
+
+
+def some(items: Sequence[object], limit: int = 3) -> str:
+    """The first few, and how many more there are."""
+    return ", ".join(map(str, items[:limit])) + (f" and {len(items) - limit:,} more" if len(items) > limit else "")

@@ -2,18 +2,19 @@
 
 import codecs
 import contextlib
+import json
 import os
-import re
 import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from jdl._errors import JdlError
+from jdl._errors import JdlError, Remark, warn
 
 PathLike = str | os.PathLike[str]
 
+LEGACY_CODE_PAGE = "Windows-1252"
 MOST_TEXT_BYTES = 4 << 20
 MOST_LIST_BYTES = 2 << 30  # of a list of pictures, or COCO's JSON
 
@@ -27,37 +28,56 @@ def reading(path: PathLike, error: type[JdlError]) -> Iterator[BinaryIO]:
         raise error(f"{path}: cannot be read: {cause.strerror or cause}") from None
 
 
-def read_text(path: PathLike, error: type[JdlError], kind: str, most_bytes: int = MOST_TEXT_BYTES) -> str:
-    """Reads UTF-8, UTF-16 or Windows-1252, with any line ends. `kind` says what the file should be."""
+def read_bytes(path: PathLike, error: type[JdlError], kind: str, most_bytes: int = MOST_TEXT_BYTES) -> bytes:
+    """`kind` says what the file should be."""
     with reading(path, error) as file:
-        # Of a file that is too large, the start is enough to tell whether it is text at all. A pipe has no size.
         size = os.fstat(file.fileno()).st_size
-        data = file.read((size if size <= most_bytes else 1 << 16) or most_bytes + 1)
-    text = _decode(data)
+        data = b"" if size > most_bytes else file.read(size or most_bytes + 1)  # a pipe has no size
+    if max(size, len(data)) > most_bytes:
+        hint = "; are the files in the right order?" if Path(path).suffix == ".weights" else ""
+        raise error(f"{path}: over {most_bytes >> 20:,} MiB, which is too large for {kind}{hint}")
+    return data
+
+
+def as_text(data: bytes, path: PathLike, remark: Remark, code_page: str = LEGACY_CODE_PAGE) -> str:
+    """Decodes any form of Unicode. Other bytes do not say what their code page is, so the user is told."""
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        if b"\0" not in data:  # binary data is no text in any code page
+            line = data.count(b"\n", 0, error.start) + 1
+            remark(f"{path}, line {line}", f"is not Unicode, and is read as {code_page}; save the file as UTF-8")
+        return data.decode(code_page, "replace")
+
+
+def read_text(
+    path: PathLike, error: type[JdlError], kind: str, most_bytes: int = MOST_TEXT_BYTES, remark: Remark = warn
+) -> str:
+    """Takes any line ends."""
+    text = as_text(read_bytes(path, error, kind, most_bytes), path, remark)
     if "\0" in text:
         raise error(f"{path}: this is binary data, not {kind}; are the files in the right order?")
-    if max(size, len(data)) > most_bytes:
-        raise error(f"{path}: over {most_bytes >> 20:,} MiB, which is too large for {kind}")
     if impostor := describe_impostor(text[:256].encode(errors="replace")):
         raise error(f"{path}: this is {impostor}")
     return text.removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_lines(path: PathLike, error: type[JdlError], kind: str, most_bytes: int = MOST_TEXT_BYTES) -> list[str]:
-    return read_text(path, error, kind, most_bytes).split("\n")
+def read_lines(
+    path: PathLike, error: type[JdlError], kind: str, most_bytes: int = MOST_TEXT_BYTES, remark: Remark = warn
+) -> list[str]:
+    return read_text(path, error, kind, most_bytes, remark).split("\n")
 
 
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return data.decode("utf-32", "replace")
-    if unmarked := re.match(rb"((?:[\t-~]\0){2})|(?:\0[\t-~]){2}", data):
-        return data.decode("utf-16-le" if unmarked[1] else "utf-16-be", "replace")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
+def read_json(path: PathLike, error: type[JdlError], kind: str, most_bytes: int = MOST_TEXT_BYTES) -> Any:
+    text = read_text(path, error, kind, most_bytes)
     try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
+        return json.loads(text)
+    except json.JSONDecodeError as cause:
+        raise error(f"{path}, line {cause.lineno}: is not valid JSON: {cause.msg}") from None
+    except RecursionError:
+        raise error(f"{path}: is nested too deeply to be {kind}") from None
+    except ValueError:  # Python's limit on the digits of an integer
+        raise error(f"{path}: holds a number with thousands of digits") from None
 
 
 def describe_impostor(start: bytes) -> str | None:

@@ -1,18 +1,16 @@
 """The `jdl` command. Results go to stdout; progress, warnings and errors to stderr."""
 
-import contextlib
 import io
-import os
 import sys
 import warnings
 from typing import Any
 
 import click
 
-from jdl._cache import cache_folder
-from jdl._errors import JdlError, JdlWarning
-from jdl.cli import _compare, _demo, _detect, _eval, _export, _fetch, _summary, _train
-from jdl.cli._terminal import BAD_INPUT, report
+from jdl._errors import JdlWarning
+from jdl.cli import _compare, _compile_cache, _demo, _detect, _eval, _export, _fetch, _summary, _train
+from jdl.cli._exits import exit_statuses
+from jdl.cli._terminal import report
 
 _COMMANDS = [
     _detect.detect,
@@ -27,19 +25,20 @@ _COMMANDS = [
 
 
 class _Commands(click.Group):
+    def make_context(self, *arguments: Any, **options: Any) -> click.Context:
+        with exit_statuses():  # --help prints from here
+            return super().make_context(*arguments, **options)
+
     def invoke(self, context: click.Context) -> Any:
-        with warnings.catch_warnings():
+        with exit_statuses(), warnings.catch_warnings():
             warnings.simplefilter("default", JdlWarning)
-            warnings.showwarning = lambda message, *_, **__: report("warning", message)
-            try:
-                return super().invoke(context)
-            except JdlError as error:
-                report("error", error)
-            except OSError as error:  # even asking whether a path exists fails if it is too long or out of reach
-                if error.filename is None:
-                    raise
-                report("error", f"{error.filename}: {error.strerror}")
-            sys.exit(BAD_INPUT)
+            warnings.showwarning = _show_warning
+            return super().invoke(context)
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    if not _compile_cache.heal(message):
+        report("warning", message)
 
 
 @click.group(
@@ -50,16 +49,6 @@ class _Commands(click.Group):
 @click.version_option(package_name="jdl")
 def main() -> None:
     """Run, inspect, export and train Darknet detectors on JAX."""
-    _keep_compiled_programs()
+    _compile_cache.turn_on()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot show is no reason to stop
-
-
-def _keep_compiled_programs() -> None:
-    """Turns on JAX's persistent cache, through the environment since JAX is not imported yet."""
-    folder = cache_folder() / "compiled"
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    if os.access(folder, os.W_OK):
-        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder))
-        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.03")

@@ -3,8 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +11,12 @@ import click
 from rich.progress import MofNCompleteColumn, Progress
 
 import jdl
+from jdl._ahead import ahead
 from jdl.cli import _detections, _pictures, _videos
+from jdl.cli._exits import BAD_INPUT
 from jdl.cli._models import NAMES_HELP, model_and
-from jdl.cli._options import dialect_option
-from jdl.cli._terminal import BAD_INPUT, errors, report, working
+from jdl.cli._options import dialect_option, stretch_contrast_option
+from jdl.cli._terminal import errors, report, working
 
 _FRACTION = click.FloatRange(0, 1)
 _MANY = 4  # pictures, for a progress bar
@@ -28,6 +29,7 @@ _MANY = 4  # pictures, for a progress bar
 @click.option("--iou", type=_FRACTION, default=0.45, help="The overlap above which NMS drops a box.")
 @click.option("--out", type=click.Path(path_type=Path), metavar="DIR", help="Write annotated copies here.")
 @click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each picture or frame.")
+@stretch_contrast_option
 @dialect_option
 def detect(
     arguments: Sequence[Any],
@@ -36,6 +38,7 @@ def detect(
     iou: float,
     out: Path | None,
     as_json: bool,
+    stretch_contrast: bool,
     dialect: str,
 ) -> None:
     """Find the objects in pictures, folders of pictures, or videos.
@@ -62,7 +65,8 @@ def detect(
             save(jdl.draw(pixels, found))
 
     with _progress_bar(has_video or len(paths) >= _MANY) as progress:
-        readings = progress.track(_read_ahead(paths), len(paths), description="Files")
+        upcoming = ahead(functools.partial(_read, stretch_contrast=stretch_contrast), paths)
+        readings = progress.track(upcoming, len(paths), description="Files")
         for reading, path, target in zip(readings, paths, targets, strict=True):
             try:
                 if isinstance(content := reading.result(), _videos.Video):
@@ -89,27 +93,22 @@ def _progress_bar(wanted: bool) -> Progress:
         console=console,
         transient=True,
         disable=not wanted or not console.is_terminal,
-        redirect_stdout=sys.stdout.isatty(),  # else the results would leave a pipe for the bar's terminal
+        redirect_stdout=bool(
+            sys.stdout and sys.stdout.isatty()
+        ),  # else the results would leave a pipe for the bar's terminal
     )
 
 
-def _read_ahead(paths: Sequence[str]) -> Iterator[Future]:
-    """Decodes the next picture while the network runs on this one."""
+def _read(path: str, stretch_contrast: bool) -> Any:
     from jdl.inference._images import read_pixels
 
-    with ThreadPoolExecutor(1) as pool:
-        readings = (pool.submit(_videos.Video if _videos.is_video(path) else read_pixels, path) for path in paths)
-        current = next(readings)
-        for upcoming in readings:
-            yield current
-            current = upcoming
-        yield current
+    return _videos.Video(path) if _videos.is_video(path) else read_pixels(path, stretch_contrast)
 
 
 def _each_frame(video: _videos.Video, process: Callable[..., None], target: Path | None, progress: Progress) -> None:
     task = progress.add_task("Frames", total=video.length)
     try:
-        with _videos.recording(target, video.rate) if target else contextlib.nullcontext() as save:
+        with _videos.recording(target, video.rate, _pictures.MARK) if target else contextlib.nullcontext() as save:
             for index, frame in enumerate(video):
                 process(frame, save, index)
                 progress.advance(task)

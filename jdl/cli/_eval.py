@@ -1,5 +1,6 @@
 """jdl eval"""
 
+import functools
 import json
 from typing import Any
 
@@ -9,8 +10,8 @@ from rich.progress import Progress
 import jdl
 from jdl._errors import counted
 from jdl.cli._models import NAMES_HELP, Model, model_and
-from jdl.cli._options import dialect_option, skip_bad_option
-from jdl.cli._terminal import errors, printable, table
+from jdl.cli._options import dialect_option, skip_bad_option, stretch_contrast_option
+from jdl.cli._terminal import errors, printable, say, table
 
 
 @click.command("eval", epilog=NAMES_HELP)
@@ -20,6 +21,7 @@ from jdl.cli._terminal import errors, printable, table
 @click.option("--coco", is_flag=True, help="Also score by COCO's protocol.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 @skip_bad_option
+@stretch_contrast_option
 @dialect_option
 def evaluate(
     arguments: tuple[Model, str],
@@ -28,6 +30,7 @@ def evaluate(
     coco: bool,
     as_json: bool,
     skip_bad: bool,
+    stretch_contrast: bool,
     dialect: str,
 ) -> None:
     """Measure a detector's mAP on labelled pictures.
@@ -43,7 +46,16 @@ def evaluate(
         def advance(done: int, total: int) -> None:
             bar.update(task, description="Detecting", completed=done, total=total)
 
-        result = jdl.evaluate(model, data, split=split, coco=coco, skip_bad=skip_bad, on_picture=advance)
+        result = jdl.evaluate(
+            model,
+            data,
+            split=split,
+            coco=coco,
+            skip_bad=skip_bad,
+            on_picture=advance,
+            stretch_contrast=stretch_contrast,
+            log=functools.partial(say, console=console),
+        )
     print(json.dumps(_as_dict(result)) if as_json else _as_text(result))
 
 

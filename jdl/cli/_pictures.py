@@ -1,14 +1,18 @@
 """Finds the pictures that a command is given, and names and writes their annotated copies."""
 
-import itertools
+import collections
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jdl._errors import JdlError
+from jdl._errors import JdlError, counted, some
 from jdl._files import writing
-from jdl.cli._terminal import report
+from jdl.cli._terminal import report, say
 from jdl.cli._videos import is_video
+
+# It marks the files that jdl may replace: as a picture's comment, and in a box at the end of a video.
+MARK = b"Annotated by jdl"
+_LABEL_SUFFIXES = (".txt", ".xml", ".json")
 
 
 def expand(arguments: Sequence[str]) -> tuple[list[str], bool]:
@@ -18,37 +22,74 @@ def expand(arguments: Sequence[str]) -> tuple[list[str], bool]:
     pictures, complete = [], True
     for argument in arguments:
         try:
-            entries = sorted(Path(argument).iterdir())
+            entries = sorted(path for path in Path(argument).iterdir() if not path.name.startswith("."))
         except OSError:  # a file, or something that will be reported when it is read
             pictures.append(argument)
             continue
-        found = [str(path) for path in entries if path.suffix.lower() in SUFFIXES and path.name[0] != "."]
+        found = [path for path in entries if path.suffix.lower() in SUFFIXES]
+        known = {*found, *(path.with_suffix(suffix) for path in found for suffix in _LABEL_SUFFIXES)}
         if not found:
-            report("error", f"{argument}: no pictures in this folder (folders inside it are not searched)")
-        pictures += found
+            report("error", f"{argument}: no pictures in this folder (videos and folders in it must be named)")
+        elif others := [path for path in entries if path not in known]:
+            report("warning", f"{argument}: passed over {_kinds(others)}: {some([path.name for path in others])}")
+        pictures += map(str, found)
         complete &= bool(found)
     return pictures, complete
 
 
+def _kinds(paths: Sequence[Path]) -> str:
+    kinds = collections.Counter(
+        "folder" if path.is_dir() else "video" if is_video(str(path)) else "other file" for path in paths
+    )
+    return ", ".join(counted(count, kind) for kind, count in kinds.items())
+
+
 def output_paths(pictures: Sequence[str], folder: Path) -> list[Path]:
-    """One name for each picture, all different, and none that would replace a picture."""
-    originals, taken, paths = {Path(picture).resolve() for picture in pictures}, set(), []
+    """One name for each picture, all different. Only jdl's own earlier copies may be replaced."""
+    taken, uses, paths = set[str](), collections.Counter[str](), []
     for picture in map(Path, pictures):
         suffix = picture.suffix if picture.suffix.lower() in (".jpg", ".jpeg", ".png") else ".png"
         suffix = ".mp4" if is_video(str(picture)) else suffix
-        numbered = (f"{picture.stem}-{number}{suffix}" for number in itertools.count(2))
-        name = next(n for n in itertools.chain([picture.stem + suffix], numbered) if n.casefold() not in taken)
+        name = plain = picture.stem + suffix
+        while name.casefold() in taken:
+            uses[plain.casefold()] += 1
+            name = f"{picture.stem}-{uses[plain.casefold()] + 1}{suffix}"
         taken.add(name.casefold())
         paths.append(folder / name)
-        if paths[-1].resolve() in originals:
-            raise JdlError(f"--out would write over the picture {paths[-1]}; choose another folder")
+    if existing := [path for path in paths if path.exists()]:
+        originals = {Path(picture).resolve() for picture in pictures}
+        if kept := [path for path in existing if path.resolve() in originals or not _is_marked(path)]:
+            raise JdlError(
+                f"--out would write over {some(kept)}, which jdl reads or did not write; choose another folder"
+            )
+        say(f"Replacing {counted(len(existing), 'annotated file')} in {folder}")
+    make_folder(folder)
+    return paths
+
+
+def _is_marked(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        if is_video(str(path)):
+            file.seek(max(path.stat().st_size - len(MARK), 0))
+        return MARK in file.read(128)
+
+
+def make_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise JdlError(f"{folder}: cannot make this folder: {error.strerror}") from None
-    return paths
 
 
 def save(picture: Any, path: Path) -> None:
+    from PIL.PngImagePlugin import PngInfo
+
+    text = PngInfo()
+    text.add_text("Comment", MARK)
     with writing(path) as file:
-        picture.save(file, "JPEG" if path.suffix.lower() in (".jpg", ".jpeg") else "PNG", quality=92)
+        if path.suffix.lower() in (".jpg", ".jpeg"):
+            picture.save(file, "JPEG", quality=92, comment=MARK)
+        else:
+            picture.save(file, "PNG", pnginfo=text)

@@ -8,16 +8,24 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-BAD_INPUT = 2
-
 
 def printable(text: object) -> str:
     """Spells out control characters, which a terminal would obey, and bytes that are no character."""
     return re.sub("[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], str(text))
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # Rich would exit with status 1
+
+
 def errors() -> Console:
-    return Console(stderr=True, soft_wrap=True, highlight=False)
+    return _Console(stderr=True, soft_wrap=True, highlight=False)
+
+
+def say(line: str, console: Console | None = None) -> None:
+    """A line of progress."""
+    (console or errors()).print(Text(printable(line)))
 
 
 def report(kind: str, message: object) -> None:

@@ -1,24 +1,23 @@
 """jdl train"""
 
 import functools
-import sys
+import ipaddress
+import os
 from pathlib import Path
 from typing import Any
 
 import click
-from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 import jdl
 from jdl._errors import counted
-from jdl.cli import _pictures
+from jdl.cli import _compile_cache, _pictures
 from jdl.cli._allocator import keep_freed_memory
 from jdl.cli._models import NAMES_HELP, Model, model_and
-from jdl.cli._options import dialect_option, height_and_width, skip_bad_option
-from jdl.cli._terminal import errors, printable
+from jdl.cli._options import dialect_option, height_and_width, skip_bad_option, stretch_contrast_option
+from jdl.cli._terminal import errors, printable, say
 
 _COUNT, _AMOUNT = click.IntRange(1), click.FloatRange(0, min_open=True)
-_INTERRUPTED = 130
 
 
 def _changes(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> dict[str, float]:
@@ -70,6 +69,7 @@ def _changes(_context: click.Context, _option: click.Parameter, texts: tuple[str
 @click.option("--processes", type=_COUNT, metavar="N", help="How many there are.")
 @click.option("--process-id", type=click.IntRange(0), metavar="I", help="Which this is, from 0.")
 @skip_bad_option
+@stretch_contrast_option
 @dialect_option
 def train(
     arguments: tuple[Model, str],
@@ -101,9 +101,9 @@ def train(
     options["names"] = None if names is None else jdl.darknet.read_names(names)
     if preview:
         kept = {key: value for key, value in options.items() if key not in ("resume", "overwrite", "validation")}
-        picture = jdl.training.preview(model, data, **kept)
-        [target] = _pictures.output_paths([str(Path("preview", "batches.jpg"))], out)
-        _pictures.save(picture, target)
+        picture = jdl.training.preview(model, data, log=say, **kept)
+        _pictures.make_folder(out)
+        _pictures.save(picture, target := out / "batches.jpg")
         print(printable(target))
     else:
         _train(model, data, out, options)
@@ -116,12 +116,29 @@ def _join_processes(coordinator: str | None, processes: int | None, process_id: 
         raise click.UsageError("--coordinator, --processes and --process-id go together")
     if process_id >= processes or not coordinator.rpartition(":")[2].isdecimal():
         raise click.UsageError("--coordinator must be HOST:PORT, and --process-id below --processes")
+    # JAX writes its cache only in process 0. In a second run that one alone would skip compiling, and on GPUs the
+    # others would wait for its part of the autotuning for ever.
+    _compile_cache.turn_off()
     import jax
 
-    # Left to itself, the coordinator would listen on every interface.
+    address = _bind_address(coordinator)
+    if process_id == 0:
+        say(f"Waiting for the other processes at {address}")
     jax.distributed.initialize(
-        coordinator, processes, process_id, cluster_detection_method="deactivate", coordinator_bind_address=coordinator
+        coordinator, processes, process_id, cluster_detection_method="deactivate", coordinator_bind_address=address
     )
+
+
+def _bind_address(coordinator: str) -> str:
+    """An IP address names one interface. A host's name does not: on the host itself it often means loopback."""
+    if chosen := os.environ.get("JAX_COORDINATOR_BIND_ADDRESS"):
+        return chosen
+    host, _, port = coordinator.rpartition(":")
+    try:
+        ipaddress.ip_address(host.strip("[]"))
+    except ValueError:
+        return coordinator if host == "localhost" else f"[::]:{port}"
+    return coordinator
 
 
 def _load(cfg: str, weights: str | None, dialect: str, seed: int) -> "jdl.darknet.Network":
@@ -130,12 +147,8 @@ def _load(cfg: str, weights: str | None, dialect: str, seed: int) -> "jdl.darkne
     model = jdl.darknet.load(cfg, weights, dialect=dialect, partial=weights is not None, rngs=nnx.Rngs(seed))
     if model.fresh_layers:
         backbone = f"{weights} ends before layer {model.fresh_layers[0]}: the rest start fresh"
-        _say(errors(), backbone if weights else "Starting from fresh weights")
+        say(backbone if weights else "Starting from fresh weights")
     return model
-
-
-def _say(console: Console, line: str) -> None:
-    console.print(printable(line), markup=False, emoji=False)
 
 
 def _train(model: "jdl.darknet.Network", data: str, out: Path, options: dict[str, Any]) -> None:
@@ -151,10 +164,7 @@ def _train(model: "jdl.darknet.Network", data: str, out: Path, options: dict[str
         def advance(step: int, share: float, loss: float) -> None:
             bar.update(task, description=f"step {step:,}, loss {loss:<8.4g}", completed=share, total=1)
 
-        try:
-            result = jdl.train(model, data, out, log=functools.partial(_say, console), on_step=advance, **options)
-        except KeyboardInterrupt:
-            sys.exit(_INTERRUPTED)
+        result = jdl.train(model, data, out, log=functools.partial(say, console=console), on_step=advance, **options)
     print(f"Best validation mAP@0.5: {result.map50:.4f} (Darknet's protocol), in {counted(result.steps, 'step')}")
     if jax.process_index() == 0:
         print(f"best.cfg, best.weights, names.txt and metrics.png are in {printable(out)}")

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import math
 import re
 import zipfile
@@ -15,7 +14,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from jdl._errors import DataError
-from jdl._files import PathLike, describe_impostor, read_text, reading
+from jdl._files import PathLike, describe_impostor, read_json, reading
 from jdl.darknet.sections import ALIASES, BUILT_IN
 
 INPUT = -1
@@ -138,11 +137,7 @@ def _folder(folder: Path) -> Dump:
 
 
 def _with_manifest(dump: Dump, path: Path) -> Dump:
-    text = read_text(path, DataError, "JSON")
-    try:
-        facts = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise DataError(f"{path}: is no JSON: {error}") from None
+    facts = read_json(path, DataError, "JSON")
     if not isinstance(facts, dict) or VERSION_KEY not in facts:  # another program's file
         return dump
     _check_version(str(path), facts[VERSION_KEY])

@@ -36,3 +36,9 @@ def parse_header(data: bytes, dialect: str) -> Header | None:
     if wide and len(data) < 20:
         return None
     return Header(major, minor, revision, struct.unpack_from("<Q" if wide else "<I", data, 12)[0], wide)
+
+
+def is_early(start: bytes) -> bool:
+    """Before the version numbers, a file began with the learning rate, the momentum and the decay."""
+    rate, momentum, decay = struct.unpack_from("<fff", start)
+    return 0.1 <= momentum < 1 and 0 <= rate <= 1 and 0 <= decay <= 1

@@ -1,12 +1,9 @@
 """Class names, one to a line."""
 
-import re
 import warnings
 
 from jdl._errors import DataError, JdlWarning
 from jdl._files import PathLike, read_lines
-
-_GARBLED = re.compile("[\xa1-\xff]{4}")  # what Windows-1252 makes of a Chinese or Cyrillic code page
 
 
 def read_names(path: PathLike, classes: int | None = None) -> list[str]:
@@ -26,9 +23,6 @@ def read_names(path: PathLike, classes: int | None = None) -> list[str]:
     names = [line for line in lines if line]
     if not names:
         raise DataError(f"{path}: holds no names")
-    if garbled := next((name for name in names if _GARBLED.search(name)), None):
-        where = f"{path}, line {lines.index(garbled) + 1}"
-        warnings.warn(f"{where}: {garbled!r} looks misread; save the file as UTF-8", JdlWarning, stacklevel=2)
     if classes is not None and classes not in (len(names), len(lines)):
         raise DataError(f"{path}: has {len(names)} names, but the model has {classes} classes")
     if len(names) == len(lines):

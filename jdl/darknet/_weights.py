@@ -9,10 +9,10 @@ from typing import BinaryIO
 import jax
 import numpy as np
 
-from jdl._errors import WeightsError
+from jdl._errors import WeightsError, warn
 from jdl._files import PathLike, describe_impostor, reading, writing
 from jdl.darknet._config import Layer
-from jdl.darknet._header import Header, parse_header
+from jdl.darknet._header import Header, is_early, parse_header
 from jdl.darknet._network import Network, require_network
 from jdl.darknet._section import Weight
 from jdl.darknet.sections.dense import Connected
@@ -58,7 +58,7 @@ def _arrays(model: Network, path: PathLike, partial: bool) -> Iterator[tuple[Wei
             values = np.empty(weight.file_shape, "<f4")
             if file.readinto(values.reshape(-1)) != values.nbytes:  # type: ignore[attr-defined]
                 raise WeightsError(f"{path}: the file shrank while it was read")
-            if fault := _fault(weight, values):
+            if fault := _fault(weight, values, model._config.dialect):
                 raise WeightsError(f"{path}: {fault} of layer {layer.number} [{layer.name}]; {_CAUSES}")
             yield weight, values
 
@@ -66,10 +66,17 @@ def _arrays(model: Network, path: PathLike, partial: bool) -> Iterator[tuple[Wei
 _CAUSES = "either the training diverged, or the file is damaged or belongs to another cfg"
 
 
-def _fault(weight: Weight, values: np.ndarray) -> str | None:
+def _fault(weight: Weight, values: np.ndarray, dialect: str) -> str | None:
     if not np.isfinite(values).all():
         return f"NaN or infinity in the {weight.name}"
-    return "a negative value in the variance" if weight.name == "variance" and values.min() < 0 else None
+    if weight.name != "variance" or values.min() >= 0:
+        return None
+    # Rounding leaves such values in published models. Only AlexeyAB's epsilon is inside the root.
+    if values.min() + np.float32(1e-5) <= 0:
+        return "a negative value in the variance"
+    return (
+        None if dialect == "alexeyab" else "a negative value, which only --dialect alexeyab can take, in the variance"
+    )
 
 
 def _check_file(model: Network, file: BinaryIO, path: PathLike, partial: bool) -> tuple[Header, int]:
@@ -81,12 +88,24 @@ def _check_file(model: Network, file: BinaryIO, path: PathLike, partial: bool) -
     needed = 4 * count_floats(model)
     if header is None:
         raise WeightsError(f"{path}: truncated: found {size} bytes, expected {needed + 20:,}")
-    if not all(0 <= number < _MOST_VERSION for number in header[:3]):
+    if is_early(start):
+        if model._config.dialect != "pjreddie":
+            raise WeightsError(
+                f"{path}: has the header of an early Darknet, which only pjreddie's fork reads; "
+                "load it with dialect='pjreddie' (--dialect pjreddie)"
+            )
+    elif not all(0 <= number < _MOST_VERSION for number in header[:3]):
         raise WeightsError(f"{path}: this is not a Darknet weights file{_guess_kind(start)}")
+    if not header.wide and size == header.size + 4 + needed and start[16:20] == bytes(4):
+        version = f"{header.major}.{header.minor}"
+        warn(path, f"its counter of images seen is read as 8 bytes, since the file fits so; version {version} has 4")
+        header = header._replace(wide=True)
     file.seek(header.size)
     if size == header.size + needed:
         return header, len(model.layers)
     counts = f"{model._config.path} needs {header.size + needed:,} bytes, and the file has {size:,}"
+    if size == needed + (16 if header.wide else 20):
+        counts += f" (it would fit if the header's counter of images seen had {4 if header.wide else 8} bytes)"
     if size > header.size + needed:
         raise WeightsError(
             f"{path}: {size - header.size - needed:,} bytes too long: {counts}, so they go on after the last "
@@ -142,6 +161,6 @@ def save_weights(model: Network, path: PathLike) -> None:
         file.write(model._header.to_bytes())
         for layer, weight in stored_weights(model):
             values = np.asarray(weight.variable[...], "<f4")
-            if fault := _fault(weight, values):
+            if fault := _fault(weight, values, model._config.dialect):
                 raise WeightsError(f"{path}: not written: {fault} of layer {layer.number} [{layer.name}]")
             file.write((values if weight.axes is None else values.transpose(weight.axes)).tobytes())

@@ -1,39 +1,37 @@
 """From records to examples: every picture is decoded, and every box is measured against its picture."""
 
+import contextlib
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from jdl._ahead import ahead
 from jdl._errors import DataError
 from jdl.data._dataset import Example
 from jdl.data._records import UNREADABLE, Object, Record, Report
-from jdl.inference._images import read_pixels
+from jdl.inference._images import check_picture
 
 MOST_OBJECTS = 10_000  # in one picture
 
 ClassOf = Callable[[int | str], int]
 
 
-def examples_of(records: Sequence[Record], class_of: ClassOf, report: Report) -> Iterator[Example]:
+def examples_of(
+    records: Sequence[Record], class_of: ClassOf, report: Report, stretch_contrast: bool
+) -> Iterator[Example]:
     """A picture with a fault is left out whole: its other objects alone would teach that the faulty one is nothing."""
-    pool = ThreadPoolExecutor(8)
-    try:
-        for record, size in zip(records, pool.map(_size, records), strict=True):
-            if isinstance(size, DataError):
-                report.fault(size)
-            elif example := _example(record, size, class_of, report):
+
+    def check(record: Record) -> tuple[int, int]:
+        return check_picture(record.picture, stretch_contrast, report.remark)
+
+    with contextlib.closing(ahead(check, records, min(os.cpu_count() or 1, 8))) as sizes:
+        for record, size in zip(records, sizes, strict=True):
+            if isinstance(size.exception(), DataError):
+                report.fault(size.exception())
+            elif example := _example(record, size.result(), class_of, report):
                 yield example
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _size(record: Record) -> tuple[int, ...] | DataError:
-    try:
-        return read_pixels(record.picture).shape[1::-1]
-    except DataError as error:
-        return error
 
 
 def _example(record: Record, size: tuple[float, ...], class_of: ClassOf, report: Report) -> Example | None:

@@ -1,71 +1,127 @@
 """Decides a data set's classes, and which of them each label in its files means."""
 
-import warnings
-from collections.abc import Iterable, Sequence
+import collections
+from collections.abc import Iterable, Iterator, Sequence
 
-from jdl._errors import DataError, JdlWarning, closest
-from jdl.data._records import MOST_CLASSES, UNREADABLE, Record
-
-
-def numbered(count: int) -> list[str]:
-    return list(map(str, range(count)))
+from jdl._errors import DataError, closest, some, warn
+from jdl.data._records import MOST_CLASSES, UNREADABLE, NameList, Record, Report, plain_name
 
 
-def is_unnamed(names: Sequence[str]) -> bool:
-    return list(names) == numbered(len(names))
+class Unnamed(tuple[str, ...]):
+    """The numbers that stand for classes which no file names. Classes that are called 0, 1 and 2 are not these."""
+
+    def __new__(cls, count: int) -> "Unnamed":
+        return super().__new__(cls, map(str, range(count)))
 
 
-def names_in(records: Iterable[Record], source: str) -> list[str]:
+class Alphabetical(tuple[str, ...]):
+    """Names whose order no file gives."""
+
+
+def are_numbers(names: Sequence[str]) -> bool:
+    """Whether each name is its own index."""
+    return tuple(names) == Unnamed(len(names))
+
+
+def check_count(names: Sequence[object] | set, source: str) -> None:
+    if len(names) > MOST_CLASSES:
+        raise DataError(f"{source}: has {len(names):,} classes, over the limit of {MOST_CLASSES:,}")
+
+
+def names_in(records: Iterable[Record], source: str) -> Sequence[str]:
     """For files that declare no classes: the names that occur, sorted, or the numbers up to the highest."""
     labels = {each.label for record in records for each in record.objects or () if each is not UNREADABLE}
-    if len(labels) > MOST_CLASSES:
-        raise DataError(f"{source}: has over {MOST_CLASSES:,} classes")
+    check_count(labels, source)
     words = sorted(label for label in labels if isinstance(label, str))
-    spellings = [word.casefold() for word in words]
-    if len(set(spellings)) < len(words):
-        twins = " and ".join(repr(word) for word in words if spellings.count(word.casefold()) > 1)
-        warnings.warn(f"{source}: {twins} differ only in case, and count as different classes", JdlWarning, 2)
-    return words or numbered(1 + max(map(int, labels), default=0))
+    spellings = collections.Counter(word.casefold() for word in words)
+    if twins := [repr(word) for word in words if spellings[word.casefold()] > 1]:
+        warn(source, f"{' and '.join(twins[:8])} differ only in case, and count as different classes")
+    return Alphabetical(words) if words else Unnamed(1 + max(map(int, labels), default=0))
 
 
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
+def longest(lists: Iterable[NameList | None]) -> NameList | None:
+    """Labelling tools add to their list as they go. On a tie the training split's wins."""
+    return max(filter(None, lists), key=lambda each: (len(each.names), "train" in each.where.lower()), default=None)
+
+
+def renumbered(records: Iterable[Record], declared: NameList, report: Report) -> Iterator[Record]:
+    """Turns labels that count by their own folder's list into those of the whole data set."""
+    tables: dict[str, list[int] | None] = {}
+    for record in records:
+        own = record.own_names
+        if own and own.where not in tables:
+            tables[own.where] = _table(own, declared, report)
+        if own is None or (table := tables[own.where]) is None:
+            yield record
+            continue
+        objects = []
+        for each in record.objects or ():
+            if each is UNREADABLE or isinstance(each.label, str):
+                objects.append(each)
+            elif each.label < len(table):
+                objects.append(each._replace(label=table[each.label]))
+            else:
+                report.fault(f"{each.where}: unknown class {each.label}; {own.where} names {len(table)}")
+                objects.append(UNREADABLE)
+        yield record._replace(objects=record.objects and objects)
+
+
+def _table(own: NameList, declared: NameList, report: Report) -> list[int] | None:
+    """For each of a folder's classes, its index in the data set's. None if the numbers stand."""
+    ours, theirs = (list(map(plain_name, each.names)) for each in (own, declared))
+    if ours[: len(theirs)] == theirs[: len(ours)] or isinstance(declared.names, Unnamed):
+        return None
+    if declared.described:
+        report.remark(own.where, f"has other classes or another order than {declared.where}, which is followed")
+        return None
+    index = {name: place for place, name in enumerate(theirs)}
+    if strangers := [name for name in ours if name not in index]:
+        raise DataError(f"{own.where} and {declared.where} name different classes, such as {strangers[0]!r}")
+    return [index[name] for name in ours]
 
 
 class ClassMap:
-    """From the labels of files whose classes are `own` to the classes `wanted`."""
+    """From the labels of files whose classes are `own` to the classes `wanted`: by name, wherever there are names."""
 
     def __init__(self, own: Sequence[str], wanted: Sequence[str], source: str) -> None:
         self._own, self._wanted = own, wanted
         self._index = {name: index for index, name in enumerate(wanted)}
         shared = [name for name in own if name in self._index]
+        # Names that are all numbers, and of which the other side has none, are stand-ins for no names.
+        stand_ins = not shared and (are_numbers(own) or are_numbers(wanted))
+        self._by_position = isinstance(own, Unnamed) or tuple(own) == tuple(wanted) or stand_ins
         same_order = len(own) == len(wanted) and all(own[self._index[name]] == name for name in shared)
-        self._by_position = list(own) == list(wanted) or is_unnamed(wanted)
-        if same_order and not (self._by_position or is_unnamed(own)) and 2 * len(shared) > len(own):
+        if same_order and not self._by_position and 2 * len(shared) > len(own):
             # Darknet's coco.names has "motorbike" where COCO has "motorcycle".
             pairs = [f"{a!r} as {b!r}" for a, b in zip(own, wanted, strict=True) if a != b]
-            warnings.warn(f"{source}: classes are matched by their order, so {', '.join(pairs[:8])}", JdlWarning, 2)
+            warn(source, f"classes are matched by their order, so {some(pairs, 8)}")
             self._by_position = True
+        elif stand_ins and isinstance(own, Alphabetical):
+            warn_of_guessed_order(own, source)
         self._own_index = {name: index for index, name in enumerate(own)}
-        self._numbers_stand = self._by_position or is_unnamed(own)
-        if not (shared or self._numbers_stand):
-            raise DataError(f"{source}: none of its classes ({_some(own)}) is among the names given ({_some(wanted)})")
+        if not (shared or self._by_position):
+            raise DataError(
+                f"{source}: none of its classes ({some(own, 6)}) is among the names given ({some(wanted, 6)})"
+            )
 
     def __call__(self, label: int | str) -> int:
-        if isinstance(label, int) and label >= len(self._wanted if self._numbers_stand else self._own):
-            count = len(self._wanted if self._numbers_stand else self._own)
+        if isinstance(label, int) and label >= (count := len(self._wanted if self._by_position else self._own)):
             raise DataError(f"unknown class {label}; the {count} classes are numbered from 0 to {count - 1}")
-        if isinstance(label, int) and self._numbers_stand:
+        if isinstance(label, int) and self._by_position:
             return label
         name = self._own[label] if isinstance(label, int) else label
         index = (self._own_index if self._by_position else self._index).get(name, len(self._wanted))
         if index >= len(self._wanted):
-            raise DataError(
-                f"unknown class {name!r}; "
-                + (
-                    f"did you mean {near!r}?"
-                    if (near := closest(name, self._wanted[:100]))
-                    else f"the choices are {_some(self._wanted)}"
-                )
-            )
+            near = closest(name, self._wanted[:100])
+            hint = f"did you mean {near!r}?" if near else f"the choices are {some(self._wanted, 6)}"
+            raise DataError(f"unknown class {name!r}; {hint}")
         return index
+
+
+def warn_of_guessed_order(names: Sequence[str], source: str) -> None:
+    if len(names) > 1:
+        warn(
+            source,
+            f"no file gives the order of its classes, so the model's is taken to be alphabetical ({some(names, 6)}); "
+            "give the model's names with --names (names=)",
+        )

@@ -1,15 +1,15 @@
 """COCO's JSON: the pictures, the categories and the boxes, as (x, y, width, height) in pixels."""
 
 import functools
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from jdl._errors import DataError
-from jdl._files import MOST_LIST_BYTES, read_text, reading
-from jdl.data._paths import Files
-from jdl.data._records import UNREADABLE, Object, Record, Report, Split, number
+from jdl._files import MOST_LIST_BYTES, read_json, reading
+from jdl.data._listing import Files
+from jdl.data._paths import Homes, Locator
+from jdl.data._records import UNREADABLE, NameList, Object, Record, Report, Split, number, turned_bounds
 
 
 class CocoSplit(Split):
@@ -20,12 +20,7 @@ class CocoSplit(Split):
 
     @functools.cached_property
     def _content(self) -> dict[str, list[dict[str, Any]]]:
-        try:
-            content = json.loads(read_text(self._path, DataError, "COCO annotations", MOST_LIST_BYTES))
-        except json.JSONDecodeError as error:
-            raise DataError(f"{self._path}, line {error.lineno}: is not valid JSON: {error.msg}") from None
-        except RecursionError:
-            raise DataError(f"{self._path}: is nested too deeply to be COCO annotations") from None
+        content = read_json(self._path, DataError, "COCO annotations", MOST_LIST_BYTES)
         for key, fields in _NEEDED.items():
             entries = content.get(key) if isinstance(content, dict) else None
             if not isinstance(entries, list):
@@ -38,11 +33,19 @@ class CocoSplit(Split):
         return content
 
     def _categories(self) -> dict[float | str, str]:
-        named = {_id(each["id"]): str(each["name"]) for each in self._content["categories"]}
+        """Roboflow lists the project's name as an empty parent of the classes. It is no class."""
+        categories = self._content["categories"]
+        parents = {str(each.get("supercategory")) for each in categories}
+        used = {_id(each["category_id"]) for each in self._content["annotations"]}
+        named = {
+            _id(each["id"]): str(each["name"])
+            for each in categories
+            if _id(each["id"]) in used or str(each["name"]) not in parents or each.get("supercategory") == each["name"]
+        }
         return {key: named[key] for key in sorted(named, key=lambda key: (isinstance(key, str), key))}
 
-    def names(self) -> list[str]:
-        return list(self._categories().values())
+    def names(self) -> NameList:
+        return NameList(list(self._categories().values()), str(self._path), described=True)
 
     def read(self, report: Report) -> Iterator[Record]:
         labels = {key: index for index, key in enumerate(self._categories())}
@@ -53,9 +56,11 @@ class CocoSplit(Split):
                 objects[_id(entry["image_id"])].append(_object(entry, where, labels, report))
             else:
                 report.fault(f"{where}: no image has the id {entry['image_id']!r}")
-        homes = self._homes()
+        texts = [str(image["file_name"]) for image in self._content["images"]]
+        homes = Homes(self._homes(), [self._path.parent / "..", Path()])
+        locate = Locator(texts, homes, self._files, self._path, report.remark)
         for index, image in enumerate(self._content["images"]):
-            where, picture = f"{self._path}, images[{index}]", self._files.locate(str(image["file_name"]), homes)
+            where, picture = f"{self._path}, images[{index}]", locate(texts[index])
             if picture is None:
                 report.fault(f"{where}: cannot find the picture {image['file_name']!r}")
                 continue
@@ -87,7 +92,9 @@ def _object(entry: dict[str, Any], where: str, labels: dict[Any, int], report: R
         report.fault(f"{where}: no category has the id {entry['category_id']!r}")
     else:
         (x, y, width, height), crowd = values, entry.get("iscrowd") in (1, "1")
-        return Object(where, labels[_id(entry["category_id"])], (x, y, x + width, y + height), crowd)
+        attributes = entry["attributes"] if isinstance(entry.get("attributes"), dict) else entry  # CVAT's
+        corners = turned_bounds((x, y, x + width, y + height), number(str(attributes.get("rotation"))))
+        return Object(where, labels[_id(entry["category_id"])], corners, crowd)
     return UNREADABLE
 
 
@@ -98,5 +105,7 @@ def looks_like_coco(path: Path) -> bool:
         file.seek(max(file.seek(0, 2) - (1 << 16), 0))
         ends = (start + file.read()).replace(b"\0", b"")
     other = path.name.startswith(("captions_", "person_keypoints_", "image_info_", "stuff_", "panoptic_"))
-    has_keys = any(key in ends for key in (b'"categories"', b'"category_id"'))
+    # Label Studio's notes.json has categories alone, and a detector's results are a list.
+    has_keys = any(key in ends for key in (b'"file_name"', b'"annotations"')) and b'"categor' in ends
+    has_keys |= b'"category_id"' in ends and not ends.lstrip().startswith(b"[")
     return not other and (has_keys or "instances" in path.name or "coco" in path.name)

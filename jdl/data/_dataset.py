@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jdl._errors import DataError, counted
-from jdl.inference._images import ImageLike
+from jdl._errors import DataError, counted, warn
+from jdl.data._classes import Alphabetical, check_count
+from jdl.inference._images import ImageLike, read_pixels
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -52,6 +53,7 @@ class Dataset:
 
     Attributes:
         source: where it came from, for messages.
+        stretch_contrast: as in `jdl.preprocess`, for every picture.
 
     Example:
         >>> example = jdl.data.Example(np.zeros((48, 64, 3), np.uint8), [[0.1, 0.2, 0.5, 0.9]], [1])
@@ -62,10 +64,13 @@ class Dataset:
     examples: Sequence[Example]
     names: Sequence[str]
     source: str = "the data set"
+    stretch_contrast: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "examples", tuple(self.examples))
-        object.__setattr__(self, "names", tuple(map(str, self.names)))
+        check_count(self.names, self.source)
+        if not isinstance(self.names, Alphabetical):  # evaluation must know that their order is a guess
+            object.__setattr__(self, "names", tuple(map(str, self.names)))
         if not self.examples:
             raise DataError(f"{self.source}: holds no pictures")
         highest = max(max(each.labels.max(initial=0), each.ignored_labels.max(initial=0)) for each in self.examples)
@@ -82,3 +87,10 @@ class Dataset:
         objects = sum(len(each.labels) for each in self.examples)
         counts = counted(len(self), "picture"), counted(objects, "object"), counted(len(self.names), "class", "es")
         return f"{self.source}: {', '.join(counts)}"
+
+
+def pixels_of(example: Example, dataset: Dataset) -> np.ndarray:
+    """A warning names the data set, so that it comes once and not for every picture."""
+    return read_pixels(
+        example.image, dataset.stretch_contrast, lambda _, what: warn(f"a picture of {dataset.source}", what)
+    )

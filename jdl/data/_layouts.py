@@ -1,14 +1,15 @@
 """Recognises a data set's format and its splits from what lies where."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from jdl._errors import DataError
-from jdl.data import _coco, _voc, _yolo
-from jdl.data._paths import Files
-from jdl.data._records import Source, Split, split_name
-
-_USUAL = ("train", "val", "test")
+from jdl.data import _coco, _descriptions, _voc, _yolo
+from jdl.data._classes import longest
+from jdl.data._listing import Files
+from jdl.data._records import USUAL_SPLITS, NameList, Record, Report, Source, Split, split_name
+from jdl.inference._images import SUFFIXES
 
 
 def recognise(path: Path) -> Source:
@@ -27,25 +28,23 @@ def recognise(path: Path) -> Source:
 def _from_file(path: Path, files: Files) -> Source | None:
     match path.suffix.lower():
         case ".data":
-            return _yolo.from_data_file(path, files)
+            return _descriptions.from_data_file(path, files)
         case ".yaml" | ".yml":
-            return _yolo.from_yaml(path, files)
+            return _descriptions.from_yaml(path, files)
         case ".json":
             return _from_json([path], files)
         case ".txt" | ".list" | ".part":
             folder = path.absolute().parent
             if folder.parent.name.lower() == "imagesets" and (voc := _voc_folder(folder.parent.parent, files)):
                 name = split_name(path.stem)
-                return (
-                    Source(voc.format, {name: voc.splits[name]}, [*voc.splits.values()]) if name in voc.splits else None
-                )
+                return Source(voc.format, {name: voc.splits[name]}, voc.splits) if name in voc.splits else None
             return _from_places([path], [path.parent], files)
     return None
 
 
 def _from_folder(root: Path, files: Files, depth: int) -> Source | None:
     descriptions = files.within(root, [".data"]) or [
-        path for path in files.within(root, [".yaml", ".yml"]) if b"names" in path.read_bytes().replace(b"\0", b"")
+        path for path in files.within(root, [".yaml", ".yml"]) if _descriptions.may_describe_data(path)
     ]
     if len(descriptions) > 1:
         raise DataError(f"{root}: holds {' and '.join(path.name for path in descriptions)}; name the one to use")
@@ -76,7 +75,7 @@ def _coco_folder(root: Path, files: Files) -> Source | None:
 def _from_json(paths: list[Path], files: Files) -> Source:
     def name(path: Path) -> str:
         words = map(split_name, path.stem.replace(".", "_").replace("-", "_").split("_"))
-        return next((word for word in words if word in _USUAL), path.stem)
+        return next((word for word in words if word in USUAL_SPLITS), path.stem)
 
     return Source("COCO", _distinct((name(path), path, _coco.CocoSplit(path, files)) for path in paths))
 
@@ -84,30 +83,39 @@ def _from_json(paths: list[Path], files: Files) -> Source:
 def _yolo_folder(root: Path, files: Files) -> Source | None:
     images = files.find(root, "images") or files.find(root, "JPEGImages")
     homes = [root, *filter(None, [files.find(root, "labels")])]
-    texts = [path for path in files.within(root, [".txt"]) if split_name(path.stem) in _USUAL]
-    if lists := [path for path in texts if not files.picture(root, path.stem)]:  # test1.txt may label test1.jpg
+    texts = [path for path in files.within(root, [".txt"]) if split_name(path.stem) in USUAL_SPLITS]
+    if lists := [path for path in texts if not files.pictures_called(root, path.stem)]:  # test1.txt may label test1.jpg
         return _from_places(lists, homes, files)
-    if images and (folders := [path for path in files.folders(images) if split_name(path.name) in _USUAL]):
-        return _from_places(folders, homes, files)
-    pictures = files.pictures(images or root, depth=4 if images else 0)
+    if images and (folders := [path for path in files.folders(images) if split_name(path.name) in USUAL_SPLITS]):
+        unread = [
+            path for path in (images, *files.folders(images)) if path not in folders and files.within(path, SUFFIXES)
+        ]
+        return _from_places(folders, homes, files, unread)
+    pictures = files.pictures(images) if images else files.within(root, SUFFIXES)
     if label := next(filter(None, (_yolo.label_file(picture, files) for picture in pictures)), None):
         # The folder may be one split of a data set, whose names lie above it.
         above = [path for path in root.absolute().parents[:2] if files.find(path, "labels")]
-        names = files.class_names(*homes, label.parent, *above)
-        return Source("YOLO", {"all": _yolo.split_at(images or root, names, files)})
+        names = _names_of(homes, files) or files.class_names(label.parent, *above)
+        return Source("YOLO", {"all": Split(functools.partial(_yolo.Places(files).read, images or root), names)})
     return None
 
 
-def _from_places(places: list[Path], homes: list[Path], files: Files) -> Source:
-    inner = [folder for home in homes[1:] for folder in files.folders(home)]  # labelImg puts classes.txt there
-    names = files.class_names(*homes, *inner)
-    return Source("YOLO", _distinct((split_name(p.stem), p, _yolo.split_at(p, names, files)) for p in places))
+def _from_places(places: list[Path], homes: list[Path], files: Files, unread: Sequence[Path] = ()) -> Source:
+    names, read = _names_of(homes, files), functools.partial(_yolo.Places(files).read, siblings=places)
+    splits = ((split_name(place.stem), place, Split(functools.partial(read, place), names)) for place in places)
+    return Source("YOLO", _distinct(splits), unread=unread)
+
+
+def _names_of(homes: list[Path], files: Files) -> NameList | None:
+    """labelImg puts a classes.txt in each folder of labels."""
+    inner = [folder for home in homes[1:] for folder in files.folders(home)]
+    return files.class_names(*homes) or longest(map(files.class_names, inner))
 
 
 def _from_inner_folders(root: Path, files: Files, depth: int) -> Source | None:
     """A folder for each split, or one data set inside another folder, as in VOCdevkit/VOC2007."""
     folders = files.folders(root)
-    usual = [folder for folder in folders if split_name(folder.name) in _USUAL]
+    usual = [folder for folder in folders if split_name(folder.name) in USUAL_SPLITS]
     found = {folder: source for folder in usual or folders if (source := _from_folder(folder, files, depth - 1))}
     if not found:
         return None
@@ -116,11 +124,17 @@ def _from_inner_folders(root: Path, files: Files, depth: int) -> Source | None:
         return first
     if not usual or any(len(source.splits) > 1 for source in found.values()):
         raise DataError(f"{root}: holds several data sets ({', '.join(path.name for path in found)}); name one")
-    names = files.class_names(root)
     splits = {folder: split for folder, source in found.items() for split in source.splits.values()}
-    if names and first.format != "COCO":
-        splits = {folder: Split(split.read, names) for folder, split in splits.items()}
-    return Source(first.format, _distinct((split_name(folder.name), folder, split) for folder, split in splits.items()))
+    if first.format != "COCO":
+        names = files.class_names(root) or longest(split.names() for split in splits.values())
+        splits = {folder: Split(functools.partial(_with_own_names, split), names) for folder, split in splits.items()}
+    unread = [folder for folder in usual if folder not in found and any(files.pictures(folder))]
+    named = ((split_name(folder.name), folder, split) for folder, split in splits.items())
+    return Source(first.format, _distinct(named), unread=unread)
+
+
+def _with_own_names(split: Split, report: Report) -> Iterator[Record]:
+    return (record._replace(own_names=record.own_names or split.names()) for record in split.read(report))
 
 
 def _distinct(splits: Iterable[tuple[str, Path, Split]]) -> dict[str, Split]:

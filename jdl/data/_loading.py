@@ -1,6 +1,5 @@
 """From a path to a checked data set."""
 
-import contextlib
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 from jdl._errors import DataError, suggestion
 from jdl._files import PathLike
 from jdl.data._checking import examples_of
-from jdl.data._classes import ClassMap, names_in
+from jdl.data._classes import Alphabetical, ClassMap, Unnamed, check_count, longest, names_in, renumbered
 from jdl.data._dataset import Dataset
 from jdl.data._layouts import recognise
 from jdl.data._records import Record, Report, Source, plain_name, split_name
@@ -26,7 +25,12 @@ def splits(path: PathLike) -> list[str]:
 
 
 def load(
-    path: PathLike, split: str | None = None, *, names: Sequence[str] | None = None, skip_bad: bool = False
+    path: PathLike,
+    split: str | None = None,
+    *,
+    names: Sequence[str] | None = None,
+    skip_bad: bool = False,
+    stretch_contrast: bool = False,
 ) -> Dataset:
     """Reads one split of a data set, and checks every picture and every label in it.
 
@@ -39,6 +43,7 @@ def load(
         split: one of `splits(path)`. It may be left out if there is only one.
         names: the classes to number the objects by, such as a model's. By default, the data set's own.
         skip_bad: leave out the pictures that have a fault, with a warning, instead of raising.
+        stretch_contrast: as in `jdl.preprocess`, for every picture.
 
     Raises:
         DataError: with the file, line and cause of the first fault, and those of the others as its notes.
@@ -50,19 +55,64 @@ def load(
         >>> print(jdl.data.load(tmp_path).examples[0].boxes)
         [[0.25  0.375 0.75  0.625]]
     """
-    source = recognise(Path(path))
-    split = _chosen(source, split, path)
-    title = f"{path} ({source.format}{f', {split}' if len(source.splits) > 1 else ''})"
-    report = Report()
-    records = list(source.splits[split].read(report))
-    if records and not report.faults and all(record.objects is None for record in records):
-        raise DataError(f"{title}: none of its pictures has a file of labels; the first is {records[0].picture}")
-    declared = list(map(plain_name, source.splits[split].names() or ()))
-    own = declared or names_in(itertools.chain(records, _others(source, split)), title)
-    wanted = own if names is None else _checked_names(names)
-    examples = list(examples_of(records, ClassMap(own, wanted, title), report))
-    report.deliver(title, skip_bad)
-    return Dataset(examples, wanted, title)
+    return Labels(path, split).dataset(names, skip_bad, stretch_contrast)
+
+
+class Labels:
+    """One split as its files give it, before its pictures are checked.
+
+    Attributes:
+        classes: its own, in order.
+    """
+
+    def __init__(self, path: PathLike, split: str | None, preferred: Sequence[str] = ()) -> None:
+        """With no `split`, it takes the first of `preferred` that the data set has, or else its only one."""
+        source = recognise(Path(path))
+        self._all_splits = {**source.siblings, **source.splits}
+        self.split = _chosen(source, split or next((name for name in preferred if name in source.splits), None), path)
+        self.splits = list(source.splits)
+        is_named = len(source.splits) > 1 or self.split == "train"
+        self.title = f"{path} ({source.format}{f', {self.split}' if is_named else ''})"
+        self._report, declared = Report(), source.splits[self.split].names()
+        check_count(declared.names if declared else (), self.title)
+        records = list(source.splits[self.split].read(self._report))
+        if records and not self._report.faults and all(record.objects is None for record in records):
+            raise DataError(
+                f"{self.title}: none of its pictures has a file of labels; the first is {records[0].picture}"
+            )
+        for folder in source.unread:
+            self._report.remark(folder, "its pictures belong to no split that jdl can read, and are passed over")
+        declared = declared or longest(record.own_names for record in records)
+        self._records = list(renumbered(records, declared, self._report)) if declared else records
+        if declared is None or not declared.names:
+            # A class may occur in one split only, and must still have the same number in all.
+            others = self._all_splits.keys() - {self.split}
+            self.classes = names_in(itertools.chain(records, *map(self._quietly_read, others)), self.title)
+        else:
+            is_unnamed = isinstance(declared.names, Unnamed)
+            self.classes = declared.names if is_unnamed else list(map(plain_name, declared.names))
+
+    def _quietly_read(self, split: str) -> list[Record]:
+        try:
+            return list(self._all_splits[split].read(Report()))
+        except DataError:  # reported when that split is loaded
+            return []
+
+    def other_pictures(self, *but: str) -> dict[str, list[Path]]:
+        """Those of the other splits. VOC's trainval is train and val together, so it is not set against them."""
+        if self.split == "trainval":
+            but += ("train", "val")
+        elif "train" in self._all_splits:
+            but += ("trainval",)
+        names = [name for name in self._all_splits if name not in (self.split, *but)]
+        return {f"the split {name}": [each.picture for each in self._quietly_read(name)] for name in names}
+
+    def dataset(self, names: Sequence[str] | None, skip_bad: bool, stretch_contrast: bool) -> Dataset:
+        wanted = self.classes if names is None else _checked_names(names)
+        class_of = ClassMap(self.classes, wanted, self.title)
+        examples = list(examples_of(self._records, class_of, self._report, stretch_contrast))
+        self._report.deliver(self.title, skip_bad)
+        return Dataset(examples, wanted, self.title, stretch_contrast)
 
 
 def _chosen(source: Source, split: str | None, path: PathLike) -> str:
@@ -76,16 +126,8 @@ def _chosen(source: Source, split: str | None, path: PathLike) -> str:
     raise DataError(f"{path}: has no split {split!r}; {suggestion(split, source.splits)}")
 
 
-def _others(source: Source, split: str) -> list[Record]:
-    """A class may occur in one split only, and must still have the same number in all."""
-    records: list[Record] = []
-    for other in {*source.splits.values(), *source.siblings} - {source.splits[split]}:
-        with contextlib.suppress(DataError):  # reported when that split is loaded
-            records += other.read(Report())
-    return records
-
-
-def _checked_names(names: Sequence[str]) -> list[str]:
+def _checked_names(names: Sequence[str]) -> Sequence[str]:
     if isinstance(names, str) or not isinstance(names, Sequence) or not names:
         raise DataError(f"data.load: names must be a list of class names, not {names!r}")
-    return list(map(plain_name, names))
+    check_count(names, "data.load")
+    return names if isinstance(names, Alphabetical) else list(map(plain_name, names))

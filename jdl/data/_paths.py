@@ -1,93 +1,125 @@
-"""Finds the files that a data set names, also when it was put together on another machine or on Windows."""
+"""Where the paths in a data set's files lead. docs/training.md states the rule, under "Paths".
 
+All the paths of a file are read in one way, so one that is missing is never turned into another that exists.
+"""
+
+import itertools
 import os
-import unicodedata
-from collections.abc import Collection, Iterator, Sequence
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from jdl._errors import DataError
-from jdl.darknet import read_names
-from jdl.inference._images import SUFFIXES
+from jdl._errors import Remark
+from jdl.data._listing import Files, folded, is_folder
+
+Parts = tuple[str, ...]
+
+_SAMPLE = 200  # paths that decide how a long list is read
+_MAX_DROPPED = 32
 
 
-class Files:
-    """A view of the file system that forgives letter case, and lists each folder once."""
+class Homes(NamedTuple):
+    """Where relative paths may start."""
 
-    def __init__(self) -> None:
-        self._listings: dict[Path, dict[str, Path]] = {}
-        self._stems: dict[Path, dict[str, Path]] = {}
+    own: Sequence[Path]  # the data set's own folders, the nearest first
+    outside: Sequence[Path] = (Path(),)  # used with a warning, and only if no path is found in those
 
-    def _listing(self, folder: Path) -> dict[str, Path]:
-        if folder not in self._listings:
-            try:
-                names = sorted(entry.name for entry in folder.iterdir())
-            except (OSError, ValueError):
-                names = []
-            shown = [name for name in names if not name.startswith((".", "__MACOSX"))]
-            self._listings[folder] = {_folded(name): folder / name for name in shown}
-            self._listings[folder] |= {name: folder / name for name in shown}
-        return self._listings[folder]
 
-    def within(self, folder: Path, suffixes: Collection[str]) -> list[Path]:
-        return sorted({path for path in self._listing(folder).values() if path.suffix.lower() in suffixes})
+def darknet_homes(file: Path, *others: Path) -> Homes:
+    """Darknet runs in the folder that holds cfg/ and data/, and its paths start there."""
+    above = Path(os.path.normpath(file.parent / ".."))
+    if file.absolute().parent.name in ("cfg", "data"):
+        return Homes([file.parent, above, *others])
+    return Homes([file.parent, *others], [above, Path()])
 
-    def folders(self, folder: Path) -> list[Path]:
-        return sorted(path for path in set(self._listing(folder).values()) if _is(path, folder=True))
 
-    def pictures(self, folder: Path, depth: int = 4) -> Iterator[Path]:
-        yield from self.within(folder, SUFFIXES)
-        for inner in self.folders(folder) if depth else ():
-            yield from self.pictures(inner, depth - 1)
+class _Reading(NamedTuple):
+    base: Path
+    dropped: int = 0  # leading parts
 
-    def picture(self, folder: Path, stem: str) -> Path | None:
-        if folder not in self._stems:
-            found = self.within(folder, SUFFIXES)
-            self._stems[folder] = {_folded(path.stem): path for path in found} | {path.stem: path for path in found}
-        return self._stems[folder].get(stem) or self._stems[folder].get(_folded(stem))
+    def find(self, parts: Parts, files: Files) -> Path | None:
+        return files.find(self.base, *parts[self.dropped :])
 
-    def find(self, base: Path, *parts: str) -> Path | None:
-        if _is(exact := base.joinpath(*parts)):
-            return exact
-        for part in parts:
-            listing = self._listing(base)
-            found = base / part if part == ".." else listing.get(part) or listing.get(_folded(part))
-            if found is None:
-                return None
-            base = found
-        return base if _is(base) else None
 
-    def locate(self, text: str, homes: Sequence[Path]) -> Path | None:
-        """Tries the path from each home, from the folders above the first and from here; then its ever shorter ends."""
-        text = text.strip().strip("\"'").replace("\\", "/")
-        parts = [part for part in text.split("/") if part not in ("", ".")][-32:]
-        if Path(text).is_absolute() and _is(Path(text)):
-            return Path(text)
-        above = [Path(os.path.normpath(homes[0].joinpath(*[".."] * count))) for count in (1, 2)]
-        attempts = [(base, parts) for base in (*homes, *above, Path())]
-        attempts += [(base, parts[start:]) for start in range(1, len(parts)) for base in homes]
-        return next(filter(None, (self.find(base, *tail) for base, tail in attempts)), None)
+class Locator:
+    """Finds the `texts` that one file names.
 
-    def class_names(self, *folders: Path) -> list[str] | None:
-        """From the first of the folders that has a file of names."""
-        for folder in folders:
-            usual = filter(None, (self.find(folder, f"{stem}.txt") for stem in NAME_LISTS))
-            found = self.within(folder, (".names", ".labels")) or list(usual)
-            lists = [read_names(path) for path in found]
-            if any(names != lists[0] for names in lists):
-                raise DataError(f"{folder}: {' and '.join(path.name for path in found)} name different classes")
-            if lists:
-                return lists[0]
+    `relatives` are paths from the data set's other files. A beginning is dropped only if they share it too.
+    """
+
+    def __init__(
+        self,
+        texts: Sequence[str],
+        homes: Homes,
+        files: Files,
+        where: object,
+        remark: Remark,
+        relatives: Sequence[str] = (),
+    ) -> None:
+        self._files, self._homes, self._where, self._remark = files, homes, where, remark
+        self._groups: dict[str, list[Parts]] = {}
+        for parts in map(split_path, texts):
+            self._groups.setdefault(_origin(parts), []).append(parts)
+        self._relatives = [split_path(text) for text in relatives]
+        self._readings = {origin: self._choose(origin, paths) for origin, paths in self._groups.items()}
+
+    def __call__(self, text: str) -> Path | None:
+        reading = self._readings[_origin(parts := split_path(text))]
+        return reading and reading.find(parts, self._files)
+
+    def _choose(self, origin: str, paths: list[Parts]) -> _Reading | None:
+        sample = paths[:: -(-len(paths) // _SAMPLE)]
+
+        def first_found(reading: _Reading) -> Path | None:
+            return next(filter(None, (reading.find(parts, self._files) for parts in sample)), None)
+
+        for reading in self._own_readings(origin, paths):
+            if found := first_found(reading):
+                as_written = first_found(_Reading(reading.base)) if origin == ".." else None
+                if as_written and as_written.resolve() != found.resolve():
+                    self._remark(self._where, f"{found} is read, and not {as_written}; an absolute path settles it")
+                return reading
+        # From the folder above, a path that starts with ".." would leave for an unrelated place.
+        for base in self._homes.outside[-1:] if origin == ".." else self._homes.outside:
+            if found := first_found(_Reading(base)):
+                self._remark(self._where, f"its paths are not in its own folder, so {found.absolute()} is read")
+                return _Reading(base)
         return None
 
+    def _own_readings(self, origin: str, paths: list[Parts]) -> Iterator[_Reading]:
+        kin = [*paths, *(parts for parts in self._relatives if _origin(parts) == origin)]
+        levels = itertools.islice(zip(*(parts[:-1] for parts in kin), strict=False), _MAX_DROPPED)
+        shared = tuple(
+            names[0] for names in itertools.takewhile(lambda names: len(set(map(folded, set(names)))) == 1, levels)
+        )
+        counts = list(range(len(shared) + 1))
+        if origin == "..":  # Roboflow writes ../train/images for the train/images beside the file
+            counts.insert(0, shared.count(".."))
+        for dropped in counts:
+            for base in self._homes.own:
+                if not dropped or self._may_drop(shared[:dropped], kin, base):
+                    yield _Reading(base, dropped)
 
-NAME_LISTS = ("classes", "names", "labels")
+    def _may_drop(self, prefix: Parts, paths: list[Parts], base: Path) -> bool:
+        if _origin(prefix) == "" and self._files.find(base, prefix[0]):
+            return False  # the beginning is on disk, so it is the rest that is missing
+        rest = paths[0][len(prefix) :]
+        if len(paths) > 1 or len(rest) > 1 or not is_folder(self._files.find(base, *rest) or ""):
+            return True
+        # A lone holdout/images says nothing of the images/ that lies here.
+        return folded(prefix[-1]) == folded(base.resolve().name)
 
 
-def _folded(name: str) -> str:
-    """macOS spells an accent as a character of its own."""
-    return unicodedata.normalize("NFC", name).casefold()
+def split_path(text: str) -> Parts:
+    """Takes Windows' separators too. An absolute path starts with "/" or with its drive."""
+    text = text.strip().strip("\"'").replace("\\", "/")
+    parts = tuple(part for part in text.split("/") if part not in ("", "."))
+    if parts and re.fullmatch("[A-Za-z]:", parts[0]):
+        return (f"{parts[0].upper()}/", *parts[1:])
+    return ("/", *parts) if text.startswith("/") else parts
 
 
-def _is(path: Path, folder: bool = False) -> bool:
-    """Unlike pathlib's, these never raise for a name that is too long or out of reach."""
-    return os.path.isdir(path) if folder else os.path.exists(path)  # noqa: PTH110, PTH112
+def _origin(parts: Parts) -> str:
+    """Where a path starts: at a root or a drive, at "..", or "" in the folder itself."""
+    return parts[0] if parts and (parts[0].endswith("/") or parts[0] == "..") else ""

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from jdl.data._dataset import Dataset
-from jdl.inference._images import as_bytes, read_pixels
+from jdl.data._dataset import Dataset, pixels_of
+from jdl.inference._images import as_bytes
 
 _MOST_BYTES = 2 << 30
 _MOST_OVERSIZE = 3  # times the network's input; no crop zooms in further
@@ -23,7 +23,7 @@ class Picture(NamedTuple):
 
 class Pictures:
     def __init__(self, dataset: Dataset, shape: tuple[int, int, int]) -> None:
-        self._examples, self._shape = dataset.examples, shape
+        self._dataset, self._shape = dataset, shape
         self._kept: dict[int, Picture] = {}
         self._room, self._lock = _MOST_BYTES, threading.Lock()
 
@@ -38,8 +38,8 @@ class Pictures:
         return picture
 
     def _decode(self, index: int) -> Picture:
-        example, (height, width, channels) = self._examples[index], self._shape
-        pixels = as_bytes(read_pixels(example.image), channels)
+        example, (height, width, channels) = self._dataset.examples[index], self._shape
+        pixels = as_bytes(pixels_of(example, self._dataset), channels)
         image = Image.fromarray(pixels[..., 0] if channels == 1 else pixels)
         aspect = image.width / image.height
         size = min(image.width, _MOST_OVERSIZE * width), min(image.height, _MOST_OVERSIZE * height)

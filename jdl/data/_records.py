@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 import re
 import unicodedata
 import warnings
@@ -9,9 +10,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from jdl._errors import DataError, JdlWarning
+from jdl._errors import DataError, JdlWarning, counted, some
 
 MOST_CLASSES = 50_000
+USUAL_SPLITS = ("train", "val", "test")
 _MOST_SHOWN = 20  # of each kind
 
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
@@ -27,12 +29,21 @@ class Object(NamedTuple):
 UNREADABLE = Object("", 0, ())  # stands for one whose fault has been reported
 
 
+class NameList(NamedTuple):
+    """Class names in order, and the file that gives them."""
+
+    names: Sequence[str]
+    where: str
+    described: bool = False  # by a data.yaml or a .data file, and not merely found beside the labels
+
+
 class Record(NamedTuple):
     picture: Path
     where: str  # what named the picture
     objects: Sequence[Object] | None  # None if its labels are missing
     in_pixels: bool = False
     stated_size: tuple[float, float] | None = None  # (width, height)
+    own_names: NameList | None = None  # of its own folder, by which its labels are numbered
 
 
 class Report:
@@ -40,7 +51,7 @@ class Report:
 
     def __init__(self) -> None:
         self.faults: list[str] = []
-        self._remarks: dict[str, list[str]] = collections.defaultdict(list)
+        self._remarks: dict[str, dict[str, None]] = collections.defaultdict(dict)
 
     def fault(self, message: object) -> None:
         """Something that cannot be mended without guessing. What it names is left out."""
@@ -48,7 +59,12 @@ class Report:
 
     def remark(self, where: object, what: str) -> None:
         """Something that was mended."""
-        self._remarks[what].append(str(where))
+        self._remarks[what][str(where)] = None
+
+    def pass_over(self, folder: Path, paths: Sequence[Path], what: str) -> None:
+        """Files that are not used, in one line."""
+        if paths:
+            self.remark(folder, f"passed over {counted(len(paths), 'file')} {what}: {some([p.name for p in paths])}")
 
     def deliver(self, source: str, skip_bad: bool) -> None:
         for what, places in self._remarks.items():
@@ -70,13 +86,13 @@ def _abridged(messages: list[str], source: str) -> list[str]:
 
 
 class Split:
-    def __init__(self, read: Callable[[Report], Iterable[Record]], names: Sequence[str] | None) -> None:
+    def __init__(self, read: Callable[[Report], Iterable[Record]], names: NameList | None) -> None:
         self._read, self._names = read, names
 
     def read(self, report: Report) -> Iterable[Record]:
         return self._read(report)
 
-    def names(self) -> Sequence[str] | None:
+    def names(self) -> NameList | None:
         """Its classes in order, if it declares them."""
         return self._names
 
@@ -85,13 +101,25 @@ class Split:
 class Source:
     format: str
     splits: Mapping[str, Split]
-    siblings: Sequence[Split] = ()  # splits that were not asked for, but share its classes
+    # Splits that were not asked for, but share its classes.
+    siblings: Mapping[str, Split] = dataclasses.field(default_factory=dict)
+    unread: Sequence[Path] = ()  # folders that hold pictures, and belong to no split
 
 
 def number(text: str) -> float | None:
     """Takes a decimal comma too, which labelling tools write in many locales."""
     text = text.strip()
     return float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else None
+
+
+def turned_bounds(box: tuple[float, ...], degrees: float | None) -> tuple[float, ...]:
+    """The upright box around one, in pixels, that is turned about its centre."""
+    x1, y1, x2, y2 = box
+    if not degrees or not math.isfinite(degrees) or x2 <= x1 or y2 <= y1:
+        return box
+    cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
+    width, height = (x2 - x1) * cos + (y2 - y1) * sin, (x2 - x1) * sin + (y2 - y1) * cos
+    return (x1 + x2 - width) / 2, (y1 + y2 - height) / 2, (x1 + x2 + width) / 2, (y1 + y2 + height) / 2
 
 
 def plain_name(text: object) -> str:

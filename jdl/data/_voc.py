@@ -5,18 +5,31 @@ import functools
 import io
 import re
 import xml.sax
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import defusedxml
 import defusedxml.sax
 
-from jdl._errors import DataError
-from jdl._files import MOST_LIST_BYTES, MOST_TEXT_BYTES, read_lines, reading
+from jdl._errors import DataError, some
+from jdl._files import LEGACY_CODE_PAGE, MOST_LIST_BYTES, as_text, read_bytes, read_lines
 from jdl.darknet._syntax import quoted
-from jdl.data._paths import Files
-from jdl.data._records import UNREADABLE, Object, Record, Report, Source, Split, number, plain_name, split_name
+from jdl.data._listing import Files
+from jdl.data._paths import split_path
+from jdl.data._records import (
+    UNREADABLE,
+    Object,
+    Record,
+    Report,
+    Source,
+    Split,
+    number,
+    plain_name,
+    split_name,
+    turned_bounds,
+)
+from jdl.inference._images import SUFFIXES
 
 
 def from_folders(root: Path, annotations: Path, pictures: Path, files: Files) -> Source:
@@ -34,32 +47,56 @@ def _is_of_one_class(path: Path) -> bool:
     return found is not None and path.with_stem(found[1]).exists()
 
 
-def _read_list(path: Path, annotations: Path, pictures: Path, files: Files, report: Report) -> Iterable[Record]:
-    lines = enumerate(read_lines(path, DataError, "a list of pictures", MOST_LIST_BYTES), 1)
-    named = [(line.strip(), f"{path}, line {index}") for index, line in lines if line.strip()]
-    return _read(named, annotations, pictures, files, report)
+def _read_list(path: Path, annotations: Path, pictures: Path, files: Files, report: Report) -> Iterator[Record]:
+    for index, line in enumerate(read_lines(path, DataError, "a list of pictures", MOST_LIST_BYTES, report.remark), 1):
+        if parts := split_path(line):
+            *folders, name = parts
+            inner = files.find(pictures, *folders) if folders and folders[0] != "/" else None
+            home = inner or pictures
+            named = files.pictures_called(home, name) or list(filter(None, [files.find(home, name)]))
+            stem = named[0].stem if named else name
+            xml_file = files.find(annotations, *(folders if inner else ()), f"{stem}.xml")
+            yield from _read(xml_file, named, home, f"{path}, line {index}", name, files, report)
 
 
-def _read_folder(annotations: Path, pictures: Path, files: Files, report: Report) -> Iterable[Record]:
-    places = {path.stem: path for path in (*files.pictures(pictures, 0), *files.within(annotations, [".xml"]))}
-    return _read([(stem, str(places[stem])) for stem in sorted(places)], annotations, pictures, files, report)
+def _read_folder(annotations: Path, pictures: Path, files: Files, report: Report) -> Iterator[Record]:
+    records, claimed = list[Record](), set[Path]()
+    for path in files.within(annotations, [".xml"]):
+        named = files.pictures_called(pictures, path.stem)
+        records += _read(path, named, pictures, str(path), path.stem, files, report)
+        claimed.update(named)
+    claimed.update(record.picture for record in records)
+    records += [Record(path, str(path), None) for path in files.within(pictures, SUFFIXES) if path not in claimed]
+    report.pass_over(pictures, files.strangers(pictures), "with no picture that jdl reads")
+    inner = [path for folder in files.folders(pictures) for path in files.pictures(folder)]
+    report.pass_over(pictures, inner, "in folders inside it")
+    yield from sorted(records, key=lambda record: record.picture.stem)
 
 
 def _read(
-    named: Sequence[tuple[str, str]], annotations: Path, pictures: Path, files: Files, report: Report
+    path: Path | None, named: list[Path], home: Path, where: str, stem: str, files: Files, report: Report
 ) -> Iterator[Record]:
-    for name, where in named:
-        *folders, stem = name.replace("\\", "/").split("/")
-        inner = files.find(pictures, *folders) if folders else None
-        picture = files.picture(inner or pictures, stem) or files.find(inner or pictures, stem)
-        if picture is None:
-            report.fault(f"{where}: {pictures} has no picture called {quoted(stem)}")
-            continue
-        path = files.find(annotations, *(folders if inner else ()), f"{picture.stem}.xml")
-        try:
-            yield Record(picture, where, None) if path is None else _record(picture, path, report)
-        except DataError as error:
-            report.fault(error)
+    """`named` are the pictures that have the XML file's stem. Its <filename> is often stale, so it comes second."""
+    try:
+        root = _Element(0) if path is None else _parse(path, report)
+    except DataError as error:
+        report.fault(error)
+        return
+    stated = next((files.find(home, name) for name in split_path(root.text_at("filename"))[-1:]), None)
+    stated = stated if stated and stated.suffix.lower() in SUFFIXES else None
+    picture = named[0] if len(named) == 1 else stated if stated in named or not named else None
+    if picture is None and named:
+        report.fault(f"{where}: could mean any of {some(named)}; give the XML file's <filename>, or rename them")
+    elif picture is None:
+        report.fault(f"{where}: {home} has no picture called {quoted(stem)}")
+    elif path is None:
+        yield Record(picture, where, None)
+    else:
+        if stated not in (None, picture):
+            report.remark(path, "its <filename> is another picture's, but it is read for the one of its own name")
+        for other in set(named) - {picture}:
+            report.remark(other, "is left out, as the XML file of its name is for another picture")
+        yield _record(picture, path, root, report)
 
 
 @dataclasses.dataclass
@@ -92,13 +129,19 @@ class _TreeWithLines(xml.sax.ContentHandler):
         self.open.pop()
 
 
-def _parse(path: Path) -> _Element:
-    with reading(path, DataError) as file:
-        data = file.read(MOST_TEXT_BYTES + 1)
-    if len(data) > MOST_TEXT_BYTES:
-        raise DataError(f"{path}: over {MOST_TEXT_BYTES >> 20} MiB, which is too large for one picture's annotation")
+def _parse(path: Path, report: Report) -> _Element:
+    data = read_bytes(path, DataError, "one picture's annotation")
+    # Editors change a file's encoding and leave its declaration, so that counts only if the file is not Unicode.
+    declared = re.match(rb"\s*<\?xml[^>]*encoding=[\"'](?!utf)([\w-]+)", data, re.IGNORECASE)
+    code_page = declared[1].decode() if declared else LEGACY_CODE_PAGE
+    try:
+        text = as_text(data, path, report.remark, code_page)
+    except (LookupError, UnicodeError):
+        raise DataError(f"{path}, line 1: declares an unknown encoding; save the file as UTF-8") from None
+    if declared and not data.isascii() and text.encode(errors="replace") == data:
+        report.remark(path, f"is read as UTF-8, though it declares {code_page}; save it and declare it as UTF-8")
     tree, source = _TreeWithLines(), xml.sax.InputSource()
-    source.setCharacterStream(io.StringIO(_text(data).lstrip()))
+    source.setCharacterStream(io.StringIO(text.lstrip()))
     try:
         defusedxml.sax.parse(source, tree)
     except xml.sax.SAXParseException as error:
@@ -110,20 +153,7 @@ def _parse(path: Path) -> _Element:
     return tree.open[0].children["annotation"][0]
 
 
-def _text(data: bytes) -> str:
-    """Editors change a file's encoding and leave its declaration, so that counts only if UTF-8 fails."""
-    declared = re.search(rb"encoding=[\"']([\w-]+)", data[:100])
-    first = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    for encoding in (first, declared[1].decode() if declared else first):
-        try:
-            return data.decode(encoding)
-        except (UnicodeError, LookupError):
-            continue
-    return data.decode("cp1252", "replace")
-
-
-def _record(picture: Path, path: Path, report: Report) -> Record:
-    root = _parse(path)
+def _record(picture: Path, path: Path, root: _Element, report: Report) -> Record:
     width, height = (number(root.text_at("size", side)) for side in ("width", "height"))
     objects = [_object(each, f"{path}, line {each.line}", report) for each in root.children.get("object", [])]
     return Record(picture, str(path), objects, True, (width, height) if width and height else None)
@@ -137,5 +167,13 @@ def _object(element: _Element, where: str, report: Report) -> Object:
         return UNREADABLE
     x1, y1, x2, y2 = values
     # A box covers the whole of its first pixel. One with min = max is a stray click, and keeps no area.
-    box = (x1 - (x1 < x2), y1 - (y1 < y2), x2, y2)
+    box = turned_bounds((x1 - (x1 < x2), y1 - (y1 < y2), x2, y2), _rotation(element))
     return Object(where, name, box, element.text_at("difficult").lower() in ("1", "true"))
+
+
+def _rotation(element: _Element) -> float | None:
+    """CVAT writes it as an attribute."""
+    attributes = (
+        each for group in element.children.get("attributes", []) for each in group.children.get("attribute", [])
+    )
+    return next((number(each.text_at("value")) for each in attributes if each.text_at("name") == "rotation"), None)

@@ -7,12 +7,13 @@ import numpy as np
 
 from jdl._extras import require
 from jdl.data import Dataset
-from jdl.evaluation._darknet import DETECTING
 from jdl.inference import Detections
+from jdl.inference._detect import Candidates
 
+_MIN_SCORE, _NMS_OVERLAP = 0.001, 0.6  # those of Darknet's `detector valid`, behind its published figures
 PROTOCOL = (
     "COCO's protocol: IoU 0.50 to 0.95, 101 recalls, the best 100 detections of each class in a picture, "
-    f"classes without objects left out, {DETECTING}"
+    f"classes without objects left out, scores above {_MIN_SCORE}, NMS at {_NMS_OVERLAP}, boxes clipped"
 )
 _MOST_DETECTIONS = 100
 
@@ -27,6 +28,15 @@ class CocoScores(NamedTuple):
 
 def library() -> Any:
     return require("faster_coco_eval", "train")
+
+
+def select(found: Candidates) -> Detections:
+    """Only the detections that can count are kept, as there are thousands in a picture."""
+    kept = found.select(_MIN_SCORE, _NMS_OVERLAP)
+    by_class = np.argsort(kept.class_id, kind="stable")
+    classes = kept.class_id[by_class]
+    best = by_class[np.arange(len(kept)) - np.searchsorted(classes, classes) < _MOST_DETECTIONS]
+    return Detections(kept.xyxy[best].clip(0, 1), kept.confidence[best], kept.class_id[best])
 
 
 def coco_scores(dataset: Dataset, found: Sequence[Detections]) -> CocoScores:

@@ -4,13 +4,20 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from jdl.data import Dataset, Example
+from jdl.data import Example
 from jdl.inference import Detections
+from jdl.inference._detect import Candidates
 from jdl.ops._boxes import plain_iou
 
 LEAST_SCORE, NMS_OVERLAP, LEAST_OVERLAP = 0.005, 0.45, 0.5
-DETECTING = f"scores above {LEAST_SCORE}, NMS at {NMS_OVERLAP}"
-PROTOCOL = f"Darknet's protocol: IoU above {LEAST_OVERLAP}, area under the precision envelope, {DETECTING}"
+PROTOCOL = (
+    f"Darknet's protocol: IoU above {LEAST_OVERLAP}, area under the precision envelope, "
+    f"scores above {LEAST_SCORE}, NMS at {NMS_OVERLAP}"
+)
+
+
+def select(found: Candidates) -> Detections:
+    return found.select(LEAST_SCORE, NMS_OVERLAP)
 
 
 def judge(found: Detections, example: Example) -> np.ndarray:
@@ -31,10 +38,6 @@ def _nearest(found: Detections, boxes: np.ndarray, labels: np.ndarray) -> tuple[
         return np.zeros(len(found), int), np.zeros(len(found))
     overlaps = np.where(found.class_id[:, None] == labels, plain_iou(found.xyxy[:, None], boxes[None]), 0)
     return overlaps.argmax(1), overlaps.max(1)
-
-
-def truth_counts(dataset: Dataset) -> np.ndarray:
-    return np.bincount(np.concatenate([each.labels for each in dataset.examples]), minlength=len(dataset.names))
 
 
 def average_precisions(rows: np.ndarray, truths: Iterable[int]) -> list[float]:

@@ -1,22 +1,27 @@
 """Runs a detector over a data set and scores it."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from jdl import data as data_sets
+from jdl._ahead import ahead
 from jdl._detector import DetectorSpec
-from jdl._errors import DataError, JdlError
+from jdl._errors import DataError, JdlError, warn
 from jdl._files import PathLike
 from jdl.data import Dataset, Example
-from jdl.data._classes import is_unnamed, numbered
+from jdl.data._classes import Alphabetical, Unnamed, are_numbers, warn_of_guessed_order
+from jdl.data._dataset import pixels_of
+from jdl.data._loading import Labels
+from jdl.data._records import split_name
+from jdl.data._summary import describe, objects_per_class, report_overlap
 from jdl.evaluation import _coco, _darknet
-from jdl.inference import Detections, Predictor, detect, for_inference
-from jdl.inference._images import read_pixels
+from jdl.inference import Predictor, for_inference
+from jdl.inference._detect import Candidates, candidates, network_input, spec_of
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,6 +69,8 @@ def evaluate(
     coco: bool = False,
     skip_bad: bool = False,
     on_picture: Callable[[int, int], None] | None = None,
+    stretch_contrast: bool = False,
+    log: Callable[[str], None] | None = None,
 ) -> Evaluation:
     """Measures a detector's mean average precision.
 
@@ -73,9 +80,11 @@ def evaluate(
         split: by default the only one, or else "val", or else "test".
         names: the model's classes, without an SSD's background; by default its `class_names`. Without any, the
             data set's classes are taken to be the model's, in the same order.
-        coco: also score by COCO's protocol. This needs the `train` extra.
-        skip_bad: as in `jdl.data.load`.
+        coco: also score by COCO's protocol, as Darknet does for its published figures. This needs the
+            `train` extra.
+        skip_bad, stretch_contrast: as in `jdl.data.load`.
         on_picture: is called with the number of pictures done, and of all.
+        log: takes the lines that say which folders, pictures and objects were found.
 
     Example:
         >>> jdl.demo.write_scenes(tmp_path / "scenes", 10)
@@ -90,36 +99,48 @@ def evaluate(
     classes, background = count_classes(predictor, predictor.detector_spec), predictor.detector_spec.background
     if isinstance(data, Dataset) and (split is not None or names is not None):
         raise JdlError("evaluate: split and names go to jdl.data.load; a Dataset has been read already")
-    if names is None and predictor.names is not None and not is_unnamed(own := predictor.names[background:]):
-        names = own
+    if names is None and predictor.names is not None:
+        names = predictor.names[background:]
     if names is not None and len(names) != classes:
         raise DataError(f"evaluate: there are {len(names)} names, but the model has {classes} classes")
-    dataset = data if isinstance(data, Dataset) else _load(data, split, names, classes, skip_bad)
+    if isinstance(data, Dataset):
+        dataset, others = dataclasses.replace(data, stretch_contrast=data.stretch_contrast or stretch_contrast), {}
+    else:
+        labels = Labels(data, split, preferred=("val", "test"))
+        if split is None and labels.split == "train" != split_name(Path(data).stem):
+            warn(data, "has no validation or test split, so its training pictures are scored")
+        dataset = labels.dataset(_classes_to_read(labels.classes, names, classes), skip_bad, stretch_contrast)
+        others = labels.other_pictures()
     if len(dataset.names) != classes:
         raise DataError(
             f"{dataset.source}: has {len(dataset.names)} classes, but the model has {classes}. "
             "Give the model's names (--names), so that they can be matched"
         )
+    if isinstance(dataset.names, Alphabetical) and not set(dataset.names) & set(names or ()):
+        warn_of_guessed_order(dataset.names, dataset.source)
     _require_same_order(dataset, names or ())
     require_objects(dataset)
-    rows, kept = [], []
-    for example, found in detect_all(predictor, dataset.examples):
-        rows.append(_darknet.judge(found, example))
-        kept += [found] if coco else []
+    log = log or (lambda _: None)
+    for line in describe(dataset, "Scoring"):
+        log(line)
+    report_overlap(dataset, others, log)
+
+    rows, for_coco = [], []
+    for example, found in detect_all(predictor, dataset, dataset.examples):
+        rows.append(_darknet.judge(_darknet.select(found), example))
+        for_coco += [_coco.select(found)] if coco else []
         if on_picture:
             on_picture(len(rows), len(dataset))
     result = summarise(dataset, np.concatenate(rows))
-    return dataclasses.replace(result, coco=_coco.coco_scores(dataset, kept)) if coco else result
+    return dataclasses.replace(result, coco=_coco.coco_scores(dataset, for_coco)) if coco else result
 
 
-def _load(path: PathLike, split: str | None, names: Sequence[str] | None, classes: int, skip_bad: bool) -> Dataset:
-    split = split or next((name for name in ("val", "test") if name in data_sets.splits(path)), None)
-    dataset = data_sets.load(path, split, names=names, skip_bad=skip_bad)
-    if not is_unnamed(dataset.names):
-        return dataset
-    if len(dataset.names) > classes:  # again, to learn the file and the line
-        return data_sets.load(path, split, names=numbered(classes), skip_bad=skip_bad)
-    return dataclasses.replace(dataset, names=numbered(classes))
+def _classes_to_read(own: Sequence[str], names: Sequence[str] | None, count: int) -> Sequence[str] | None:
+    """The model's names. If it has none, the data set's own, which None stands for, or else numbers."""
+    # A model that was trained on unnamed classes has their numbers for names.
+    if names is not None and (not are_numbers(names) or set(names) & set(own)):
+        return names
+    return Unnamed(count) if are_numbers(own) else None
 
 
 def _require_same_order(dataset: Dataset, names: Sequence[str]) -> None:
@@ -142,26 +163,24 @@ def count_classes(model: Any, spec: DetectorSpec) -> int:
     return scores.shape[-1] - spec.background
 
 
-def detect_all(predictor: Predictor, examples: Sequence[Example]) -> Iterator[tuple[Example, Detections]]:
-    """With boxes in fractions, and classes numbered as in the data set."""
-    first_class = int(predictor.detector_spec is not None and predictor.detector_spec.background)
+def detect_all(
+    predictor: Predictor, dataset: Dataset, examples: Sequence[Example]
+) -> Iterator[tuple[Example, Candidates]]:
+    """With classes numbered as in the data set. The network runs in the caller's thread, and so under its settings."""
+    spec = spec_of(predictor)
 
-    def run(example: Example) -> tuple[Example, Detections]:
-        pixels = read_pixels(example.image)
-        found = detect(predictor, pixels, score_threshold=_darknet.LEAST_SCORE, iou_threshold=_darknet.NMS_OVERLAP)
-        size = np.array(pixels.shape[1::-1] * 2, np.float32)
-        return example, Detections(found.xyxy / size, found.confidence, found.class_id - first_class)
+    def prepare(example: Example) -> tuple[np.ndarray, tuple[int, ...]]:
+        pixels = pixels_of(example, dataset)
+        return network_input(pixels, spec), pixels.shape[:2]
 
-    yield from map(run, examples[:1])  # compiles
-    pool = ThreadPoolExecutor(2)
-    try:
-        yield from pool.map(run, examples[1:])
-    finally:
-        pool.shutdown(cancel_futures=True)
+    with contextlib.closing(ahead(prepare, examples, threads=2)) as inputs:
+        for example, prepared in zip(examples, inputs, strict=True):
+            found = candidates(predictor, *prepared.result())
+            yield example, found._replace(scores=found.scores[:, int(spec.background) :], names=None)
 
 
 def summarise(dataset: Dataset, rows: np.ndarray) -> Evaluation:
-    objects = tuple(_darknet.truth_counts(dataset).tolist())
+    objects = tuple(objects_per_class(dataset))
     ap50 = tuple(_darknet.average_precisions(rows, objects))
     return Evaluation(
         source=dataset.source, pictures=len(dataset), names=tuple(dataset.names), objects=objects, ap50=ap50

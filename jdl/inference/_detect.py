@@ -6,7 +6,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,8 @@ from jdl.inference._images import ImageLike, read_pixels
 from jdl.inference._predictor import Predictor
 from jdl.inference._resizing import letterboxed_size, preprocess
 from jdl.ops._nms import nms_on_host
+
+_MAX_FRACTION = 1e30  # a larger one could overflow in pixels
 
 _decoders: weakref.WeakKeyDictionary[Predictor, Callable[..., Any]] = weakref.WeakKeyDictionary()
 _pictures: "weakref.WeakKeyDictionary[Detections, Callable[[], Any]]" = weakref.WeakKeyDictionary()
@@ -70,7 +72,12 @@ def _remember(found: Detections, image: ImageLike) -> None:
 
 
 def detect(
-    predictor: Predictor, image: ImageLike, *, score_threshold: float = 0.25, iou_threshold: float = 0.45
+    predictor: Predictor,
+    image: ImageLike,
+    *,
+    score_threshold: float = 0.25,
+    iou_threshold: float = 0.45,
+    stretch_contrast: bool = False,
 ) -> Detections:
     """Finds the objects in a picture: resizes it, runs the network, decodes, and applies per-class NMS.
 
@@ -79,6 +86,7 @@ def detect(
     Args:
         predictor: from `jdl.for_inference`.
         image: a path, a PIL image or an RGB array, as in `jdl.preprocess`.
+        stretch_contrast: as in `jdl.preprocess`.
 
     Example:
         >>> predictor = jdl.for_inference(jdl.pretrained("demo"))
@@ -90,27 +98,58 @@ def detect(
     for name, value in (("score_threshold", score_threshold), ("iou_threshold", iou_threshold)):
         if not 0 <= value <= 1:
             raise JdlError(f"detect: {name} must be from 0 to 1, not {value}")
-    pixels = read_pixels(image)
+    pixels = read_pixels(image, stretch_contrast)
+    found = candidates(predictor, network_input(pixels, spec), pixels.shape[:2]).select(score_threshold, iou_threshold)
+    found = dataclasses.replace(found, xyxy=found.xyxy * np.array(pixels.shape[1::-1] * 2, np.float32))
+    _remember(found, pixels if stretch_contrast else image)
+    return found
+
+
+def network_input(pixels: np.ndarray, spec: DetectorSpec) -> np.ndarray:
     x = preprocess(pixels, spec.input_shape, letterbox=spec.letterbox, align_corners=spec.align_corners)
     if (spec.mean, spec.std) != (0, 1):
         x = (x - np.asarray(spec.mean, np.float32)) / np.asarray(spec.std, np.float32)
-    boxes, scores, sound = jax.device_get(_decoder(predictor, spec)(predictor(jax.device_put(x[None]))))
+    return x
+
+
+class Candidates(NamedTuple):
+    """One picture's boxes [K, 4], in fractions of it, and scores [K, classes], before any threshold."""
+
+    boxes: np.ndarray
+    scores: np.ndarray
+    distance_exponent: float | None
+    names: Sequence[str] | None
+
+    def select(self, score_threshold: float, iou_threshold: float) -> Detections:
+        """Applies NMS. The boxes stay in fractions."""
+        with np.errstate(invalid="ignore", over="ignore"):
+            index, class_id = nms_on_host(
+                self.boxes, self.scores, score_threshold, iou_threshold, self.distance_exponent
+            )
+        if not (np.abs(self.boxes[index]) < _MAX_FRACTION).all():
+            raise NotFiniteError
+        return Detections(self.boxes[index], self.scores[index, class_id], class_id, self.names)
+
+
+class NotFiniteError(JdlError):
+    def __str__(self) -> str:
+        return "detect: the network gave NaN or infinity; its weights are damaged or its training diverged"
+
+
+def candidates(predictor: Predictor, x: np.ndarray, size: tuple[int, ...]) -> Candidates:
+    """Runs the network on the `network_input` of a picture of this (height, width)."""
+    spec = spec_of(predictor)
+    boxes, scores, sound = jax.device_get(_decoder(predictor, spec)(predictor(x[None])))
     if predictor.names is not None and len(predictor.names) != scores.shape[1]:
         hint = "; its class 0 is the background" if spec.background else ""
         raise JdlError(
             f"detect: there are {len(predictor.names)} names, but the model has {scores.shape[1]} classes{hint}"
         )
-    size = pixels.shape[:2]
+    if not sound:
+        raise NotFiniteError
     if spec.letterbox:
         boxes = _undo_letterbox(boxes, size, spec.input_shape[:2])
-    with np.errstate(invalid="ignore", over="ignore"):
-        index, class_id = nms_on_host(boxes, scores, score_threshold, iou_threshold, spec.distance_exponent)
-        xyxy = boxes[index] * np.array(size[::-1] * 2, np.float32)
-    if not sound or not np.isfinite(xyxy).all():
-        raise JdlError("detect: the network gave NaN or infinity; its weights are damaged or its training diverged")
-    found = Detections(xyxy, scores[index, class_id], class_id, predictor.names)
-    _remember(found, image)
-    return found
+    return Candidates(boxes, scores, spec.distance_exponent, predictor.names)
 
 
 def spec_of(predictor: Predictor) -> DetectorSpec:

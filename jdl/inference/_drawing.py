@@ -18,11 +18,14 @@ if TYPE_CHECKING:
 _FONTS = ("DejaVuSans.ttf", "NotoSans-Regular.ttf", "Arial Unicode.ttf", "arial.ttf")
 
 
-def draw(image: ImageLike, detections: "Detections", names: Sequence[str] | None = None) -> Image.Image:
+def draw(
+    image: ImageLike, detections: "Detections", names: Sequence[str] | None = None, *, stretch_contrast: bool = False
+) -> Image.Image:
     """Returns an upright RGB copy of the picture with a labelled box for each detection.
 
     Args:
         names: of the classes; by default the detections' own, or else their numbers.
+        stretch_contrast: as in `jdl.preprocess`.
 
     Example:
         >>> found = jdl.Detections(np.array([[20.0, 30.0, 90.0, 70.0]]), np.array([0.9]), np.array([0]))
@@ -34,7 +37,7 @@ def draw(image: ImageLike, detections: "Detections", names: Sequence[str] | None
     names = detections.names if names is None else names
     if names is not None and len(detections) and detections.class_id.max() >= len(names):
         raise DataError(f"draw: class {detections.class_id.max()} has no name among the {len(names)} given")
-    picture = Image.fromarray(as_bytes(read_pixels(image), 3))
+    picture = Image.fromarray(as_bytes(read_pixels(image, stretch_contrast), 3))
     pen, scale = ImageDraw.Draw(picture), max(picture.size) / 640
     corners = np.nan_to_num(detections.xyxy).clip(0, np.tile(picture.size, 2) - 1).round().astype(int)
     rows = list(zip(corners.tolist(), detections.class_id.tolist(), detections.confidence, strict=True))

@@ -1,13 +1,17 @@
 """Reads a picture of any common kind as upright pixels."""
 
+import contextlib
 import os
-from typing import Any
+import threading
+from collections.abc import Iterator
+from typing import Any, BinaryIO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
-from jdl._errors import DataError
+from jdl._errors import DataError, Remark, warn
 from jdl._files import PathLike, reading
+from jdl.inference._jpeg import without_end_marker
 
 ImageLike = PathLike | Image.Image | Any
 
@@ -18,44 +22,131 @@ SUFFIXES = frozenset(
     ".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .avif .ppm .pgm .pbm .pnm .jp2 .tga".split()
 )
 
+_TURN = Image.Transpose
+_UPRIGHT = {  # by EXIF's orientation
+    2: _TURN.FLIP_LEFT_RIGHT,
+    3: _TURN.ROTATE_180,
+    4: _TURN.FLIP_TOP_BOTTOM,
+    5: _TURN.TRANSPOSE,
+    6: _TURN.ROTATE_270,
+    7: _TURN.TRANSVERSE,
+    8: _TURN.ROTATE_90,
+}
+_NARROW = 1 << 14  # a span of 16-bit values: 14-bit sensors stay below it
+_LARGE = 1 << 24  # pixels
+_one_large_picture = threading.Lock()
 
-def read_pixels(image: ImageLike) -> np.ndarray:
-    """Returns [H, W, C] with 1 to 4 channels: uint8, uint16, or floats in [0, 1]."""
+
+def read_pixels(image: ImageLike, stretch_contrast: bool = False, remark: Remark = warn) -> np.ndarray:
+    """Returns [H, W, C] with 1 to 4 channels: uint8, or float32 in [0, 1]. Reading a result again changes nothing."""
     if isinstance(image, str | os.PathLike):
-        with reading(image, DataError) as file:
-            return _decode(file, str(image))
-    if isinstance(image, Image.Image):
-        return _decode(image, getattr(image, "filename", "") or "the picture")
-    if not hasattr(image, "__array__"):
+        name = str(image)
+        with reading(image, DataError) as file, _decoding(name):
+            pixels = _upright_pixels(_loaded(_open(file), file))
+    elif isinstance(image, Image.Image):
+        name = getattr(image, "filename", "") or "the picture"
+        with _decoding(name):
+            pixels = _upright_pixels(_within_limit(image))
+    elif hasattr(image, "__array__"):
+        name, pixels = "the picture", np.asarray(image)
+    else:
         raise DataError(f"a picture must be a path, a PIL image or an array, not {type(image).__name__}")
-    return _checked(np.asarray(image), "the picture")
+    return _scaled(_checked(pixels, name), name, stretch_contrast, remark)
 
 
-def _decode(source: Any, name: str) -> np.ndarray:
+def check_picture(path: PathLike, stretch_contrast: bool, remark: Remark) -> tuple[int, int]:
+    """Reports what `read_pixels` would, in little memory. Returns the upright (width, height)."""
+    with reading(path, DataError) as file, _decoding(str(path)):
+        picture = _open(file)
+        size = picture.size
+        picture.draft(None, (1, 1))  # a JPEG is then read to its end, but kept at an eighth of its size
+        shrunk = picture.size != size
+        with _one_large_picture if picture.width * picture.height > _LARGE else contextlib.nullcontext():
+            picture = _loaded(picture, file)
+            size = size if shrunk else picture.size
+            if picture.mode.startswith(("I", "F")):
+                _scaled(_checked(_upright_pixels(picture), str(path)), str(path), stretch_contrast, remark)
+            sideways = _orientation(picture) in (5, 6, 7, 8)
+            del picture
+    return size[::-1] if sideways else size
+
+
+class _PillowsLimit:
+    """Pillow warns at half of jdl's limit. Its own is a global, so it is raised only while jdl reads."""
+
+    def __init__(self) -> None:
+        self._lock, self._readers, self._before = threading.Lock(), 0, Image.MAX_IMAGE_PIXELS
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._readers:
+                self._before = Image.MAX_IMAGE_PIXELS
+                Image.MAX_IMAGE_PIXELS = self._before and max(self._before, 2 * MOST_PIXELS)
+            self._readers += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._readers -= 1
+            if not self._readers:
+                Image.MAX_IMAGE_PIXELS = self._before
+
+
+_raised_limit = _PillowsLimit()
+
+
+@contextlib.contextmanager
+def _decoding(name: str) -> Iterator[None]:
     try:
-        picture = source if isinstance(source, Image.Image) else _open(source)
-        if picture.width * picture.height > MOST_PIXELS:
-            raise Image.DecompressionBombError
-        pixels = _pixels(ImageOps.exif_transpose(picture))
+        with _raised_limit:
+            yield
     except UnidentifiedImageError:
         raise DataError(f"{name}: not a picture in a format that jdl reads ({', '.join(_FORMATS)})") from None
     except Image.DecompressionBombError:
         raise DataError(f"{name}: over the limit of {MOST_PIXELS:,} pixels") from None
+    except MemoryError:  # no fault of the picture, so it must not be skipped as one
+        raise MemoryError(f"{name}: there is not enough memory to decode it") from None
+    except (DataError, Warning):
+        raise
     except Exception as error:  # Pillow's decoders raise many kinds for a damaged file
         raise DataError(f"{name}: the picture is damaged: {error}") from None
-    return _checked(pixels, name)
 
 
-def _open(file: Any) -> Image.Image:
+def _open(file: BinaryIO) -> Image.Image:
     Image.preinit()
     try:
-        return Image.open(file, formats=_FORMATS[:4])
+        return _within_limit(Image.open(file, formats=_FORMATS[:4]))
     except UnidentifiedImageError:
         Image.init()  # loads every plugin, which is slow
-        return Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
+        return _within_limit(Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN]))
 
 
-def _pixels(picture: Image.Image) -> np.ndarray:
+def _within_limit(picture: Image.Image) -> Image.Image:
+    if picture.width * picture.height > MOST_PIXELS:
+        raise Image.DecompressionBombError
+    return picture
+
+
+def _loaded(picture: Image.Image, file: BinaryIO) -> Image.Image:
+    try:
+        picture.load()
+    except OSError:
+        if picture.format not in ("JPEG", "MPO") or (whole := without_end_marker(file)) is None:
+            raise
+        return whole
+    return picture
+
+
+def _orientation(picture: Image.Image) -> int | None:
+    try:
+        return int(picture.getexif()[ExifTags.Base.Orientation])
+    except Exception:  # there is none, or Pillow cannot read the block; viewers then show the pixels as they lie
+        return None
+
+
+def _upright_pixels(picture: Image.Image) -> np.ndarray:
+    picture.load()  # turns a TIFF, and drops its tag
+    if (orientation := _orientation(picture)) in _UPRIGHT:
+        picture = picture.transpose(_UPRIGHT[orientation])
     if picture.mode.startswith("I"):
         pixels = np.asarray(picture)
         # Pillow widens some 16-bit files to 32 bits.
@@ -63,6 +154,23 @@ def _pixels(picture: Image.Image) -> np.ndarray:
     if picture.mode not in ("L", "LA", "RGB", "RGBA", "F"):
         picture = picture.convert("RGBA" if picture.has_transparency_data else "RGB")
     return np.asarray(picture)
+
+
+def _scaled(pixels: np.ndarray, name: str, stretch_contrast: bool, remark: Remark) -> np.ndarray:
+    """Turns 16-bit values into fractions. Sensors of 12 or 14 bits and thermal cameras use few of them."""
+    if pixels.dtype.itemsize != 2:
+        return pixels
+    colour = pixels[..., : 1 if pixels.shape[2] < 3 else 3]
+    low, high = int(colour.min()), int(colour.max())
+    if stretch_contrast and low < high:
+        return ((pixels - np.float32(low)) / np.float32(high - low)).clip(0, 1)
+    if 0 < high - low < _NARROW:
+        remark(
+            name,
+            "its 16-bit values span under a quarter of their range, so the network sees little contrast; "
+            "--stretch-contrast (stretch_contrast=True) spreads them over all of it",
+        )
+    return pixels / np.float32(65535)
 
 
 def _checked(pixels: np.ndarray, name: str) -> np.ndarray:

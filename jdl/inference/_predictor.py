@@ -116,7 +116,7 @@ class Predictor:
     def names(self) -> tuple[str, ...] | None:
         return self._names
 
-    def __call__(self, x: jax.Array) -> Any:
+    def __call__(self, x: jax.typing.ArrayLike) -> Any:
         if isinstance(x, np.ndarray):
             x = jax.device_put(x)  # jnp.asarray would compile and keep a program for each shape
         x = x if isinstance(x, jax.Array) else _checks.array("predictor", "x", x)

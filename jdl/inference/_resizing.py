@@ -9,7 +9,12 @@ from jdl.inference._images import ImageLike, read_pixels, to_fractions, with_cha
 
 
 def preprocess(
-    image: ImageLike, shape: Sequence[int], *, letterbox: bool = False, align_corners: bool = True
+    image: ImageLike,
+    shape: Sequence[int],
+    *,
+    letterbox: bool = False,
+    align_corners: bool = True,
+    stretch_contrast: bool = False,
 ) -> np.ndarray:
     """Turns a picture into a network's input: float32 [height, width, channels] in [0, 1], RGB or grey.
 
@@ -23,6 +28,7 @@ def preprocess(
         letterbox: keep the proportions and centre the picture on grey, instead of stretching it.
         align_corners: False lines up the outer edges of the pixels instead of the centres of the corner
             pixels, as OpenCV and PyTorch do.
+        stretch_contrast: spread the values of a 16-bit picture, from its lowest to its highest, over [0, 1].
 
     Example:
         >>> print(jdl.preprocess(np.array([[0, 255]], np.uint8), (1, 3, 1)).ravel())
@@ -30,7 +36,7 @@ def preprocess(
     """
     if len(shape) != 3 or min(shape) < 1 or shape[2] > 4:
         raise ShapeError(f"preprocess: shape must be (height, width, channels) with 1 to 4 channels, not {shape}")
-    pixels = read_pixels(image)
+    pixels = read_pixels(image, stretch_contrast)
     height, width = letterboxed_size(pixels.shape[:2], shape[:2]) if letterbox else shape[:2]
     resized = with_channels(to_fractions(_resize(pixels, height, width, align_corners), pixels), shape[2])
     if not letterbox:

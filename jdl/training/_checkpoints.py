@@ -69,14 +69,27 @@ class Checkpoints:
         for path in self._folder.glob("[0-9]*.*"):
             shutil.rmtree(path, ignore_errors=True)
 
+    def inputs(self) -> dict[str, Any]:
+        """What the run began with. All its checkpoints agree on that, so the first that can be read will do."""
+        for path in self._whole():
+            with contextlib.suppress(Exception), _one_error_only(), self._checkpointer() as checkpointer:
+                record = self._record(path, checkpointer)  # `latest` reports what is wrong with one
+                return record.get("inputs", {})
+        return {}
+
+    def _record(self, path: Path, checkpointer: Any) -> dict[str, Any]:
+        args = self._orbax.args
+        record = checkpointer.restore(path, args.Composite(record=args.JsonRestore())).record
+        if record["format"] != FORMAT:
+            raise JdlError(f"{path}: has format {record['format']}, and this jdl reads format {FORMAT}")
+        return record
+
     def latest(self) -> tuple[dict[str, np.ndarray], dict[str, Any]] | None:
         args, damaged = self._orbax.args, []
         for path in self._whole():
             try:
                 with _one_error_only(), self._checkpointer() as checkpointer:
-                    record = checkpointer.restore(path, args.Composite(record=args.JsonRestore())).record
-                    if record["format"] != FORMAT:
-                        raise JdlError(f"{path}: has format {record['format']}, and this jdl reads format {FORMAT}")
+                    record = self._record(path, checkpointer)
                     arrays = checkpointer.restore(path, args.Composite(arrays=args.PyTreeRestore())).arrays
                 if _checksums(arrays) != record["checksums"]:
                     raise ValueError("its arrays are not those that were written")

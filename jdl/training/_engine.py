@@ -109,7 +109,8 @@ class Engine:
     def _gradient_of(self, weights: Weights, frozen: Any, others: Any, batch: Batch, seen: jax.Array) -> Any:
         x, spec = jnp.asarray(batch.images), self._spec
         if (spec.mean, spec.std) != (0, 1):
-            x = (x - np.reshape(spec.mean, (1, 1, 1, -1))) / np.reshape(spec.std, (1, 1, 1, -1))
+            mean, std = (np.asarray(each, np.float32).reshape(1, 1, 1, -1) for each in (spec.mean, spec.std))
+            x = (x - mean) / std
         x = x.astype(jnp.bfloat16 if self._settings.bfloat16 else jnp.float32)
 
         def loss(parameters: jax.Array) -> tuple[jax.Array, Any]:
@@ -126,7 +127,8 @@ class Engine:
     def _updated(self, state: State, total: Any, kernels: jax.Array, factors: jax.Array) -> tuple[State, Any, Any]:
         share, rate, kept = factors
         gradient, terms = jax.tree.map(lambda each: each * share, total)
-        change, optimizer = self._optimizer(kernels).update(gradient, state.optimizer, state.weights.parameters)
+        with jax.numpy_dtype_promotion("standard"):  # optax's Adam fails under "strict"
+            change, optimizer = self._optimizer(kernels).update(gradient, state.optimizer, state.weights.parameters)
         weights = state.weights._replace(parameters=state.weights.parameters + rate * change)
         average = jax.tree.map(lambda old, new: new + kept * (old - new), state.average, weights)
         finite = jnp.array([jnp.isfinite(each).all() for each in jax.tree.leaves((weights, terms))]).all()

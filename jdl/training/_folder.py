@@ -62,6 +62,14 @@ class Folder:
                     raise JdlError(f"{self.path}: cannot make this folder: {error.strerror}") from None
             yield
 
+    def earlier_inputs(self) -> dict[str, Any]:
+        """The fields of the `Inputs` of the run that is here."""
+        names = self.path / "names.txt"
+        has_names = names.is_file() and any((self.path / "checkpoints").glob("[0-9]" * 6))
+        return self.checkpoints.inputs() or {
+            "names": names.read_text("utf-8", "replace").splitlines() if has_names else []
+        }
+
     def clear(self) -> None:
         """Removes a run's own files, and nothing else."""
         try:

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,17 +10,18 @@ import numpy as np
 from flax import nnx
 
 from jdl import _checks
-from jdl._errors import CfgError, JdlError, counted
+from jdl._errors import CfgError, JdlError, counted, warn
 from jdl.darknet import Network
 from jdl.darknet._config import Config, Layer
 from jdl.darknet._editing import edited
 from jdl.darknet._loading import abstract_network, variables_of
 from jdl.darknet._training_keys import trainable_heads
+from jdl.darknet._weights import stored_weights
 from jdl.darknet.sections.convolutional import Convolutional, bias_weight
 from jdl.darknet.sections.heads import Region, Yolo
 from jdl.data import Dataset, fit_anchors
+from jdl.data._dataset import pixels_of
 from jdl.evaluation._evaluate import count_classes
-from jdl.inference._images import read_pixels
 from jdl.inference._resizing import letterboxed_size
 from jdl.ssd import MultiBoxHead
 from jdl.training._darknet import all_anchors
@@ -32,10 +33,20 @@ _RARE_OBJECT = -4.5  # a logit: nearly every slot is empty, and a fresh head wou
 _MOST_MEASURED = 1000  # pictures
 
 
-def fitted(model: Any, dataset: Dataset, settings: Settings, log: Log) -> Any:
-    result: Any = (_fitted_network if isinstance(model, Network) else _fitted_module)(model, dataset, settings, log)
+def fitted(model: Any, dataset: Dataset, settings: Settings, log: Log, anchors: Mapping[str, str] | None = None) -> Any:
+    """`anchors` are those that were fitted before, to pictures of which some have since been lost."""
+    if isinstance(model, Network):
+        result: Any = _fitted_network(model, dataset, settings, log, anchors or {})
+    else:
+        result = _fitted_module(model, dataset, settings, log)
     result.class_names = (*["background"] * result.detector_spec.background, *dataset.names)
     return result
+
+
+def anchors_of(model: Any) -> dict[str, str]:
+    """As its cfg spells them, by layer."""
+    layers = model._config.layers if isinstance(model, Network) else ()
+    return {str(each.number): entry.value for each in layers for entry in each.block.entries if entry.key == "anchors"}
 
 
 def _fitted_module(model: Any, dataset: Dataset, settings: Settings, log: Log) -> Any:
@@ -61,7 +72,9 @@ def _fitted_module(model: Any, dataset: Dataset, settings: Settings, log: Log) -
     return model
 
 
-def _fitted_network(model: Network, dataset: Dataset, settings: Settings, log: Log) -> Network:
+def _fitted_network(
+    model: Network, dataset: Dataset, settings: Settings, log: Log, earlier: Mapping[str, str]
+) -> Network:
     config, classes = model._config, len(dataset.names)
     heads: list[Any] = trainable_heads(config)
     stale = [layer for layer in heads if layer.section.classes != classes]
@@ -81,7 +94,7 @@ def _fitted_network(model: Network, dataset: Dataset, settings: Settings, log: L
     result = abstract_network(edited(config, changes))
     is_new = stale or fresh or result.input_shape != model.input_shape
     if settings.anchors == "fit" or (settings.anchors == "auto" and is_new):
-        anchors = _anchor_keys(result, heads, dataset)
+        anchors = {int(layer): text for layer, text in earlier.items()} or _anchor_keys(result, heads, dataset)
         result._config = edited(result._config, {number: {"anchors": text} for number, text in anchors.items()})
         for layer in heads:
             result.layers[layer.number].section = result._config.layers[layer.number].section
@@ -97,7 +110,18 @@ def _fitted_network(model: Network, dataset: Dataset, settings: Settings, log: L
         if isinstance(config.layers[layer.sources[0]].section, Convolutional):
             _set_bias(bias_weight(result.layers[layer.sources[0]]).variable, 5 + classes, 4, _RARE_OBJECT)
     result.fresh_layers = ()
+    _warn_of_unsaved_state(result)
     return result
+
+
+def _warn_of_unsaved_state(model: Network) -> None:
+    stored = {id(weight.variable) for _, weight in stored_weights(model)}
+    for layer, module in zip(model._config.layers, model.layers, strict=True):
+        for path, variable in variables_of(module).items():
+            if id(variable) not in stored and not isinstance(variable, nnx.RngState):
+                warn(
+                    layer, f"best.weights will not hold {'.'.join(map(str, path))}; list it in weights() if it changes"
+                )
 
 
 def _feeder(config: Config, head: Layer) -> int:
@@ -156,6 +180,6 @@ def _box_sizes(model: Any, dataset: Dataset) -> np.ndarray:
     for example in examples[:: -(-len(examples) // _MOST_MEASURED)]:
         filled = canvas
         if model.detector_spec.letterbox:
-            filled = letterboxed_size(read_pixels(example.image).shape[:2], canvas)
+            filled = letterboxed_size(pixels_of(example, dataset).shape[:2], canvas)
         sizes.append((example.boxes[:, 2:] - example.boxes[:, :2]) * np.divide(filled, canvas)[::-1])
     return np.concatenate(sizes)

@@ -8,7 +8,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jdl._errors import JdlError
+from jdl._errors import DataError, JdlError
 
 T = TypeVar("T")
 
@@ -64,6 +64,19 @@ class Hosts:
             reason = str(error)
         if reason := self.share(reason):
             raise JdlError(reason)
+        return result
+
+    def on_each(self, action: Callable[[], T]) -> T:
+        """For work on a host's own share of the data. If that is faulty on one, all stop with its reason."""
+        if self.count == 1:
+            return action()
+        try:
+            result, reason = action(), ""
+        except DataError as error:
+            reason = f"{error} "
+        if self.highest(bool(reason))[0]:
+            reasons = self.join(np.frombuffer(reason.encode(errors="replace"), np.uint8))
+            raise DataError(reasons.tobytes().decode().strip())
         return result
 
 

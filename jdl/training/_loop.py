@@ -13,15 +13,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from jdl._errors import JdlError
+from jdl._errors import DataError, JdlError
 from jdl.data import Batch, Dataset
 from jdl.evaluation import _darknet
 from jdl.evaluation._evaluate import detect_all, summarise
 from jdl.inference import for_inference
+from jdl.inference._detect import NotFiniteError
 from jdl.training._checkpoints import filled
 from jdl.training._engine import Engine, State, Weights
 from jdl.training._folder import Folder
 from jdl.training._hosts import Hosts
+from jdl.training._inputs import Inputs
 from jdl.training._recipes import Recipe
 from jdl.training._record import Record
 from jdl.training._settings import Settings
@@ -38,6 +40,7 @@ class Loop:
     hosts: Hosts
     folder: Folder
     validation: Dataset
+    inputs: Inputs
     record: Record
     began: float  # by time.monotonic
     log: Callable[[str], None]
@@ -55,7 +58,7 @@ class Loop:
             nonlocal arrays
             if (found := self.folder.checkpoints.latest()) is None:
                 return ""
-            Record(**found[1]["run"]).require_same(self.record.identity, self.folder.path)
+            Record(**found[1]["run"]).require_same(self.record.identity, self.folder.path, "inputs" in found[1])
             arrays = filled(arrays, found[0])
             return json.dumps(found[1]["run"])
 
@@ -69,15 +72,29 @@ class Loop:
         return self.engine.model_with(self._best, self._state)
 
     def run(self, stream: Iterator[Batch], on_step: Callable[[int, float, float], None] | None) -> None:
+        try:
+            self._run(stream, on_step)
+        except DataError as error:  # a picture has been damaged since it was checked
+            self._save()
+            error.add_note(
+                f"The run is saved after step {self.record.step:,}. Put the picture back and go on with --resume, "
+                "or go on without it with --resume --skip-bad."
+            )
+            raise
+
+    def _run(self, stream: Iterator[Batch], on_step: Callable[[int, float, float], None] | None) -> None:
         record, length = self.record, [self.recipe.steps, self.settings.minutes]
         if record.finished == length or (record.best_map50 is not None and record.step >= (length[0] or math.inf)):
+            if "map50" not in record.history[-1]:  # it stopped in its last validation
+                self._validate(1.0)
             return
         self._state, record.finished = self.hosts.replicate(self._state), None
         first_step, saved_at, share = record.step + 1, record.seconds, self._share(record.step)
         with self._catching_signals():
             while record.finished is None:
                 rate = self.recipe.rate(record.step + 1, max(share, self._share(record.step + 1)))
-                terms = self._update([next(stream) for _ in range(self.recipe.accumulate)], rate)
+                parts = self.hosts.on_each(lambda: [next(stream) for _ in range(self.recipe.accumulate)])
+                terms = self._update(parts, rate)
                 before, stop = record.seconds, self._read_clock()
                 if record.step == first_step:
                     record.setup_seconds += record.seconds - before
@@ -142,14 +159,17 @@ class Loop:
         record, start = self.record, self.record.seconds
         predictor = for_inference(self.engine.model_with(self._state.average, self._state))
         examples = self.validation.examples[self.hosts.index :: self.hosts.count]
-        rows, overflowed = [np.zeros((0, 3), np.float32)], False
-        try:
-            rows += [_darknet.judge(found, example) for example, found in detect_all(predictor, examples)]
-        except JdlError as error:  # early on, running statistics can lag so far that a box's size overflows
-            if type(error) is not JdlError:
-                raise
-            overflowed = True
-        [failed] = self.hosts.highest(overflowed)
+        rows = [np.zeros((0, 3), np.float32)]
+
+        def judge_all() -> bool:
+            try:
+                for example, found in detect_all(predictor, self.validation, examples):
+                    rows.append(_darknet.judge(_darknet.select(found), example))
+            except NotFiniteError:  # early on, running statistics can lag so far that a box's size overflows
+                return False
+            return True
+
+        [failed] = self.hosts.highest(not self.hosts.on_each(judge_all))
         result = summarise(self.validation, rows[0] if failed else self.hosts.join(np.concatenate(rows)))
         record.history[-1] |= {"map50": result.map50, "ap50": list(result.ap50)}
         improved = record.best_map50 is None or (result.map50 >= record.best_map50 and not failed)
@@ -168,7 +188,7 @@ class Loop:
     def _save(self) -> None:
         def write() -> None:
             arrays = jax.device_get((self._state, self._best))
-            self.folder.checkpoints.save(arrays, {"run": dataclasses.asdict(self.record)})
+            self.folder.checkpoints.save(arrays, {"run": dataclasses.asdict(self.record), "inputs": vars(self.inputs)})
             self._write_results()
 
         self.hosts.on_first(write)

@@ -35,8 +35,10 @@ class Record:
         self.history.append({"step": self.step, "seconds": round(self.seconds, 2), "rate": rate, "loss": loss})
         self.unlogged = {}
 
-    def require_same(self, identity: dict[str, str], where: object) -> None:
+    def require_same(self, identity: dict[str, str], where: object, pictures_checked: bool) -> None:
         for name, value in identity.items():
+            if pictures_checked and name in ("training set", "validation set"):
+                continue
             if (before := self.identity.get(name)) != value:
                 detail = "" if value.startswith("#") else f" ({before}, not {value})"
                 raise JdlError(f"{where}: cannot resume, as the run began with a different {name}{detail}")

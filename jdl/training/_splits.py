@@ -2,47 +2,85 @@
 
 import dataclasses
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jdl import data as data_sets
 from jdl._errors import DataError, JdlError, JdlWarning
 from jdl._files import PathLike
-from jdl.data import Dataset
-from jdl.data._classes import is_unnamed
+from jdl.data import Dataset, splits
+from jdl.data._classes import are_numbers
+from jdl.data._loading import Labels
+from jdl.data._summary import describe, report_overlap
 from jdl.evaluation._evaluate import require_objects
+from jdl.training._inputs import HELD_OUT, Inputs
 
 _HELD_OUT_ONE_IN, _MOST_HELD_OUT = 10, 2000
 
 
-def training_and_validation(
-    data: PathLike | Dataset, validation: PathLike | Dataset | None, names: Sequence[str] | None, skip_bad: bool
-) -> tuple[Dataset, Dataset]:
+@dataclasses.dataclass(frozen=True)
+class Sources:
+    """The arguments of `train` that say where its data is, and how to read it."""
+
+    data: PathLike | Dataset
+    validation: PathLike | Dataset | None = None
+    names: Sequence[str] | None = None
+    skip_bad: bool = False
+    stretch_contrast: bool = False
+
+
+def training_and_validation(sources: Sources, log: Callable[[str], None], earlier: Inputs) -> tuple[Dataset, Dataset]:
+    """Says what it found. For a run that resumes, `earlier` is what that began with."""
+    training, labels = _training(sources, earlier)
+    require_objects(training)
+    own_split = sources.validation is None and labels and labels.split == "train" and "val" in labels.splits
+    given = sources.data if own_split else sources.validation
+    validation = None if given is None else _validation(given, training, sources)
+    if earlier.training:
+        training, validation = earlier.same_sets(training, validation, sources.skip_bad)
+    elif validation is None:
+        training, validation = _held_out(training)
+    require_objects(validation)
+
+    for line in (*describe(training, "Training on"), *describe(validation, "Validating on")):
+        log(line)
+    if validation is not training:
+        report_overlap(validation, {"the training set": [each.image for each in training.examples]}, log)
+    report_overlap(training, labels.other_pictures("val") if labels else {}, log)
+    return training, validation
+
+
+def _training(sources: Sources, earlier: Inputs) -> tuple[Dataset, Labels | None]:
+    data, names = sources.data, sources.names
     if isinstance(data, Dataset):
         if names is not None:
             raise JdlError("train: names go to jdl.data.load; a Dataset has been read already")
-        training = data
-    else:
-        available = data_sets.splits(data)
-        split = next((name for name in ("train", "trainval") if name in available), None)
-        if split is None and len(available) > 1:
-            raise DataError(f"{data}: has no split called train; its splits are {', '.join(available)}")
-        training = data_sets.load(data, split, names=names, skip_bad=skip_bad)
-        if validation is None and split == "train" and "val" in available:
-            validation = data
-    require_objects(training)
-    if validation is None:
-        return _held_out(training)
-    if not isinstance(validation, Dataset):
-        part = "val" if "val" in data_sets.splits(validation) else None
-        validation = data_sets.load(validation, part, names=training.names, skip_bad=skip_bad)
-    if is_unnamed(validation.names) and len(validation.names) <= len(training.names):
-        validation = dataclasses.replace(validation, names=training.names)
-    if validation.names != training.names:
-        raise DataError(f"{validation.source}: has other classes than {training.source}")
-    require_objects(validation)
-    return training, validation
+        return _stretched(data, sources), None
+    available = splits(data)
+    if len(available) > 1 and not {"train", "trainval"} & set(available):
+        raise DataError(f"{data}: has no split called train; its splits are {', '.join(available)}")
+    labels = Labels(data, None, preferred=("train", "trainval"))
+    if names is None and earlier.names[1:] == list(labels.classes):
+        names = earlier.names  # the run counts Roboflow's empty parent category as a class
+    return labels.dataset(names, sources.skip_bad, sources.stretch_contrast), labels
+
+
+def _validation(given: PathLike | Dataset, training: Dataset, sources: Sources) -> Dataset:
+    if not isinstance(given, Dataset):
+        return Labels(given, None, preferred=["val"]).dataset(
+            training.names, sources.skip_bad, training.stretch_contrast
+        )
+    # Numbers stand for no names, unless the training set has classes of those names in other places.
+    moved = any(name != str(index) and name in given.names for index, name in enumerate(training.names))
+    if are_numbers(given.names) and len(given.names) <= len(training.names) and not moved:
+        given = dataclasses.replace(given, names=training.names)
+    if given.names != training.names:
+        raise DataError(f"{given.source}: has other classes than {training.source}")
+    return _stretched(given, sources)
+
+
+def _stretched(dataset: Dataset, sources: Sources) -> Dataset:
+    return dataclasses.replace(dataset, stretch_contrast=True) if sources.stretch_contrast else dataset
 
 
 def _held_out(dataset: Dataset) -> tuple[Dataset, Dataset]:
@@ -57,5 +95,5 @@ def _held_out(dataset: Dataset) -> tuple[Dataset, Dataset]:
     training = [example for index, example in enumerate(dataset.examples) if index not in held]
     return (
         dataclasses.replace(dataset, examples=training),
-        Dataset([dataset.examples[index] for index in sorted(held)], dataset.names, "pictures held out of it"),
+        dataclasses.replace(dataset, examples=[dataset.examples[index] for index in sorted(held)], source=HELD_OUT),
     )

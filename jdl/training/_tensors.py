@@ -1,33 +1,60 @@
-"""The weights of a model that has no format of its own, as safetensors."""
+"""The state of a model that has no format of its own, as safetensors."""
 
-from typing import Any
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 from flax import nnx
 
-from jdl._errors import WeightsError
+from jdl._errors import WeightsError, some, warn
 from jdl._files import PathLike, reading, writing
 
-_FORMAT = {"jdl_format": "1"}
+# Format 1 holds only Params and BatchStats. Format 2 holds every array, and lists those of the random streams.
+_FORMATS = ("1", "2")
+_VERSION_KEY, _RANDOM_KEY = "jdl_format", "jdl_random_state"
 
 
-def _named(model: nnx.Module) -> dict[str, Any]:
-    nodes = nnx.iter_graph(model)
-    return {".".join(map(str, path)): node for path, node in nodes if isinstance(node, nnx.Param | nnx.BatchStat)}
+class _Entry(NamedTuple):
+    name: str
+    holder: Any  # its Variable, or the array itself if it is a plain attribute
+    value: Any
+
+
+def _entries(state: nnx.State) -> Iterator[_Entry]:
+    """In the order of the state's leaves. A Variable may hold a tree of arrays."""
+    for path, holder in jax.tree.leaves_with_path(state, lambda node: isinstance(node, nnx.Variable)):
+        value = holder.get_value() if isinstance(holder, nnx.Variable) else holder
+        for inner, leaf in jax.tree.leaves_with_path(value):
+            yield _Entry(jax.tree_util.keystr((*path, *inner), simple=True, separator="."), holder, leaf)
+
+
+def _is_key(value: Any) -> bool:
+    return jax.dtypes.issubdtype(getattr(value, "dtype", float), jax.dtypes.prng_key)
+
+
+def _stored(value: Any) -> np.ndarray:
+    array = np.array(jax.random.key_data(value) if _is_key(value) else value, order="C")
+    return array.astype(np.float32) if jnp.issubdtype(array.dtype, np.floating) and array.itemsize < 4 else array
 
 
 def save(model: nnx.Module, path: PathLike) -> None:
-    arrays = {name: np.array(variable[...], np.float32) for name, variable in _named(model).items()}
+    entries = list(_entries(nnx.state(model)))
+    random = [each.name for each in entries if isinstance(each.holder, nnx.RngState)]
+    metadata = {_VERSION_KEY: _FORMATS[-1], _RANDOM_KEY: json.dumps(random)}
     with writing(path) as file:
-        file.write(safetensors.numpy.save(arrays, _FORMAT))
+        file.write(safetensors.numpy.save({each.name: _stored(each.value) for each in entries}, metadata))
 
 
 def restore(model: nnx.Module, path: PathLike) -> None:
     """Fills a model from the best.safetensors that `train` writes for any model but a Darknet network.
 
-    Build the model with the classes that it was trained for; for an SSD, one more for the background.
+    Build the model with the classes that it was trained for; for an SSD, one more for the background. The file
+    and the model must have the same variables, of any kind, except that either may lack random streams. A file of
+    the first format has only Params and BatchStats; a warning names the other variables, which stay as they are.
 
     Example:
         >>> import safetensors.numpy
@@ -37,20 +64,44 @@ def restore(model: nnx.Module, path: PathLike) -> None:
         >>> print(model.scale[...])
         [3. 4.]
     """
+    state = nnx.state(model)
+    entries = list(_entries(state))
     try:
         with reading(path, WeightsError), safetensors.safe_open(path, "np") as file:
-            version = (file.metadata() or {}).get("jdl_format", _FORMAT["jdl_format"])
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, TypeError) as error:
+            arrays = {name: file.get_tensor(name) for name in _names_to_read(file, entries, path)}
+    except (safetensors.SafetensorError, TypeError, json.JSONDecodeError) as error:
         raise WeightsError(f"{path}: is not a whole safetensors file: {error}") from None
-    if version != _FORMAT["jdl_format"]:
-        raise WeightsError(f"{path}: has format {version}, and this jdl reads format {_FORMAT['jdl_format']}")
-    variables = _named(model)
-    for name in sorted(variables.keys() | arrays.keys()):
-        ours, theirs = (each[name].shape if name in each else "absent" for each in (variables, arrays))
-        if ours != theirs:
-            raise WeightsError(f"{path}: {name} is {theirs} in the file, but {ours} in the model")
-        if not np.isfinite(arrays[name]).all():
+    for name, holder, _ in entries:
+        if isinstance(holder, nnx.Param | nnx.BatchStat) and not np.isfinite(arrays[name]).all():
             raise WeightsError(f"{path}: {name} holds NaN or infinity")
-    for name, variable in variables.items():
-        variable.set_value(jax.device_put(arrays[name].astype(variable.dtype)))
+    leaves = [_like(value, arrays[name]) if name in arrays else value for name, _, value in entries]
+    nnx.update(model, jax.tree.unflatten(jax.tree.structure(state), leaves))
+
+
+def _names_to_read(file: Any, entries: list[_Entry], path: PathLike) -> list[str]:
+    """Checks the file against the model by its header alone."""
+    metadata = file.metadata() or {}
+    if (version := metadata.get(_VERSION_KEY, "1")) not in _FORMATS:
+        raise WeightsError(f"{path}: has format {version}, and this jdl reads formats {' and '.join(_FORMATS)}")
+    theirs = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+    ours = {
+        name: (jax.eval_shape(jax.random.key_data, value).shape if _is_key(value) else np.shape(value))
+        for name, _, value in entries
+    }
+    random = {name for name, holder, _ in entries if isinstance(holder, nnx.RngState)}
+    random.update(json.loads(metadata.get(_RANDOM_KEY, "[]")))
+    others = {name for name, holder, _ in entries if not isinstance(holder, nnx.Param | nnx.BatchStat)}
+    unsaved = others - random - theirs.keys() if version == "1" else set()
+    for name in sorted((ours.keys() | theirs.keys()) - random - unsaved):
+        stored, needed = theirs.get(name, "absent"), ours.get(name, "absent")
+        if stored != needed:
+            raise WeightsError(f"{path}: {name} is {stored} in the file, but {needed} in the model")
+    if unsaved:
+        warn(path, f"holds only Params and BatchStats, so these keep the values they have: {some(sorted(unsaved), 10)}")
+    return [name for name in ours if ours[name] == theirs.get(name)]
+
+
+def _like(value: Any, array: np.ndarray) -> Any:
+    if _is_key(value):
+        return jax.random.wrap_key_data(jnp.asarray(array), dtype=value.dtype)
+    return jax.device_put(array.astype(value.dtype)) if hasattr(value, "dtype") else type(value)(array)

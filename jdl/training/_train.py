@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import json
 import sys
 import time
 import warnings
@@ -18,13 +19,14 @@ from jdl._files import PathLike
 from jdl.data import Batch, Dataset, batches, draw_batch
 from jdl.training._engine import Engine
 from jdl.training._folder import Folder
-from jdl.training._heads import fitted
+from jdl.training._heads import anchors_of, fitted
 from jdl.training._hosts import Hosts
+from jdl.training._inputs import Inputs
 from jdl.training._loop import Loop
 from jdl.training._recipes import Recipe, recipe_for
 from jdl.training._record import Record, identity_of
 from jdl.training._settings import Settings, with_changes
-from jdl.training._splits import training_and_validation
+from jdl.training._splits import Sources, training_and_validation
 
 _PREVIEWED = 16  # pictures
 
@@ -68,6 +70,7 @@ def train(
     validation: PathLike | Dataset | None = None,
     names: Sequence[str] | None = None,
     skip_bad: bool = False,
+    stretch_contrast: bool = False,
     resume: bool = False,
     overwrite: bool = False,
     log: Callable[[str], None] | None = _to_stderr,
@@ -83,8 +86,9 @@ def train(
         data: a `Dataset`, or a path as in `jdl.data.load`, of which the split "train" is read.
         out: a folder for best.cfg and best.weights (or best.safetensors), names.txt, metrics and checkpoints.
         validation: by default the split "val" of `data`, or else a tenth of the training pictures, held out.
-        names, skip_bad: as in `jdl.data.load`.
-        resume: go on from the last whole checkpoint in `out`, if there is one.
+        names, skip_bad, stretch_contrast: as in `jdl.data.load`.
+        resume: go on from the last whole checkpoint in `out`, if there is one. The pictures and their labels
+            must be those that the run began with, but with `skip_bad` some may have been damaged or lost.
         overwrite: replace a run in `out`.
         log: takes each line of progress; None shows none.
         on_step: is called after each update with its number, the share of the run that is done, and the loss.
@@ -107,11 +111,17 @@ def train(
     hosts, folder = Hosts(chosen.devices), Folder(Path(out))
     say = log if log and hosts.index == 0 else _silent
     hosts.on_first(lambda: folder.check(None, resume, overwrite))
-    model, sets, recipe = _prepare(model, data, validation, names, skip_bad, chosen, len(hosts.devices), say)
+    earlier = (
+        Inputs(**json.loads(hosts.share(json.dumps(hosts.on_first(folder.earlier_inputs))))) if resume else Inputs()
+    )
+    sources = Sources(data, validation, names, skip_bad, stretch_contrast)
+    model, sets, recipe = _prepare(model, sources, chosen, len(hosts.devices), say, earlier)
+    inputs = earlier if earlier.training else Inputs.of(*sets, anchors_of(model))
     record, engine = Record(identity_of(model, sets, recipe, chosen)), Engine(model, recipe, chosen, hosts)
-    if hosts.highest(hosts.share(str(record.identity)) != str(record.identity))[0]:
+    facts = str((record.identity, inputs))
+    if hosts.highest(hosts.share(facts) != facts)[0]:
         raise JdlError("train: the hosts were given different data, models or settings")
-    loop = Loop(engine, recipe, chosen, hosts, folder, sets[1], record, began, say)
+    loop = Loop(engine, recipe, chosen, hosts, folder, sets[1], inputs, record, began, say)
     stream = functools.partial(_stream, model, sets[0], recipe, chosen)
 
     with contextlib.ExitStack() as stack:
@@ -141,7 +151,14 @@ def train(
 
 
 def preview(
-    model: Any, data: PathLike | Dataset, *, names: Sequence[str] | None = None, skip_bad: bool = False, **settings: Any
+    model: Any,
+    data: PathLike | Dataset,
+    *,
+    names: Sequence[str] | None = None,
+    skip_bad: bool = False,
+    stretch_contrast: bool = False,
+    log: Callable[[str], None] | None = None,
+    **settings: Any,
 ) -> Image.Image:
     """Checks the data and draws 16 pictures, augmented as `train` would with these arguments.
 
@@ -151,25 +168,17 @@ def preview(
         (1036, 780)
     """
     chosen = with_changes(Settings(), settings, "setting")
-    model, (training, _), recipe = _prepare(model, data, None, names, skip_bad, chosen, 1, _silent)
+    sources = Sources(data, None, names, skip_bad, stretch_contrast)
+    model, (training, _), recipe = _prepare(model, sources, chosen, 1, log or _silent, Inputs())
     return draw_batch(next(_stream(model, training, recipe, chosen, _PREVIEWED)), training.names)
 
 
 def _prepare(
-    model: Any,
-    data: PathLike | Dataset,
-    validation: PathLike | Dataset | None,
-    names: Sequence[str] | None,
-    skip_bad: bool,
-    settings: Settings,
-    devices: int,
-    log: Callable[[str], None],
+    model: Any, sources: Sources, settings: Settings, devices: int, log: Callable[[str], None], earlier: Inputs
 ) -> tuple[Any, tuple[Dataset, Dataset], Recipe]:
     log("Checking the data")
-    sets = training_and_validation(data, validation, names, skip_bad)
-    log(f"Training on {sets[0]}")
-    log(f"Validating on {sets[1]}")
-    model = fitted(model, sets[0], settings, log)
+    sets = training_and_validation(sources, log, earlier)
+    model = fitted(model, sets[0], settings, log, earlier.anchors if len(sets[0]) < len(earlier.training) else None)
     return model, sets, recipe_for(model, settings, len(sets[0]), devices)
 
 

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -8,8 +9,9 @@ import pytest
 from PIL import Image
 
 import jdl
+from jdl.cli._pictures import output_paths
 from tests.cli.running import run
-from tests.support import DATA, assert_close
+from tests.support import DATA, FAULTS, assert_close
 
 CASE = DATA / "layers" / "yolo-mask"
 MODEL = [CASE / "net.cfg", CASE / "net.weights"]
@@ -77,6 +79,38 @@ def test_out_never_writes_over_a_picture(folder):
     assert "would write over" in result.stderr
 
 
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.mp4"])
+def test_out_replaces_only_what_jdl_wrote(name, tmp_path):
+    source, target = tmp_path / name, tmp_path / "out" / name
+    shutil.copy(FAULTS / "videos/rotated.mp4", source) if name == "a.mp4" else Image.new("RGB", (40, 30)).save(source)
+    assert run("detect", "demo", source, "--out", target.parent).exit_code == 0
+    again = run("detect", "demo", source, "--out", target.parent)
+    assert again.exit_code == 0 and "Replacing 1 annotated file" in again.stderr
+    shutil.copy(source, target)
+    refused = run("detect", "demo", source, "--out", target.parent)
+    assert (refused.exit_code, refused.stdout, target.read_bytes()) == (2, "", source.read_bytes())
+    assert f"would write over {target}" in refused.stderr
+
+
+def test_many_equal_names_are_numbered(tmp_path):
+    """A search from 2 for each of them would take minutes."""
+    paths = output_paths(["x-3.jpg", *(f"{index}/x.jpg" for index in range(50_000))], tmp_path)
+    assert [path.name for path in (*paths[:4], paths[-1])] == ["x-3.jpg", "x.jpg", "x-2.jpg", "x-4.jpg", "x-50001.jpg"]
+
+
+def test_what_a_folder_holds_besides_pictures_is_counted():
+    result = run("detect", "demo", FAULTS / "files-skipped-silently/b", "--json")
+    assert (result.exit_code, len(result.stdout.splitlines())) == (0, 1)
+    assert "passed over 1 folder, 1 video, 1 other file: day2, four.mp4, three.heic" in result.stderr
+
+
+def test_a_narrow_16_bit_picture_is_reported_once_and_can_be_stretched():
+    path = FAULTS / "narrow-16-bit/b.png"
+    assert run("detect", "demo", path).stderr.count("warning: ") == 1
+    result = run("detect", "demo", path, "--stretch-contrast")
+    assert "4 detections" in result.stdout and "warning" not in result.stderr
+
+
 def test_bad_input_gives_one_line_and_status_2(folder, tmp_path):
     classifier = DATA / "layers" / "softmax"
     for arguments, message in [
@@ -90,16 +124,21 @@ def test_bad_input_gives_one_line_and_status_2(folder, tmp_path):
         assert message in result.stderr
 
 
-def test_compiled_programs_are_kept_for_the_next_run(folder, tmp_path):
+def test_compiled_programs_are_kept_for_the_next_run_and_written_again_if_damaged(folder, tmp_path):
     environment = {key: value for key, value in os.environ.items() if "JAX_" not in key} | {"JDL_CACHE": str(tmp_path)}
     environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     command = [sys.executable, "-m", "jdl", "detect", *MODEL, folder, "--json"]
     runs = []
-    for _ in range(2):
+    for damage in (False, True):
         result = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
-        runs.append((result.stdout, result.stderr, sorted((tmp_path / "compiled").iterdir())))
+        entries = sorted((tmp_path / "compiled").iterdir())
+        runs.append((result.stdout, result.stderr, entries))
+        assert min(path.stat().st_size for path in entries) > 100
+        if not damage:
+            os.truncate(entries[0], 100)
+            kept = entries[-1].stat().st_mtime_ns
     assert runs[0] == runs[1]
-    assert runs[0][2]
+    assert entries[-1].stat().st_mtime_ns == kept
 
 
 def test_help_does_not_wait_for_jax():

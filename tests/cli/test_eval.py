@@ -1,10 +1,11 @@
 import json
+import shutil
 
 import pytest
 
 import jdl
 from tests.cli.running import run
-from tests.support import REFERENCE, needs_reference
+from tests.support import FAULTS, REFERENCE, needs_reference
 from tests.training.scenes import write_cfg, write_scenes
 
 
@@ -13,7 +14,7 @@ def test_yolo_fastest_scores_as_in_darknet():
     model = [REFERENCE / "trained/yolo-fastest-1.1" / name for name in ("net.cfg", "net.weights")]
     result = json.loads(run("eval", *model, REFERENCE / "datasets/coco_val100/val.txt", "--json", "--coco").stdout)
     assert result["map50"] == pytest.approx(0.3425, abs=0.005)
-    assert result["coco"]["map50"] == pytest.approx(result["map50_present"], abs=0.005)
+    assert result["coco"]["map"] == pytest.approx(0.1749, abs=0.0005)
     assert (result["pictures"], sum(each["objects"] for each in result["classes"])) == (100, 709)
 
 
@@ -30,3 +31,16 @@ def test_classes_are_matched_by_name_and_the_protocol_is_printed(tmp_path):
     rows = [line.split()[:2] for line in result.stdout.splitlines()[2:5]]
     assert rows == [["blue", str(labels.count(1))], ["\\x1b[31mgreen", "0"], ["red", str(labels.count(0))]]
     assert "(Darknet's protocol: IoU above 0.5" in result.stdout
+
+
+def test_what_was_resolved_is_printed_first_with_any_overlap(tmp_path):
+    data = shutil.copytree(FAULTS / "validation-key-ignored/a", tmp_path / "data")
+    lines = run("eval", "demo", data).stderr.splitlines()
+    assert lines == [
+        f"Scoring {data} (YOLO, val): 1 picture, 4 objects, 3 classes",
+        f"  folders: {data / 'images/validation'} (1)",
+        "  objects: circle (1), square (2), triangle (1)",
+        "  overlap: none with the split train",
+    ]
+    shutil.copy(data / "images/validation/validation0.jpg", data / "images/train/train1.jpg")
+    assert "1 of its 1 picture can also be found in the split train" in run("eval", "demo", data).stderr

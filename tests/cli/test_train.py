@@ -1,9 +1,12 @@
 import dataclasses
 import json
+import os
 import platform
+import shutil
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 from flax import nnx
@@ -11,7 +14,7 @@ from PIL import Image
 
 import jdl
 from tests.cli.running import run
-from tests.training.scenes import write_cfg, write_scenes
+from tests.training.scenes import scenes, write_cfg, write_scenes
 
 
 @pytest.fixture
@@ -95,6 +98,41 @@ def test_bad_options(task, tmp_path, options):
     result = run("train", *task, "--out", tmp_path / "run", *options)
     assert result.exit_code == 2
     assert options[0] in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("coordinator", "chosen", "bound"),
+    [
+        ("host0:7000", None, "[::]:7000"),
+        ("localhost:7000", None, "localhost:7000"),
+        ("127.0.0.1:7000", None, "127.0.0.1:7000"),
+        ("host0:7000", "127.0.0.2:7001", "127.0.0.2:7001"),
+    ],
+)
+def test_where_the_coordinator_listens_and_that_several_processes_keep_no_programs(
+    coordinator, chosen, bound, monkeypatch
+):
+    calls = []
+
+    def initialize(*_, coordinator_bind_address, **__):
+        calls.append((coordinator_bind_address, os.environ.get("JAX_COMPILATION_CACHE_DIR")))
+        raise jdl.JdlError("no further")
+
+    monkeypatch.setattr(jax.distributed, "initialize", initialize)
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    monkeypatch.setenv("JAX_COORDINATOR_BIND_ADDRESS", chosen or "")
+    run("train", "demo", "data", "--out", "run", "--coordinator", coordinator, "--processes", 2, "--process-id", 0)
+    assert calls == [(bound, None)]
+
+
+def test_what_was_resolved_is_printed_first_with_any_overlap(task, tmp_path):
+    cfg, data = task
+    shutil.copy(data / "images/train/7.png", data / "images/val/2.png")
+    errors = run("train", cfg, data, "--out", tmp_path / "run", "--preview").stderr
+    red, blue = np.bincount(np.concatenate([each.labels for each in scenes(40).examples]))
+    assert f"  folders: {data / 'images/train'} (40)\n  objects: red ({red}), blue ({blue})\nValidating on" in errors
+    assert f"1 of its 6 pictures can also be found in the training set: {data / 'images/val/2.png'}" in errors
+    assert "  overlap: none with the split test" in errors
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is tuned")

@@ -4,9 +4,12 @@ import tracemalloc
 
 import cv2
 import numpy as np
+import pytest
 
 import jdl
+from jdl.cli._videos import Video
 from tests.cli.running import run
+from tests.support import FAULTS
 
 
 def write_video(path, seeds, codec="mp4v"):
@@ -52,6 +55,25 @@ def test_damaged_videos_are_reported_and_leave_no_copy(tmp_path):
     for message in ("of its 20 frames could be read", "text.mp4: not a video", "gone.mov: cannot be read"):
         assert message in result.stderr
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["whole.mp4"]
+
+
+@pytest.mark.parametrize(("name", "frames"), [("trimmed.mp4", 92), ("h264copy.avi", 62)])
+def test_a_header_that_counts_too_many_frames_is_no_damage(name, frames, tmp_path):
+    result = run("detect", "demo", FAULTS / "videos" / name, "--out", tmp_path)
+    assert (result.exit_code, len(result.stdout.splitlines())) == (0, frames)
+    [copy] = tmp_path.iterdir()
+    assert cv2.VideoCapture(str(copy)).get(cv2.CAP_PROP_FRAME_COUNT) == frames
+
+
+def test_frames_are_upright_also_where_opencv_does_not_turn_them_by_itself(monkeypatch):
+    def as_in_4_11(*arguments, open_video=cv2.VideoCapture):
+        capture = open_video(*arguments)
+        capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 0)
+        return capture
+
+    monkeypatch.setattr(cv2, "VideoCapture", as_in_4_11)
+    path = str(FAULTS / "videos/rotated.mp4")
+    np.testing.assert_array_equal(next(iter(Video(path))), np.rot90(as_in_4_11(path).read()[1][..., ::-1]))
 
 
 def test_a_missing_extra_is_answered_with_its_command(monkeypatch):

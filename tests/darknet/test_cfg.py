@@ -28,7 +28,6 @@ def sections(path):
         TEXT.encode("utf-16-be"),
         TEXT.encode("utf-32"),
         ("// note\n" + TEXT.replace("filters=32", "filters=32 // was 16")).encode(),
-        ("# r\xe9seau\n" + TEXT).encode("cp1252"),
         TEXT.replace("=", "\t =\xa0").encode(),
         TEXT.replace("filters=32", "filters=32 # was 16, once").encode(),
         TEXT.replace("56,56", "56,56,").replace("size=3", "size=3,").encode(),

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jdl
-from tests.support import DATA, assert_close, normal, write_cfg, write_weights
+from tests.support import DATA, FAULTS, assert_close, normal, write_cfg, write_weights
 
 CASE = DATA / "layers" / "conv-bn"
 GOOD = (CASE / "net.weights").read_bytes()
@@ -68,7 +68,7 @@ def test_fresh_weights_follow_darknets_rule_and_can_be_saved(tmp_path):
     np.testing.assert_array_equal(jdl.darknet.load(cfg, tmp_path / "net.weights")(x), model(x))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_names_in_any_encoding(tmp_path, encoding):
     (tmp_path / "x.names").write_bytes("caf\xe9 \r\nhot dog\r\n\r\n".encode(encoding))
     assert jdl.darknet.read_names(tmp_path / "x.names", 2) == ["caf\xe9", "hot dog"]
@@ -83,8 +83,43 @@ def test_blank_names_are_told_apart_by_the_number_of_classes(tmp_path):
         jdl.darknet.read_names(path, 80)
 
 
-@pytest.mark.parametrize("encoding", ["gbk", "cp1251"])
-def test_names_in_a_code_page_that_cannot_be_told_are_reported(tmp_path, encoding):
-    (tmp_path / "x.names").write_bytes("cat\n\u043a\u043e\u0448\u043a\u0430\n".encode(encoding))
-    with pytest.warns(jdl.JdlWarning, match="line 2: .*save the file as UTF-8"):
-        jdl.darknet.read_names(tmp_path / "x.names")
+@pytest.mark.parametrize("encoding", ["gbk", "cp1251", "cp1252"])
+def test_names_in_a_legacy_code_page_load_with_a_warning(tmp_path, encoding):
+    word = "caf\xe9" if encoding == "cp1252" else "\u043a\u043e\u0442"
+    (tmp_path / "x.names").write_bytes(f"cat\n{word}\n".encode(encoding))
+    with pytest.warns(jdl.JdlWarning, match="x.names, line 2: is not Unicode.*save the file as UTF-8"):
+        assert jdl.darknet.read_names(tmp_path / "x.names") == ["cat", word.encode(encoding).decode("cp1252")]
+
+
+X = normal(0, 1, 6, 10, 3)
+
+
+def ones_through(variance, dialect="alexeyab"):
+    """What the faults' one layer gives: its weights are 0.1, and only its second variance is not 1."""
+    variances = np.array([1, variance])
+    z = 0.1 * X.sum(3, keepdims=True) / (np.sqrt(variances + 1e-5) if dialect == "alexeyab" else variances**0.5 + 1e-6)
+    return np.maximum(z, 0.1 * z)
+
+
+@pytest.mark.parametrize(("name", "variance"), [("a.weights", -7e-44), ("b.weights", -5e-6)])
+def test_a_tiny_negative_variance_loads_where_the_formula_is_finite(name, variance, tmp_path):
+    cfg, weights = (FAULTS / "tiny-negative-variance" / each for each in ("net.cfg", name))
+    model = jdl.darknet.load(cfg, weights)
+    assert_close(model(X)[0], ones_through(variance))
+    assert_close(jdl.for_inference(model)(X)[0], ones_through(variance))
+    jdl.darknet.save_weights(model, tmp_path / name)
+    assert (tmp_path / name).read_bytes() == weights.read_bytes()
+    with pytest.raises(jdl.WeightsError, match="only --dialect alexeyab can take"):
+        jdl.darknet.load(cfg, weights, dialect="pjreddie")
+
+
+def test_unusual_headers(tmp_path):
+    cfg, early, wide = (FAULTS / "weights-header" / name for name in ("net.cfg", "a.weights", "b.weights"))
+    with pytest.raises(jdl.WeightsError, match=r"a\.weights: .*early Darknet.*--dialect pjreddie"):
+        jdl.darknet.load(cfg, early)
+    assert_close(jdl.darknet.load(cfg, early, dialect="pjreddie")(X)[0], ones_through(1, "pjreddie"))
+    with pytest.warns(jdl.JdlWarning, match=r"b\.weights: its counter of images seen is read as 8 bytes"):
+        assert_close(jdl.darknet.load(cfg, wide)(X)[0], ones_through(1))
+    (tmp_path / "c.weights").write_bytes(struct.pack("<iiii", 0, 2, 0, 100) + early.read_bytes()[16:])
+    with pytest.raises(jdl.WeightsError, match="would fit if the header's counter of images seen had 4 bytes"):
+        jdl.darknet.load(cfg, tmp_path / "c.weights")

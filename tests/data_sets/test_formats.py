@@ -105,7 +105,7 @@ def voc(root):
 
 
 def voc_by_split(root):
-    fill(root, "{split}/{stem}.jpg", "{split}/{stem}.xml", lambda rows: voc_text(rows).encode("cp1252"))
+    fill(root, "{split}/{stem}.jpg", "{split}/{stem}.xml", lambda rows: voc_text(rows).encode("utf-16"))
     return root
 
 
@@ -194,7 +194,7 @@ def messages(error):
         ("-1 .5 .5 .1 .1", "the class must be a whole number"),
         ("cat .5 .5 .1 .1", "expected the five numbers"),
         ("0 .5 .5 nan .1", "expected the five numbers"),
-        ("0 .1 .1 .2 .1 .2 .2", "expected the five numbers .* outlines"),
+        ("0 .1 .1 .2 .1 .2 .2 .3", "expected the five numbers .* outline"),
         ("0 .5 .5 -.1 .1", "the box has a negative width"),
         ("0 1.5 .5 .1 .1", "the box lies outside the picture"),
     ],

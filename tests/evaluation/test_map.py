@@ -1,12 +1,14 @@
 import json
+from unittest import mock
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jdl
 from jdl.data import Dataset, Example
-from jdl.evaluation import _darknet
+from jdl.evaluation import _darknet, _evaluate
 from jdl.evaluation._evaluate import summarise
 from tests.support import REFERENCE, assert_close, needs_reference
 
@@ -31,7 +33,7 @@ def test_both_protocols_on_a_case_worked_by_hand():
         (0, 0.9, 0, 0, 0.2, 0.5),  # a hit at any IoU
         (0, 0.8, 0.5, 0.6, 0.9, 0.9),  # false
         (0, 0.7, 0.4, 0, 0.6, 0.31),  # IoU 0.62: a hit at three of COCO's ten thresholds
-        (0, 0.004, 0.8, 0, 1, 0.5),  # too weak to count
+        (0, 0.0009, 0.8, 0, 1, 0.5),  # too weak to count
         (1, 0.9, 0.8, 0, 1, 0.5),  # a class with no objects
     ]
     result = jdl.evaluate(detector(rows, 2), Dataset([example], ["a", "b"]), coco=True)
@@ -41,6 +43,32 @@ def test_both_protocols_on_a_case_worked_by_hand():
     assert result.coco.ap == (pytest.approx(result.coco.map), None)
     nothing = jdl.evaluate(detector(rows[4:5], 2), Dataset([example], ["a", "b"]), coco=True)
     assert (nothing.map50, nothing.coco.map) == (0, 0)
+
+
+def test_coco_counts_weaker_scores_closer_boxes_and_clipped_ones_and_darknets_protocol_does_not():
+    example = Example(PICTURE, [[0, 0, 0.2, 0.5], [0.5, 0, 0.8, 1], [0.6, 0, 0.9, 1], [0.9, 0.9, 1, 1]], [0, 1, 1, 2])
+    rows = [(0, 0.002, 0, 0, 0.2, 0.5), (1, 0.9, 0.5, 0, 0.8, 1), (1, 0.8, 0.6, 0, 0.9, 1), (2, 0.9, 0.9, 0.9, 1.2, 1)]
+    result = jdl.evaluate(detector(rows, 3), Dataset([example], "abc"), coco=True)
+    assert_close([result.ap50, result.coco.ap], [[0, 0.5, 0], [1, 1, 1]])
+
+
+def test_every_picture_runs_under_the_callers_settings():
+    seen, device = [], jax.devices("cpu")[1]
+
+    class Watched(jdl.Predictor):
+        def __call__(self, x):
+            y = super().__call__(x)
+            seen.append((*y.devices(), jax.default_matmul_precision.value))
+            return y
+
+    predictor = Watched(jnp.sin, detector_spec=detector([(0, 1, 0, 0, 1, 1)], 1).detector_spec)
+    with (
+        mock.patch.object(_evaluate, "count_classes", return_value=1),
+        jax.default_device(device),
+        jax.default_matmul_precision("highest"),
+    ):
+        jdl.evaluate(predictor, Dataset([Example(PICTURE, [[0, 0, 1, 1]], [0])] * 5, ["a"]))
+    assert seen == [(device, "highest")] * 5
 
 
 def test_a_second_claim_on_a_truth_has_no_second_choice():

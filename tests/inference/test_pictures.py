@@ -1,9 +1,14 @@
+import io
+import shutil
+
 import numpy as np
 import pytest
 from PIL import Image
 
 import jdl
-from tests.support import DATA, assert_close
+from jdl.inference._images import check_picture
+from jdl.inference._jpeg import without_end_marker
+from tests.support import DATA, FAULTS, assert_close
 
 RESIZES = np.load(DATA / "resize.npz")
 RGB = np.kron(np.random.default_rng(0).integers(0, 256, (2, 3, 3)), np.ones((16, 16, 1))).astype(np.uint8)
@@ -91,3 +96,41 @@ def test_a_truncated_picture_is_not_padded_with_grey(tmp_path):
     (tmp_path / "cut.jpg").write_bytes((tmp_path / "cut.jpg").read_bytes()[:1500])
     with pytest.raises(jdl.DataError, match=r"cut\.jpg: the picture is damaged"):
         jdl.preprocess(tmp_path / "cut.jpg", SHAPE)
+
+
+@pytest.mark.parametrize(("name", "turns"), [("badexif.webp", 0), ("no_eoi.jpg", 0), ("rot6_xres_as_text.jpg", -1)])
+def test_a_picture_with_all_its_pixels_is_read_whatever_its_metadata(name, turns, tmp_path):
+    data = (FAULTS / "pictures" / name).read_bytes()
+    want = np.rot90(np.asarray(Image.open(io.BytesIO(data + b"\xff\xd9" * (name == "no_eoi.jpg")))), turns)
+    assert_close(jdl.preprocess(FAULTS / "pictures" / name, want.shape), want / 255)
+    assert check_picture(FAULTS / "pictures" / name, False, pytest.fail) == want.shape[1::-1]
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_blocks": 2}])
+def test_a_jpeg_may_lack_its_end_marker_but_no_byte_before_it(options):
+    file = io.BytesIO()
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (16, 32, 3), np.uint8)).save(file, "JPEG", **options)
+    data, want = file.getvalue(), np.asarray(Image.open(file))
+    assert np.array_equal(without_end_marker(io.BytesIO(data[:-2])), want)
+    for end in range(data.index(b"\xff\xda") + 14, len(data) - 2):
+        assert without_end_marker(io.BytesIO(data[:end])) is None, end
+
+
+@pytest.mark.parametrize("name", ["a.png", "b.png"])
+def test_16_bit_pictures_with_a_narrow_range_are_reported_and_can_be_stretched(name, tmp_path):
+    predictor, path = jdl.for_inference(jdl.pretrained("demo")), FAULTS / "narrow-16-bit" / name
+    with pytest.warns(jdl.JdlWarning, match=f"{name}: its 16-bit values span .*--stretch-contrast") as caught:
+        assert (len(jdl.detect(predictor, path)), len(caught)) == (0, 1)
+    reference = np.asarray(Image.open(path.with_name("reference.png")))
+    want = (reference - reference.min()) / np.ptp(reference)
+    assert_close(jdl.preprocess(path, (*want.shape, 1), stretch_contrast=True)[..., 0], want, 1e-6)
+    found, wanted = jdl.detect(predictor, path, stretch_contrast=True), jdl.detect(predictor, reference)
+    assert sorted(found.class_id) == sorted(wanted.class_id) and len(found) == 4
+
+    shutil.copy(path, tmp_path / "a.png")
+    shutil.copy(FAULTS / "class-lists-differ/a/labels/train/train.txt", tmp_path / "a.txt")
+    with pytest.warns(jdl.JdlWarning, match=r"a\.png: its 16-bit values"):
+        jdl.data.load(tmp_path)
+    assert jdl.evaluate(predictor, tmp_path, stretch_contrast=True).map50 == 1
+    batch = next(jdl.data.batches(jdl.data.load(tmp_path, stretch_contrast=True), (*want.shape, 1), 1))
+    assert_close(batch.images[0, ..., 0], want, 0.003)

@@ -127,10 +127,12 @@ def test_the_table_holds_only_wins_on_accelerators():
     assert all(win["pallas_us"] < win["xla_us"] for wins in _wins.table().values() for win in wins.values())
 
 
-@pytest.mark.parametrize(("text", "cause"), [("{", "not JSON"), ('{"version": 2, "devices": {}}', "of version 1")])
+@pytest.mark.parametrize(
+    ("text", "cause"), [("{", "not valid JSON"), ('{"version": 2, "devices": {}}', "of version 1")]
+)
 def test_a_table_in_another_format_is_refused(tmp_path, text, cause):
     (tmp_path / "wins.json").write_text(text)
-    with pytest.raises(jdl.JdlError, match=f"wins.json: .*{cause}"):
+    with pytest.raises(jdl.JdlError, match=f"wins.json.*{cause}"):
         _wins.read(tmp_path / "wins.json")
 
 

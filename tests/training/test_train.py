@@ -10,6 +10,8 @@ from flax import nnx
 
 import jdl
 from jdl.training import _loop
+from jdl.training._inputs import Inputs
+from jdl.training._splits import Sources
 from tests.support import assert_close, randomised
 from tests.training.scenes import BODY, LAST, NET, REGION, YOLO, scenes, write_cfg
 
@@ -38,7 +40,8 @@ def fitted(model, dataset=TRAINING, **settings):
 def plain(model, tmp_path_factory):
     """Four steps on one device, which the other ways to run are compared with."""
     out = tmp_path_factory.mktemp("plain")
-    return train(model, out), out
+    with jax.numpy_dtype_promotion("strict"):
+        return train(model, out), out
 
 
 def test_four_devices_give_the_one_device_result(model, plain, tmp_path):
@@ -106,7 +109,8 @@ def test_divergence_stops_with_its_cause_and_keeps_the_state_before(model, tmp_p
 def test_the_darknet_recipe_with_subdivisions_and_frozen_layers_equals_a_plain_optax_loop(tmp_path):
     start = randomised(jdl.darknet.load(write_cfg(tmp_path, REGION, NET + "subdivisions=2\nflip=0\n")))
     start.fresh_layers = ()
-    result = train(start, tmp_path, recipe="darknet", steps=None, freeze=1)
+    with jax.numpy_dtype_promotion("strict"):
+        result = train(start, tmp_path, recipe="darknet", steps=None, freeze=1)
 
     model = fitted(start)
     model.train()
@@ -189,7 +193,8 @@ class TinySsd(nnx.Module):
 
 
 def test_an_ssd_learns(tmp_path):
-    result = train(TinySsd(21), tmp_path, steps=200, learning_rate=0.02)
+    with jax.numpy_dtype_promotion("strict"):
+        result = train(TinySsd(21), tmp_path, steps=200, learning_rate=0.02)
     assert result.model.class_names == ("background", "red", "blue")
     restored = TinySsd(3)
     jdl.training.restore(restored, tmp_path / "best.safetensors")
@@ -227,6 +232,6 @@ def test_heads_that_cannot_be_trained_are_named(tmp_path):
 
 
 def test_without_a_validation_split_a_tenth_is_held_out():
-    training, validation = jdl.training._splits.training_and_validation(TRAINING, None, None, False)
+    training, validation = jdl.training._splits.training_and_validation(Sources(TRAINING), print, Inputs())
     assert (len(training), len(validation)) == (22, 2)
     assert {*training.examples, *validation.examples} == set(TRAINING.examples)

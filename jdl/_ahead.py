@@ -1,0 +1,25 @@
+"""Does the next items' work in the background."""
+
+import collections
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def ahead(work: Callable[[T], R], items: Iterable[T], threads: int = 1) -> Generator[Future[R], None, None]:
+    """Yields a future for each item, in order. Only `threads` more are under way, which bounds the memory.
+
+    JAX's settings belong to a thread, so `work` must not call JAX.
+    """
+    pool, waiting = ThreadPoolExecutor(threads), collections.deque[Future[R]]()
+    try:
+        for item in items:
+            waiting.append(pool.submit(work, item))
+            if len(waiting) > threads:
+                yield waiting.popleft()
+        yield from waiting
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,95 @@
+"""How a command ends. Status 1 means that a comparison differs, so nothing else may end with it."""
+
+import _thread
+import contextlib
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from jdl._errors import JdlError
+from jdl.cli._terminal import report
+
+BAD_INPUT = 2
+INTERNAL_ERROR = 70
+INTERRUPTED, CLOSED_PIPE = 130, 141  # as a shell reports SIGINT and SIGPIPE
+
+
+@contextlib.contextmanager
+def exit_statuses() -> Iterator[None]:
+    """Turns whatever stops a command into one message and its status."""
+    with _noting_interrupts() as interrupted:
+        try:
+            try:
+                yield
+            finally:
+                if sys.stdout is not None:
+                    sys.stdout.flush()  # here, where a failure can still be reported
+        except (click.ClickException, click.exceptions.Exit):
+            raise
+        except (Exception, KeyboardInterrupt) as error:
+            # A library that is interrupted while it is imported may raise an error of its own instead.
+            status = INTERRUPTED if interrupted or isinstance(error, KeyboardInterrupt) else _reported(error)
+            _drop_unwritable_output()
+            sys.exit(status)
+
+
+def _reported(error: BaseException) -> int:
+    if isinstance(error, BrokenPipeError):
+        return CLOSED_PIPE
+    with contextlib.suppress(OSError):  # stderr may be what is full
+        if isinstance(error, JdlError):
+            report("error", error)
+        elif isinstance(error, MemoryError):
+            report("error", str(error) or "there is not enough memory")
+        elif isinstance(error, OSError) and error.strerror:
+            report("error", f"{error.filename or 'the output cannot be written'}: {error.strerror}")
+        else:
+            traceback.print_exception(error)
+            return INTERNAL_ERROR
+    return BAD_INPUT
+
+
+def _drop_unwritable_output() -> None:
+    """Python would try again as it exits, and then complain and change the status."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+@contextlib.contextmanager
+def _noting_interrupts() -> Iterator[list[bool]]:
+    """Python drops an exception that is raised in a garbage collector's callback, and JAX has one. So Ctrl-C is
+    sent again until it lands somewhere else.
+    """
+    interrupted: list[bool] = []
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield interrupted
+        return
+    hook = sys.unraisablehook
+
+    def interrupt(*_: Any) -> None:
+        interrupted.append(True)
+        raise KeyboardInterrupt
+
+    def send_again(event: Any) -> None:
+        if event.exc_type is KeyboardInterrupt:
+            threading.Timer(0.01, _thread.interrupt_main).start()
+        else:
+            hook(event)
+
+    signal.signal(signal.SIGINT, interrupt)
+    sys.unraisablehook = send_again
+    try:
+        yield interrupted
+    finally:
+        sys.unraisablehook = hook
+        signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,0 +1,175 @@
+"""The files that describe a data set: Darknet's .data and Ultralytics' data.yaml."""
+
+import functools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from jdl._errors import DataError, closest, warn
+from jdl._files import MOST_TEXT_BYTES, read_lines, read_text, reading
+from jdl.darknet import read_names
+from jdl.darknet._syntax import quoted
+from jdl.data._classes import Unnamed
+from jdl.data._listing import Files
+from jdl.data._paths import Homes, Locator, darknet_homes, split_path
+from jdl.data._records import MOST_CLASSES, USUAL_SPLITS, NameList, Record, Report, Source, Split, number, split_name
+from jdl.data._yolo import Places
+
+_SPELLINGS = ("train", "training", "val", "valid", "validation", "test", "testing")
+_MAX_PLACES = 10_000  # in one split
+
+
+class _Entry(NamedTuple):
+    value: Any
+    where: str
+
+
+def from_data_file(path: Path, files: Files) -> Source:
+    pairs = []
+    for index, line in enumerate(read_lines(path, DataError, "a .data file"), 1):
+        key, equals, value = (part.strip() for part in line.partition("="))
+        if key and key[0] not in "#;":
+            if not equals:
+                raise DataError(f"{path}, line {index}: expected key = value, found {quoted(key)}")
+            pairs.append((key, _Entry(re.split(r"\s#", value)[0].strip(), f"{path}, line {index}")))
+    keys, homes = _by_key(pairs, ("classes", "names"), first_wins=True), darknet_homes(path)
+    count = _class_count(keys["classes"]) if "classes" in keys else None
+    names = None if count is None else NameList(Unnamed(count), str(path))
+    if "names" in keys:
+        text, where = keys["names"]
+        if not text or (file := Locator([text], homes, files, where, warn)(text)) is None:
+            raise DataError(f"{where}: cannot find {quoted(text)}")
+        names = NameList(read_names(file), str(file), described=True)
+        if count not in (None, len(names.names)):
+            raise DataError(f"{keys['classes'].where}: says {count} classes, but {text} names {len(names.names)}")
+    places = {split: [keys[split]] for split in keys if split in USUAL_SPLITS and keys[split].value}
+    return Source("Darknet", _splits(path, places, homes, Places(files, homes.own), names))
+
+
+def may_describe_data(path: Path) -> bool:
+    """Other YAML files lie in such folders too. One that is too large to read is not passed over in silence."""
+    with reading(path, DataError) as file:
+        start = file.read(MOST_TEXT_BYTES + 1)
+    return len(start) > MOST_TEXT_BYTES or b"names" in start.replace(b"\0", b"").lower()
+
+
+def from_yaml(path: Path, files: Files) -> Source:
+    """Its `download` key is never run."""
+    keys = _by_key(_yaml_entries(path), ("names", "nc", "path", "kpt_shape"), first_wins=False)
+    places = {split: found for split in keys if split in USUAL_SPLITS and (found := _yaml_places(keys[split]))}
+    root = keys["path"].value if "path" in keys and isinstance(keys["path"].value, str) else ""
+    reader = Places(files, [path.parent], has_keypoints="kpt_shape" in keys)
+    return Source("YOLO", _splits(path, places, Homes([path.parent]), reader, _yaml_names(keys), root))
+
+
+def _yaml_entries(path: Path) -> Iterator[tuple[str, _Entry]]:
+    # BaseLoader builds only strings, lists and dicts, so a class called "no" keeps its name.
+    text = read_text(path, DataError, "a data.yaml").replace("\xa0", " ")
+    try:
+        loader = yaml.BaseLoader(text)
+        document = loader.get_single_node()
+        if not isinstance(document, yaml.MappingNode):
+            raise DataError(f"{path}: must hold the keys train, val and names")
+        for key, node in document.value:
+            if isinstance(key.value, str):
+                where = f"{path}, line {key.start_mark.line + 1}"
+                value = loader.construct_object(node, deep=True)
+                if key.value.lower() == "names" and isinstance(value, dict) and len(value) < len(node.value):
+                    raise DataError(f"{where}: names gives one number twice")
+                yield key.value, _Entry(value, where)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise DataError(f"{path}: is not valid YAML: {' '.join(str(error).split())}") from None
+
+
+def _by_key(pairs: Iterable[tuple[str, _Entry]], others: Sequence[str], first_wins: bool) -> dict[str, _Entry]:
+    """The splits, under their usual names, and the `others`. Letter case does not count."""
+    entries: dict[str, _Entry] = {}
+    for spelling, entry in pairs:
+        key = split_name(spelling.strip()).lower()
+        if key not in (*USUAL_SPLITS, *others):
+            if meant := closest(key[:40], _SPELLINGS, 0.8):
+                warn(entry.where, f"the key {quoted(spelling)} is not read; did you mean {meant!r}?")
+        elif key not in entries or _is_empty(entries[key].value):
+            entries[key] = entry
+        elif not _is_empty(entry.value) and _texts(entry) != _texts(entries[key]):
+            again = f"{quoted(spelling)} is given again, with another value than in {entries[key].where}"
+            if not first_wins:
+                raise DataError(f"{entry.where}: {again}; delete one")
+            warn(entry.where, f"{again}; as in Darknet, the first wins")
+    return entries
+
+
+def _is_empty(value: Any) -> bool:
+    return value in ("", "null", "Null", "NULL", "None", "~")
+
+
+def _texts(entry: _Entry) -> list[str]:
+    """A value's strings. Aliases can make a small file stand for a huge value, so its size is checked first."""
+    value = entry.value
+    items = list(value.values()) if isinstance(value, dict) else value if isinstance(value, list) else [value]
+    if not all(isinstance(item, str) for item in items):
+        raise DataError(f"{entry.where}: must be one piece of text, or a list of them")
+    if sum(map(len, items)) > MOST_TEXT_BYTES:
+        raise DataError(f"{entry.where}: its aliases stand for over {MOST_TEXT_BYTES >> 20} MiB of text")
+    return items
+
+
+def _yaml_places(entry: _Entry) -> list[_Entry]:
+    texts = _texts(entry)
+    if isinstance(entry.value, dict) or len(texts) > _MAX_PLACES:
+        raise DataError(f"{entry.where}: must be a path, or a list of up to {_MAX_PLACES:,} paths")
+    return [_Entry(text, entry.where) for text in texts if not _is_empty(text)]
+
+
+def _yaml_names(keys: dict[str, _Entry]) -> NameList | None:
+    count = _class_count(keys["nc"]) if "nc" in keys and not _is_empty(keys["nc"].value) else None
+    if "names" not in keys:
+        return None if count is None else NameList(Unnamed(count), keys["nc"].where)
+    names, where = keys["names"]
+    if isinstance(names, dict):
+        names = [names.get(str(index)) for index in range(len(names))]
+    if not isinstance(names, list) or None in names:
+        raise DataError(f"{where}: names must be a list, or map each number from 0 to a name")
+    if count not in (None, len(names)):
+        raise DataError(f"{keys['nc'].where}: nc says {count} classes, but names has {len(names)}")
+    return NameList(_texts(_Entry(names, where)), where, described=True)
+
+
+def _class_count(entry: _Entry) -> int:
+    count = number(entry.value) if isinstance(entry.value, str) else None
+    if count is None or not 1 <= count <= MOST_CLASSES or count % 1:
+        raise DataError(f"{entry.where}: the number of classes must be a whole number from 1 to {MOST_CLASSES:,}")
+    return int(count)
+
+
+def _splits(
+    path: Path, entries: dict[str, list[_Entry]], homes: Homes, places: Places, names: NameList | None, root: str = ""
+) -> dict[str, Split]:
+    if not entries:
+        raise DataError(f"{path}: names no train, valid or test pictures")
+    texts = [entry.value for split in entries.values() for entry in split]
+
+    def read(split: list[_Entry], report: Report) -> Iterator[Record]:
+        found = _located(texts, root, homes, places.files, path, report)
+        for text, where in split:
+            if (place := found[text]) is None:
+                raise DataError(f"{where}: cannot find {text[:300]!r}, looking from {path.absolute().parent}")
+            yield from places.read(place, report, siblings=[each for each in found.values() if each])
+
+    return {name: Split(functools.partial(read, split), names) for name, split in entries.items()}
+
+
+def _located(
+    texts: list[str], root: str, homes: Homes, files: Files, path: Path, report: Report
+) -> dict[str, Path | None]:
+    """Under the `root` that the file gives, or else as if it gave none: the data set may have been moved."""
+    rooted = [text if split_path(text)[:1] == ("/",) or not root else f"{root}/{text}" for text in texts]
+    inside = homes._replace(outside=())
+    for spellings, where in ((rooted, inside), (texts, inside), (rooted, homes)):
+        found = list(map(Locator(spellings, where, files, path, report.remark), spellings))
+        if any(found):
+            break
+    return dict(zip(texts, found, strict=True))

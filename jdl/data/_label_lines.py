@@ -1,0 +1,75 @@
+"""The lines of YOLO's label files: boxes, outlines, and boxes with keypoints."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from jdl._errors import DataError
+from jdl._files import read_lines
+from jdl.darknet._syntax import quoted
+from jdl.data._records import MOST_CLASSES, UNREADABLE, Object, Report, number
+
+Box = tuple[float, ...]
+
+
+class LabelLines:
+    """Reads the files of one split. Whether its outlines could be keypoints shows only in all of them together."""
+
+    def __init__(self, report: Report, has_keypoints: bool) -> None:
+        self._report, self._has_keypoints = report, has_keypoints
+        self._outlines: set[tuple[int, bool]] = set()  # their lengths, and whether each fits a box with keypoints
+
+    def objects(self, path: Path) -> list[Object]:
+        lines = enumerate(read_lines(path, DataError, "a file of labels", remark=self._report.remark), 1)
+        texts = {f"{path}, line {index}": line.split("#")[0].strip() for index, line in lines}
+        return [self._object(text, where) for where, text in texts.items() if text]
+
+    def finish(self, place: Path) -> None:
+        if [fits for _, fits in self._outlines] == [True]:
+            self._report.remark(
+                place,
+                "its long lines are read as outlines; if they are boxes with keypoints, give data.yaml a kpt_shape",
+            )
+
+    def _object(self, text: str, where: str) -> Object:
+        # Commas part the numbers, unless spaces do: then those within a number are decimal commas.
+        words = [word.rstrip(",") for word in text.replace(";", " ").split()]
+        words = text.rstrip(",").split(",") if len(words) == 1 else words
+        values = [value for word in words if (value := number(word)) is not None]
+        box = self._box(values[1:], where) if len(values) == len(words) >= 5 else None
+        if box is None:
+            self._report.fault(
+                f"{where}: expected the five numbers `class cx cy w h`, or a class and an outline, found {quoted(text)}"
+            )
+        elif not 0 <= values[0] < MOST_CLASSES or values[0] % 1:
+            self._report.fault(
+                f"{where}: the class must be a whole number from 0 to {MOST_CLASSES - 1:,}, not {words[0]}"
+            )
+        else:
+            return Object(where, int(values[0]), box)
+        return UNREADABLE
+
+    def _box(self, values: Sequence[float], where: str) -> Box | None:
+        x, y, width, height, *rest = values
+        box = x - width / 2, y - height / 2, x + width / 2, y + height / 2
+        if len(rest) == 1:
+            self._report.remark(where, "has a sixth column, which is ignored; the first five must be `class cx cy w h`")
+        if len(rest) <= 1 or self._has_keypoints or _have_visibilities(rest):
+            return box
+        if len(values) % 2:
+            return None
+        self._outlines.add((len(values), _holds(box, rest)))
+        return min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])
+
+
+def _have_visibilities(values: Sequence[float]) -> bool:
+    """Keypoints are often (x, y, 0 or 1 or 2). No outline has a 2, nor an odd number of values."""
+    flags = set(values[2::3])
+    return len(values) % 3 == 0 and flags <= {0, 1, 2} and (2 in flags or len(values) % 2 == 1)
+
+
+def _holds(box: Box, values: Sequence[float]) -> bool:
+    """Whether the box is in the picture, and every point in the box or unlabelled, at (0, 0)."""
+    points = [point for point in zip(values[::2], values[1::2], strict=True) if any(point)]
+    return (
+        min(box) > -0.01 and max(box) < 1.01 and all(box[0] <= x <= box[2] and box[1] <= y <= box[3] for x, y in points)
+    )

@@ -1,0 +1,74 @@
+"""What a data set turned out to be, for `train` and `evaluate` to show before they start."""
+
+import collections
+import hashlib
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeGuard
+
+import numpy as np
+from PIL import Image
+
+from jdl._errors import DataError, counted, some, warn
+from jdl._files import PathLike, reading
+from jdl.data._dataset import Dataset
+from jdl.inference._images import ImageLike
+
+_SHOWN_FOLDERS, _SHOWN_CLASSES = 5, 100
+
+
+def describe(dataset: Dataset, verb: str) -> Iterator[str]:
+    yield f"{verb} {dataset}"
+    paths = [Path(example.image) for example in dataset.examples if _is_path(example.image)]
+    if folders := collections.Counter(path.parent for path in paths):
+        yield "  folders: " + some([f"{path.resolve()} ({n:,})" for path, n in folders.most_common()], _SHOWN_FOLDERS)
+    counts = zip(dataset.names, objects_per_class(dataset), strict=True)
+    yield "  objects: " + some([f"{name} ({count:,})" for name, count in counts], _SHOWN_CLASSES)
+
+
+def objects_per_class(dataset: Dataset) -> list[int]:
+    labels = np.concatenate([example.labels for example in dataset.examples])
+    return np.bincount(labels, minlength=len(dataset.names)).tolist()
+
+
+def report_overlap(dataset: Dataset, others: Mapping[str, Sequence[ImageLike]], log: Callable[[str], None]) -> None:
+    """Says which pictures of the data set are also among the `others`, as the same file or as a copy."""
+    images = [example.image for example in dataset.examples]
+    for name, theirs in others.items():
+        shared = _shared(images, theirs)
+        files = [image for image in shared if _is_path(image)]
+        finding = f"{len(shared):,} of its {counted(len(images), 'picture')} can also be found in {name}"
+        if files:
+            warn(dataset.source, f"{finding}: {some(files)}. Where splits overlap, the mAP is too high")
+        else:  # whoever passes the same arrays twice means to
+            log(f"  overlap: {finding if shared else f'none with {name}'}")
+
+
+def _shared(ours: Sequence[ImageLike], theirs: Iterable[ImageLike]) -> list[ImageLike]:
+    """Only pictures of equal size in bytes are read."""
+    sizes = [_size(image) for image in ours]
+    common = set(sizes) - {None}
+    candidates = [image for image in theirs if _size(image) in common]
+    digests, common = set(map(digest, candidates)), set(map(_size, candidates))
+    return [image for image, size in zip(ours, sizes, strict=True) if size in common and digest(image) in digests]
+
+
+def _size(image: ImageLike) -> int | None:
+    try:
+        return Path(image).stat().st_size if _is_path(image) else 0
+    except OSError:
+        return None
+
+
+def digest(image: ImageLike) -> bytes:
+    """Of a file's bytes, or of the pixels."""
+    if _is_path(image):
+        with reading(image, DataError) as file:
+            return hashlib.sha256(file.read()).digest()
+    pixels = np.asarray(image.convert("RGBA") if isinstance(image, Image.Image) and image.mode == "P" else image)
+    return hashlib.sha256(str(pixels.shape).encode() + pixels.tobytes()).digest()
+
+
+def _is_path(image: Any) -> TypeGuard[PathLike]:
+    return isinstance(image, str | os.PathLike)

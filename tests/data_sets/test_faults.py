@@ -1,0 +1,205 @@
+"""Data sets as labelling tools write them, where a reader that guesses goes wrong without a word."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import jdl
+from tests.data_sets.test_formats import coco_content, picture, voc_text, write
+from tests.support import FAULTS, assert_close
+
+SHAPES = ("circle", "square", "triangle")
+
+
+@pytest.fixture(scope="module")
+def demo():
+    return jdl.for_inference(jdl.pretrained("demo"))
+
+
+def copied(name, tmp_path):
+    return shutil.copytree(FAULTS / name, tmp_path / "copy")
+
+
+def labels_of(dataset):
+    return [example.labels.tolist() for example in dataset.examples]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("data.yaml", None),
+        ("data.yaml", "Train: images/train\nVAL: images/validation\nNames: [circle, square, triangle]"),
+        ("data.yaml", "training: images/train\nval:\nValid: images/validation\nnames: [circle, square, triangle]"),
+        ("shapes.data", "classes=3\nTRAIN = images/train\nValidation = images/validation"),
+    ],
+)
+def test_every_spelling_of_the_validation_key(name, text, demo, tmp_path):
+    root = copied("validation-key-ignored/a", tmp_path)
+    if text:
+        write(root / name, text)
+    assert [each.image.name for each in jdl.data.load(root, "val").examples] == ["validation0.jpg"]
+    result = jdl.evaluate(demo, root)
+    assert (result.pictures, result.objects, result.map50) == (1, (1, 2, 1), 1)
+
+
+def test_keys_that_are_misspelt_or_given_twice(demo, tmp_path):
+    root = copied("validation-key-ignored/a", tmp_path)
+    write(root / "data.yaml", "train: images/train\nvaild: images/validation\nnames: [circle, square, triangle]")
+    with pytest.warns(jdl.JdlWarning) as caught:
+        jdl.evaluate(demo, root)
+    assert "line 2: the key 'vaild' is not read; did you mean 'valid'" in str(caught[0].message)
+    assert "so its training pictures are scored" in str(caught[1].message)
+    for text, message in [
+        ("val: images/train\nvalid: images/validation\nnames: [a]", "line 2: 'valid' is given again"),
+        ("val: images/train\nnames:\n  0: a\n  0: b", "line 2: names gives one number twice"),
+    ]:
+        write(root / "data.yaml", text)
+        with pytest.raises(jdl.DataError, match=message):
+            jdl.data.load(root, "val")
+
+
+def test_an_empty_parent_category_is_no_class(tmp_path):
+    dataset = jdl.data.load(FAULTS / "roboflow-parent-category/a")
+    assert (dataset.names, labels_of(dataset)) == (SHAPES, [[0, 2, 1, 0]])
+    content = coco_content("val")  # as COCO's "person" is its own parent, and may be absent from a split
+    content["categories"] = [each | {"supercategory": "cat"} for each in content["categories"]]
+    write(tmp_path / "coco.json", json.dumps(content))
+    picture(tmp_path / "d.jpg")
+    assert jdl.data.load(tmp_path).names == ("cat", "dög", "no")
+
+
+@pytest.mark.parametrize("layout", ["images/val", "val/images"])
+def test_each_folder_of_labels_counts_by_its_own_list(layout, demo, tmp_path):
+    root = copied("class-lists-differ/a", tmp_path)
+    if layout == "val/images":
+        for kind, split in np.ndindex(2, 2):
+            kind, split = ("images", "labels")[kind], ("train", "val")[split]
+            shutil.move(root / kind / split, root / split / kind)
+    dataset = jdl.data.load(root, "val")
+    assert (dataset.names, labels_of(dataset)) == (SHAPES, [[1, 2, 0, 1]])
+    assert jdl.evaluate(demo, root).map50 == 1
+
+
+def test_lists_of_classes_that_disagree_are_named(tmp_path):
+    root = copied("class-lists-differ/a", tmp_path)
+    write(root / "labels/val/classes.txt", "square\nstar\ncircle")
+    with pytest.raises(jdl.DataError, match=r"val/classes.txt and .*train/classes.txt name different classes"):
+        jdl.data.load(root, "val")
+    write(root / "data.yaml", "val: images/val\nnames: [circle, square, triangle]")
+    with pytest.warns(jdl.JdlWarning, match=r"val/classes.txt: has other classes or another order than .*data.yaml"):
+        assert labels_of(jdl.data.load(root)) == [[0, 1, 2, 0]]
+
+
+def finder(classes, names=None):
+    """Finds the dice's box, as class 2."""
+    found = np.float32([[[0.25, 0.25, 0.75, 0.75]]]), np.eye(classes, dtype=np.float32)[None, 2:3]
+    spec = jdl.DetectorSpec(input_shape=(4, 4, 1), decode=lambda *_: found)
+    return jdl.for_inference(lambda x: x, detector_spec=spec, names=names)
+
+
+def test_names_that_are_digits_are_matched_as_names(tmp_path):
+    data, names = FAULTS / "digit-names/a/data", jdl.darknet.read_names(FAULTS / "digit-names/a/digits.names")
+    assert labels_of(jdl.data.load(data, names=names)) == [[1], [2], [3]]
+    result = jdl.evaluate(finder(4, names), data)
+    assert result.objects == (0, 1, 1, 1) and [ap > 0 for ap in result.ap50] == [False, False, True, False]
+
+    picture(tmp_path / "a.jpg")
+    write(tmp_path / "a.txt", "1 .5 .5 .5 .5")
+    assert labels_of(jdl.data.load(tmp_path, names=["1", "0"])) == [[1]]  # no file names its classes
+    write(tmp_path / "classes.txt", "0\n1")
+    assert labels_of(jdl.data.load(tmp_path, names=["1", "0"])) == [[0]]
+    assert labels_of(jdl.data.load(tmp_path, names=["cat", "dog"])) == [[1]]
+
+
+def test_an_order_of_classes_that_no_file_gives_is_reported():
+    model, data = jdl.pretrained("demo"), FAULTS / "voc-order-guessed/a"
+    model.class_names = None
+    predictor = jdl.for_inference(model)
+    for given in (data, jdl.data.load(data)):
+        with pytest.warns(jdl.JdlWarning, match=r"alphabetical \(box, round, wedge\); give .* --names"):
+            jdl.evaluate(predictor, given)
+    names = jdl.darknet.read_names(FAULTS / "voc-order-guessed/model.names")
+    assert jdl.evaluate(predictor, data, names=names).map50 == 1
+
+
+def test_a_turned_box_gives_its_bounds(tmp_path):
+    assert_close(jdl.data.load(FAULTS / "rotated-boxes/a").examples[0].boxes, [[28 / 64, 4 / 48, 36 / 64, 44 / 48]])
+    picture(tmp_path / "a.jpg")
+    turn = "<attributes><attribute><name>rotation</name><value>30.0</value></attribute></attributes>"
+    write(tmp_path / "a.xml", voc_text([(0, 30, 15, 50, 25)], extra=turn))
+    corners = np.array([10 + 5j, 10 - 5j, -10 + 5j, -10 - 5j]) * np.exp(1j * np.pi / 6) + (40 + 20j)
+    want = [corners.real.min() / 80, corners.imag.min() / 40, corners.real.max() / 80, corners.imag.max() / 40]
+    assert_close(jdl.data.load(tmp_path).examples[0].boxes, [want])
+
+
+def test_pictures_that_share_a_stem(tmp_path):
+    root = copied("voc-same-stem/a", tmp_path)
+    with pytest.warns(jdl.JdlWarning, match=r"a\.png: is left out"):
+        [example] = jdl.data.load(root).examples
+    assert (example.image.name, example.boxes.tolist()) == ("a.jpg", [[0.25, 0.25, 0.75, 0.75]])
+    write(root / "Annotations/a.xml", voc_text([]))
+    with pytest.raises(jdl.DataError, match=r"could mean any of .*a\.jpg, .*a\.png"):
+        jdl.data.load(root)
+    write(root / "JPEGImages/a.txt", "0 .5 .5 .5 .5")
+    with pytest.warns(jdl.JdlWarning, match=r"a\.txt: belongs to several pictures"):
+        jdl.data.load(root / "JPEGImages")
+
+
+def test_label_studios_notes_are_not_taken_for_coco():
+    dataset = jdl.data.load(FAULTS / "label-studio-yolo/a")
+    assert (dataset.names, labels_of(dataset)) == (("nut", "bolt"), [[1]])
+
+
+def test_outlines_keypoints_and_a_sixth_column(tmp_path):
+    def box(path):
+        return jdl.data.load(path).examples[0].boxes.tolist()
+
+    want = [[0.25, 0.25, 0.75, 0.75]]
+    assert box(FAULTS / "polygon-lines/a") == want
+    with pytest.warns(jdl.JdlWarning, match=r"a\.txt, line 1: has a sixth column"):
+        assert box(FAULTS / "polygon-lines/b") == want
+    picture(tmp_path / "a.jpg")
+    write(tmp_path / "a.txt", "0 .5 .5 .5 .5 .3 .4 2 0 0 0")
+    assert box(tmp_path) == want
+    write(tmp_path / "a.txt", "0 .5 .5 .5 .5 .3 .4 .6 .6")
+    with pytest.warns(jdl.JdlWarning, match="if they are boxes with keypoints, give data.yaml a kpt_shape"):
+        box(tmp_path)
+    write(tmp_path / "data.yaml", "train: .\nkpt_shape: [2, 2]\nnames: [a]")
+    assert box(tmp_path) == want
+
+
+def test_files_that_are_passed_over_are_counted(tmp_path):
+    root = copied("files-skipped-silently/a", tmp_path)
+    with pytest.warns(jdl.JdlWarning, match=r"passed over 3 files .*: b\.txt, c\.txt, b\.heic") as caught:
+        assert (len(jdl.data.load(root)), len(caught)) == (1, 1)
+    root = copied("class-lists-differ/a", tmp_path / "other")
+    picture(root / "images/holdout/a.jpg")
+    with pytest.warns(jdl.JdlWarning, match="holdout: its pictures belong to no split"):
+        jdl.data.load(root, "val")
+
+
+def test_pictures_are_found_at_any_depth_and_a_loop_of_links_ends(tmp_path):
+    for kind, name in (("images", "a.jpg"), ("labels", "a.txt")):
+        (tmp_path / kind / "1/2/3/4/5/6").mkdir(parents=True)
+        write(tmp_path / kind / "1/2/3/4/5/6" / name, "")
+    picture(tmp_path / "images/1/2/3/4/5/6/a.jpg")
+    (tmp_path / "images/1/up").symlink_to(tmp_path / "images")
+    assert len(jdl.data.load(tmp_path)) == 1
+
+
+@pytest.mark.parametrize(("encoding", "declared"), [("cp1252", ""), ("cp1252", "UTF-8"), ("gbk", "GBK")])
+def test_xml_in_a_legacy_code_page_loads_with_a_warning(encoding, declared, tmp_path):
+    name, start = "dög" if encoding == "cp1252" else "狗", declared and f"<?xml version='1.0' encoding='{declared}'?>"
+    picture(tmp_path / "a.jpg")
+    write(tmp_path / "a.xml", (start + voc_text([(0, 1, 1, 9, 9)]).replace("cat", name)).encode(encoding))
+    with pytest.warns(jdl.JdlWarning, match=r"a\.xml, line 2: is not Unicode.*save the file as UTF-8"):
+        assert jdl.data.load(tmp_path).names == (name,)
+
+
+def test_xml_that_is_utf_8_against_its_declaration_is_reported(tmp_path):
+    picture(tmp_path / "a.jpg")
+    write(tmp_path / "a.xml", "<?xml version='1.0' encoding='GBK'?>" + voc_text([(1, 1, 1, 9, 9)]))
+    with pytest.warns(jdl.JdlWarning, match="is read as UTF-8, though it declares GBK"):
+        assert jdl.data.load(tmp_path).names == ("dög",)

@@ -1,0 +1,66 @@
+"""Pictures that are damaged or swapped while a run is under way, or before it resumes."""
+
+import json
+import shutil
+
+import pytest
+
+import jdl
+from jdl.data import _pictures
+from jdl.training._folder import Folder
+from tests.support import FAULTS
+from tests.training.scenes import write_cfg, write_scenes
+
+
+def train(folder, **options):
+    options = {"steps": 8, "validations": 1, "devices": 1, "log": None} | options
+    return jdl.train(jdl.darknet.load(write_cfg(folder)), folder / "data", folder / "run", **options)
+
+
+def test_a_picture_that_is_damaged_in_mid_run_loses_no_step_and_moves_no_other(tmp_path, monkeypatch):
+    monkeypatch.setattr(_pictures, "_MOST_BYTES", 0)  # as in a data set that does not fit in memory
+    pictures = write_scenes(tmp_path / "data", train=20) / "images/train"
+    with pytest.raises(jdl.DataError, match=r"3\.png: not a picture") as error:
+        train(tmp_path, on_step=lambda *_: (pictures / "3.png").write_text("damaged"))
+    saved = Folder(tmp_path / "run").checkpoints.latest()[1]
+    assert f"saved after step {saved['run']['step']}" in error.value.__notes__[0] and 0 < saved["run"]["step"] < 8
+    cfg, held_out = (tmp_path / "run/best.cfg").read_text(), saved["inputs"]["validation"]
+
+    scored, detect_all = [], jdl.training._loop.detect_all
+    monkeypatch.setattr(jdl.training._loop, "detect_all", lambda *args: scored.extend(args[2]) or detect_all(*args))
+    steps = []
+    with pytest.warns(jdl.JdlWarning, match="left out|goes on without 1 picture"):
+        train(tmp_path, resume=True, skip_bad=True, on_step=lambda step, *_: steps.append(step))
+    assert steps == list(range(saved["run"]["step"] + 1, 9))
+    assert list(map(jdl.training._inputs._fingerprint, scored)) == held_out
+    assert (tmp_path / "run/best.cfg").read_text() == cfg  # the anchors are still those of all the pictures
+
+
+def test_a_run_that_stopped_in_its_last_validation_finishes_it_and_other_pictures_are_refused(tmp_path):
+    pictures = write_scenes(tmp_path / "data", train=4, val=2) / "images"
+    whole = (pictures / "val/1.png").read_bytes()
+    with pytest.raises(jdl.DataError, match=r"1\.png: not a picture"):
+        train(tmp_path, steps=2, on_step=lambda *_: (pictures / "val/1.png").write_text("damaged"))
+    shutil.copy(pictures / "val/0.png", pictures / "val/1.png")
+    with pytest.raises(jdl.JdlError, match=r"cannot resume.*1 are new, changed or labelled otherwise \(.*val/1\.png"):
+        train(tmp_path, steps=2, resume=True, skip_bad=True)
+    for path in (pictures / "val/1.png", tmp_path / "data/labels/val/1.txt"):
+        path.rename(tmp_path / path.name)
+    with pytest.raises(jdl.JdlError, match=r"it has lost 1\. To go on without them, add --skip-bad"):
+        train(tmp_path, steps=2, resume=True)
+    (pictures / "val/1.png").write_bytes(whole)
+    (tmp_path / "1.txt").rename(tmp_path / "data/labels/val/1.txt")
+    result = train(tmp_path, steps=2, resume=True, on_step=pytest.fail)
+    assert result.history[-1]["map50"] == result.map50 and (tmp_path / "run/best.weights").exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*too few pictures")
+def test_a_run_of_the_first_release_keeps_the_parent_category_that_it_counted(tmp_path):
+    shutil.copytree(FAULTS / "roboflow-parent-category/a", tmp_path / "data")
+    names = ("shapes", "circle", "square", "triangle")
+    train(tmp_path, steps=1, names=names)
+    record = tmp_path / "run/checkpoints/000001/record/metadata"
+    record.write_text(
+        json.dumps({key: value for key, value in json.loads(record.read_text()).items() if key != "inputs"})
+    )
+    assert train(tmp_path, steps=1, resume=True).names == names
