@@ -45,7 +45,7 @@ def export_onnx(
     on a random picture. It needs the "export" extra.
 
     Args:
-        model: a Darknet network, an SSD, or any NNX module or function of one NHWC array.
+        model: a Darknet network, an SSD, or any NNX module, Equinox module or function of one NHWC array.
         outputs: "boxes" gives "boxes" [N, K, 4], as (x1, y1, x2, y2) in fractions of the input, and "scores"
             [N, K, classes], before any threshold or NMS. "raw" gives the arrays of `model(x)` as "output_0",
             "output_1" and so on, with maps in NCHW. None means boxes for a detector, and raw for the rest.

@@ -96,8 +96,15 @@ def api():
 def commands():
     text = """# Commands
 
-Results go to stdout; progress, warnings and errors go to stderr. The exit status is 0 for success, 1 when a
-comparison differs, and 2 for bad input.
+Results go to stdout; progress, warnings and errors go to stderr.
+
+| Exit status | Meaning |
+|---|---|
+| 0 | Success |
+| 1 | A comparison differs |
+| 2 | Bad input, an output that cannot be written, or too little memory |
+| 70 | A fault in jdl, with its traceback |
+| 130, 141 | Ctrl-C; a closed pipe |
 
 | Variable | Effect |
 |---|---|
