@@ -76,7 +76,7 @@ def _indexed(name: str, candidates: Iterable[tuple[str, Stored]]) -> Dump:
 
 def _check_version(name: str, version: Any) -> None:
     if version != VERSION:
-        raise DataError(f"{name}: is a dump of version {version}, and this jdl reads version {VERSION}")
+        raise DataError(f"{name}: is a dump of version {version!r}, and this jdl reads version {VERSION}")
 
 
 def _from_mapping(dump: Mapping[Any, Any], key: Any) -> np.ndarray:

@@ -80,6 +80,9 @@ def _yaml_entries(path: Path) -> Iterator[tuple[str, _Entry]]:
                 if key.value.lower() == "names" and isinstance(value, dict) and len(value) < len(node.value):
                     raise DataError(f"{where}: names gives one number twice")
                 yield key.value, _Entry(value, where)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise DataError(f"{path}{line}: is not valid YAML: {error.problem}") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise DataError(f"{path}: is not valid YAML: {' '.join(str(error).split())}") from None
 
