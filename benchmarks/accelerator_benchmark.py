@@ -38,9 +38,9 @@ from detectors import DETECTORS
 from plans import layers_of, plan_of
 
 import jdl
-from jdl._files import writing
+from jdl._backend import wins
+from jdl._base.files import writing
 from jdl.cli._terminal import table
-from jdl.ops import _wins
 from jdl_kernels.layers import Layer
 
 MARGIN = 1.05  # a smaller lead may be noise
@@ -167,15 +167,15 @@ def dearest_first(networks: Sequence[Sequence[Layer]], cost: Callable[[Layer], f
 
 def record_wins(path: Path, rows: dict[str, Row]) -> None:
     """Replaces what the table says of these layers on this kind of device, and keeps the rest."""
-    devices = _wins.read(path) if path.exists() else {}
-    wins = {name: win for name, win in devices.get(_wins.device_kind(), {}).items() if name not in rows}
+    devices = wins.read(path) if path.exists() else {}
+    won = {name: win for name, win in devices.get(wins.device_kind(), {}).items() if name not in rows}
     for name, row in rows.items():
         if not row["failures"] and row["pallas_us"] and row["xla_us"] > MARGIN * row["pallas_us"]:
             times = {key: round(row[key], 2) for key in ("pallas_us", "xla_us")}
-            wins[name] = {"tiles": list(row["tiles"]), **times, "jax": jax.__version__}
-    _wins.write(path, devices | ({_wins.device_kind(): wins} if rows else {}))
-    _wins.PATH = path
-    _wins.table.cache_clear()
+            won[name] = {"tiles": list(row["tiles"]), **times, "jax": jax.__version__}
+    wins.write(path, devices | ({wins.device_kind(): won} if rows else {}))
+    wins.PATH = path
+    wins.table.cache_clear()
 
 
 def print_rows(title: str, rows: dict[str, Row], columns: Sequence[str], ours: Sequence[str]) -> None:
@@ -260,13 +260,13 @@ def main(
     table_path: Path | None,
     json_path: Path | None,
 ) -> None:
-    start, path = time.monotonic(), table_path or _wins.PATH
+    start, path = time.monotonic(), table_path or wins.PATH
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs memory too
     if size and size % 32:
         raise click.BadParameter("must be a multiple of 32", param_hint="--size")
-    if is_rehearsal() and (not size or path.resolve() == _wins.PATH.resolve()):
+    if is_rehearsal() and (not size or path.resolve() == wins.PATH.resolve()):
         raise click.UsageError("JAX found no GPU or TPU. To rehearse, give a small --size and a --table of its own.")
-    setting = {"version": 1, "device": _wins.device_kind(), "jax": jax.__version__, "dtype": dtype}
+    setting = {"version": 1, "device": wins.device_kind(), "jax": jax.__version__, "dtype": dtype}
     bench = Bench(setting | {"interpreted": is_rehearsal(), "torch": "not reached"}, json_path, minutes, start)
     record_wins(path, {})  # these two fail now, if they are going to
     bench.save()

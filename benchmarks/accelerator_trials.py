@@ -15,8 +15,8 @@ from jax import lax
 from plans import plan_of
 
 import jdl
-from jdl.ops import _conv_xla, _pallas
-from jdl.ops._activations import FUNCTIONS
+from jdl._backend import conv_xla, pallas
+from jdl._backend.activations import FUNCTIONS
 from jdl_kernels import arithmetic
 from jdl_kernels.geometry import Geometry, Shape
 from jdl_kernels.layers import Convolution, Layer, Reorg
@@ -103,7 +103,7 @@ def work_of(layer: Layer) -> tuple[int, int]:
 def reference(layer: Layer, x: jax.Array, *others: jax.Array) -> jax.Array:
     """The layer in full float32, as a product for each tap, so that it owes nothing to cuDNN or to the kernels."""
     if isinstance(layer, Reorg):
-        return _pallas.with_xla(_pallas.Call(layer, False), x)
+        return pallas.with_xla(pallas.Call(layer, False), x)
     x, kernel, bias, *residual = (array.astype(jnp.float32) for array in (x, *others))
     geometry = layer.geometry
 
@@ -112,9 +112,9 @@ def reference(layer: Layer, x: jax.Array, *others: jax.Array) -> jax.Array:
         return jnp.concatenate([jnp.tensordot(*pair, 1, precision="highest") for pair in groups], 3)
 
     if layer.depthwise:
-        z = _conv_xla.convolve_on_cpu(x, kernel, geometry, "highest")
+        z = conv_xla.convolve_on_cpu(x, kernel, geometry, "highest")
     else:
-        shifts = _conv_xla.shifted_pixels(x, layer.kernel[:2], geometry)
+        shifts = conv_xla.shifted_pixels(x, layer.kernel[:2], geometry)
         z = functools.reduce(jnp.add, map(product, shifts, kernel.reshape(-1, *layer.kernel[2:])))
     return sum(residual, FUNCTIONS[layer.activation](z + bias[None, None, None]))
 
@@ -170,17 +170,17 @@ class LayerTrial:
         return max(1, min(most, _COPIED_BYTES // work_of(self.layer)[1]))
 
     def tilings(self) -> list[Any]:
-        kernels = _pallas.kernels(jax.default_backend())
+        kernels = pallas.kernels(jax.default_backend())
         return [] if kernels.supports(self.layer) else kernels.tilings(self.layer)[: None if self.timed else 1]
 
     def programs(self) -> dict[Any, Program]:
-        layer, kernels = self.layer, _pallas.kernels(jax.default_backend())
+        layer, kernels = self.layer, pallas.kernels(jax.default_backend())
         functions: dict[Any, Callable[..., jax.Array]] = {
             tiles: functools.partial(kernels.run, layer, tiles=tiles, interpret=is_rehearsal())
             for tiles in self.tilings()
         }
         if self.timed:
-            functions["xla"] = functools.partial(_pallas.with_xla, _pallas.Call(layer, False))
+            functions["xla"] = functools.partial(pallas.with_xla, pallas.Call(layer, False))
 
         def lower(function: Callable[..., Any], *shapes: Shape) -> Callable[[], jax.stages.Lowered]:
             return lambda: jax.jit(function).lower(*(jax.ShapeDtypeStruct(shape, layer.dtype) for shape in shapes))

@@ -6,7 +6,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from jdl._files import writing
+from jdl._base.files import writing
 
 
 def draw(rows: list[dict[str, Any]], threads: int, path: Path) -> None:

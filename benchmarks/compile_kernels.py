@@ -26,7 +26,7 @@ from jax.experimental import topologies
 from plans import layers_of, plan_of
 
 import jdl
-from jdl.ops import _pallas
+from jdl._backend import pallas
 from jdl_kernels import gpu, tpu
 from jdl_kernels.layers import Convolution, Layer, Reorg
 
@@ -91,7 +91,7 @@ def operands_of(layer: Layer) -> list[jax.ShapeDtypeStruct]:
 def compile_layer(devices: Any, layer: Layer, tiles: Any, options: dict[str, Any]) -> str:
     """With no tiles, as the ops do it, and a batch of two goes to two devices."""
     if tiles is None:
-        function = functools.partial(_pallas.run, layer, required=True)
+        function = functools.partial(pallas.run, layer, required=True)
     else:
         function = functools.partial((gpu if devices[0].platform == "gpu" else tpu).run, layer, tiles=tiles)
     return compile_for(devices[: 2 if layer.x[0] == 2 and not tiles else 1], function, operands_of(layer), options)
@@ -126,11 +126,11 @@ def check_network(devices: Any, name: str) -> str:
 
 def check_benchmark(devices: Any, layer: Layer) -> str:
     """The benchmark divides its times by the number of copies, so the GPU's compiler must keep them all."""
-    pallas, xla = functools.partial(gpu.run, layer), functools.partial(_pallas.with_xla, _pallas.Call(layer, False))
+    kernel, xla = functools.partial(gpu.run, layer), functools.partial(pallas.with_xla, pallas.Call(layer, False))
     compile_for(devices[:1], functools.partial(reference, layer), operands_of(layer), UNTUNED)
     return ", ".join(
         expect_calls(compile_for(devices[:1], repeated(function, 5), operands_of(layer), UNTUNED), target, 5)
-        for function, target in [(pallas, "triton"), (xla, "cudnn")]
+        for function, target in [(kernel, "triton"), (xla, "cudnn")]
     )
 
 
@@ -142,7 +142,7 @@ def expect_calls(text: str, target: str, count: int) -> str:
 
 
 def check_lowering(layer: Layer) -> str:
-    traced = jax.jit(functools.partial(_pallas.run, layer, required=True)).trace(*operands_of(layer))
+    traced = jax.jit(functools.partial(pallas.run, layer, required=True)).trace(*operands_of(layer))
     if "@tpu_custom_call" not in traced.lower(lowering_platforms=("tpu",)).as_text():
         raise Defect("the program holds no Mosaic kernel")
     return "lowered"

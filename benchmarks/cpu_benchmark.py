@@ -25,10 +25,10 @@ from measuring import THREADS, environment, sample
 from plans import plan_for_peers
 
 import jdl
-from jdl._files import writing
+from jdl._base.files import writing
+from jdl._graph.plan import Plan
 from jdl.cli._terminal import table
-from jdl.inference._baseline import plain_jax
-from jdl.inference._plan import Plan
+from jdl.inference import plain_jax
 
 _TRAINED = ("yolo-fastest-1.1:320:8", "yolov4-tiny:320:8")
 

@@ -11,8 +11,8 @@ import numpy as np
 from measuring import sample
 
 import jdl
-from jdl.inference._operations import Conv
-from jdl.inference._plan import Plan
+from jdl._graph.operations import Conv
+from jdl._graph.plan import Plan
 from jdl_kernels.cpu.algorithms import tile_sizes, work
 
 

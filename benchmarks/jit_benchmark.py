@@ -18,9 +18,9 @@ from measuring import Prepare, environment, measure, random
 from plans import convolution_flops
 
 import jdl
-from jdl._files import writing
+from jdl._base.files import writing
 from jdl.cli._terminal import table
-from jdl.inference._baseline import plain_jax
+from jdl.inference import plain_jax
 
 IMPLEMENTATIONS = ("xla", "native", "pallas")
 NETWORKS = ("yolov4-tiny", "yolo-fastest-1.1")  # one of dense convolutions, and one of depthwise ones

@@ -14,8 +14,8 @@ import optax
 from flax import nnx
 
 import jdl
-from jdl.inference._operations import Conv
-from jdl.inference._plan import Plan
+from jdl._graph.operations import Conv
+from jdl._graph.plan import Plan
 
 
 def in_jdl(model: nnx.Module, x: jax.Array) -> functools.partial:

@@ -3,11 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jdl._errors import CfgError, DataError, JdlError, JdlWarning, ShapeError, WeightsError
+from jdl._base.errors import CfgError, DataError, JdlError, JdlWarning, ShapeError, WeightsError
 
 if TYPE_CHECKING:
     from jdl import darknet, data, demo, nn, ops, ssd, training
-    from jdl._detector import DetectorSpec
+    from jdl._base.detector import DetectorSpec
     from jdl.comparison import Comparison, compare, save_dump
     from jdl.evaluation import Evaluation, evaluate
     from jdl.export import export_onnx
@@ -52,7 +52,7 @@ _PACKAGES = ("darknet", "data", "demo", "nn", "ops", "ssd", "training")
 _HOMES = {
     name: home
     for home, names in {
-        "_detector": "DetectorSpec",
+        "_base.detector": "DetectorSpec",
         "comparison": "Comparison compare save_dump",
         "evaluation": "Evaluation evaluate",
         "export": "export_onnx",

@@ -8,7 +8,7 @@ import sys
 import pytest
 from click.testing import CliRunner
 
-from jdl.ops import _wins
+from jdl._backend import wins
 from jdl_kernels import gpu
 from jdl_kernels.geometry import Geometry
 from jdl_kernels.layers import Convolution
@@ -20,7 +20,7 @@ from tests.support import ROOT, assert_close, normal
 def benchmark(monkeypatch):
     """With a detector of two layers in place of yolov2, and no PyTorch."""
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    monkeypatch.setattr(_wins, "PATH", _wins.PATH)  # the command points it at its own table
+    monkeypatch.setattr(wins, "PATH", wins.PATH)  # the command points it at its own table
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     module, detectors = map(importlib.import_module, ("accelerator_benchmark", "detectors"))
     small = detectors.Detector(lambda x: detectors.head(detectors.conv(x, 8, 2, 8)), 32)
@@ -29,18 +29,18 @@ def benchmark(monkeypatch):
     monkeypatch.setattr(module, "MARGIN", 0)  # so that the interpreter wins
     monkeypatch.setitem(module.UNTUNED, "xla_backend_optimization_level", 0)  # compiles sooner
     yield module
-    _wins.table.cache_clear()
+    wins.table.cache_clear()
 
 
 def rehearse(benchmark, folder):
     files = ["--table", str(folder / "wins.json"), "--json", str(folder / "all.json")]
     result = CliRunner().invoke(benchmark.main, ["yolov2", "--size", "32", "--batch", "2", "--layers", "1", *files])
     assert isinstance(result.exception, SystemExit | None), repr(result.exception)
-    return result, json.loads((folder / "all.json").read_text()), _wins.read(folder / "wins.json")
+    return result, json.loads((folder / "all.json").read_text()), wins.read(folder / "wins.json")
 
 
 def test_rehearsal(benchmark, tmp_path):
-    result, figures, wins = rehearse(benchmark, tmp_path)
+    result, figures, won = rehearse(benchmark, tmp_path)
     assert result.exit_code == 0, result.output
     assert "say nothing of their speed" in result.output
     assert "PyTorch: not used" in result.output
@@ -48,8 +48,8 @@ def test_rehearsal(benchmark, tmp_path):
     assert 0 < layer["pallas_error"] <= 2**-8
     assert layer["pallas_us"] == min(us for _, us in layer["sweep"])
     assert min(layer["roofline_us"], network["xla_us"], network["pallas_us"], network["default_us"]) > 0
-    assert {name: win["tiles"] for name, win in wins["cpu"].items()} == {name: layer["tiles"]}
-    assert _wins.table() == wins
+    assert {name: win["tiles"] for name, win in won["cpu"].items()} == {name: layer["tiles"]}
+    assert wins.table() == won
 
 
 def test_wrong_values_fail_the_run_and_never_win_and_no_failure_stops_the_rest(benchmark, tmp_path, monkeypatch):
@@ -57,8 +57,8 @@ def test_wrong_values_fail_the_run_and_never_win_and_no_failure_stops_the_rest(b
     monkeypatch.setattr(gpu, "run", lambda *args, **options: run(*args, **options).at[1, 0, 0, 5].add(4))
     monkeypatch.setattr(benchmark, "unusual_layers", list)
     monkeypatch.setattr(benchmark, "load_torch", lambda dtype: (object(), "broken"))
-    result, figures, wins = rehearse(benchmark, tmp_path)
-    assert (result.exit_code, wins) == (1, {"cpu": {}})
+    result, figures, won = rehearse(benchmark, tmp_path)
+    assert (result.exit_code, won) == (1, {"cpu": {}})
     for row in (*figures["layers"].values(), *figures["networks"].values()):
         assert "WrongValues" in row["failures"][0]
         assert row["failures"][0] in result.output
@@ -89,12 +89,12 @@ def test_a_cpu_cannot_write_the_real_table(benchmark):
 def test_only_clear_wins_are_recorded_and_other_entries_stay(benchmark, tmp_path, monkeypatch):
     monkeypatch.setattr(benchmark, "MARGIN", 1.05)
     path, old = tmp_path / "wins.json", {"tiles": [1]}
-    _wins.write(path, {"cpu": {"kept": old, "close": old}, "another device": {"close": old}})
+    wins.write(path, {"cpu": {"kept": old, "close": old}, "another device": {"close": old}})
     times = {"clear": 8, "close": 9.9, "lost": 12, "unsupported": None, "wrong at another tiling": 1}
     rows = {name: {"xla_us": 10, "pallas_us": us, "tiles": (2,), "failures": []} for name, us in times.items()}
     rows["wrong at another tiling"]["failures"] = ["WrongValues"]
     benchmark.record_wins(path, rows)
-    assert {device: sorted(wins) for device, wins in _wins.read(path).items()} == {
+    assert {device: sorted(wins) for device, wins in wins.read(path).items()} == {
         "cpu": ["clear", "kept"],
         "another device": ["close"],
     }

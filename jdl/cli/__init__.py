@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from jdl._errors import JdlWarning
+from jdl._base.errors import JdlWarning
 from jdl.cli import _compare, _compile_cache, _demo, _detect, _eval, _export, _fetch, _summary, _train
 from jdl.cli._exits import exit_statuses
 from jdl.cli._terminal import report

@@ -6,8 +6,8 @@ import os
 import re
 from pathlib import Path
 
-from jdl._cache import cache_folder
-from jdl._errors import JdlError
+from jdl._base.cache import cache_folder
+from jdl._base.errors import JdlError
 
 _FOLDER_VARIABLE = "JAX_COMPILATION_CACHE_DIR"
 

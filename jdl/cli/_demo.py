@@ -39,7 +39,7 @@ def demo(out: Path, seed: int, scenes: Path | None, count: int) -> None:
     import jax
     import numpy as np
 
-    from jdl.inference._baseline import plain_jax
+    from jdl.inference import plain_jax
     from jdl_kernels import cpu
 
     precision = None if jax.default_backend() == "cpu" else "highest"  # an accelerator would round float32 operands

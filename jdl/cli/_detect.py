@@ -11,8 +11,9 @@ import click
 from rich.progress import MofNCompleteColumn, Progress
 
 import jdl
-from jdl._ahead import ahead
-from jdl.cli import _detections, _pictures, _videos
+from jdl._base.ahead import ahead
+from jdl._images import video
+from jdl.cli import _detections, _pictures
 from jdl.cli._exits import BAD_INPUT
 from jdl.cli._models import NAMES_HELP, model_and
 from jdl.cli._options import dialect_option, stretch_contrast_option
@@ -51,8 +52,8 @@ def detect(
         sys.exit(BAD_INPUT)
     if out is not None and not out.is_dir() and out.suffix.lower() in (".png", ".jpg", ".jpeg", ".mp4"):
         raise jdl.JdlError(f"--out takes a folder for the annotated copies, and {out} looks like a file")
-    if has_video := any(map(_videos.is_video, paths)):
-        _videos.opencv()
+    if has_video := any(map(video.is_video, paths)):
+        video.opencv()
     predictor = jdl.for_inference(model.detector(names, dialect))
     targets = [None] * len(paths) if out is None else _pictures.output_paths(paths, out)
     with working("Compiling the network..."):
@@ -69,7 +70,7 @@ def detect(
         readings = progress.track(upcoming, len(paths), description="Files")
         for reading, path, target in zip(readings, paths, targets, strict=True):
             try:
-                if isinstance(content := reading.result(), _videos.Video):
+                if isinstance(content := reading.result(), video.Video):
                     _each_frame(content, functools.partial(process, path), target, progress)
                 else:
                     process(path, content, functools.partial(_pictures.save, path=target) if target else None)
@@ -100,16 +101,16 @@ def _progress_bar(wanted: bool) -> Progress:
 
 
 def _read(path: str, stretch_contrast: bool) -> Any:
-    from jdl.inference._images import read_pixels
+    from jdl._images.reading import read_pixels
 
-    return _videos.Video(path) if _videos.is_video(path) else read_pixels(path, stretch_contrast)
+    return video.Video(path) if video.is_video(path) else read_pixels(path, stretch_contrast)
 
 
-def _each_frame(video: _videos.Video, process: Callable[..., None], target: Path | None, progress: Progress) -> None:
-    task = progress.add_task("Frames", total=video.length)
+def _each_frame(film: video.Video, process: Callable[..., None], target: Path | None, progress: Progress) -> None:
+    task = progress.add_task("Frames", total=film.length)
     try:
-        with _videos.recording(target, video.rate, _pictures.MARK) if target else contextlib.nullcontext() as save:
-            for index, frame in enumerate(video):
+        with video.recording(target, film.rate, _pictures.MARK) if target else contextlib.nullcontext() as save:
+            for index, frame in enumerate(film):
                 process(frame, save, index)
                 progress.advance(task)
     finally:

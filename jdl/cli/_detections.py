@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 import jdl
-from jdl._errors import counted
+from jdl._base.errors import counted
 from jdl.cli._terminal import printable, table
 
 

@@ -8,7 +8,7 @@ import click
 from rich.progress import Progress
 
 import jdl
-from jdl._errors import counted
+from jdl._base.errors import counted
 from jdl.cli._models import NAMES_HELP, Model, model_and
 from jdl.cli._options import dialect_option, skip_bad_option, stretch_contrast_option
 from jdl.cli._terminal import errors, printable, say, table

@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from jdl._errors import JdlError
+from jdl._base.errors import JdlError
 from jdl.cli._terminal import report
 
 BAD_INPUT = 2

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import click
 
 import jdl
-from jdl._errors import closest
+from jdl._base.errors import closest
 from jdl.models._catalogue import NAMES
 
 NAMES_HELP = f"A NAME is one of {', '.join(NAMES)}."

@@ -2,7 +2,7 @@
 
 import click
 
-from jdl._dialects import DIALECTS
+from jdl._base.dialects import DIALECTS
 
 dialect_option = click.option(
     "--dialect", type=click.Choice(DIALECTS), default=DIALECTS[0], help="The fork of Darknet to follow."

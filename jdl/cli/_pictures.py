@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jdl._errors import JdlError, counted, some
-from jdl._files import writing
+from jdl._base.errors import JdlError, counted, some
+from jdl._base.files import writing
+from jdl._images.video import is_video
 from jdl.cli._terminal import report, say
-from jdl.cli._videos import is_video
 
 # It marks the files that jdl may replace: as a picture's comment, and in a box at the end of a video.
 MARK = b"Annotated by jdl"
@@ -17,7 +17,7 @@ _LABEL_SUFFIXES = (".txt", ".xml", ".json")
 
 def expand(arguments: Sequence[str]) -> tuple[list[str], bool]:
     """Replaces each folder by the pictures directly in it. Also says whether every folder had some."""
-    from jdl.inference._images import SUFFIXES
+    from jdl._images.reading import SUFFIXES
 
     pictures, complete = [], True
     for argument in arguments:

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import jdl
-from jdl._errors import counted
+from jdl._base.errors import counted
 from jdl.cli._models import NAMES_HELP, Model, model_and
 from jdl.cli._options import dialect_option
 from jdl.cli._terminal import printable, report, table

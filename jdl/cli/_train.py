@@ -10,7 +10,7 @@ import click
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 import jdl
-from jdl._errors import counted
+from jdl._base.errors import counted
 from jdl.cli import _compile_cache, _pictures
 from jdl.cli._allocator import keep_freed_memory
 from jdl.cli._models import NAMES_HELP, Model, model_and

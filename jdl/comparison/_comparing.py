@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from flax import nnx
 
-from jdl import _checks
-from jdl._errors import DataError, JdlError, ShapeError
+from jdl._base import checks
+from jdl._base.errors import DataError, JdlError, ShapeError
 from jdl.comparison._dump import INPUT, Dump, DumpLike, opened
 from jdl.comparison._layouts import LAYOUTS, arranged, input_shapes
 from jdl.comparison._running import error_between, steps
@@ -88,7 +88,7 @@ def compare(model: Network, dump: DumpLike, *, tolerance: float = 1e-4, layout: 
     if not 0 <= tolerance < np.inf:
         raise JdlError(f"compare: tolerance must be a number of at least 0, not {tolerance}")
     if layout is not None:
-        _checks.choice("compare", "layout", layout, LAYOUTS)
+        checks.choice("compare", "layout", layout, LAYOUTS)
     with opened(dump) as found:
         if (last := max(found.arrays)) >= len(model.layers):
             raise DataError(

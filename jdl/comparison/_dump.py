@@ -13,8 +13,8 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from jdl._errors import DataError
-from jdl._files import PathLike, describe_impostor, read_json, reading
+from jdl._base.errors import DataError
+from jdl._base.files import PathLike, describe_impostor, read_json, reading
 from jdl.darknet.sections import ALIASES, BUILT_IN
 
 INPUT = -1

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from jdl._errors import DataError, JdlError
+from jdl._base.errors import DataError, JdlError
 from jdl.comparison._dump import INPUT, Dump
 from jdl.darknet._building import check_limits
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jdl._errors import ShapeError
+from jdl._base.errors import ShapeError
 from jdl.comparison._dump import INPUT, Dump
 from jdl.comparison._layouts import arranged, read_as
 from jdl.darknet._building import size_advice

@@ -10,7 +10,8 @@ import numpy as np
 from flax import nnx
 
 from jdl import nn, ops
-from jdl._errors import ShapeError
+from jdl._backend.activations import FUNCTIONS
+from jdl._base.errors import ShapeError
 from jdl.comparison._dump import INPUT
 from jdl.comparison._layouts import read_as
 from jdl.comparison._running import Step, error_between
@@ -18,7 +19,6 @@ from jdl.darknet._config import Layer
 from jdl.darknet.sections._stateless import StatelessLayer
 from jdl.darknet.sections.pooling import LocalAvgPool, MaxPool
 from jdl.darknet.sections.reshaping import Reorg, Reorg3d
-from jdl.ops._activations import FUNCTIONS
 
 # Gives the module to try in place of a layer's own, or None if the mistake cannot be made there.
 Change = Callable[[Layer, Any], Any]

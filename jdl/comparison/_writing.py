@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jdl import _checks
-from jdl._files import PathLike, writing, writing_folder
+from jdl._base import checks
+from jdl._base.files import PathLike, writing, writing_folder
 from jdl.comparison._dump import MANIFEST, VERSION, VERSION_KEY
 from jdl.comparison._layouts import LAYOUTS, axes_of
 from jdl.darknet import Network
@@ -31,8 +31,8 @@ def save_dump(model: Network, x: Any, path: PathLike, *, layout: str | None = No
     """
     model, is_archive = nnx.clone(require_network("save_dump", model)), Path(path).suffix.lower() == ".npz"
     layout = ("NHWC" if is_archive else "NCHW") if layout is None else layout
-    _checks.choice("save_dump", "layout", layout, LAYOUTS)
-    x = _checks.floats("save_dump", "x", x, "NHWC").astype(np.float32)
+    checks.choice("save_dump", "layout", layout, LAYOUTS)
+    x = checks.floats("save_dump", "x", x, "NHWC").astype(np.float32)
     model.eval()
     with jax.default_matmul_precision("highest"):
         outputs = nnx.jit(Network.activations)(model, x)

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.extend.core import jaxprs_in_params
 
-from jdl._errors import CfgError, JdlError, ShapeError
+from jdl._backend import conv_primitive, dispatch, pallas
+from jdl._base.errors import CfgError, JdlError, ShapeError
+from jdl._modules.wrapping import as_trainable_module
 from jdl.darknet._config import Config, Layer, blame
 from jdl.darknet._section import Site
 from jdl.darknet.sections import BUILT_IN
-from jdl.nn._layers import as_trainable_module
-from jdl.ops import _conv_primitive, _dispatch, _pallas
 
 MOST_VALUES = 2**31 - 1  # in one layer's output for one image, or in a model's weights
 MOST_PIXELS = 2**26
@@ -78,7 +78,7 @@ def build_layer(config: Config, layer: Layer, shapes: dict[int, Any], earlier: S
 
 def _trace(module: Any, shapes: Sequence[tuple[int, ...]]) -> tuple[tuple[int, ...], int]:
     inputs = [jax.ShapeDtypeStruct((1, *shape), jnp.float32) for shape in shapes]
-    with _dispatch.plain_convolutions(True):
+    with dispatch.plain_convolutions(True):
         traced, output = jax.make_jaxpr(lambda *xs: nnx.clone(module)(*xs), return_shape=True)(*inputs)
     if len(getattr(output, "shape", ())) != 4 or output.shape[0] != 1:
         raise CfgError(f"a layer must return one NHWC array, not {output}")
@@ -103,7 +103,7 @@ def _flops(jaxpr: Any) -> int:
             terms = math.prod(shapes[0][axis] for axis in equation.params["dimension_numbers"][0][0])
         elif name == "conv_general_dilated":
             terms = math.prod(shapes[1][axis] for axis in equation.params["dimension_numbers"].rhs_spec[1:])
-        elif name in (_conv_primitive.conv_p.name, _pallas.pallas_p.name) and len(shapes) > 1:
+        elif name in (conv_primitive.conv_p.name, pallas.pallas_p.name) and len(shapes) > 1:
             terms = math.prod(shapes[1][:-1])
         else:
             total += sum(map(_flops, jaxprs_in_params(equation.params)))

@@ -6,14 +6,14 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from jdl import _checks
-from jdl._dialects import DIALECTS
-from jdl._errors import CfgError, JdlError, JdlWarning, suggestion
-from jdl._files import PathLike
+from jdl._base import checks
+from jdl._base.dialects import DIALECTS
+from jdl._base.errors import CfgError, JdlError, JdlWarning, quoted, suggestion
+from jdl._base.files import PathLike
 from jdl.darknet._anchors import mend_anchors
 from jdl.darknet._options import read_section
 from jdl.darknet._section import Section, absolute
-from jdl.darknet._syntax import Block, Line, quoted, read_blocks
+from jdl.darknet._syntax import Block, Line, read_blocks
 from jdl.darknet.sections import ALIASES, BUILT_IN, UNSUPPORTED
 from jdl.darknet.sections.net import Net
 
@@ -59,7 +59,7 @@ def blame(where: Layer | Line, kind: type[JdlError] | None = None) -> Iterator[N
 
 
 def read_config(path: PathLike, dialect: str, custom: Mapping[str, type[Section]] | None = None) -> Config:
-    _checks.choice("darknet.load", "dialect", dialect, DIALECTS)
+    checks.choice("darknet.load", "dialect", dialect, DIALECTS)
     kinds = BUILT_IN | _checked(custom or {})
     blocks = read_blocks(path)
     if not blocks:

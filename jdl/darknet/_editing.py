@@ -4,8 +4,8 @@ import typing
 import warnings
 from collections.abc import Iterator, Mapping
 
-from jdl._errors import CfgError, JdlWarning
-from jdl._files import PathLike, writing
+from jdl._base.errors import CfgError, JdlWarning
+from jdl._base.files import PathLike, writing
 from jdl.darknet._config import Config, config_of
 from jdl.darknet._network import Network, require_network
 from jdl.darknet._options import fields_by_key

@@ -6,14 +6,14 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jdl._errors import CfgError
-from jdl._files import PathLike
+from jdl._base.errors import CfgError
+from jdl._base.files import PathLike
+from jdl._modules.building import check_rngs
 from jdl.darknet._building import MOST_VALUES, build_layer, rngs_for_shapes
 from jdl.darknet._config import Config, read_config
 from jdl.darknet._network import Network
 from jdl.darknet._section import Section
 from jdl.darknet._weights import count_floats, read_weights, stored_weights
-from jdl.nn._convolution import check_rngs
 
 
 def load(

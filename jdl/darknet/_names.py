@@ -2,8 +2,8 @@
 
 import warnings
 
-from jdl._errors import DataError, JdlWarning
-from jdl._files import PathLike, read_lines
+from jdl._base.errors import DataError, JdlWarning
+from jdl._base.files import PathLike, read_lines
 
 
 def read_names(path: PathLike, classes: int | None = None) -> list[str]:

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jdl import _checks
-from jdl._detector import DetectorSpec
-from jdl._errors import JdlError, ShapeError
+from jdl._base import checks
+from jdl._base.detector import DetectorSpec
+from jdl._base.errors import JdlError, ShapeError
 from jdl.darknet._building import build_layers, size_advice
 from jdl.darknet._config import Config
 from jdl.darknet._header import NEW_HEADER
@@ -79,7 +79,7 @@ class Network(nnx.Module):
         return self._run(x, range(len(self.layers)))
 
     def _run(self, x: jax.Array, wanted: Collection[int]) -> dict[int, jax.Array]:
-        x = _checks.floats(self._config.path, "the input", x, "NHWC")
+        x = checks.floats(self._config.path, "the input", x, "NHWC")
         if x.shape[3] != self.input_shape[2]:
             raise ShapeError(
                 f"{self._config.path}: the input must be [N, H, W, {self.input_shape[2]}], not {list(x.shape)}"

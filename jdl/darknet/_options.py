@@ -7,10 +7,10 @@ import types
 import typing
 from typing import Any, Literal, TypeVar
 
-from jdl._errors import closest, suggestion
+from jdl._backend.activations import activation_hint, activation_named
+from jdl._base.errors import closest, quoted, suggestion
 from jdl.darknet._section import ActivationName, Section
-from jdl.darknet._syntax import Block, Entry, darknet_spelling, quoted
-from jdl.ops._activations import activation_hint, activation_named
+from jdl.darknet._syntax import Block, Entry, darknet_spelling
 
 S = TypeVar("S", bound=Section)
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple, NewType
 
 from flax import nnx
 
-from jdl._errors import CfgError
+from jdl._base.errors import CfgError
 
 ActivationName = NewType("ActivationName", str)
 LINEAR, LOGISTIC = ActivationName("linear"), ActivationName("logistic")

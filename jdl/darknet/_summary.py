@@ -5,8 +5,8 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from jdl._errors import WeightsError
-from jdl._files import PathLike
+from jdl._base.errors import WeightsError
+from jdl._base.files import PathLike
 from jdl.darknet._config import read_config
 from jdl.darknet._loading import abstract_network
 from jdl.darknet._section import Section

@@ -5,8 +5,8 @@ import warnings
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from jdl._errors import CfgError, JdlWarning
-from jdl._files import PathLike, read_lines
+from jdl._base.errors import CfgError, JdlWarning, quoted
+from jdl._base.files import PathLike, read_lines
 
 MOST_SECTIONS = 4096
 MOST_KEYS = 65536
@@ -89,7 +89,3 @@ def read_blocks(path: PathLike) -> list[Block]:
             line.warn(f"a space between digits is deleted, as in Darknet, which reads {quoted(text)}")
         blocks[-1][2].append(Entry(key, value, "#" + comment[0].strip() if comment else "", line, gaps))
     return [Block(name, line, tuple(entries)) for name, line, entries in blocks]
-
-
-def quoted(text: str) -> str:
-    return repr(text if len(text) <= 60 else text[:60] + "...")

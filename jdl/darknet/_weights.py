@@ -9,8 +9,8 @@ from typing import BinaryIO
 import jax
 import numpy as np
 
-from jdl._errors import WeightsError, warn
-from jdl._files import PathLike, describe_impostor, reading, writing
+from jdl._base.errors import WeightsError, warn
+from jdl._base.files import PathLike, describe_impostor, reading, writing
 from jdl.darknet._config import Layer
 from jdl.darknet._header import Header, is_early, parse_header
 from jdl.darknet._network import Network, require_network

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from jdl import _checks
-from jdl._errors import DataError
+from jdl._base import checks
+from jdl._base.errors import DataError
 
 _MOST_SIZES = 20_000
 
@@ -16,7 +16,7 @@ def fit_anchors(sizes: np.ndarray, count: int, *, seed: int = 0) -> np.ndarray:
         [[10. 20.]
          [50. 35.]]
     """
-    count, sizes = _checks.positive("fit_anchors", "count", count), np.asarray(sizes, float)
+    count, sizes = checks.positive("fit_anchors", "count", count), np.asarray(sizes, float)
     if sizes.ndim != 2 or sizes.shape[1] != 2 or not sizes.size or not (sizes > 0).all():
         raise DataError(f"fit_anchors: sizes must be [T, 2], not empty, and above 0; their shape is {sizes.shape}")
     random = np.random.default_rng(seed)

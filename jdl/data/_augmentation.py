@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from jdl._errors import JdlError
+from jdl._base.errors import JdlError
 from jdl.data._colour import shift_hsv
 from jdl.data._pictures import Picture
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jdl import _checks
-from jdl._errors import JdlError, ShapeError
+from jdl._base import checks
+from jdl._base.errors import JdlError, ShapeError
 from jdl.data._augmentation import Augmentation, Sampler
 from jdl.data._dataset import Dataset
 from jdl.data._pictures import Pictures
@@ -62,8 +62,8 @@ def batches(
     """
     if len(input_shape) != 3 or input_shape[2] not in (1, 3):
         raise ShapeError(f"data.batches: input_shape must be (height, width, 1 or 3), not {input_shape}")
-    height, width = _checks.per_axis("data.batches", "input_shape", tuple(input_shape[:2]), 2)
-    if not 0 <= shard[0] < shard[1] or _checks.positive("data.batches", "batch_size", batch_size) % shard[1]:
+    height, width = checks.per_axis("data.batches", "input_shape", tuple(input_shape[:2]), 2)
+    if not 0 <= shard[0] < shard[1] or checks.positive("data.batches", "batch_size", batch_size) % shard[1]:
         raise JdlError(f"data.batches: a batch of {batch_size} has no equal shard {shard[0]} of {shard[1]}")
     augmentation, share = augmentation or Augmentation(), batch_size // shard[1]
     most = max(1, *(len(example.labels) for example in dataset.examples))

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from jdl._ahead import ahead
-from jdl._errors import DataError
+from jdl._base.ahead import ahead
+from jdl._base.errors import DataError
+from jdl._images.reading import check_picture
 from jdl.data._dataset import Example
 from jdl.data._records import UNREADABLE, Object, Record, Report
-from jdl.inference._images import check_picture
 
 MOST_OBJECTS = 10_000  # in one picture
 

@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Iterable, Iterator, Sequence
 
-from jdl._errors import DataError, closest, some, warn
+from jdl._base.errors import DataError, closest, some, warn
 from jdl.data._records import MOST_CLASSES, UNREADABLE, NameList, Record, Report, plain_name
 
 

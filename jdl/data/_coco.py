@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jdl._errors import DataError
-from jdl._files import MOST_LIST_BYTES, read_json, reading
+from jdl._base.errors import DataError
+from jdl._base.files import MOST_LIST_BYTES, read_json, reading
 from jdl.data._listing import Files
 from jdl.data._paths import Homes, Locator
 from jdl.data._records import UNREADABLE, NameList, Object, Record, Report, Split, number, turned_bounds

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jdl._errors import DataError, counted, warn
+from jdl._base.errors import DataError, counted, warn
+from jdl._images.reading import ImageLike, read_pixels
 from jdl.data._classes import Alphabetical, check_count
-from jdl.inference._images import ImageLike, read_pixels
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

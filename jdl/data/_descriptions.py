@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from jdl._errors import DataError, closest, warn
-from jdl._files import MOST_TEXT_BYTES, read_lines, read_text, reading
+from jdl._base.errors import DataError, closest, quoted, warn
+from jdl._base.files import MOST_TEXT_BYTES, read_lines, read_text, reading
 from jdl.darknet import read_names
-from jdl.darknet._syntax import quoted
 from jdl.data._classes import Unnamed
 from jdl.data._listing import Files
 from jdl.data._paths import Homes, Locator, darknet_homes, split_path

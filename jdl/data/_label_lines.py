@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from jdl._errors import DataError
-from jdl._files import read_lines
-from jdl.darknet._syntax import quoted
+from jdl._base.errors import DataError, quoted
+from jdl._base.files import read_lines
 from jdl.data._records import MOST_CLASSES, UNREADABLE, Object, Report, number
 
 Box = tuple[float, ...]

@@ -4,12 +4,12 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from jdl._errors import DataError
+from jdl._base.errors import DataError
+from jdl._images.reading import SUFFIXES
 from jdl.data import _coco, _descriptions, _voc, _yolo
 from jdl.data._classes import longest
 from jdl.data._listing import Files
 from jdl.data._records import USUAL_SPLITS, NameList, Record, Report, Source, Split, split_name
-from jdl.inference._images import SUFFIXES
 
 
 def recognise(path: Path) -> Source:

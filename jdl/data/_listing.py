@@ -5,10 +5,10 @@ import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from jdl._errors import DataError
+from jdl._base.errors import DataError
+from jdl._images.reading import SUFFIXES
 from jdl.darknet import read_names
 from jdl.data._records import NameList
-from jdl.inference._images import SUFFIXES
 
 NAME_LISTS = ("classes", "names", "labels")
 # What lies beside pictures in a sound data set.

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
-from jdl._errors import DataError, suggestion
-from jdl._files import PathLike
+from jdl._base.errors import DataError, suggestion
+from jdl._base.files import PathLike
 from jdl.data._checking import examples_of
 from jdl.data._classes import Alphabetical, ClassMap, Unnamed, check_count, longest, names_in, renumbered
 from jdl.data._dataset import Dataset

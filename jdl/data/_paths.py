@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from jdl._errors import Remark
+from jdl._base.errors import Remark
 from jdl.data._listing import Files, folded, is_folder
 
 Parts = tuple[str, ...]

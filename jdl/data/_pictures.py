@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from jdl._images.reading import as_bytes
 from jdl.data._dataset import Dataset, pixels_of
-from jdl.inference._images import as_bytes
 
 _MOST_BYTES = 2 << 30
 _MOST_OVERSIZE = 3  # times the network's input; no crop zooms in further

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw
 
+from jdl._images.drawing import class_colour, label_font
 from jdl.data._batches import Batch
-from jdl.inference._drawing import class_colour, label_font
 
 _GAP = 4
 

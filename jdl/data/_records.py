@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from jdl._errors import DataError, JdlWarning, counted, some
+from jdl._base.errors import DataError, JdlWarning, counted, some
 
 MOST_CLASSES = 50_000
 USUAL_SPLITS = ("train", "val", "test")

@@ -10,10 +10,10 @@ from typing import Any, TypeGuard
 import numpy as np
 from PIL import Image
 
-from jdl._errors import DataError, counted, some, warn
-from jdl._files import PathLike, reading
+from jdl._base.errors import DataError, counted, some, warn
+from jdl._base.files import PathLike, reading
+from jdl._images.reading import ImageLike
 from jdl.data._dataset import Dataset
-from jdl.inference._images import ImageLike
 
 _SHOWN_FOLDERS, _SHOWN_CLASSES = 5, 100
 

@@ -12,9 +12,9 @@ from typing import Any
 import defusedxml
 import defusedxml.sax
 
-from jdl._errors import DataError, some
-from jdl._files import LEGACY_CODE_PAGE, MOST_LIST_BYTES, as_text, read_bytes, read_lines
-from jdl.darknet._syntax import quoted
+from jdl._base.errors import DataError, quoted, some
+from jdl._base.files import LEGACY_CODE_PAGE, MOST_LIST_BYTES, as_text, read_bytes, read_lines
+from jdl._images.reading import SUFFIXES
 from jdl.data._listing import Files
 from jdl.data._paths import split_path
 from jdl.data._records import (
@@ -29,7 +29,6 @@ from jdl.data._records import (
     split_name,
     turned_bounds,
 )
-from jdl.inference._images import SUFFIXES
 
 
 def from_folders(root: Path, annotations: Path, pictures: Path, files: Files) -> Source:

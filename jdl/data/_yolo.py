@@ -5,13 +5,13 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from jdl._errors import DataError, Remark
-from jdl._files import MOST_LIST_BYTES, read_lines
+from jdl._base.errors import DataError, Remark
+from jdl._base.files import MOST_LIST_BYTES, read_lines
+from jdl._images.reading import SUFFIXES
 from jdl.data._label_lines import LabelLines
 from jdl.data._listing import NAME_LISTS, Files, is_folder
 from jdl.data._paths import Locator, darknet_homes
 from jdl.data._records import UNREADABLE, USUAL_SPLITS, Record, Report, split_name
-from jdl.inference._images import SUFFIXES
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from jdl._files import PathLike, writing_folder
+from jdl._base.files import PathLike, writing_folder
 from jdl.demo._scenes import NAMES, scene
 
 

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jdl._extras import require
+from jdl._base.extras import require
 from jdl.data import Dataset
-from jdl.inference import Detections
-from jdl.inference._detect import Candidates
+from jdl.inference import Candidates, Detections
 
 _MIN_SCORE, _NMS_OVERLAP = 0.001, 0.6  # those of Darknet's `detector valid`, behind its published figures
 PROTOCOL = (

@@ -4,10 +4,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from jdl._backend.overlaps import plain_iou
 from jdl.data import Example
-from jdl.inference import Detections
-from jdl.inference._detect import Candidates
-from jdl.ops._boxes import plain_iou
+from jdl.inference import Candidates, Detections
 
 LEAST_SCORE, NMS_OVERLAP, LEAST_OVERLAP = 0.005, 0.45, 0.5
 PROTOCOL = (

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jdl._ahead import ahead
-from jdl._detector import DetectorSpec
-from jdl._errors import DataError, JdlError, warn
-from jdl._files import PathLike
+from jdl._base.ahead import ahead
+from jdl._base.detector import DetectorSpec
+from jdl._base.errors import DataError, JdlError, warn
+from jdl._base.files import PathLike
 from jdl.data import Dataset, Example
 from jdl.data._classes import Alphabetical, Unnamed, are_numbers, warn_of_guessed_order
 from jdl.data._dataset import pixels_of
@@ -20,8 +20,7 @@ from jdl.data._loading import Labels
 from jdl.data._records import split_name
 from jdl.data._summary import describe, objects_per_class, report_overlap
 from jdl.evaluation import _coco, _darknet
-from jdl.inference import Predictor, for_inference
-from jdl.inference._detect import Candidates, candidates, network_input, spec_of
+from jdl.inference import Candidates, Predictor, candidates, for_inference, network_input, spec_of
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jdl._graph.operations import Opaque
+from jdl._graph.plan import Node, Value
 from jdl.export._graph import Graph, UntranslatableError, permuted, plain
 from jdl.export._indexing import add_at, move
-from jdl.inference._operations import Opaque
-from jdl.inference._plan import Node, Value
 
 Translation = Callable[[Graph, Node, Any], None]
 

@@ -9,23 +9,23 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jdl import _checks
-from jdl._detector import DetectorSpec
-from jdl._errors import JdlError
-from jdl._extras import require
-from jdl._files import PathLike, writing
+from jdl._backend import dispatch
+from jdl._base import checks
+from jdl._base.detector import DetectorSpec
+from jdl._base.errors import JdlError
+from jdl._base.extras import require
+from jdl._base.files import PathLike, writing
+from jdl._graph.fusion import fold_batch_norm
+from jdl._graph.plan import Plan
+from jdl._graph.recognition import recognise
+from jdl._graph.tracing import Snapshot
+from jdl._modules.wrapping import as_module
 from jdl.darknet._building import check_limits
 from jdl.export._file import serialize
 from jdl.export._graph import UntranslatableError
 from jdl.export._translation import translate
 from jdl.export._verification import verify
 from jdl.inference import Predictor
-from jdl.inference._fusion import fold_batch_norm
-from jdl.inference._plan import Plan
-from jdl.inference._recognition import recognise
-from jdl.inference._tracing import Snapshot
-from jdl.nn._layers import as_module
-from jdl.ops import _dispatch
 
 _METADATA_VERSION = 1
 
@@ -67,7 +67,7 @@ def export_onnx(
         raise JdlError(f"export_onnx: model must be a module or a function, not a {type(model).__name__}")
     spec = detector_spec or getattr(model, "detector_spec", None)
     outputs = ("boxes" if spec else "raw") if outputs is None else outputs
-    _checks.choice("export_onnx", "outputs", outputs, ("boxes", "raw"))
+    checks.choice("export_onnx", "outputs", outputs, ("boxes", "raw"))
     if outputs == "boxes" and spec is None:
         raise JdlError("export_onnx: this model has no detection head, so its outputs can only be raw")
     shape = _input_shape(input_shape, spec.input_shape if spec else getattr(model, "input_shape", None))
@@ -108,7 +108,7 @@ def _input_shape(given: Sequence[int] | None, own: Sequence[int] | None) -> tupl
         shape = (*shape, own[2])
     if not isinstance(shape, Sequence) or len(shape) != 3:
         raise JdlError(f"export_onnx: input_shape must be (height, width, channels), not {given!r}")
-    shape = _checks.per_axis("export_onnx", "input_shape", shape, 3)
+    shape = checks.per_axis("export_onnx", "input_shape", shape, 3)
     try:
         check_limits("the input", shape)
     except JdlError as error:
@@ -122,7 +122,7 @@ def _trace(snapshot: Snapshot, shape: tuple[int, ...], dynamic_batch: bool) -> t
     def at(batch: int) -> Plan:
         return snapshot.trace(jax.ShapeDtypeStruct((batch, *shape), np.float32))[0]
 
-    with _dispatch.plain_convolutions(True):
+    with dispatch.plain_convolutions(True):
         plan, batch = at(1), None
         if dynamic_batch:
             lengths = {length for value in plan.uses() for length in value.shape if length}

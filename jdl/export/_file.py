@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from jdl._errors import JdlError
-from jdl._extras import require
+from jdl._base.errors import JdlError
+from jdl._base.extras import require
+from jdl._graph.plan import Value
 from jdl.export._graph import INPUT, Graph, channels_first, permuted
-from jdl.inference._plan import Value
 
 OPSET = 13  # old enough for every runtime in use
 MOST_BYTES = 2**31 - 2**24  # of weights: protobuf holds 2 GiB in all

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jdl._errors import JdlError
-from jdl.inference._plan import Value
+from jdl._base.errors import JdlError
+from jdl._graph.plan import Value
 
 Order = tuple[int, ...]
 

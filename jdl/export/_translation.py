@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jdl._graph.operations import Activate, Conv, MaxPool, Opaque, Reorg, Upsample
+from jdl._graph.plan import Node, Plan, Value
+from jdl._graph.tracing import flatten
 from jdl.export._equations import OPERATORS, REWRITES
 from jdl.export._graph import NCHW, Graph, UntranslatableError, permuted
-from jdl.inference._operations import Activate, Conv, MaxPool, Opaque, Reorg, Upsample
-from jdl.inference._plan import Node, Plan, Value
-from jdl.inference._tracing import flatten
 from jdl_kernels.geometry import Geometry
 
 _ACTIVATIONS: dict[str, Callable[[Graph, str], str]] = {

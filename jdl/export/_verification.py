@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jdl._errors import JdlError
-from jdl._extras import require
+from jdl._base.errors import JdlError
+from jdl._base.extras import require
 from jdl.export._graph import INPUT, NCHW
 
 TOLERANCE = 1e-3

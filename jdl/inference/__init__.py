@@ -1,8 +1,22 @@
 """From a trained model to detections: model -> plan -> rewrites -> Predictor; pictures; `detect`."""
 
-from jdl.inference._detect import Detections, detect
-from jdl.inference._drawing import draw
+from jdl._images.drawing import draw
+from jdl._images.resizing import preprocess
+from jdl.inference._baseline import plain_jax
+from jdl.inference._detect import Candidates, Detections, NotFiniteError, candidates, detect, network_input, spec_of
 from jdl.inference._predictor import Predictor, for_inference
-from jdl.inference._resizing import preprocess
 
-__all__ = ["Detections", "Predictor", "detect", "draw", "for_inference", "preprocess"]
+__all__ = [
+    "Candidates",
+    "Detections",
+    "NotFiniteError",
+    "Predictor",
+    "candidates",
+    "detect",
+    "draw",
+    "for_inference",
+    "network_input",
+    "plain_jax",
+    "preprocess",
+    "spec_of",
+]

@@ -7,14 +7,14 @@ from typing import Any
 import jax
 
 from jdl import ops
-from jdl.inference._fusion import fold_batch_norm
-from jdl.inference._operations import Conv
-from jdl.inference._plan import Node
+from jdl._backend import conv_xla
+from jdl._graph.fusion import fold_batch_norm
+from jdl._graph.operations import Conv
+from jdl._graph.plan import Node
+from jdl._graph.recognition import recognise
+from jdl._graph.tracing import Snapshot
 from jdl.inference._predictor import compile_plan
-from jdl.inference._recognition import recognise
-from jdl.inference._tracing import Snapshot
 from jdl.inference._weights import WeightCache
-from jdl.ops import _conv_xla
 
 
 def plain_jax(model: Callable[[jax.Array], Any], x: jax.Array) -> functools.partial:
@@ -32,5 +32,5 @@ def plain_jax(model: Callable[[jax.Array], Any], x: jax.Array) -> functools.part
 
 
 def _convolve(conv: Conv, kernel: jax.Array, bias: jax.Array, x: jax.Array) -> jax.Array:
-    y = _conv_xla.convolve(x, kernel, conv.geometry, conv.precision)
+    y = conv_xla.convolve(x, kernel, conv.geometry, conv.precision)
     return ops.activate(y + bias[None, None, None], conv.activation)

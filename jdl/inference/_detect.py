@@ -13,13 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from PIL import Image
 
-from jdl._detector import DetectorSpec
-from jdl._errors import JdlError, ShapeError
-from jdl.inference._drawing import draw
-from jdl.inference._images import ImageLike, read_pixels
+from jdl._base.detector import DetectorSpec
+from jdl._base.errors import JdlError, ShapeError
+from jdl._images.drawing import draw
+from jdl._images.reading import ImageLike, read_pixels
+from jdl._images.resizing import letterboxed_size, preprocess
+from jdl.inference._nms import nms_on_host
 from jdl.inference._predictor import Predictor
-from jdl.inference._resizing import letterboxed_size, preprocess
-from jdl.ops._nms import nms_on_host
 
 _MAX_FRACTION = 1e30  # a larger one could overflow in pixels
 

@@ -7,11 +7,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jdl.inference._operations import Activate, Add, Concat, Conv, MaxPool, Opaque, Reorg, SliceChannels, Upsample
-from jdl.inference._plan import Node, Plan, Value, run_nodes
+from jdl._backend.dtypes import is_above_default
+from jdl._backend.stand_in import unless_exported
+from jdl._graph.operations import Activate, Add, Concat, Conv, MaxPool, Opaque, Reorg, SliceChannels, Upsample
+from jdl._graph.plan import Node, Plan, Value, run_nodes
 from jdl.inference._weights import WeightCache, derived
-from jdl.ops._dtypes import is_above_default
-from jdl.ops._stand_in import unless_exported
 from jdl_kernels import cpu
 
 # Each argument of a call costs microseconds, so the weights of small layers travel together. In floats:

@@ -10,16 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jdl import _checks
-from jdl._detector import DetectorSpec
-from jdl._errors import JdlError
-from jdl.inference._fusion import fuse
+from jdl._backend import dispatch
+from jdl._base import checks
+from jdl._base.detector import DetectorSpec
+from jdl._base.errors import JdlError
+from jdl._graph.fusion import fuse
+from jdl._graph.plan import Plan
+from jdl._graph.recognition import recognise
+from jdl._graph.tracing import Snapshot
 from jdl.inference._lowering import compute_in, lower_convolutions, lower_reorgs, lower_to_programs
-from jdl.inference._plan import Plan
-from jdl.inference._recognition import recognise
-from jdl.inference._tracing import Snapshot
 from jdl.inference._weights import WeightCache
-from jdl.ops import _dispatch
 from jdl_kernels import cpu
 
 _MAX_SHAPES = 16
@@ -92,7 +92,7 @@ class Predictor:
 
     def _start(self) -> None:
         """Sets up what belongs to this process."""
-        self._implementation = _dispatch.choose("for_inference", self._named, not_native=cpu.unavailable())
+        self._implementation = dispatch.choose("for_inference", self._named, not_native=cpu.unavailable())
         self._weights, self._lock = WeightCache(), threading.RLock()
         self._compiled: dict[tuple[Any, ...], functools.partial] = {}  # the last used comes last
 
@@ -119,7 +119,7 @@ class Predictor:
     def __call__(self, x: jax.typing.ArrayLike) -> Any:
         if isinstance(x, np.ndarray):
             x = jax.device_put(x)  # jnp.asarray would compile and keep a program for each shape
-        x = x if isinstance(x, jax.Array) else _checks.array("predictor", "x", x)
+        x = x if isinstance(x, jax.Array) else checks.array("predictor", "x", x)
         return self._for_input(x)(x)
 
     def __repr__(self) -> str:
@@ -135,7 +135,7 @@ class Predictor:
         return compiled
 
     def _compile(self, x: jax.ShapeDtypeStruct) -> functools.partial:
-        with _dispatch.plain_convolutions(self._named == "pallas" or self._dtype is not None):
+        with dispatch.plain_convolutions(self._named == "pallas" or self._dtype is not None):
             plan, structure = self._snapshot.trace(x)
             plan = fuse(recognise(plan))
         if self._dtype is not None:
@@ -151,7 +151,7 @@ def _float_dtype(dtype: Any) -> Any:
         name = jnp.dtype(dtype).name
     except TypeError:
         name = str(dtype)
-    _checks.choice("for_inference", "dtype", name, ("float32", "bfloat16", "float16"))
+    checks.choice("for_inference", "dtype", name, ("float32", "bfloat16", "float16"))
     return jnp.dtype(name)
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jdl.inference._operations import Conv
-from jdl.inference._plan import Value
+from jdl._graph.operations import Conv
+from jdl._graph.plan import Value
 from jdl_kernels import cpu
 
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 import jdl
-from jdl._cache import cache_folder
-from jdl._errors import JdlError, suggestion
+from jdl._base.cache import cache_folder
+from jdl._base.errors import JdlError, suggestion
 from jdl.models._catalogue import NAMES, PUBLISHED
 
 DEMO = Path(jdl.__file__).with_name("demo")

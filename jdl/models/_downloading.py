@@ -10,8 +10,8 @@ from typing import BinaryIO, cast
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 
-from jdl._errors import JdlError
-from jdl._files import describe_impostor, reading, writing
+from jdl._base.errors import JdlError
+from jdl._base.files import describe_impostor, reading, writing
 from jdl.models._catalogue import Remote
 
 _PATIENCE = 20  # seconds without an answer

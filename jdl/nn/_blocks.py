@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import jax
 from flax import nnx
 
-from jdl import _checks, ops
+from jdl import ops
+from jdl._backend.activations import Activation
+from jdl._base import checks
 from jdl.nn._convolution import ConvBlock
 from jdl.nn._stateless import Reorg
-from jdl.ops._activations import Activation
 
 
 class Residual(nnx.Module):
@@ -48,7 +49,7 @@ class CSP(nnx.Module):
     def __init__(
         self, in_features: int, out_features: int, *, depth: int = 1, activation: Activation = "mish", rngs: nnx.Rngs
     ) -> None:
-        half, depth = max(1, out_features // 2), _checks.positive("CSP", "depth", depth)
+        half, depth = max(1, out_features // 2), checks.positive("CSP", "depth", depth)
         pointwise = functools.partial(ConvBlock, kernel_size=1, activation=activation, rngs=rngs)
         self.bypass, self.enter = pointwise(in_features, half), pointwise(in_features, half)
         self.residuals = nnx.Sequential(
@@ -71,7 +72,7 @@ class SPP(nnx.Module):
     """
 
     def __init__(self, windows: Sequence[int] = (13, 9, 5), *, rngs: nnx.Rngs | None = None) -> None:
-        self.windows = tuple(_checks.positive("SPP", "each window", window) for window in windows)
+        self.windows = tuple(checks.positive("SPP", "each window", window) for window in windows)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return ops.concat(*(ops.max_pool(x, window, strides=1, padding="SAME") for window in self.windows), x)

@@ -1,46 +1,18 @@
 """Convolution, batch norm and activation: the block that detectors are made of."""
 
-import functools
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jdl import _checks, ops
-from jdl._errors import JdlError, ShapeError
+from jdl import ops
+from jdl._backend.activations import Activation, resolve_activation
+from jdl._backend.windows import Padding, Size
+from jdl._base import checks
+from jdl._base.errors import ShapeError
+from jdl._modules.building import check_rngs, darknet_uniform, frozen
 from jdl.nn._normalization import BatchNorm
-from jdl.ops._activations import Activation, resolve_activation
-from jdl.ops._windows import Padding, Size
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _uniform(key: jax.Array, size: int, dtype: Any) -> jax.Array:
-    return jax.random.uniform(key, (size,), dtype, -1, 1)
-
-
-def darknet_uniform(key: jax.Array, shape: tuple[int, ...], dtype: Any = jnp.float32) -> jax.Array:
-    """Darknet's initial kernel: sqrt(2 / fan_in) * U(-1, 1)."""
-    size = math.prod(shape)
-    # The generator is slow to compile, so kernels of many shapes share a few sizes of it.
-    values = _uniform(key, max(1 << 16, 1 << (size - 1).bit_length()), dtype)
-    return _scaled(values, shape)
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _scaled(values: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    return values[: math.prod(shape)].reshape(shape) * math.sqrt(2 / math.prod(shape[:-1]))
-
-
-def frozen(option: Any) -> Any:
-    """Lists become tuples, since jit hashes a module's options."""
-    return tuple(map(frozen, option)) if isinstance(option, list | tuple) else option
-
-
-def check_rngs(op: str, rngs: Any) -> None:
-    if not isinstance(rngs, nnx.Rngs):
-        raise JdlError(f"{op}: rngs must be an nnx.Rngs, as in rngs=nnx.Rngs(0), not {type(rngs).__name__}")
 
 
 class ConvBlock(nnx.Module):
@@ -81,14 +53,14 @@ class ConvBlock(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         counts = {"in_features": in_features, "out_features": out_features}
-        groups = _checks.positive("ConvBlock", "feature_group_count", feature_group_count)
+        groups = checks.positive("ConvBlock", "feature_group_count", feature_group_count)
         for name, count in counts.items():
-            if _checks.positive("ConvBlock", name, count) % groups:
+            if checks.positive("ConvBlock", name, count) % groups:
                 raise ShapeError(f"ConvBlock: feature_group_count={groups} must divide {name}={count}")
         activation = resolve_activation("ConvBlock", activation)
         check_rngs("ConvBlock", rngs)
         rank = 3 if isinstance(kernel_size, list | tuple) and len(kernel_size) == 3 else 2
-        shape = (*_checks.per_axis("ConvBlock", "kernel_size", kernel_size, rank), in_features // groups, out_features)
+        shape = (*checks.per_axis("ConvBlock", "kernel_size", kernel_size, rank), in_features // groups, out_features)
         self.kernel = nnx.Param(kernel_init(rngs.params(), shape, jnp.float32))
         self.norm: Any = batch_norm if callable(batch_norm) else BatchNorm(out_features) if batch_norm else None
         self.bias = nnx.Param(jnp.zeros(out_features, jnp.float32)) if self.norm is None else None

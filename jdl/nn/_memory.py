@@ -5,8 +5,8 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jdl.nn._layers import Path, as_trainable_module
-from jdl.nn._segments import call_in_segments
+from jdl._modules.segments import call_in_segments
+from jdl._modules.wrapping import Path, as_trainable_module
 
 
 class LowMemory(nnx.Module):

@@ -4,8 +4,8 @@ import jax
 from flax import nnx
 
 from jdl import ops
-from jdl._errors import JdlError, ShapeError
-from jdl.nn._layers import Path, as_trainable_module
+from jdl._base.errors import JdlError, ShapeError
+from jdl._modules.wrapping import Path, as_trainable_module
 
 
 class _Branches(nnx.Module):

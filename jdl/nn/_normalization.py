@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jdl import _checks, ops
-from jdl.nn._linen import statistics_are_fixed
-from jdl.ops._activations import Activation
-from jdl.ops._normalization import normalize_batch
+from jdl import ops
+from jdl._backend.activations import Activation
+from jdl._backend.normalization import normalize_batch
+from jdl._base import checks
+from jdl._modules.linen import statistics_are_fixed
 
 
 class BatchNorm(nnx.Module):
@@ -39,7 +40,7 @@ class BatchNorm(nnx.Module):
         axis_name: str | None = None,
         rngs: nnx.Rngs | None = None,
     ) -> None:
-        _checks.positive("BatchNorm", "num_features", num_features)
+        checks.positive("BatchNorm", "num_features", num_features)
         self.scale = nnx.Param(jnp.ones(num_features, jnp.float32))
         self.bias = nnx.Param(jnp.zeros(num_features, jnp.float32)) if use_bias else None
         self.mean = nnx.BatchStat(jnp.zeros(num_features, jnp.float32))
@@ -97,7 +98,7 @@ class L2Normalize(nnx.Module):
         epsilon: float = 1e-10,
         rngs: nnx.Rngs | None = None,
     ) -> None:
-        _checks.positive("L2Normalize", "num_features", num_features)
+        checks.positive("L2Normalize", "num_features", num_features)
         self.scale = nnx.Param(jnp.full(() if channel_shared else num_features, initial_scale, jnp.float32))
         self.across_spatial, self.epsilon = across_spatial, epsilon
 

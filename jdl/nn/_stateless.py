@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import jax
 from flax import nnx
 
-from jdl import _checks, ops
-from jdl.nn._convolution import frozen
-from jdl.ops._reorg import LAYOUTS
-from jdl.ops._windows import Padding, Size
+from jdl import ops
+from jdl._backend.reorg_xla import LAYOUTS
+from jdl._backend.windows import Padding, Size
+from jdl._base import checks
+from jdl._modules.building import frozen
 
 
 class Reorg(nnx.Module):
@@ -20,7 +21,7 @@ class Reorg(nnx.Module):
     """
 
     def __init__(self, stride: int, *, layout: str, inverse: bool = False, rngs: nnx.Rngs | None = None) -> None:
-        _checks.choice("Reorg", "layout", layout, LAYOUTS)
+        checks.choice("Reorg", "layout", layout, LAYOUTS)
         self.stride, self.layout, self.inverse = stride, layout, inverse
 
     def __call__(self, x: jax.Array) -> jax.Array:

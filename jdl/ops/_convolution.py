@@ -1,19 +1,11 @@
 """Grouped convolution with an optional bias and activation."""
 
-import functools
-
 import jax
-import jax.numpy as jnp
 from jax import lax
 
-from jdl import _checks
-from jdl._errors import ShapeError
-from jdl.ops import _conv_primitive, _conv_xla, _dispatch, _pallas, _sharding
-from jdl.ops._activations import Activation, activate, resolve_activation
-from jdl.ops._dtypes import precision_in_force
-from jdl.ops._windows import Padding, Size, assert_output_shape, resolve_geometry
-from jdl_kernels import arithmetic, cpu
-from jdl_kernels.layers import Convolution
+from jdl._backend.activations import Activation
+from jdl._backend.convolution import convolve
+from jdl._backend.windows import Padding, Size
 
 
 def conv2d(
@@ -80,73 +72,3 @@ def conv3d(
     """
     options = (strides, padding, kernel_dilation, feature_group_count, activation, precision, implementation)
     return convolve("conv3d", "DHW", x, kernel, bias, *options)
-
-
-def convolve(
-    op: str,
-    spatial: str,
-    x: jax.Array,
-    kernel: jax.Array,
-    bias: jax.Array | None,
-    strides: Size,
-    padding: Padding,
-    dilation: Size,
-    groups: int,
-    activation: Activation,
-    precision: lax.PrecisionLike,
-    implementation: str | None,
-    *residual: jax.Array,
-) -> jax.Array:
-    """What `conv2d` and `conv3d` do. A residual, of the result's shape and dtype, is added after the activation."""
-    x = _checks.floats(op, "x", x, f"N{spatial}C")
-    kernel = _checks.floats(op, "kernel", kernel, f"{spatial}IO").astype(x.dtype)
-    groups = _checks.positive(op, "feature_group_count", groups)
-    _check_channels(op, x, kernel, groups)
-    if bias is not None:
-        bias = _checks.per_channel(op, "bias", bias, kernel.shape[-1]).astype(x.dtype)
-    activation, precision = resolve_activation(op, activation), precision_in_force(precision)
-    geometry = resolve_geometry(op, x.shape[1:-1], kernel.shape[:-2], strides, padding, dilation)
-    geometry = geometry._replace(groups=groups)
-
-    not_native = cpu.supports(x.shape, kernel.shape, x.dtype, geometry)
-    if implementation is None and _sharding.is_on_a_mesh(x, kernel):
-        not_native = "the kernels split only the batch, and XLA any axis"
-    chosen = _dispatch.choose(op, implementation, not_native=not_native)
-    fused = activation if isinstance(activation, str) and activation in arithmetic.ACTIVATIONS else "linear"
-    merged = residual if fused == activation else ()
-    exact = _pallas.is_exact(x.dtype, precision)
-    layer = Convolution(x.shape, kernel.shape, x.dtype.name, geometry, fused, bool(merged), exact)
-    if _pallas.is_chosen(op, implementation, layer, x, kernel):
-        bias = jnp.zeros(kernel.shape[-1], x.dtype) if bias is None else bias
-        y = _pallas.run(layer, x, kernel, bias, *merged, required=implementation is not None, precision=precision)
-        activation, residual = ("linear", ()) if fused == activation else (activation, residual)
-    elif chosen == "native":
-        fused = activation if isinstance(activation, str) and activation in cpu.ACTIVATIONS else "linear"
-        call = _conv_primitive.Call(geometry, fused, precision, required=implementation is not None)
-        weights = [kernel] if bias is None else [kernel, bias]
-        y = _sharding.per_shard(functools.partial(_conv_primitive.convolve, call), x, *weights)
-        activation = "linear" if fused == activation else activation
-    else:
-        rewritten = _dispatch.default_platform() == "cpu" and not _dispatch.plain_convolutions.value
-        xla = _conv_xla.convolve_on_cpu if rewritten else _conv_xla.convolve
-        product = functools.partial(xla, geometry=geometry, precision=precision)
-        # Left to itself, XLA gathers a sharded batch for a grouped convolution.
-        y = _sharding.per_shard(product, x, kernel) if groups > 1 else product(x, kernel)
-        y = y if bias is None else y + jnp.expand_dims(bias, range(y.ndim - 1))
-    assert_output_shape(y, geometry.output_shape(x.shape, kernel.shape))
-    return sum(residual, activate(y, activation))
-
-
-def _check_channels(op: str, x: jax.Array, kernel: jax.Array, groups: int) -> None:
-    channels, (per_group, filters) = x.shape[-1], kernel.shape[-2:]
-    if channels % groups or filters % groups:
-        raise ShapeError(
-            f"{op}: feature_group_count={groups} must divide both the {channels} channels of x "
-            f"and the {filters} filters of the kernel"
-        )
-    if per_group * groups != channels or 0 in kernel.shape:
-        raise ShapeError(
-            f"{op}: x of shape {x.shape} has {channels} channels, on its last axis. In {groups} group(s) that needs a "
-            f"kernel of shape (..., {channels // groups}, filters), with no empty axis, not {kernel.shape}"
-            + ("; if x has its channels first, move them last" if x.shape[1] == per_group * groups != channels else "")
-        )

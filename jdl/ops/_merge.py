@@ -6,8 +6,8 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jdl import _checks
-from jdl._errors import ShapeError
+from jdl._base import checks
+from jdl._base.errors import ShapeError
 
 
 def merge_sum(*xs: jax.Array, weights: jax.Array | Sequence[float] | None = None) -> jax.Array:
@@ -26,11 +26,11 @@ def merge_sum(*xs: jax.Array, weights: jax.Array | Sequence[float] | None = None
         if x.shape != shape:
             raise ShapeError(f"merge_sum: path {index} has shape {x.shape}, but path 0 has shape {shape}")
     if weights is not None:
-        factors, allowed = (_checks.array("merge_sum", "weights", weights), [(len(xs),), (len(xs), *shape[-1:])])
+        factors, allowed = (checks.array("merge_sum", "weights", weights), [(len(xs),), (len(xs), *shape[-1:])])
         if factors.shape not in allowed:
             raise ShapeError(f"merge_sum: weights must have shape {allowed[0]} or {allowed[1]}, not {factors.shape}")
         arrays = [
-            _checks.floats("merge_sum", f"weighted path {i}", x) * jnp.broadcast_to(factors[i].astype(x.dtype), shape)
+            checks.floats("merge_sum", f"weighted path {i}", x) * jnp.broadcast_to(factors[i].astype(x.dtype), shape)
             for i, x in enumerate(arrays)
         ]
     total = sum(arrays[1:], arrays[0])
@@ -64,4 +64,4 @@ def _arrays(op: str, xs: Sequence[jax.Array]) -> list[jax.Array]:
         # A list would be stacked into one array and come back as if it had been merged.
         if isinstance(x, list | tuple):
             raise ShapeError(f"{op}: path {index} is a {type(x).__name__}, not an array; write {op}(*arrays)")
-    return [_checks.array(op, f"path {index}", x) for index, x in enumerate(xs)]
+    return [checks.array(op, f"path {index}", x) for index, x in enumerate(xs)]

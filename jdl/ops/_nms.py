@@ -1,29 +1,15 @@
-"""Greedy non-maximum suppression, class by class: fixed-size for jit, and unbounded on the host."""
+"""Greedy non-maximum suppression, class by class, with a result of fixed size for jit."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jdl import _checks
-from jdl._errors import ShapeError
-from jdl.ops._boxes import centre_distance, check_boxes, plain_iou
-
-
-class Selection(NamedTuple):
-    """Best first. Entries that are not `valid` hold zeros, and -1 as class and index."""
-
-    boxes: jax.Array
-    scores: jax.Array
-    class_id: jax.Array
-    box_index: jax.Array
-    valid: jax.Array
-
-
-_TURN = 128  # candidates whose overlaps are found at once, on the host
+from jdl._backend.overlaps import Selection, suppresses
+from jdl._base import checks
+from jdl._base.errors import ShapeError
 
 
 def nms(
@@ -56,12 +42,12 @@ def nms(
         >>> print(jdl.ops.nms(boxes, jnp.array([[0.8], [0.9], [0.5]]), max_detections=3).box_index)
         [ 1  2 -1]
     """
-    boxes, scores = check_boxes("nms", "boxes", boxes), _checks.floats("nms", "scores", scores)
+    boxes, scores = checks.boxes("nms", "boxes", boxes), checks.floats("nms", "scores", scores)
     if boxes.ndim < 2 or scores.shape[:-1] != boxes.shape[:-1] or scores.shape[-1] == 0:
         raise ShapeError(
             f"nms: boxes must be [..., K, 4] and scores [..., K, classes], not {boxes.shape} and {scores.shape}"
         )
-    count = _checks.positive("nms", "max_detections", max_detections)
+    count = checks.positive("nms", "max_detections", max_detections)
     selection = _select(boxes, scores, score_threshold, iou_threshold, count, distance_exponent)
     chex.assert_shape(selection.boxes, (*boxes.shape[:-2], count, 4))
     return selection
@@ -82,7 +68,7 @@ def _select(
         class_id = best_of_class.argmax()
         row = remaining[class_id]
         index = row.argmax()
-        suppressed = _suppresses(fixed_boxes[index][None], fixed_boxes, overlap, exponent)
+        suppressed = suppresses(fixed_boxes[index][None], fixed_boxes, overlap, exponent)
         rest = jnp.where(suppressed | (jnp.arange(row.size) == index), -jnp.inf, row)
         state = remaining.at[class_id].set(rest), best_of_class.at[class_id].set(rest.max())
         return state, (class_id, index, row[index] > -jnp.inf)
@@ -96,38 +82,3 @@ def _select(
         jnp.where(valid, index, -1),
         valid,
     )
-
-
-def nms_on_host(
-    boxes: np.ndarray, scores: np.ndarray, least: float, overlap: float, exponent: float | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """`nms` for one image with no cap. Returns the box index and the class of each detection, best first."""
-    index, class_id = np.divmod(np.flatnonzero(scores > least), scores.shape[1])
-    order = np.lexsort((index, class_id, -scores[index, class_id]))
-    index, class_id = index[order], class_id[order]
-    # A box suppresses the same others in each of its classes, so they are found once.
-    distinct, place = np.unique(index, return_inverse=True)
-    candidates, victims = boxes[distinct], dict[int, np.ndarray]()
-    suppressed, kept = np.zeros((scores.shape[1], len(distinct)), bool), list[int]()
-    for start in range(0, len(index), _TURN):
-        turn = start + np.flatnonzero(~suppressed[class_id[start : start + _TURN], place[start : start + _TURN]])
-        new = sorted(set(place[turn].tolist()) - victims.keys())
-        victims |= zip(new, _victims(candidates[new], candidates, overlap, exponent), strict=True) if new else ()
-        for at, box, label in zip(turn.tolist(), place[turn].tolist(), class_id[turn].tolist(), strict=True):
-            if not suppressed[label, box]:
-                suppressed[label][victims[box]] = True
-                kept.append(at)
-    return index[kept], class_id[kept]
-
-
-def _victims(best: np.ndarray, others: np.ndarray, threshold: float, exponent: float | None) -> list[np.ndarray]:
-    """For each of `best`, the indices of the others that it suppresses. Only boxes that touch it can be."""
-    (x1, y1, x2, y2), edges = best.T[..., None], np.ascontiguousarray(others.T)
-    rows, columns = np.nonzero((x1 < edges[2]) & (x2 > edges[0]) & (y1 < edges[3]) & (y2 > edges[1]))
-    hits = _suppresses(best[rows], others[columns], threshold, exponent)
-    return np.split(columns[hits], np.searchsorted(rows[hits], np.arange(1, len(best))))
-
-
-def _suppresses(best: Any, others: Any, threshold: float, exponent: float | None) -> Any:
-    overlap = plain_iou(best, others)
-    return (overlap if exponent is None else overlap - centre_distance(best, others) ** exponent) > threshold

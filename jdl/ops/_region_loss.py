@@ -7,13 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jdl import _checks
-from jdl._dialects import DIALECTS
+from jdl._backend.grids import Anchors, place_on_grid, split_anchors
+from jdl._base import checks
+from jdl._base.dialects import DIALECTS, WARM_UP_IMAGES
 from jdl.ops._boxes import box_iou
-from jdl.ops._heads import Anchors, place_on_grid, split_anchors
 from jdl.ops._targets import HeadLoss, Truths, corners, cross_entropy, half_square, size_overlap, sum_over_images
-
-WARM_UP_IMAGES = 12800
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,7 +61,7 @@ def region_loss(
         0.000 0.125 0.693
     """
     options = options or RegionOptions()
-    _checks.choice("region_loss", "dialect", options.dialect, DIALECTS)
+    checks.choice("region_loss", "dialect", options.dialect, DIALECTS)
     entries, sizes = split_anchors("region_loss", raw, anchors, 5)
     sizes /= np.array([entries.shape[2:0:-1]], sizes.dtype)
     loss = functools.partial(_image_loss, options=options)

@@ -3,15 +3,14 @@
 import chex
 import jax
 
-from jdl import _checks
-from jdl._errors import ShapeError
-from jdl.ops import _dispatch, _pallas, _reorg_xla
-from jdl.ops._marks import marked
+from jdl._backend import dispatch, pallas, reorg_xla
+from jdl._backend.marks import marked
+from jdl._backend.reorg_xla import LAYOUTS
+from jdl._base import checks
+from jdl._base.errors import ShapeError
 from jdl_kernels.layers import Reorg
 
-LAYOUTS = ("reorg", "reorg3d")
-
-_WITH_XLA = {layout: marked(layout, _reorg_xla.reorg, static_argnums=(1, 2, 3)) for layout in LAYOUTS}
+_WITH_XLA = {layout: marked(layout, reorg_xla.reorg, static_argnums=(1, 2, 3)) for layout in LAYOUTS}
 
 
 def space_to_depth(x: jax.Array, block_size: int) -> jax.Array:
@@ -25,8 +24,8 @@ def space_to_depth(x: jax.Array, block_size: int) -> jax.Array:
          [2 3 6 7]]
     """
     x, s = (
-        _checks.array("space_to_depth", "x", x, "NHWC"),
-        _checks.positive("space_to_depth", "block_size", block_size),
+        checks.array("space_to_depth", "x", x, "NHWC"),
+        checks.positive("space_to_depth", "block_size", block_size),
     )
     _check_sides("space_to_depth", x, s)
     return reorg(x, s, layout="reorg3d")
@@ -41,8 +40,8 @@ def depth_to_space(x: jax.Array, block_size: int) -> jax.Array:
          [2 3]]
     """
     x, s = (
-        _checks.array("depth_to_space", "x", x, "NHWC"),
-        _checks.positive("depth_to_space", "block_size", block_size),
+        checks.array("depth_to_space", "x", x, "NHWC"),
+        checks.positive("depth_to_space", "block_size", block_size),
     )
     _check_channels("depth_to_space", x, s, 2)
     return reorg(x, s, layout="reorg3d", inverse=True)
@@ -67,10 +66,10 @@ def reorg(
         >>> print(jdl.ops.reorg(x, 2, layout="reorg").ravel()[:8])
         [ 0  8  2 10  4 12  6 14]
     """
-    x, s = _checks.array("reorg", "x", x, "NHWC"), _checks.positive("reorg", "stride", stride)
-    _checks.choice("reorg", "layout", layout, LAYOUTS)
+    x, s = checks.array("reorg", "x", x, "NHWC"), checks.positive("reorg", "stride", stride)
+    checks.choice("reorg", "layout", layout, LAYOUTS)
     if implementation is not None:
-        _dispatch.choose("reorg", implementation, not_native="reorg has no CPU kernel; XLA makes it one copy")
+        dispatch.choose("reorg", implementation, not_native="reorg has no CPU kernel; XLA makes it one copy")
     if inverse:
         _check_channels("reorg", x, s, 4 if layout == "reorg" else 2)
     else:
@@ -78,8 +77,8 @@ def reorg(
         if layout == "reorg":
             _check_channels("reorg", x, s, 2)
     layer = Reorg(x.shape, x.dtype.name, s, layout, bool(inverse))
-    if _pallas.is_chosen("reorg", implementation, layer, x):
-        y = _pallas.run(layer, x, required=implementation is not None)
+    if pallas.is_chosen("reorg", implementation, layer, x):
+        y = pallas.run(layer, x, required=implementation is not None)
     else:
         y = _WITH_XLA[layout](x, s, layout, layer.inverse)
     chex.assert_shape(y, layer.output)

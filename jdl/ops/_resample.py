@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import chex
 import jax
 
-from jdl import _checks
-from jdl._errors import ShapeError
-from jdl.ops._marks import marked
-from jdl.ops._sharding import reshape_images
-from jdl.ops._windows import Size
+from jdl._backend.marks import marked
+from jdl._backend.sharding import reshape_images
+from jdl._backend.windows import Size
+from jdl._base import checks
+from jdl._base.errors import ShapeError
 
 
 def _repeat_pixels(x: jax.Array, rows: int, columns: int) -> jax.Array:
@@ -29,8 +29,8 @@ def upsample(x: jax.Array, factor: Size = 2) -> jax.Array:
         [[1 1 2 2]
          [1 1 2 2]]
     """
-    x = _checks.array("upsample", "x", x, "NHWC")
-    rows, columns = _checks.per_axis("upsample", "factor", factor, 2)
+    x = checks.array("upsample", "x", x, "NHWC")
+    rows, columns = checks.per_axis("upsample", "factor", factor, 2)
     y = _upsample(x, rows, columns)
     chex.assert_shape(y, (x.shape[0], x.shape[1] * rows, x.shape[2] * columns, x.shape[3]))
     return y
@@ -46,8 +46,8 @@ def crop(x: jax.Array, size: Size, *, offset: Sequence[int] | None = None) -> ja
         >>> print(jdl.ops.crop(jnp.arange(5).reshape(1, 1, 5, 1), (1, 2)).ravel())
         [1 2]
     """
-    x = _checks.array("crop", "x", x, "NHWC")
-    height, width = _checks.per_axis("crop", "size", size, 2)
+    x = checks.array("crop", "x", x, "NHWC")
+    height, width = checks.per_axis("crop", "size", size, 2)
     spare = (x.shape[1] - height, x.shape[2] - width)
     start = (spare[0] // 2, spare[1] // 2) if offset is None else offset
     valid = isinstance(start, Sequence) and len(start) == 2

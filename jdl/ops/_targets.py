@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jdl import _checks
-from jdl._errors import ShapeError
-from jdl.ops._boxes import check_boxes, convert_boxes
-from jdl.ops._sharding import replicated_result
+from jdl._backend.sharding import replicated_result
+from jdl._base import checks
+from jdl._base.errors import ShapeError
+from jdl.ops._boxes import convert_boxes
 
 
 class HeadLoss(NamedTuple):
@@ -45,7 +45,7 @@ def sum_over_images(
     op: str, loss: Callable[..., HeadLoss], entries: jax.Array, boxes: jax.Array, labels: jax.Array, *shared: Any
 ) -> HeadLoss:
     """Sums `loss(an image's entries, its Truths, *shared)`. `loss` may close over no JAX array."""
-    boxes, labels = check_boxes(op, "boxes", boxes), _checks.array(op, "labels", labels, "NT")
+    boxes, labels = checks.boxes(op, "boxes", boxes), checks.array(op, "labels", labels, "NT")
     images = entries.shape[0]
     if boxes.shape != (*labels.shape, 4) or labels.shape[0] != images or labels.dtype.kind != "i":
         raise ShapeError(

@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import stop_gradient
 
-from jdl import _checks
-from jdl._dialects import DIALECTS
-from jdl._errors import ShapeError
+from jdl._backend.grids import Anchors, activate_yolo, place_on_grid, split_anchors
+from jdl._backend.windows import Size
+from jdl._base import checks
+from jdl._base.dialects import DIALECTS
+from jdl._base.errors import ShapeError
 from jdl.ops._box_gradient import darknet_ascent
 from jdl.ops._boxes import KINDS, box_iou
-from jdl.ops._heads import Anchors, activate_yolo, place_on_grid, split_anchors
 from jdl.ops._targets import HeadLoss, Truths, corners, cross_entropy, half_square, size_overlap, sum_over_images
-from jdl.ops._windows import Size
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -84,17 +84,17 @@ def yolo_loss(
         >>> print(f"{loss.objectness:.3f} {loss.classes:.3f}")
         0.693 0.693
     """
-    options, anchors = options or YoloOptions(), _checks.array("yolo_loss", "anchors", anchors, "A2")
+    options, anchors = options or YoloOptions(), checks.array("yolo_loss", "anchors", anchors, "A2")
     slots = np.arange(len(anchors)) if mask is None else np.asarray(mask, int)
     if slots.ndim != 1 or not np.isin(slots, np.arange(len(anchors))).all():
         raise ShapeError(f"yolo_loss: mask must name anchors from 0 to {len(anchors) - 1}, not {mask}")
     entries, _ = split_anchors("yolo_loss", raw, anchors[slots], 5)
-    _checks.choice("yolo_loss", "iou_loss", options.iou_loss, ("mse", *KINDS))
-    _checks.choice("yolo_loss", "dialect", options.dialect, DIALECTS)
+    checks.choice("yolo_loss", "iou_loss", options.iou_loss, ("mse", *KINDS))
+    checks.choice("yolo_loss", "dialect", options.dialect, DIALECTS)
     counters, classes = options.counters_per_class, entries.shape[-1] - 5
     if counters is not None and (len(counters) != classes or min(counters) < 1):
         raise ShapeError(f"yolo_loss: counters_per_class needs {classes} counts of at least 1, not {counters}")
-    extent = np.array([_checks.per_axis("yolo_loss", "input_size", input_size, 2)[::-1]], entries.dtype)
+    extent = np.array([checks.per_axis("yolo_loss", "input_size", input_size, 2)[::-1]], entries.dtype)
     loss = functools.partial(_image_loss, slots=slots, options=options)
     return sum_over_images("yolo_loss", loss, entries, boxes, labels, anchors.astype(entries.dtype) / extent)
 

@@ -6,9 +6,9 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jdl._errors import ShapeError
+from jdl._base import checks
+from jdl._base.errors import ShapeError
 from jdl.ops import convert_boxes
-from jdl.ops._boxes import check_boxes
 
 Variances = tuple[float, float]
 VARIANCES = (0.1, 0.2)
@@ -52,7 +52,7 @@ def decode_boxes(
 
 
 def _with_priors(op: str, name: str, values: jax.Array, priors: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-    values, priors = check_boxes(op, name, values), check_boxes(op, "priors", priors)
+    values, priors = checks.boxes(op, name, values), checks.boxes(op, "priors", priors)
     if priors.ndim != 2 or values.shape[-2:] != priors.shape:
         raise ShapeError(f"{op}: {name} must be [..., K, 4] and priors [K, 4], not {values.shape} and {priors.shape}")
     centred = jnp.expand_dims(convert_boxes(priors, "xyxy", "cxcywh"), range(values.ndim - 2))

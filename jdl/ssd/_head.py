@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jdl import nn
-from jdl._errors import ShapeError
+from jdl._base.errors import ShapeError
 
 
 class MultiBoxHead(nnx.Module):

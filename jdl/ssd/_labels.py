@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jdl._errors import JdlError, JdlWarning
-from jdl.ops._stand_in import unless_exported
+from jdl._backend.stand_in import unless_exported
+from jdl._base.errors import JdlError, JdlWarning
 
 _CURE = "For the labels of a jdl.data.Batch, which count from 0 and pad with -1, pass padding_label=-1"
 

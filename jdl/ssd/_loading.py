@@ -10,8 +10,8 @@ import safetensors.numpy
 from flax import nnx
 
 from jdl import nn
-from jdl._errors import WeightsError
-from jdl._files import PathLike, describe_impostor, reading
+from jdl._base.errors import WeightsError
+from jdl._base.files import PathLike, describe_impostor, reading
 from jdl.ssd._ssd300 import SSD300
 
 MOST_BYTES = 2 << 30
@@ -44,7 +44,7 @@ def load_ssd300(path: PathLike) -> SSD300:
         >>> np.savez(tmp_path / "other.npz", weight=np.zeros(3))
         >>> jdl.ssd.load_ssd300(tmp_path / "other.npz")  # doctest: +ELLIPSIS
         Traceback (most recent call last):
-        jdl._errors.WeightsError: ...other.npz: is not a state dict of amdegroot's or torchvision's SSD300...
+        jdl._base.errors.WeightsError: ...other.npz: is not a state dict of amdegroot's or torchvision's SSD300...
     """
     # DataParallel puts "module." before every name.
     tensors = {name.removeprefix("module."): array for name, array in _read_tensors(path).items()}

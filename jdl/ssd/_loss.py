@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jdl import _checks
-from jdl._errors import ShapeError
-from jdl.ops._dtypes import widen
+from jdl._backend.dtypes import widen
+from jdl._base import checks
+from jdl._base.errors import ShapeError
 from jdl.ssd._coding import VARIANCES, Variances, encode_boxes
 from jdl.ssd._labels import from_one
 from jdl.ssd._matching import match_priors
@@ -57,12 +57,12 @@ def multibox_loss(
         0.000 1.386
     """
     codes, logits = (
-        _checks.floats("multibox_loss", "codes", codes, "NK4"),
-        _checks.floats("multibox_loss", "logits", logits, "NKC"),
+        checks.floats("multibox_loss", "codes", codes, "NK4"),
+        checks.floats("multibox_loss", "logits", logits, "NKC"),
     )
     boxes, labels = (
-        _checks.array("multibox_loss", "boxes", boxes, "NT4"),
-        _checks.array("multibox_loss", "labels", labels, "NT"),
+        checks.array("multibox_loss", "boxes", boxes, "NT4"),
+        checks.array("multibox_loss", "labels", labels, "NT"),
     )
     if boxes.shape != (*labels.shape, 4):
         raise ShapeError(

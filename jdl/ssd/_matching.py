@@ -6,11 +6,10 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jdl import _checks
-from jdl._errors import ShapeError
+from jdl._backend.sharding import mesh_of
+from jdl._base import checks
+from jdl._base.errors import ShapeError
 from jdl.ops import box_iou
-from jdl.ops._boxes import check_boxes
-from jdl.ops._sharding import mesh_of
 from jdl.ssd._labels import from_one
 
 
@@ -42,9 +41,9 @@ def match_priors(
         >>> print(jdl.ssd.match_priors(priors, jnp.array([[0.6, 0.1, 0.7, 0.2]]), jnp.array([3])))
         [-1  0]
     """
-    _checks.choice("match_priors", "contested", contested, ("greedy", "last"))
-    priors, boxes = check_boxes("match_priors", "priors", priors), check_boxes("match_priors", "boxes", boxes)
-    labels = _checks.array("match_priors", "labels", labels)
+    checks.choice("match_priors", "contested", contested, ("greedy", "last"))
+    priors, boxes = checks.boxes("match_priors", "priors", priors), checks.boxes("match_priors", "boxes", boxes)
+    labels = checks.array("match_priors", "labels", labels)
     if priors.ndim != 2 or boxes.ndim < 2 or labels.shape != boxes.shape[:-1] or labels.dtype.kind not in "iu":
         raise ShapeError(
             "match_priors: needs priors [K, 4], boxes [..., T, 4] and integer labels [..., T], "

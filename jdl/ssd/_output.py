@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jdl import _checks, ops
-from jdl._detector import DetectorSpec
-from jdl._errors import ShapeError
-from jdl.ops._nms import Selection
+from jdl import ops
+from jdl._backend.overlaps import Selection
+from jdl._base import checks
+from jdl._base.detector import DetectorSpec
+from jdl._base.errors import ShapeError
 from jdl.ssd._coding import VARIANCES, Variances, decode_boxes
 from jdl.ssd._loss import multibox_loss
 
@@ -41,11 +42,11 @@ def detection_output(
         [ 2 -1]
     """
     boxes = decode_boxes(codes, priors, variances=variances)
-    scores = _checks.floats("detection_output", "probabilities", probabilities)
+    scores = checks.floats("detection_output", "probabilities", probabilities)
     if scores.shape[:-1] != boxes.shape[:-1]:
         raise ShapeError(f"detection_output: codes {boxes.shape} and probabilities {scores.shape} must share [..., K]")
     ranks = jnp.argsort(jnp.argsort(-jax.lax.stop_gradient(scores), -2), -2)
-    competing = (ranks < _checks.positive("detection_output", "top_k", top_k)) & _foreground(scores)
+    competing = (ranks < checks.positive("detection_output", "top_k", top_k)) & _foreground(scores)
     options = {"score_threshold": score_threshold, "iou_threshold": iou_threshold}
     return ops.nms(boxes, jnp.where(competing, scores, -jnp.inf), max_detections=max_detections, **options)
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jdl import _checks
-from jdl._errors import JdlError
+from jdl._base import checks
+from jdl._base.errors import JdlError
 
 _CLIPS = ("none", "corners", "sizes", "centres_and_sizes")
 VARIANTS = ("caffe", "amdegroot", "torchvision")
@@ -38,7 +38,7 @@ class PriorMap:
     flip: bool = True
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "shape", _checks.per_axis("PriorMap", "shape", self.shape, 2))
+        object.__setattr__(self, "shape", checks.per_axis("PriorMap", "shape", self.shape, 2))
         for name in ("min_sizes", "max_sizes", "aspect_ratios"):
             values = tuple(np.ravel(getattr(self, name)).tolist())
             if not all(value > 0 for value in values):
@@ -81,8 +81,8 @@ def prior_boxes(
         [[0.125 0.25  0.375 0.75 ]
          [0.625 0.25  0.875 0.75 ]]
     """
-    _checks.choice("prior_boxes", "clip", clip, _CLIPS)
-    extent = np.array(_checks.per_axis("prior_boxes", "input_size", input_size, 2)[::-1])
+    checks.choice("prior_boxes", "clip", clip, _CLIPS)
+    extent = np.array(checks.per_axis("prior_boxes", "input_size", input_size, 2)[::-1])
     parts = []
     for map_ in maps:
         cells = np.indices(map_.shape)[::-1].reshape(2, -1).T
@@ -96,7 +96,7 @@ def prior_boxes(
 
 
 def ssd300_maps(variant: str) -> list[PriorMap]:
-    _checks.choice("SSD300", "variant", variant, VARIANTS)
+    checks.choice("SSD300", "variant", variant, VARIANTS)
     sizes = [21, 45, 99, 153, 207, 261, 315] if variant == "torchvision" else [30, 60, 111, 162, 213, 264, 315]
     ratios, steps = [[2], [2, 3], [2, 3], [2, 3], [2], [2]], [8, 16, 32, 64, 100, 300]
     return [

@@ -7,9 +7,10 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jdl import _checks, nn
-from jdl._detector import DetectorSpec
-from jdl._errors import ShapeError
+from jdl import nn
+from jdl._base import checks
+from jdl._base.detector import DetectorSpec
+from jdl._base.errors import ShapeError
 from jdl.ssd._head import MultiBoxHead
 from jdl.ssd._output import Decoder
 from jdl.ssd._priors import ssd300_maps, ssd300_priors
@@ -69,7 +70,7 @@ class SSD300(nnx.Module):
 
     def features(self, x: jax.Array) -> list[jax.Array]:
         """The six maps that the head reads. The first is normalised; the trunk goes on from it as it was."""
-        x, maps = _checks.floats("SSD300", "x", x, "NHWC"), []
+        x, maps = checks.floats("SSD300", "x", x, "NHWC"), []
         if x.shape[1:] != _INPUT:
             raise ShapeError(f"SSD300: its priors are made for an input of [N, 300, 300, 3], not {list(x.shape)}")
         for stage in self.stages:

@@ -14,8 +14,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jdl._errors import JdlError, JdlWarning
-from jdl._extras import require
+from jdl._base.errors import JdlError, JdlWarning
+from jdl._base.extras import require
 
 FORMAT = 1
 _KEPT = 2

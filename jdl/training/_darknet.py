@@ -10,13 +10,13 @@ import numpy as np
 import optax
 
 from jdl import ops
-from jdl._errors import JdlError, ShapeError
+from jdl._base.dialects import WARM_UP_IMAGES
+from jdl._base.errors import JdlError, ShapeError
 from jdl.darknet import Network
 from jdl.darknet._config import Config, blame
 from jdl.darknet._network import require_network
 from jdl.darknet._training_keys import OptimiserKeys, loss_options, read_keys, trainable_heads
 from jdl.darknet.sections.heads import Yolo
-from jdl.ops._region_loss import WARM_UP_IMAGES
 
 Loss = Callable[..., dict[str, jax.Array]]
 

@@ -12,7 +12,7 @@ import optax
 from flax import nnx
 
 from jdl import nn
-from jdl._errors import JdlError
+from jdl._base.errors import JdlError
 from jdl.darknet import Network
 from jdl.data import Batch
 from jdl.training._darknet import kernels

@@ -11,9 +11,9 @@ from typing import Any
 
 from PIL import Image
 
-from jdl._errors import JdlError
-from jdl._extras import require
-from jdl._files import writing
+from jdl._base.errors import JdlError
+from jdl._base.extras import require
+from jdl._base.files import writing
 from jdl.darknet import Network, save_weights
 from jdl.darknet._editing import save_cfg
 from jdl.training import _tensors

@@ -9,8 +9,9 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jdl import _checks
-from jdl._errors import CfgError, JdlError, counted, warn
+from jdl._base import checks
+from jdl._base.errors import CfgError, JdlError, counted, warn
+from jdl._images.resizing import letterboxed_size
 from jdl.darknet import Network
 from jdl.darknet._config import Config, Layer
 from jdl.darknet._editing import edited
@@ -22,7 +23,6 @@ from jdl.darknet.sections.heads import Region, Yolo
 from jdl.data import Dataset, fit_anchors
 from jdl.data._dataset import pixels_of
 from jdl.evaluation._evaluate import count_classes
-from jdl.inference._resizing import letterboxed_size
 from jdl.ssd import MultiBoxHead
 from jdl.training._darknet import all_anchors
 from jdl.training._settings import Settings
@@ -89,7 +89,7 @@ def _fitted_network(
     if stale:
         log(f"Fitting the heads to {counted(classes, 'class', 'es')} in place of {model.classes}")
     if settings.input_size is not None:
-        height, width = _checks.per_axis("train", "input_size", settings.input_size, 2)
+        height, width = checks.per_axis("train", "input_size", settings.input_size, 2)
         changes[-1] = {"height": str(height), "width": str(width)}
     result = abstract_network(edited(config, changes))
     is_new = stale or fresh or result.input_shape != model.input_shape

@@ -8,7 +8,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jdl._errors import DataError, JdlError
+from jdl._base.errors import DataError, JdlError
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ import dataclasses
 import hashlib
 from collections.abc import Sequence
 
-from jdl._errors import JdlError, counted, some, warn
+from jdl._base.errors import JdlError, counted, some, warn
 from jdl.data import Dataset, Example
 from jdl.data._summary import digest
 

@@ -13,12 +13,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jdl._errors import DataError, JdlError
+from jdl._base.errors import DataError, JdlError
 from jdl.data import Batch, Dataset
 from jdl.evaluation import _darknet
 from jdl.evaluation._evaluate import detect_all, summarise
-from jdl.inference import for_inference
-from jdl.inference._detect import NotFiniteError
+from jdl.inference import NotFiniteError, for_inference
 from jdl.training._checkpoints import filled
 from jdl.training._engine import Engine, State, Weights
 from jdl.training._folder import Folder

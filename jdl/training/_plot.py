@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jdl._extras import require
+from jdl._base.extras import require
 
 
 def plot(history: list[dict[str, Any]]) -> Any:

@@ -10,7 +10,7 @@ import jax
 import optax
 from flax import nnx
 
-from jdl._errors import CfgError, JdlError, JdlWarning
+from jdl._base.errors import CfgError, JdlError, JdlWarning
 from jdl.darknet import Network
 from jdl.darknet._config import blame
 from jdl.darknet._training_keys import (

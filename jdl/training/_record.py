@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 from typing import Any
 
-from jdl._errors import JdlError
+from jdl._base.errors import JdlError
 from jdl.darknet import Network
 from jdl.data import Dataset
 from jdl.training._recipes import Recipe

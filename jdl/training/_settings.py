@@ -8,8 +8,8 @@ from typing import Any
 
 import optax
 
-from jdl import _checks
-from jdl._errors import JdlError
+from jdl._base import checks
+from jdl._base.errors import JdlError
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,11 +58,11 @@ class Settings:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        _checks.choice("train", "recipe", self.recipe, ("finetune", "darknet"))
-        _checks.choice("train", "anchors", self.anchors, ("auto", "fit", "keep"))
+        checks.choice("train", "recipe", self.recipe, ("finetune", "darknet"))
+        checks.choice("train", "anchors", self.anchors, ("auto", "fit", "keep"))
         for name in ("steps", "batch_size", "accumulate", "devices", "validations"):
             if (value := getattr(self, name)) is not None or name == "validations":
-                object.__setattr__(self, name, _checks.positive("train", name, value))
+                object.__setattr__(self, name, checks.positive("train", name, value))
         for name in ("minutes", "learning_rate"):
             if (value := getattr(self, name)) is not None:
                 if not (isinstance(value, numbers.Real) and 0 < float(value) < math.inf):
@@ -78,5 +78,5 @@ class Settings:
 
 def with_changes(base: Any, changes: Mapping[str, Any], kind: str) -> Any:
     for name in changes:
-        _checks.choice("train", kind, name, [field.name for field in dataclasses.fields(base)])
+        checks.choice("train", kind, name, [field.name for field in dataclasses.fields(base)])
     return dataclasses.replace(base, **changes)

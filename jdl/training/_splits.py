@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jdl._errors import DataError, JdlError, JdlWarning
-from jdl._files import PathLike
+from jdl._base.errors import DataError, JdlError, JdlWarning
+from jdl._base.files import PathLike
 from jdl.data import Dataset, splits
 from jdl.data._classes import are_numbers
 from jdl.data._loading import Labels

@@ -10,8 +10,8 @@ import numpy as np
 import safetensors.numpy
 from flax import nnx
 
-from jdl._errors import WeightsError, some, warn
-from jdl._files import PathLike, reading, writing
+from jdl._base.errors import WeightsError, some, warn
+from jdl._base.files import PathLike, reading, writing
 
 # Format 1 holds only Params and BatchStats. Format 2 holds every array, and lists those of the random streams.
 _FORMATS = ("1", "2")

@@ -14,8 +14,8 @@ from typing import Any
 import jax
 from PIL import Image
 
-from jdl._errors import JdlError, JdlWarning, counted
-from jdl._files import PathLike
+from jdl._base.errors import JdlError, JdlWarning, counted
+from jdl._base.files import PathLike
 from jdl.data import Batch, Dataset, batches, draw_batch
 from jdl.training._engine import Engine
 from jdl.training._folder import Folder

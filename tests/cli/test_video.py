@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jdl
-from jdl.cli._videos import Video
+from jdl._images.video import Video
 from tests.cli.running import run
 from tests.support import FAULTS
 

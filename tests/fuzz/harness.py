@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 import jdl
+from jdl._backend.activations import FUNCTIONS
 from jdl.darknet._config import read_config
 from jdl.darknet._options import fields_by_key
 from jdl.darknet.sections import BUILT_IN
-from jdl.ops._activations import FUNCTIONS
 from tests.support import DATA
 
 SEEDS = [path.read_bytes() for path in sorted(DATA.glob("layers/*/net.cfg")) if path.stat().st_size < 600]

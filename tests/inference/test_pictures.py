@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 import jdl
-from jdl.inference._images import check_picture
-from jdl.inference._jpeg import without_end_marker
+from jdl._images.jpeg import without_end_marker
+from jdl._images.reading import check_picture
 from tests.support import DATA, FAULTS, assert_close
 
 RESIZES = np.load(DATA / "resize.npz")

@@ -9,11 +9,12 @@ from flax import nnx
 
 import jdl
 from jdl import nn, ops
-from jdl.inference import _fusion, _predictor
+from jdl._graph import fusion
+from jdl._graph.operations import Conv, Opaque
+from jdl._graph.recognition import recognise
+from jdl._graph.tracing import Snapshot
+from jdl.inference import _predictor
 from jdl.inference._baseline import plain_jax
-from jdl.inference._operations import Conv, Opaque
-from jdl.inference._recognition import recognise
-from jdl.inference._tracing import Snapshot
 from jdl_kernels import cpu
 from tests.support import IMPLEMENTATIONS, SMALL_CFG, assert_close, needs_kernels, normal, randomised
 
@@ -46,7 +47,7 @@ def calls(predictor, x):
 def test_each_rewrite_alone_keeps_the_result_and_together_they_leave_only_convolutions():
     model = ready(block(3, 8), nn.MaxPool(2), nn.MergeSum([], block(8, 8, activation="mish")))
     plan, want = recognised(model), model(X)
-    for rewrite in (_fusion.fold_batch_norm, _fusion.fuse_activations, _fusion.fuse_pools, _fusion.fuse_residuals):
+    for rewrite in (fusion.fold_batch_norm, fusion.fuse_activations, fusion.fuse_pools, fusion.fuse_residuals):
         before, plan = len(plan.nodes), rewrite(plan)
         assert len(plan.nodes) < before
         assert_close(plan.run(X)[0], want)
@@ -95,7 +96,7 @@ def test_plain_flax_layers_reach_the_kernels_and_custom_ones_pass_through():
     rngs = nnx.Rngs(0)
     start = [nnx.Conv(3, 8, (3, 3), 2, rngs=rngs), nnx.BatchNorm(8, rngs=rngs), nnx.relu, nnx.Dropout(0.5, rngs=rngs)]
     model = ready(*start, block(8, 8), nn.Upsample(2))
-    assert not any(isinstance(node.op, Opaque) for node in _fusion.fuse(recognised(model)).nodes)
+    assert not any(isinstance(node.op, Opaque) for node in fusion.fuse(recognised(model)).nodes)
     custom = ready(model, nn.L2Normalize(8), block(8, 4, 1))
     for each, expected in ((model, 1), (custom, 2)):
         predictor = jdl.for_inference(each)

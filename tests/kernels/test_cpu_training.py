@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from jax.test_util import check_grads
 
 from jdl import nn, ops
-from jdl.ops._normalization import normalize_batch
+from jdl._backend.normalization import normalize_batch
 from jdl_kernels import cpu
 from jdl_kernels.cpu import gradients
 from jdl_kernels.cpu.algorithms import WINOGRAD_TILES

@@ -6,7 +6,7 @@ import pytest
 
 import jdl
 from jdl import ops
-from jdl.ops._nms import nms_on_host
+from jdl.inference._nms import nms_on_host
 from tests import oracles
 from tests.support import assert_close, normal
 

@@ -10,7 +10,7 @@ import pytest
 
 import jdl
 from jdl import ops
-from jdl.ops._activations import FUNCTIONS
+from jdl._backend.activations import FUNCTIONS
 from tests import oracles
 from tests.support import assert_close, normal
 

@@ -14,13 +14,13 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jdl
 from jdl import nn, ops
+from jdl._backend import dispatch, pallas, wins
+from jdl._backend.convolution import convolve
+from jdl._graph.fusion import fuse
+from jdl._graph.operations import Conv, Reorg
+from jdl._graph.recognition import recognise
+from jdl._graph.tracing import Snapshot
 from jdl.darknet._network import output_layers
-from jdl.inference._fusion import fuse
-from jdl.inference._operations import Conv, Reorg
-from jdl.inference._recognition import recognise
-from jdl.inference._tracing import Snapshot
-from jdl.ops import _dispatch, _pallas, _wins
-from jdl.ops._convolution import convolve
 from jdl_kernels import gpu, tpu
 from tests import oracles
 from tests.support import DATA, REFERENCE, assert_close, needs_reference, normal, randomised
@@ -38,7 +38,7 @@ def _full_float32():
 
 @pytest.fixture(params=["gpu", "tpu"])
 def platform(request):
-    with _pallas.interpreted(request.param):
+    with pallas.interpreted(request.param):
         yield request.param
 
 
@@ -53,7 +53,7 @@ def launches(monkeypatch):
 
     for name, kernels in {"gpu": gpu, "tpu": tpu}.items():
         monkeypatch.setattr(kernels, "run", functools.partial(record, name, kernels.run))
-    monkeypatch.setattr(_pallas.pallas_p, "impl", _dispatch.eager_rule(_pallas.pallas_p, "call"))  # nothing cached
+    monkeypatch.setattr(pallas.pallas_p, "impl", dispatch.eager_rule(pallas.pallas_p, "call"))  # nothing cached
     return seen
 
 
@@ -123,8 +123,8 @@ def test_a_residual_under_every_transform(platform, activation):
 
 
 def test_the_table_holds_only_wins_on_accelerators():
-    assert "cpu" not in _wins.table()
-    assert all(win["pallas_us"] < win["xla_us"] for wins in _wins.table().values() for win in wins.values())
+    assert "cpu" not in wins.table()
+    assert all(win["pallas_us"] < win["xla_us"] for wins in wins.table().values() for win in wins.values())
 
 
 @pytest.mark.parametrize(
@@ -133,14 +133,14 @@ def test_the_table_holds_only_wins_on_accelerators():
 def test_a_table_in_another_format_is_refused(tmp_path, text, cause):
     (tmp_path / "wins.json").write_text(text)
     with pytest.raises(jdl.JdlError, match=f"wins.json.*{cause}"):
-        _wins.read(tmp_path / "wins.json")
+        wins.read(tmp_path / "wins.json")
 
 
 @pytest.fixture
 def winning(monkeypatch):
-    wins = {LAYER: {"tiles": [128, 16, 16, 8, 2]}, "reorg3d float32 4x6x10x8 stride 2": {"tiles": [512]}}
-    wins[LAYER.replace("leaky", "linear")] = wins[LAYER]
-    monkeypatch.setattr(_wins, "table", lambda: {"cpu": wins, "another device": {}})
+    won = {LAYER: {"tiles": [128, 16, 16, 8, 2]}, "reorg3d float32 4x6x10x8 stride 2": {"tiles": [512]}}
+    won[LAYER.replace("leaky", "linear")] = won[LAYER]
+    monkeypatch.setattr(wins, "table", lambda: {"cpu": won, "another device": {}})
 
 
 def test_the_default_takes_pallas_only_where_it_won_and_with_the_tiles_that_won(winning, launches):
@@ -158,7 +158,7 @@ def test_a_model_that_took_pallas_from_the_table_is_still_folded(winning, monkey
     model = randomised(nnx.Sequential(nn.ConvBlock(4, 8, 3, rngs=nnx.Rngs(0)), nn.Reorg(2, layout="reorg3d")))
     model.eval()
     with monkeypatch.context() as patch:
-        patch.setattr(_dispatch, "default_platform", lambda: "gpu")
+        patch.setattr(dispatch, "default_platform", lambda: "gpu")
         traced = Snapshot(model).trace(jax.ShapeDtypeStruct(X.shape, X.dtype))[0]
     assert [node.op.name for node in traced.nodes].count("jdl_pallas") == 2
     plan = fuse(recognise(traced))
@@ -212,7 +212,7 @@ def test_seeded_networks_give_darknets_results(name, tmp_path):
     (tmp_path / "weights").unlink()
     darknet = np.load(folder / "expected.npz")
     for platform in ("gpu", "tpu"):
-        with _pallas.interpreted(platform):
+        with pallas.interpreted(platform):
             raw = jdl.for_inference(model, implementation="pallas")(darknet["input"])
         for index, got in zip(output_layers(model._config), raw, strict=True):
             want = darknet.get(f"layer_{index + 1}_unflattened", darknet[f"layer_{index + 1}"])

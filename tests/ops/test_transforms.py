@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jdl import ops
-from jdl.ops import _pallas
+from jdl._backend import pallas
 from tests.ops import cases
 from tests.support import assert_close, needs_kernels, normal
 
@@ -50,7 +50,7 @@ def for_every_op(check):
         def run(case):
             if not skipped:
                 return skipped.append(case)
-            with jax.numpy_dtype_promotion("strict"), _pallas.interpreted(kernels):
+            with jax.numpy_dtype_promotion("strict"), pallas.interpreted(kernels):
                 return check(case)
 
         run()

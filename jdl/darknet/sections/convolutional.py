@@ -11,9 +11,9 @@ import numpy as np
 from flax import nnx
 
 from jdl import nn, ops
-from jdl._errors import CfgError
+from jdl._base.errors import CfgError
+from jdl._modules.building import darknet_uniform
 from jdl.darknet._section import LOGISTIC, ActivationName, Section, Site, Weight, absolute, key, keys
-from jdl.nn._convolution import darknet_uniform
 
 MOST_KERNEL_VALUES = 2**30
 

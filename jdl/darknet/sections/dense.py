@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jdl import nn, ops
-from jdl._errors import CfgError, ShapeError
+from jdl._backend.conv_xla import shifted_pixels
+from jdl._backend.windows import resolve_geometry
+from jdl._base.errors import CfgError, ShapeError
 from jdl.darknet._section import LOGISTIC, ActivationName, Section, Site, Weight, key
 from jdl.darknet.sections.convolutional import (
     batch_norm_for,
@@ -17,8 +19,6 @@ from jdl.darknet.sections.convolutional import (
     fresh_kernel,
     norm_weights,
 )
-from jdl.ops._conv_xla import shifted_pixels
-from jdl.ops._windows import resolve_geometry
 
 
 def _require_shape(x: jax.Array, shape: tuple[int, ...]) -> None:

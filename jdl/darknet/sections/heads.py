@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jdl import ops
-from jdl._errors import CfgError, ShapeError
+from jdl._backend import grids
+from jdl._base.errors import CfgError, ShapeError
 from jdl.darknet._section import Section, Site, key, keys
 from jdl.darknet.sections._stateless import Stateless
-from jdl.ops import _heads
 
 Decoded = tuple[jax.Array, jax.Array]
 
@@ -92,7 +92,7 @@ class Yolo(_MaskedHead):
     new_coords: bool = key(False, dialect="alexeyab")
 
     def apply(self, inputs: tuple[jax.Array, ...], dialect: str) -> jax.Array:
-        return _heads.activate_yolo(self.entries(inputs[0]), self.scale_x_y, self.new_coords).reshape(inputs[0].shape)
+        return grids.activate_yolo(self.entries(inputs[0]), self.scale_x_y, self.new_coords).reshape(inputs[0].shape)
 
     def decode(self, raw: jax.Array, size: tuple[int, int], dialect: str) -> Decoded:
         return ops.decode_yolo(raw, self.anchor_sizes(), size, scale_x_y=self.scale_x_y, new_coords=self.new_coords)
@@ -108,19 +108,19 @@ class GaussianYolo(_MaskedHead):
 
     def _activate(self, entries: jax.Array) -> jax.Array:
         squashed = jax.nn.sigmoid(entries)
-        offsets = _heads.stretch_offsets(squashed[..., 0:4:2], self.scale_x_y)
+        offsets = grids.stretch_offsets(squashed[..., 0:4:2], self.scale_x_y)
         return squashed.at[..., 0:4:2].set(offsets).at[..., 4:8:2].set(entries[..., 4:8:2])
 
     def apply(self, inputs: tuple[jax.Array, ...], dialect: str) -> jax.Array:
         return self._activate(self.entries(inputs[0])).reshape(inputs[0].shape)
 
     def decode(self, raw: jax.Array, size: tuple[int, int], dialect: str) -> Decoded:
-        entries, anchors = _heads.split_anchors("Gaussian_yolo", raw, self.anchor_sizes(), self.box_entries)
+        entries, anchors = grids.split_anchors("Gaussian_yolo", raw, self.anchor_sizes(), self.box_entries)
         entries = self._activate(entries)
-        boxes = _heads.place_on_grid(entries[..., 0:4:2], jnp.exp(entries[..., 4:8:2]), anchors, size)
+        boxes = grids.place_on_grid(entries[..., 0:4:2], jnp.exp(entries[..., 4:8:2]), anchors, size)
         shift = {"center": 0.0, "left_top": 0.5, "right_bottom": -0.5}[self.yolo_point]
         certainty = 1 - entries[..., 1:8:2].mean(-1, keepdims=True)
-        return _heads.flatten(
+        return grids.flatten(
             boxes.at[..., :2].add(shift * boxes[..., 2:]), entries[..., 8:9] * entries[..., 9:] * certainty
         )
 
@@ -145,7 +145,7 @@ class Region(_AnchorHead):
     def apply(self, inputs: tuple[jax.Array, ...], dialect: str) -> jax.Array:
         entries = self.entries(inputs[0])
         offsets = jax.nn.sigmoid(entries[..., :2]) if dialect == "pjreddie" else entries[..., :2]
-        classes = _heads.CLASS_ACTIVATIONS[self._class_activation(dialect)](entries[..., 5:])
+        classes = grids.CLASS_ACTIVATIONS[self._class_activation(dialect)](entries[..., 5:])
         parts = [offsets, entries[..., 2:4], jax.nn.sigmoid(entries[..., 4:5]), classes]
         return jnp.concatenate(parts, -1).reshape(inputs[0].shape)
 
@@ -187,5 +187,5 @@ class Detection(Head):
     def decode(self, raw: jax.Array, size: tuple[int, int], dialect: str) -> Decoded:
         classes, objectness, boxes = self._parts(raw.astype(jnp.float32))
         sizes = boxes[..., 2:] ** 2 if self.sqrt else boxes[..., 2:]
-        centred = _heads.place_on_grid(boxes[..., :2], sizes, jnp.ones((self.num, 2), jnp.float32), (1, 1))
-        return _heads.flatten(centred, objectness * classes)
+        centred = grids.place_on_grid(boxes[..., :2], sizes, jnp.ones((self.num, 2), jnp.float32), (1, 1))
+        return grids.flatten(centred, objectness * classes)

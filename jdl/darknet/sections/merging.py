@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jdl import ops
-from jdl._errors import CfgError, ShapeError
+from jdl._base.errors import CfgError, ShapeError
 from jdl.darknet._section import LINEAR, ActivationName, Section, Site, Weight, key
 from jdl.darknet.sections._stateless import Stateless
 

@@ -7,7 +7,7 @@ import jax
 from flax import nnx
 
 from jdl import nn, ops
-from jdl._errors import CfgError, ShapeError
+from jdl._base.errors import CfgError, ShapeError
 from jdl.darknet._section import LINEAR, ActivationName, Section, Site, Weight, key, keys
 from jdl.darknet.sections._stateless import Stateless
 from jdl.darknet.sections.convolutional import batch_norm_for, norm_weights

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jdl import ops
-from jdl._errors import CfgError
+from jdl._base.errors import CfgError
 from jdl.darknet._section import Site, key
 from jdl.darknet.sections._stateless import Stateless
 from jdl.darknet.sections.convolutional import blur

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jdl import ops
-from jdl._errors import CfgError, ShapeError
+from jdl._base.errors import CfgError, ShapeError
 from jdl.darknet._section import Section, Site, key, keys
 from jdl.darknet.sections._stateless import Stateless
 

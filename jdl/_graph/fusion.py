@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jdl.inference._operations import Activate, Add, Conv, MaxPool, Opaque
-from jdl.inference._plan import Node, Plan, Value
+from jdl._graph.operations import Activate, Add, Conv, MaxPool, Opaque
+from jdl._graph.plan import Node, Plan, Value
 from jdl_kernels.cpu import ACTIVATIONS
 
 # Given a convolution, its node, and the only node that reads its output: their fused op, or None.

@@ -14,10 +14,10 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jdl._errors import JdlError
-from jdl.ops import _conv_xla, _dispatch, _reorg_xla, _sharding, _wins
-from jdl.ops._activations import FUNCTIONS
-from jdl.ops._dtypes import is_above_default
+from jdl._backend import conv_xla, dispatch, reorg_xla, sharding, wins
+from jdl._backend.activations import FUNCTIONS
+from jdl._backend.dtypes import is_above_default
+from jdl._base.errors import JdlError
 from jdl_kernels.layers import Convolution, Layer, Reorg
 
 # Whose kernels a CPU interprets, "gpu" or "tpu". Only tests change it.
@@ -47,18 +47,18 @@ def is_exact(dtype: Any, precision: Any) -> bool:
 def is_chosen(op: str, implementation: str | None, layer: Layer, *arrays: jax.Array) -> bool:
     """True if Pallas is named, or if nothing is and it has won at this layer. A named one that cannot run raises."""
     if implementation is None:
-        return not _sharding.is_on_a_mesh(*arrays) and _wins.tiles_of(layer) is not None
+        return not sharding.is_on_a_mesh(*arrays) and wins.tiles_of(layer) is not None
     if implementation == "pallas":
-        share = layer._replace(x=(1, *layer.x[1:])) if _sharding.is_on_a_mesh(*arrays) else layer
-        _require(op, kernels(_dispatch.default_platform()).supports(share))
+        share = layer._replace(x=(1, *layer.x[1:])) if sharding.is_on_a_mesh(*arrays) else layer
+        _require(op, kernels(dispatch.default_platform()).supports(share))
     return implementation == "pallas"
 
 
 def run(layer: Layer, *operands: jax.Array, required: bool, precision: lax.PrecisionLike = None) -> jax.Array:
     """Computes a layer from arrays shaped as `layer.operands`, on each device's share of the batch."""
     call = Call(layer, required, precision, interpreted.value)
-    return _sharding.per_shard(
-        lambda *shares: _bind(call, *_sharding.varying_alike(shares)), *operands, batched=_batched(len(operands))
+    return sharding.per_shard(
+        lambda *shares: _bind(call, *sharding.varying_alike(shares)), *operands, batched=_batched(len(operands))
     )
 
 
@@ -80,17 +80,17 @@ def _bind(call: Call, *operands: jax.Array) -> jax.Array:
 def with_xla(call: Call, x: jax.Array, *others: jax.Array) -> jax.Array:
     layer = call.layer
     if isinstance(layer, Reorg):
-        return _reorg_xla.reorg(x, layer.stride, layer.layout, layer.inverse)
+        return reorg_xla.reorg(x, layer.stride, layer.layout, layer.inverse)
     kernel, bias, *residual = others
-    z = _conv_xla.convolve(x, kernel, layer.geometry, call.precision) + bias[None, None, None]
+    z = conv_xla.convolve(x, kernel, layer.geometry, call.precision) + bias[None, None, None]
     return sum(residual, FUNCTIONS[layer.activation](z))
 
 
 def _lower(platform: str | None, context: Any, *operands: Any, call: Call) -> Any:
     layer = call.layer
-    tiles = _wins.tiles_of(layer) if platform == _dispatch.default_platform() else None
+    tiles = wins.tiles_of(layer) if platform == dispatch.default_platform() else None
     function: Callable[..., jax.Array]
-    if not call.required and (tiles is None or _dispatch.must_be_portable(context)):
+    if not call.required and (tiles is None or dispatch.must_be_portable(context)):
         function = functools.partial(with_xla, call)
     else:
         op = "reorg" if isinstance(layer, Reorg) else "conv2d"
@@ -112,7 +112,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tupl
     linear = call._replace(layer=layer._replace(activation="linear", residual=False))
     (x, kernel, _, *residual), z = primals, _bind(linear, *primals[:3])
     x_dot, kernel_dot, bias_dot, *residual_dot = (None if isinstance(each, ad.Zero) else each for each in tangents)
-    xla = _conv_xla.convolve_on_cpu if _dispatch.default_platform() == "cpu" else _conv_xla.convolve
+    xla = conv_xla.convolve_on_cpu if dispatch.default_platform() == "cpu" else conv_xla.convolve
     terms = [
         xla(first, second, layer.geometry, call.precision)
         for first, second in ((x_dot, kernel), (x, kernel_dot))
@@ -135,7 +135,7 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, call: Call) -
     return y.reshape(-1, *call.layer.output), 0
 
 
-pallas_p.def_impl(_dispatch.eager_rule(pallas_p, "call"))
+pallas_p.def_impl(dispatch.eager_rule(pallas_p, "call"))
 pallas_p.def_abstract_eval(lambda x, *others, call: x.update(shape=call.layer.output, weak_type=False))
 mlir.register_lowering(pallas_p, functools.partial(_lower, None))
 for _target, _platform in {"cpu": "cpu", "cuda": "gpu", "tpu": "tpu"}.items():

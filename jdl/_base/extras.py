@@ -6,7 +6,7 @@ import shlex
 import sys
 from typing import Any
 
-from jdl._errors import JdlError
+from jdl._base.errors import JdlError
 
 
 def require(module: str, extra: str) -> Any:

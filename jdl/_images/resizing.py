@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jdl._errors import ShapeError
-from jdl.inference._images import ImageLike, read_pixels, to_fractions, with_channels
+from jdl._base.errors import ShapeError
+from jdl._images.reading import ImageLike, read_pixels, to_fractions, with_channels
 
 
 def preprocess(

@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 
-from jdl._errors import JdlError
-from jdl._files import MOST_LIST_BYTES, read_json, writing
+from jdl._base.errors import JdlError
+from jdl._base.files import MOST_LIST_BYTES, read_json, writing
 from jdl_kernels.layers import Layer
 
 PATH = Path(__file__).with_name("measured_wins.json")

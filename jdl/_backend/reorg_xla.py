@@ -2,8 +2,10 @@
 
 import jax
 
-from jdl.ops._sharding import reshape_images
+from jdl._backend.sharding import reshape_images
 from jdl_kernels.geometry import Shape
+
+LAYOUTS = ("reorg", "reorg3d")
 
 
 def reorg(x: jax.Array, s: int, layout: str, inverse: bool) -> jax.Array:

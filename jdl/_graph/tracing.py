@@ -11,11 +11,11 @@ import numpy as np
 from flax import nnx
 from jax.extend.core import JaxprEqn, Literal
 
-from jdl._errors import JdlError
-from jdl.inference._operations import Opaque
-from jdl.inference._plan import Node, Plan, Value, constant
-from jdl.nn._layers import as_module
-from jdl.ops import _fused_primitive, _marks
+from jdl._backend import fused_primitive, marks
+from jdl._base.errors import JdlError
+from jdl._graph.operations import Opaque
+from jdl._graph.plan import Node, Plan, Value, constant
+from jdl._modules.wrapping import as_module
 
 _CALLS = frozenset(["jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2"])
 _IDENTITIES = frozenset(["name", "stop_gradient", "copy"])
@@ -87,12 +87,12 @@ def _visit(equation: JaxprEqn, inputs: tuple[Value, ...], nodes: list[Node]) -> 
     name, params = equation.primitive.name, equation.params
     if name in _IDENTITIES:
         return inputs
-    if name in _CALLS and not str(params.get("name")).startswith(_marks.PREFIX):
+    if name in _CALLS and not str(params.get("name")).startswith(marks.PREFIX):
         return flatten(params.get("jaxpr") or params["call_jaxpr"], inputs, nodes)
     if name == "cond" and inputs[0].constant is not None:
         return flatten(params["branches"][int(inputs[0].constant)], inputs[1:], nodes)
-    if equation.primitive is _fused_primitive.fused_p:
-        formula = jax.make_jaxpr(functools.partial(_fused_primitive.by_formula, **params))
+    if equation.primitive is fused_primitive.fused_p:
+        formula = jax.make_jaxpr(functools.partial(fused_primitive.by_formula, **params))
         return flatten(formula(*(jax.ShapeDtypeStruct(v.shape, v.dtype) for v in inputs)), inputs, nodes)
     if not equation.effects and all(value.constant is not None for value in inputs):
         return [constant(array) for array in _evaluate(equation, [value.constant for value in inputs])]

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from jdl._errors import JdlError, Remark, warn
+from jdl._base.errors import JdlError, Remark, warn
 
 PathLike = str | os.PathLike[str]
 

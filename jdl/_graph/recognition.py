@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jdl.inference._operations import Activate, Add, Concat, Conv, MaxPool, Opaque, Reorg, SliceChannels, Upsample
-from jdl.inference._plan import Node, Plan, Value
-from jdl.ops import _conv_primitive, _marks, _pallas
-from jdl.ops._reorg import LAYOUTS
+from jdl._backend import conv_primitive, marks, pallas
+from jdl._backend.reorg_xla import LAYOUTS
+from jdl._graph.operations import Activate, Add, Concat, Conv, MaxPool, Opaque, Reorg, SliceChannels, Upsample
+from jdl._graph.plan import Node, Plan, Value
 from jdl_kernels import layers
 from jdl_kernels.geometry import Geometry
 
@@ -45,9 +45,7 @@ def _conv(inputs: tuple[Value, ...], geometry: Geometry, precision: Any, activat
 
 def _jdl_conv(params: Any, inputs: tuple[Value, ...], output: Value) -> Match:
     call = params["call"]
-    return (
-        _conv(inputs, call.geometry, call.precision, call.activation) if call.role == _conv_primitive.OUTPUT else None
-    )
+    return _conv(inputs, call.geometry, call.precision, call.activation) if call.role == conv_primitive.OUTPUT else None
 
 
 def _pallas_kernel(params: Any, inputs: tuple[Value, ...], output: Value) -> Match:
@@ -67,7 +65,7 @@ def _lax_conv(params: Any, inputs: tuple[Value, ...], output: Value) -> Match:
 
 
 def _marked(params: Any, inputs: tuple[Value, ...], output: Value) -> Match:
-    name = params["name"].removeprefix(_marks.PREFIX)
+    name = params["name"].removeprefix(marks.PREFIX)
     if len(inputs) != 1 or len(inputs[0].shape) != 4:
         return None
     [x] = inputs
@@ -113,8 +111,8 @@ def _slice(params: Any, inputs: tuple[Value, ...], output: Value) -> Match:
 
 
 _MATCHERS: dict[str, Callable[[Any, tuple[Value, ...], Value], Match]] = {
-    _conv_primitive.conv_p.name: _jdl_conv,
-    _pallas.pallas_p.name: _pallas_kernel,
+    conv_primitive.conv_p.name: _jdl_conv,
+    pallas.pallas_p.name: _pallas_kernel,
     "conv_general_dilated": _lax_conv,
     "jit": _marked,
     "max": _relu,

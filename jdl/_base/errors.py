@@ -55,3 +55,7 @@ def counted(number: int, noun: str, ending: str = "s") -> str:
 def some(items: Sequence[object], limit: int = 3) -> str:
     """The first few, and how many more there are."""
     return ", ".join(map(str, items[:limit])) + (f" and {len(items) - limit:,} more" if len(items) > limit else "")
+
+
+def quoted(text: str) -> str:
+    return repr(text if len(text) <= 60 else text[:60] + "...")

@@ -3,23 +3,34 @@
 import colorsys
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from jdl._errors import DataError
-from jdl.inference._images import ImageLike, as_bytes, read_pixels
-
-if TYPE_CHECKING:
-    from jdl.inference._detect import Detections
+from jdl._base.errors import DataError
+from jdl._images.reading import ImageLike, as_bytes, read_pixels
 
 # Pillow's own font has few letters beyond ASCII, so one of the system's is tried first.
 _FONTS = ("DejaVuSans.ttf", "NotoSans-Regular.ttf", "Arial Unicode.ttf", "arial.ttf")
 
 
+class Boxes(Protocol):
+    """What `draw` reads of a `jdl.Detections`."""
+
+    @property
+    def xyxy(self) -> np.ndarray: ...
+    @property
+    def confidence(self) -> np.ndarray: ...
+    @property
+    def class_id(self) -> np.ndarray: ...
+    @property
+    def names(self) -> Sequence[str] | None: ...
+    def __len__(self) -> int: ...
+
+
 def draw(
-    image: ImageLike, detections: "Detections", names: Sequence[str] | None = None, *, stretch_contrast: bool = False
+    image: ImageLike, detections: Boxes, names: Sequence[str] | None = None, *, stretch_contrast: bool = False
 ) -> Image.Image:
     """Returns an upright RGB copy of the picture with a labelled box for each detection.
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jdl._errors import JdlError, JdlWarning
+from jdl._base.errors import JdlError, JdlWarning
 
 Layer = Callable[..., Any]
 Path = Layer | Sequence["Path"]

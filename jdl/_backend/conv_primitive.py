@@ -14,10 +14,10 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jdl._errors import JdlError
-from jdl.ops import _conv_xla, _dispatch, _sharding
-from jdl.ops._activations import FUNCTIONS
-from jdl.ops._dtypes import is_above_default
+from jdl._backend import conv_xla, dispatch, sharding
+from jdl._backend.activations import FUNCTIONS
+from jdl._backend.dtypes import is_above_default
+from jdl._base.errors import JdlError
 from jdl_kernels import cpu
 from jdl_kernels.geometry import Geometry, Shape
 
@@ -39,7 +39,7 @@ conv_p = Primitive("jdl_conv")
 
 
 def convolve(call: Call, *operands: jax.Array) -> jax.Array:
-    return conv_p.bind(*_sharding.varying_alike(operands), call=call)
+    return conv_p.bind(*sharding.varying_alike(operands), call=call)
 
 
 def _with_xla(convolve: Callable[..., jax.Array], call: Call, *operands: jax.Array) -> jax.Array:
@@ -49,7 +49,7 @@ def _with_xla(convolve: Callable[..., jax.Array], call: Call, *operands: jax.Arr
     known, cotangent = operands
     shape = (len(cotangent), *call.shape) if call.role == INPUT else call.shape
     # Were `like` not varying, vjp would sum over the devices, and the transpose of `convolve` do so again.
-    like, _ = _sharding.varying_alike([jnp.zeros(shape, known.dtype), cotangent])
+    like, _ = sharding.varying_alike([jnp.zeros(shape, known.dtype), cotangent])
     linear = (lambda x: product(x, known)) if call.role == INPUT else functools.partial(product, known)
     return jax.vjp(linear, like)[1](cotangent)[0]
 
@@ -77,13 +77,13 @@ def _abstract(first: Any, second: Any, *bias: Any, call: Call) -> Any:
 def _lower_anywhere(context: Any, *operands: Any, call: Call) -> Any:
     if call.required:
         raise JdlError("conv2d: implementation='native' cannot run: the CPU kernels run only on a CPU")
-    function = functools.partial(_with_xla, _conv_xla.convolve, call)
+    function = functools.partial(_with_xla, conv_xla.convolve, call)
     return mlir.lower_fun(function, multiple_results=False)(context, *operands)
 
 
 def _lower_on_cpu(context: Any, *operands: Any, call: Call) -> Any:
-    if not call.required and _dispatch.must_be_portable(context):
-        function = functools.partial(_with_xla, _conv_xla.convolve_on_cpu, call)
+    if not call.required and dispatch.must_be_portable(context):
+        function = functools.partial(_with_xla, conv_xla.convolve_on_cpu, call)
     else:
         function = functools.partial(_with_kernels, call)
     return mlir.lower_fun(function, multiple_results=False)(context, *operands)
@@ -133,7 +133,7 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, call: Call) -
     return y.reshape(*x.shape[:2], *y.shape[1:]), 0
 
 
-conv_p.def_impl(_dispatch.eager_rule(conv_p, "call"))
+conv_p.def_impl(dispatch.eager_rule(conv_p, "call"))
 conv_p.def_abstract_eval(_abstract)
 mlir.register_lowering(conv_p, _lower_anywhere)
 mlir.register_lowering(conv_p, _lower_on_cpu, platform="cpu")

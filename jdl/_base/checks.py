@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jdl._errors import JdlError, ShapeError, suggestion
+from jdl._base.errors import JdlError, ShapeError, suggestion
 
 
 def array(op: str, name: str, value: Any, axes: str | None = None) -> jax.Array:
@@ -51,3 +51,18 @@ def per_axis(op: str, name: str, value: int | Sequence[int], rank: int) -> tuple
 def choice(op: str, name: str, value: Any, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise JdlError(f"{op}: unknown {name} {value!r}; {suggestion(str(value), choices)}")
+
+
+def with_channels(op: str, x: jax.Array) -> jax.Array:
+    x = floats(op, "x", x)
+    if x.ndim == 0:
+        raise ShapeError(f"{op}: x must have a channel axis, but it is a scalar")
+    return x
+
+
+def boxes(op: str, name: str, value: Any) -> jax.Array:
+    """Returns boxes [..., 4] in at least float32: an area in pixels overflows float16."""
+    value = array(op, name, value)
+    if value.shape[-1:] != (4,):
+        raise ShapeError(f"{op}: {name} must have shape [..., 4], not {value.shape}")
+    return value if value.dtype == jnp.float64 else value.astype(jnp.float32)

@@ -9,9 +9,9 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from jdl._errors import DataError, Remark, warn
-from jdl._files import PathLike, reading
-from jdl.inference._jpeg import without_end_marker
+from jdl._base.errors import DataError, Remark, warn
+from jdl._base.files import PathLike, reading
+from jdl._images.jpeg import without_end_marker
 
 ImageLike = PathLike | Image.Image | Any
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jdl.ops import _dispatch
+from jdl._backend import dispatch
 from jdl_kernels import cpu
 from jdl_kernels.geometry import Shape
 
@@ -45,7 +45,7 @@ def run(op: Op, *operands: jax.Array) -> Arrays:
         and jax.typeof(array).sharding.mesh.empty
         for array in operands
     )
-    if suitable and _dispatch.default_platform() == "cpu" and not cpu.unavailable():
+    if suitable and dispatch.default_platform() == "cpu" and not cpu.unavailable():
         return fused_p.bind(*operands, op=op, mode=VALUE)
     return op.formula(operands)
 
@@ -70,7 +70,7 @@ def _by_kernels(*arrays: jax.Array, op: Op, mode: int) -> Arrays:
 
 
 def _lower(on_cpu: bool, context: Any, *arrays: Any, op: Op, mode: int) -> Any:
-    native = on_cpu and mode != TANGENT and not _dispatch.must_be_portable(context)
+    native = on_cpu and mode != TANGENT and not dispatch.must_be_portable(context)
     return mlir.lower_fun(functools.partial(_by_kernels if native else by_formula, op=op, mode=mode))(context, *arrays)
 
 
@@ -101,7 +101,7 @@ def _batch(arrays: Arrays, axes: Sequence[int | None], **params: Any) -> tuple[A
     return results, [0] * len(results)
 
 
-fused_p.def_impl(_dispatch.eager_rule(fused_p, "op", "mode"))
+fused_p.def_impl(dispatch.eager_rule(fused_p, "op", "mode"))
 fused_p.def_abstract_eval(_abstract)
 mlir.register_lowering(fused_p, functools.partial(_lower, False))
 mlir.register_lowering(fused_p, functools.partial(_lower, True), platform="cpu")

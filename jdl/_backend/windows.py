@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import chex
 import jax
 
-from jdl import _checks
-from jdl._errors import JdlError, ShapeError
+from jdl._base import checks
+from jdl._base.errors import JdlError, ShapeError
 from jdl_kernels.geometry import Geometry, Shape
 
 Size = int | Sequence[int]
@@ -18,10 +18,10 @@ def resolve_geometry(
     op: str, size: Shape, window: Shape, strides: Size, padding: Padding, dilation: Size = 1, *, ceil_mode: bool = False
 ) -> Geometry:
     """Turns a caller's options into explicit numbers, and checks that the window fits."""
-    strides = _checks.per_axis(op, "strides", strides, len(size))
-    dilation = _checks.per_axis(op, "kernel_dilation", dilation, len(size))
+    strides = checks.per_axis(op, "strides", strides, len(size))
+    dilation = checks.per_axis(op, "kernel_dilation", dilation, len(size))
     if isinstance(padding, str):
-        _checks.choice(op, "padding", padding, ("HALF", "SAME", "VALID"))
+        checks.choice(op, "padding", padding, ("HALF", "SAME", "VALID"))
         pairs = tuple(_named(padding, *axis) for axis in zip(size, window, strides, dilation, strict=True))
     else:
         pairs = _explicit(op, padding, len(size))

@@ -9,8 +9,8 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jdl import ops
-from jdl.ops import _equations, _pooling
-from jdl.ops._convolution import convolve
+from jdl._backend import equations, pooling
+from jdl._backend.convolution import convolve
 from jdl_kernels.geometry import Geometry, Shape
 
 
@@ -25,7 +25,7 @@ class Opaque:
         return self.equation.primitive.name
 
     def __call__(self, *arrays: Any) -> Any:
-        return _equations.evaluate(self.equation, arrays)
+        return equations.evaluate(self.equation, arrays)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -76,7 +76,7 @@ class MaxPool:
     geometry: Geometry
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return _pooling.MaxPool(self.window, self.geometry).formula([x])[0]
+        return pooling.MaxPool(self.window, self.geometry).formula([x])[0]
 
 
 _HALVE = MaxPool((2, 2), Geometry((2, 2), ((0, 0), (0, 0)), (1, 1)))

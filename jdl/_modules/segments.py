@@ -10,7 +10,8 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 from jax.interpreters import ad
 
-from jdl.ops import _dispatch, _equations
+from jdl._backend import dispatch
+from jdl._backend.equations import evaluate
 
 
 def call_in_segments(function: Callable[[Any, Any], Any], weights: Any, inputs: Any) -> Any:
@@ -42,13 +43,13 @@ def _read(values: dict[Any, Any], atom: Any) -> Any:
 def _run(equations: Sequence[JaxprEqn], reads: list[Any], writes: list[Any], *arrays: Any) -> list[Any]:
     values = dict(zip(reads, arrays, strict=True))
     for equation in equations:
-        results = _equations.evaluate(equation, [_read(values, atom) for atom in equation.invars])
+        results = evaluate(equation, [_read(values, atom) for atom in equation.invars])
         values |= zip(equation.outvars, results, strict=True)
     return [values[var] for var in writes]
 
 
 def _recomputed(segment: Callable[..., list[Any]], writes: list[Any], arrays: list[Any]) -> list[Any]:
-    if _dispatch.default_platform() != "cpu":
+    if dispatch.default_platform() != "cpu":
         return jax.checkpoint(segment)(*arrays)
     # XLA's CPU backend may recompute every segment before it differentiates any, which saves nothing.
     # It cannot take a conditional apart, nor see that this one always goes the same way.

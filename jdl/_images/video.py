@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from jdl._errors import DataError, JdlError, warn
-from jdl._extras import require
-from jdl._files import reading, replacing
+from jdl._base.errors import DataError, JdlError, warn
+from jdl._base.extras import require
+from jdl._base.files import reading, replacing
 
 SUFFIXES = frozenset(".mp4 .m4v .mov .avi .mkv .webm .mpg .mpeg .wmv".split())
 

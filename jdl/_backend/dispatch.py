@@ -9,8 +9,8 @@ from typing import Any
 import jax
 from jax.extend.core import Primitive
 
-from jdl import _checks
-from jdl._errors import JdlError, JdlWarning
+from jdl._base import checks
+from jdl._base.errors import JdlError, JdlWarning
 from jdl_kernels import cpu
 
 IMPLEMENTATIONS = ("xla", "native", "pallas")
@@ -30,7 +30,7 @@ def choose(op: str, implementation: str | None, *, not_native: str | None) -> st
     `not_native` is why the CPU kernels cannot do this call, if so.
     """
     if implementation is not None:
-        _checks.choice(op, "implementation", implementation, IMPLEMENTATIONS)
+        checks.choice(op, "implementation", implementation, IMPLEMENTATIONS)
     if default_platform() != "cpu":
         not_native = f"the CPU kernels do not run on {default_platform()}"
     elif implementation is None and cpu.unavailable():

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from jdl._errors import JdlError
+from jdl._base.errors import JdlError
 
 
 def cache_folder() -> Path:

@@ -1,0 +1,1 @@
+"""What runs the ops: JAX primitives, the choice of kernel, sharding, and the formulas that kernels share."""

@@ -1,0 +1,1 @@
+"""Images and videos: reading, resizing and drawing. Nothing here imports JAX."""

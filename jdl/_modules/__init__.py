@@ -1,0 +1,1 @@
+"""What jdl needs of any NNX module, its own or a user's."""

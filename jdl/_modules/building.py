@@ -1,0 +1,39 @@
+"""What the constructors of modules share: the initial kernel, and checks of their arguments."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jdl._base.errors import JdlError
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _uniform(key: jax.Array, size: int, dtype: Any) -> jax.Array:
+    return jax.random.uniform(key, (size,), dtype, -1, 1)
+
+
+def darknet_uniform(key: jax.Array, shape: tuple[int, ...], dtype: Any = jnp.float32) -> jax.Array:
+    """Darknet's initial kernel: sqrt(2 / fan_in) * U(-1, 1)."""
+    size = math.prod(shape)
+    # The generator is slow to compile, so kernels of many shapes share a few sizes of it.
+    values = _uniform(key, max(1 << 16, 1 << (size - 1).bit_length()), dtype)
+    return _scaled(values, shape)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _scaled(values: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return values[: math.prod(shape)].reshape(shape) * math.sqrt(2 / math.prod(shape[:-1]))
+
+
+def frozen(option: Any) -> Any:
+    """Lists become tuples, since jit hashes a module's options."""
+    return tuple(map(frozen, option)) if isinstance(option, list | tuple) else option
+
+
+def check_rngs(op: str, rngs: Any) -> None:
+    if not isinstance(rngs, nnx.Rngs):
+        raise JdlError(f"{op}: rngs must be an nnx.Rngs, as in rngs=nnx.Rngs(0), not {type(rngs).__name__}")
