@@ -13,7 +13,7 @@ import pytest
 from flax import nnx
 
 import jdl
-from jdl.training import _tensors
+from jdl._modules import tensors
 from tests.support import DATA, assert_close, randomised
 
 STORED = sorted((DATA / "formats").glob("*"))
@@ -39,7 +39,7 @@ def write(folder):
         (folder / "run" / name).unlink()
     for name in ("dump.npz", "dump"):
         jdl.save_dump(model, X, folder / name)
-    _tensors.save(module, folder / "block.safetensors")
+    tensors.save(module, folder / "block.safetensors")
     module.eval()
     np.save(folder / "block_output.npy", module(X))
 

@@ -1,5 +1,6 @@
 """Checks of a caller's arguments. They are plain `if`s, so `chex.disable_asserts()` leaves them on."""
 
+import math
 import numbers
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -8,6 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from jdl._base.errors import JdlError, ShapeError, suggestion
+
+MAX_VALUES = 2**31 - 1  # in one layer's output for one image, or in a model's weights
+_MAX_PIXELS = 2**26
+_MAX_SIDE = 2**16
 
 
 def array(op: str, name: str, value: Any, axes: str | None = None) -> jax.Array:
@@ -66,3 +71,17 @@ def boxes(op: str, name: str, value: Any) -> jax.Array:
     if value.shape[-1:] != (4,):
         raise ShapeError(f"{op}: {name} must have shape [..., 4], not {value.shape}")
     return value if value.dtype == jnp.float64 else value.astype(jnp.float32)
+
+
+def image_shape(what: str, shape: Sequence[int]) -> None:
+    """Checks a (height, width, channels) against jdl's limits."""
+    size = "x".join(map(str, shape))
+    if not 0 < math.prod(shape) <= MAX_VALUES:
+        raise JdlError(f"{what} of {size} is empty or holds over {MAX_VALUES:,} values")
+    if max(shape[:2]) > _MAX_SIDE or shape[0] * shape[1] > _MAX_PIXELS:
+        raise JdlError(f"{what} of {size} is over the limit of {_MAX_SIDE:,} a side and {_MAX_PIXELS:,} pixels")
+
+
+def model(op: str, value: Any) -> None:
+    if not callable(value) or isinstance(value, type):
+        raise JdlError(f"{op}: model must be a module or a function, not a {type(value).__name__}")

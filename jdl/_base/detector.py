@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,3 +42,17 @@ class DetectorSpec:
     distance_exponent: float | None = None
     background: bool = False
     loss: Callable[[Any, jax.Array, jax.Array, tuple[int, int]], dict[str, jax.Array]] | None = None
+
+
+def count_classes(model: Any, spec: DetectorSpec) -> int:
+    x = jax.ShapeDtypeStruct((1, *spec.input_shape), np.float32)
+    _, scores = jax.eval_shape(lambda x: spec.decode(model(x), spec.input_shape[:2]), x)
+    return scores.shape[-1] - spec.background
+
+
+def normalized(x: Any, spec: DetectorSpec) -> Any:
+    """Applies the mean and the standard deviation to float32 pixels [..., C], in NumPy or in JAX."""
+    if (spec.mean, spec.std) == (0, 1):
+        return x
+    mean, std = (np.array(each, np.float32, ndmin=x.ndim) for each in (spec.mean, spec.std))
+    return (x - mean) / std

@@ -95,6 +95,11 @@ def as_trainable_module(path: Path, where: str) -> Any:
     return module
 
 
+def variables_of(module: Any) -> dict[Any, nnx.Variable]:
+    """By their paths."""
+    return {path: node for path, node in nnx.iter_graph(module) if isinstance(node, nnx.Variable)}
+
+
 def _hidden_state(function: Any) -> list[str]:
     if not inspect.isfunction(function):
         return []
@@ -104,15 +109,11 @@ def _hidden_state(function: Any) -> list[str]:
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # not assigned yet
             named[name] = cell.cell_contents
-    return [name for name, value in named.items() if _holds_state(value) and _has_variables(value)]
+    return [name for name, value in named.items() if _holds_state(value) and variables_of(value)]
 
 
 def _loaded_globals(code: Any) -> set[str]:
     return {each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"}
-
-
-def _has_variables(value: Any) -> bool:
-    return any(isinstance(node, nnx.Variable) for _, node in nnx.iter_graph(value))
 
 
 def _holds_state(value: Any) -> bool:

@@ -9,14 +9,15 @@ from typing import Any
 import click
 
 import jdl
-from jdl.cli._models import NAMES_HELP, Model, model_and
+from jdl._base.errors import some
+from jdl.cli._models import MODEL_HELP, Model, model_and
 from jdl.cli._options import dialect_option
 from jdl.cli._terminal import table, working
 
 _DIFFERS = 1
 
 
-@click.command(epilog=NAMES_HELP)
+@click.command(epilog=MODEL_HELP)
 @model_and("DUMP")
 @click.option("--tolerance", type=float, default=1e-4, help="The most |jdl - dump| / (1 + |dump|) that matches.")
 @click.option(
@@ -30,13 +31,14 @@ def compare(arguments: tuple[Model, str], tolerance: float, layout: str | None, 
     """Check each layer against another runtime's dump, and explain what differs.
 
     DUMP is a .npz with the arrays input, layer_0, layer_1 and so on, or a folder of raw float32 files named like
-    input.bin and layer0_out.bin. Layers may be left out. If a layer differs, the exit status is 1.
+    input.bin and layer0_out.bin. Other models' layers have the names that jdl summary shows. Layers may be left
+    out. If a layer differs, the exit status is 1.
     """
     given, dump = arguments
-    model = jdl.darknet.load(*given.files()[:2], dialect=dialect)
+    model = given.load(dialect)
     with working("Comparing..."):
         found = jdl.compare(model, dump, tolerance=tolerance, layout=layout)
-    print(_as_json(found) if as_json else "\n".join(_as_text(found, len(model.layers), tolerance)))
+    print(_as_json(found) if as_json else "\n".join(_as_text(found, len(jdl.summarize(model).layers), tolerance)))
     sys.exit(0 if found.matches else _DIFFERS)
 
 
@@ -62,12 +64,14 @@ def _as_text(found: Any, total: int, tolerance: float) -> Iterator[str]:
         yield f"The dump lacks {_layers(wrong[0].unchecked)} before it, so the fault may lie there."
     for cause in dict.fromkeys(row.cause for row in wrong):
         layers = _layers([row.layer for row in wrong if row.cause == cause])
-        yield f"{layers.capitalize()}: {cause or 'none of the usual causes was found'}."
+        yield f"L{layers[1:]}: {cause or 'none of the usual causes was found'}."
 
 
-def _layers(indices: Sequence[int]) -> str:
+def _layers(indices: Sequence[Any]) -> str:
     """Like "layers 0-3, 7"."""
     present = set(indices)
+    if isinstance(indices[0], str):
+        return f"layer{'s' * (len(indices) > 1)} {some(indices, 6)}"
     starts, ends = ([index for index in indices if index + step not in present] for step in (-1, 1))
     runs = (str(start) if start == end else f"{start}-{end}" for start, end in zip(starts, ends, strict=True))
     return f"layer{'s' * (len(indices) > 1)} {', '.join(runs)}"

@@ -15,7 +15,7 @@ from jdl._base.ahead import ahead
 from jdl._images import video
 from jdl.cli import _detections, _pictures
 from jdl.cli._exits import BAD_INPUT
-from jdl.cli._models import NAMES_HELP, model_and
+from jdl.cli._models import MODEL_HELP, model_and
 from jdl.cli._options import dialect_option, stretch_contrast_option
 from jdl.cli._terminal import errors, report, working
 
@@ -23,7 +23,7 @@ _FRACTION = click.FloatRange(0, 1)
 _MANY = 4  # pictures, for a progress bar
 
 
-@click.command(epilog=NAMES_HELP)
+@click.command(epilog=MODEL_HELP)
 @model_and("IMAGE...")
 @click.option("--names", metavar="FILE", help="Class names, one to a line; by default those of a NAME or of a run.")
 @click.option("--threshold", type=_FRACTION, default=0.25, help="Report scores above this.")

@@ -9,12 +9,12 @@ from rich.progress import Progress
 
 import jdl
 from jdl._base.errors import counted
-from jdl.cli._models import NAMES_HELP, Model, model_and
+from jdl.cli._models import MODEL_HELP, Model, model_and
 from jdl.cli._options import dialect_option, skip_bad_option, stretch_contrast_option
 from jdl.cli._terminal import errors, printable, say, table
 
 
-@click.command("eval", epilog=NAMES_HELP)
+@click.command("eval", epilog=MODEL_HELP)
 @model_and("DATA")
 @click.option("--split", metavar="NAME", help="By default the only one, or else val, or else test.")
 @click.option("--names", metavar="FILE", help="The model's class names; by default those of a NAME or of a run.")

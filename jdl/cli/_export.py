@@ -5,12 +5,12 @@ from pathlib import Path
 import click
 
 import jdl
-from jdl.cli._models import NAMES_HELP, Model, model_and
+from jdl.cli._models import MODEL_HELP, Model, model_and
 from jdl.cli._options import dialect_option, height_and_width
 from jdl.cli._terminal import printable, working
 
 
-@click.command(epilog=NAMES_HELP)
+@click.command(epilog=MODEL_HELP)
 @model_and("OUT.onnx")
 @click.option(
     "--outputs",
@@ -18,7 +18,7 @@ from jdl.cli._terminal import printable, working
     help="Decoded boxes and scores, or the raw input of each head.  [default: boxes, or raw if there are no heads]",
 )
 @click.option("--dynamic-batch", is_flag=True, help="Take any number of images, instead of one.")
-@click.option("--size", callback=height_and_width, metavar="WxH", help="Of the input.  [default: the cfg's]")
+@click.option("--size", callback=height_and_width, metavar="WxH", help="Input size.  [default: the model's]")
 @dialect_option
 def export(
     arguments: tuple[Model, str],
@@ -29,18 +29,21 @@ def export(
 ) -> None:
     """Write a model as ONNX, once it matches jdl in ONNX Runtime.
 
-    Its input is float32 NCHW: RGB from 0 to 1.
+    Its input is float32 NCHW: RGB from 0 to 1, with any mean and standard deviation applied.
     """
     given, out = arguments
-    cfg, weights, _ = given.files()
-    model = jdl.darknet.load(cfg, weights, dialect=dialect)
-    if Path(out).exists() and any(map(Path(out).samefile, filter(None, (cfg, weights)))):
+    model = given.load(dialect)
+    if Path(out).exists() and any(map(Path(out).samefile, filter(None, given.files()[:2]))):
         raise jdl.JdlError(f"{out}: is one of the model's own files; choose another name")
     with working("Exporting and checking..."):
         error = jdl.export_onnx(model, out, outputs=outputs, dynamic_batch=dynamic_batch, input_shape=size)
     print(f"Wrote {printable(out)}. ONNX Runtime matches jdl to {error:.0e}.")
-    height, width, channels = (*(size or model.input_shape[:2]), model.input_shape[2])
-    print(f"  input   [{'N' if dynamic_batch else 1}, {channels}, {height}, {width}], from 0 to 1")
-    if outputs != "raw" and model.classes:
+    spec = model.detector_spec
+    height, width, channels = (spec or model).input_shape
+    height, width = size or (height, width)
+    scaling = f", less the mean {spec.mean}, over {spec.std}" if spec and (spec.mean, spec.std) != (0, 1) else ""
+    print(f"  input   [{'N' if dynamic_batch else 1}, {channels}, {height}, {width}], from 0 to 1{scaling}")
+    if outputs != "raw" and spec:
         print("  boxes   x1, y1, x2, y2 in fractions of the input, before NMS")
-        print(f"  scores  of {model.classes} for each box, objectness included")
+        detail = "with the background first" if spec.background else "objectness included"
+        print(f"  scores  of each class for each box, {detail}")

@@ -8,22 +8,26 @@ import click
 
 import jdl
 from jdl._base.errors import counted
-from jdl.cli._models import NAMES_HELP, Model, model_and
+from jdl.cli._models import MODEL_HELP, Model, model_and
 from jdl.cli._options import dialect_option
 from jdl.cli._terminal import printable, report, table
 
 
-@click.command(epilog=NAMES_HELP)
+@click.command(epilog=MODEL_HELP)
 @model_and(needs_weights=False)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of the table.")
 @dialect_option
 def summary(arguments: tuple[Model], as_json: bool, dialect: str) -> None:
-    """List a cfg's layers, and check that the weights fit it.
+    """List a model's layers. For a cfg, also check that the weights fit it.
 
     Shapes are height x width x channels. If the weights do not fit, the exit status is 2.
     """
-    cfg, weights, _ = arguments[0].files()
-    found = jdl.darknet.summarize(cfg, weights, dialect=dialect)
+    cfg, weights, _, own_dialect = arguments[0].files()
+    if cfg is None:
+        layers = jdl.summarize(arguments[0].load(dialect))
+        print(_as_json(layers, True) if as_json else _as_table(layers))
+        return
+    found = jdl.darknet.summarize(cfg, weights, dialect=own_dialect or dialect)  # also of a cfg that cannot be loaded
     fits = None if weights is None else found.weights_fault is None
     print(_as_json(found, fits) if as_json else _as_table(found), flush=True)
     for index, layer in enumerate(found.layers):
@@ -44,7 +48,7 @@ def _as_table(found: Any) -> str:
     rows = [
         [
             index,
-            layer.type,
+            layer.type if getattr(layer, "name", index) == index else f"{layer.type} {layer.name}",
             "" if layer.sources == (index - 1,) else ",".join(map(str, layer.sources)),
             _shapes(layer.inputs),
             _shapes([layer.shape]),
@@ -62,6 +66,6 @@ def _as_table(found: Any) -> str:
 
 def _shapes(shapes: Sequence[Sequence[int]]) -> str:
     """Sources of one height and width share them: 13x13x(256,512)."""
-    if len(set(shapes)) > 1 and len({shape[:2] for shape in shapes}) == 1:
+    if len(set(shapes)) > 1 and len({shape[:2] for shape in shapes}) == 1 and {*map(len, shapes)} == {3}:
         return f"{shapes[0][0]}x{shapes[0][1]}x({','.join(str(shape[2]) for shape in shapes)})"
     return ", ".join(dict.fromkeys("x".join(map(str, shape)) for shape in shapes))

@@ -3,6 +3,7 @@
 import functools
 import ipaddress
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,12 @@ import jdl
 from jdl._base.errors import counted
 from jdl.cli import _compile_cache, _pictures
 from jdl.cli._allocator import keep_freed_memory
-from jdl.cli._models import NAMES_HELP, Model, model_and
+from jdl.cli._models import MODEL_HELP, Model, model_and
 from jdl.cli._options import dialect_option, height_and_width, skip_bad_option, stretch_contrast_option
 from jdl.cli._terminal import errors, printable, say
+from jdl.models.sources import Files, holds_weights
 
+_MODEL_SUFFIXES = (".cfg", ".weights", ".safetensors")
 _COUNT, _AMOUNT = click.IntRange(1), click.FloatRange(0, min_open=True)
 
 
@@ -27,7 +30,12 @@ def _changes(_context: click.Context, _option: click.Parameter, texts: tuple[str
         raise click.BadParameter("write KEY=NUMBER, as in flip_vertical=1") from None
 
 
-@click.command(epilog=NAMES_HELP)
+def _frozen(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> Any:
+    choices = [int(text) if re.fullmatch(r"[+-]?[0-9]{1,9}", text) else text for text in texts]
+    return choices[0] if len(choices) == 1 else choices or None
+
+
+@click.command(epilog=MODEL_HELP)
 @model_and("DATA", needs_weights=False)
 @click.option("--weights", metavar="FILE", help="The same as WEIGHTS.")
 @click.option("--out", required=True, type=click.Path(path_type=Path), metavar="DIR", help="The run's folder.")
@@ -46,7 +54,7 @@ def _changes(_context: click.Context, _option: click.Parameter, texts: tuple[str
 )
 @click.option("--batch-size", type=_COUNT, metavar="N", help="Pictures in an update, over all devices.")
 @click.option("--accumulate", type=_COUNT, metavar="N", help="Work through each batch in N parts.")
-@click.option("--learning-rate", type=_AMOUNT, metavar="RATE", help="At its peak.")
+@click.option("--learning-rate", type=_AMOUNT, metavar="RATE", help="Peak learning rate.")
 @click.option(
     "--augment", "augmentation", multiple=True, callback=_changes, metavar="KEY=N", help="As flip_vertical=1."
 )
@@ -59,7 +67,13 @@ def _changes(_context: click.Context, _option: click.Parameter, texts: tuple[str
     default="auto",
     help="auto fits them to the data if the heads or the size are new.",
 )
-@click.option("--freeze", type=click.IntRange(0), metavar="N", help="Leave the first N layers as they are.")
+@click.option(
+    "--freeze",
+    multiple=True,
+    callback=_frozen,
+    metavar="N|PATH",
+    help="Do not train the first N layers, or this submodule.",
+)
 @click.option("--bfloat16", is_flag=True, help="Compute in bfloat16; for accelerators.")
 @click.option("--low-memory", is_flag=True, help="Recompute activations instead of keeping them.")
 @click.option("--validations", type=_COUNT, default=10, metavar="N", help="How often to validate.")
@@ -80,7 +94,7 @@ def train(
     dialect: str,
     **options: Any,
 ) -> None:
-    """Fine-tune or train a detector. Writes best.cfg, best.weights and names.txt to DIR.
+    """Fine-tune or train a detector. Writes the best model and names.txt to DIR, which the other commands then take.
 
     DATA is a Darknet .data file or list, a YOLO folder or data.yaml, a Pascal VOC folder, or COCO's JSON.
     The heads are fitted to its classes. WEIGHTS may be a backbone file; without any, training starts afresh.
@@ -89,15 +103,14 @@ def train(
         keep_freed_memory()
     _join_processes(options.pop("coordinator"), options.pop("processes"), options.pop("process_id"))
     given, data = arguments
-    if weights is not None and (given.by_name or given.weights):
-        raise jdl.JdlError(f"{given.weights or given.first} gives the weights already; leave it or --weights out")
-    cfg, own_weights, _ = given.files()
-    weights = weights or own_weights
-    results = [(out / name).resolve() for name in ("best.cfg", "best.weights", "last.weights")]
-    for path in filter(None, (cfg, weights)):
+    if weights is not None and (holds_weights(given.source) or given.weights):
+        raise jdl.JdlError(f"{given.weights or given.source} gives the weights already; leave it or --weights out")
+    files = given._replace(weights=weights or given.weights).files()._replace(names=None)
+    results = [(out / stem).resolve().with_suffix(suffix) for stem in ("best", "last") for suffix in _MODEL_SUFFIXES]
+    for path in filter(None, files[:2]):
         if Path(path).resolve() in results and not preview:
             raise jdl.JdlError(f"{path}: the run would replace the file that it starts from; choose another --out")
-    model = _load(cfg, weights, dialect, options["seed"])
+    model = _load(files, dialect, options["seed"])
     options["names"] = None if names is None else jdl.darknet.read_names(names)
     if preview:
         kept = {key: value for key, value in options.items() if key not in ("resume", "overwrite", "validation")}
@@ -141,17 +154,20 @@ def _bind_address(coordinator: str) -> str:
     return coordinator
 
 
-def _load(cfg: str, weights: str | None, dialect: str, seed: int) -> "jdl.darknet.Network":
+def _load(files: Files, dialect: str, seed: int) -> Any:
     from flax import nnx
 
-    model = jdl.darknet.load(cfg, weights, dialect=dialect, partial=weights is not None, rngs=nnx.Rngs(seed))
-    if model.fresh_layers:
+    from jdl.models.loading import from_files
+
+    weights = files.weights
+    model = from_files(files, dialect, partial=weights is not None, rngs=nnx.Rngs(seed))
+    if getattr(model, "fresh_layers", None):
         backbone = f"{weights} ends before layer {model.fresh_layers[0]}: the rest start fresh"
         say(backbone if weights else "Starting from fresh weights")
     return model
 
 
-def _train(model: "jdl.darknet.Network", data: str, out: Path, options: dict[str, Any]) -> None:
+def _train(model: Any, data: str, out: Path, options: dict[str, Any]) -> None:
     import jax
 
     console = errors()
@@ -167,4 +183,5 @@ def _train(model: "jdl.darknet.Network", data: str, out: Path, options: dict[str
         result = jdl.train(model, data, out, log=functools.partial(say, console=console), on_step=advance, **options)
     print(f"Best validation mAP@0.5: {result.map50:.4f} (Darknet's protocol), in {counted(result.steps, 'step')}")
     if jax.process_index() == 0:
-        print(f"best.cfg, best.weights, names.txt and metrics.png are in {printable(out)}")
+        best = ", ".join(path.name for path in sorted(out.glob("best.*")) if path.suffix in _MODEL_SUFFIXES)
+        print(f"{best}, names.txt and metrics.png are in {printable(out)}")

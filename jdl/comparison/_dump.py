@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,9 +14,8 @@ import numpy as np
 
 from jdl._base.errors import DataError
 from jdl._base.files import PathLike, describe_impostor, read_json, reading
-from jdl.darknet.sections import ALIASES, BUILT_IN
+from jdl._modules.layers import Layers
 
-INPUT = -1
 MOST_VALUES = 2**29  # in one array
 VERSION = 1
 VERSION_KEY = "jdl_dump_version"
@@ -26,9 +24,6 @@ MANIFEST = "dump.json"
 DumpLike = PathLike | Mapping[Any, Any]
 
 _SUFFIXES = (".bin", ".raw", ".f32", ".dat", ".out", ".npy", "")
-_KINDS = "|".join(["out", "output", *BUILT_IN, *ALIASES])
-# tkDNN keeps weights in files like c0.bin beside its input.bin, so not every number will do.
-_LAYER = re.compile(rf"(?:layer|l|out|output)?[_-]?(\d{{1,6}})(?:[_-](?:{_KINDS}))*", re.IGNORECASE | re.ASCII)
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, SyntaxError, TokenError, RuntimeError)
 
 
@@ -39,9 +34,26 @@ class Stored(NamedTuple):
 
 class Dump(NamedTuple):
     name: str
-    arrays: dict[int, Stored]  # by layer
+    input: Stored
+    arrays: list[tuple[str, Stored]]  # the others, with their keys
     size: tuple[int, int] | None = None  # of the input, and the layout, if a manifest gives them
     layout: str | None = None
+    channels: int | None = None
+
+    def by_layer(self, layers: Layers) -> dict[int, Stored]:
+        found: dict[int, Stored] = {}
+        for key, stored in self.arrays:
+            if (number := layers.number_of(key, stored.name)) is not None:
+                if number in found:
+                    raise DataError(f"{found[number].name} and {stored.name} stand for the same layer; remove one")
+                found[number] = stored
+        if not found:
+            first = layers.layers[0]
+            names = (
+                f"{layers.key_of(first, in_folder=False)}, or {layers.key_of(first, in_folder=True)}.bin in a folder"
+            )
+            raise DataError(f"{self.name}: has no layers; they must be named like {names}")
+        return found
 
 
 @contextlib.contextmanager
@@ -57,21 +69,17 @@ def opened(dump: DumpLike) -> Iterator[Dump]:
 
 
 def _indexed(name: str, candidates: Iterable[tuple[str, Stored]]) -> Dump:
-    arrays: dict[int, Stored] = {}
+    inputs, others = [], []
     for key, stored in candidates:
         if key == VERSION_KEY:
             _check_version(name, stored.read().tolist())
-        match = _LAYER.fullmatch(key)
-        if match or key.lower() == "input":
-            index = int(match[1]) if match else INPUT
-            if index in arrays:
-                raise DataError(f"{arrays[index].name} and {stored.name} stand for the same layer; remove one")
-            arrays[index] = stored
-    if INPUT not in arrays:
-        raise DataError(f"{name}: has no input; it must be named input, or input.bin in a folder")
-    if len(arrays) == 1:
-        raise DataError(f"{name}: has no layers; they must be named like layer_0, or layer0_out.bin in a folder")
-    return Dump(name, arrays)
+        elif key.lower() == "input":
+            inputs.append(stored)
+        else:
+            others.append((key, stored))
+    if len(inputs) != 1:
+        raise DataError(f"{name}: has {len(inputs) or 'no'} input; one must be named input, or input.bin in a folder")
+    return Dump(name, inputs[0], others)
 
 
 def _check_version(name: str, version: Any) -> None:
@@ -141,9 +149,10 @@ def _with_manifest(dump: Dump, path: Path) -> Dump:
     if not isinstance(facts, dict) or VERSION_KEY not in facts:  # another program's file
         return dump
     _check_version(str(path), facts[VERSION_KEY])
+    channels = facts["channels"] if isinstance(facts.get("channels"), int) and facts["channels"] > 0 else None
     match facts:
         case {"height": int(height), "width": int(width), "layout": "NCHW" | "NHWC"} if min(height, width) > 0:
-            return dump._replace(size=(height, width), layout=facts["layout"])
+            return dump._replace(size=(height, width), layout=facts["layout"], channels=channels)
     raise DataError(f"{path}: needs the input's height and width, and a layout of NCHW or NHWC")
 
 

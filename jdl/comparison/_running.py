@@ -3,25 +3,11 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
-from flax import nnx
 
-from jdl._base.errors import ShapeError
-from jdl.comparison._dump import INPUT, Dump
-from jdl.comparison._layouts import arranged, read_as
-from jdl.darknet._building import size_advice
-from jdl.darknet._config import Config, Layer
-
-
-@nnx.jit
-def _call(module: Any, *inputs: Any) -> jax.Array:
-    return module(*inputs)
-
-
-def run(module: Any, *inputs: np.ndarray) -> np.ndarray:
-    with jax.default_matmul_precision("highest"):
-        return np.asarray(_call(module, *inputs))
+from jdl._modules.layers import INPUT, Layer, Layers
+from jdl.comparison._dump import Stored
+from jdl.comparison._layouts import arranged
 
 
 def error_between(got: np.ndarray, want: np.ndarray | None) -> float:
@@ -36,6 +22,7 @@ def error_between(got: np.ndarray, want: np.ndarray | None) -> float:
 class Step(NamedTuple):
     """A layer that the dump holds. Its `span` is the layers run to reach it from the arrays in `known`."""
 
+    layers: Layers
     layer: Layer
     span: tuple[Layer, ...]
     known: Mapping[int, np.ndarray]
@@ -44,36 +31,36 @@ class Step(NamedTuple):
     layout: str
 
     def reference(self, shape: tuple[int, ...]) -> np.ndarray | None:
+        """The dump's array in jdl's layout; None if it has another shape."""
         return arranged(self.stored, shape, self.layout)
 
+    def error(self, got: np.ndarray) -> float:
+        return error_between(got, self.reference(got.shape))
+
     def rerun(self, modules: Mapping[int, Any], known: Mapping[int, np.ndarray]) -> np.ndarray:
+        """With these modules in place of the layers' own."""
         arrays = dict(known)
         for layer in self.span:
-            arrays[layer.number] = run(modules[layer.number], *(arrays[source] for source in layer.sources))
+            arrays[layer.number] = self.layers.run(layer, arrays, modules.get(layer.number))
         return arrays[self.layer.number]
 
 
-def steps(config: Config, modules: Mapping[int, Any], dump: Dump, x: np.ndarray, layout: str) -> Iterator[Step]:
-    layers = config.layers[: max(dump.arrays) + 1]
-    last_use = {source: layer.number for layer in layers for source in layer.sources}
+def steps(layers: Layers, dump: Mapping[int, Stored], x: np.ndarray, layout: str) -> Iterator[Step]:
+    needed = layers.layers[: max(dump) + 1]
+    last_use = {source: layer.number for layer in needed for source in layer.sources}
     arrays = {INPUT: x}
     # For each array in use, the layers and the dump's arrays that it came from.
     origins: dict[int, tuple[dict[int, Layer], dict[int, np.ndarray]]] = {INPUT: ({}, {INPUT: x})}
-    for layer in layers:
+    for layer in needed:
         index = layer.number
-        try:
-            got = arrays[index] = run(modules[index], *(arrays[source] for source in layer.sources))
-        except ShapeError as error:
-            raise ShapeError(f"{layer}: {error}{size_advice(config, x.shape[1:3])}") from None
+        got = arrays[index] = layers.run(layer, arrays)
         span = {number: each for source in layer.sources for number, each in origins[source][0].items()}
         known = {number: each for source in layer.sources for number, each in origins[source][1].items()}
         origins[index] = span | {index: layer}, known
-        if index in dump.arrays and layer.name != "cost":  # Darknet's [cost] holds a loss, or nothing
-            stored = dump.arrays[index].read().astype(np.float32, copy=False)
-            if layer.name == "region" and config.dialect == "alexeyab":
-                stored = _unflattened_if_nearer(stored, got, layout)
-            step = Step(layer, (*(span[number] for number in sorted(span)), layer), known, got, stored, layout)
-            yield step
+        if index in dump and layer.is_compared:
+            stored = dump[index].read().astype(np.float32, copy=False)
+            step = Step(layers, layer, (*(span[number] for number in sorted(span)), layer), known, got, stored, layout)
+            yield (step := _in_nearer_order(step))
             want = step.reference(got.shape)
             if want is not None and np.isfinite(want).all():
                 arrays[index], origins[index] = want, ({}, {index: want})
@@ -81,12 +68,8 @@ def steps(config: Config, modules: Mapping[int, Any], dump: Dump, x: np.ndarray,
             del arrays[unused], origins[unused]
 
 
-def _unflattened_if_nearer(stored: np.ndarray, got: np.ndarray, layout: str) -> np.ndarray:
-    """AlexeyAB's [region] fills its C, H, W buffer in the order H, W, C. Ports of it may or may not."""
-    plain = arranged(stored, got.shape, layout)
-    if plain is None:
-        return stored
-    proper = read_as(plain.transpose(0, 3, 1, 2), got.shape, "NHWC")
-    if error_between(got, proper) >= error_between(got, plain):
-        return stored
-    return proper if layout == "NHWC" else proper.transpose(0, 3, 1, 2)
+def _in_nearer_order(step: Step) -> Step:
+    if step.layer.reordered is None or (plain := step.reference(step.got.shape)) is None:
+        return step
+    other = step._replace(stored=step.layer.reordered(plain), layout="NHWC")
+    return other if other.error(step.got) < step.error(step.got) else step

@@ -1,5 +1,6 @@
 """Darknet's cfg, weights and names files."""
 
+from jdl.darknet import interfaces  # noqa: F401 - registers Network
 from jdl.darknet._editing import save_cfg
 from jdl.darknet._loading import load
 from jdl.darknet._names import read_names

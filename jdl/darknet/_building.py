@@ -9,18 +9,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.extend.core import jaxprs_in_params
 
-from jdl._backend import conv_primitive, dispatch, pallas
+from jdl._backend import dispatch
+from jdl._backend.equations import flops
+from jdl._base import checks
 from jdl._base.errors import CfgError, JdlError, ShapeError
 from jdl._modules.wrapping import as_trainable_module
 from jdl.darknet._config import Config, Layer, blame
 from jdl.darknet._section import Site
 from jdl.darknet.sections import BUILT_IN
-
-MOST_VALUES = 2**31 - 1  # in one layer's output for one image, or in a model's weights
-MOST_PIXELS = 2**26
-MOST_SIDE = 2**16
 
 _DIVISIBLE_SIDE = 2**7 * 3 * 5  # the strides of real networks divide this
 
@@ -44,8 +41,8 @@ def rngs_for_shapes() -> nnx.Rngs:
 
 
 def build_layers(config: Config, rngs: nnx.Rngs) -> list[Built]:
-    with blame(config.net_block.line):
-        check_limits("the input", config.net.shape)
+    with blame(config.net_block.line, CfgError):
+        checks.image_shape("the input", config.net.shape)
     try:
         return list(_built_in_turn(config, rngs))
     except ShapeError as error:
@@ -82,34 +79,11 @@ def _trace(module: Any, shapes: Sequence[tuple[int, ...]]) -> tuple[tuple[int, .
         traced, output = jax.make_jaxpr(lambda *xs: nnx.clone(module)(*xs), return_shape=True)(*inputs)
     if len(getattr(output, "shape", ())) != 4 or output.shape[0] != 1:
         raise CfgError(f"a layer must return one NHWC array, not {output}")
-    check_limits("its output", output.shape[1:])
-    return output.shape[1:], _flops(traced.jaxpr)
-
-
-def check_limits(what: str, shape: tuple[int, ...]) -> None:
-    size = "x".join(map(str, shape))
-    if not 0 < math.prod(shape) <= MOST_VALUES:
-        raise CfgError(f"{what} of {size} is empty or holds over {MOST_VALUES:,} values")
-    if max(shape[:2]) > MOST_SIDE or shape[0] * shape[1] > MOST_PIXELS:
-        raise CfgError(f"{what} of {size} is over the limit of {MOST_SIDE:,} a side and {MOST_PIXELS:,} pixels")
-
-
-def _flops(jaxpr: Any) -> int:
-    """Two for each multiply-add of the convolutions and matrix products."""
-    total = 0
-    for equation in jaxpr.eqns:
-        name, shapes = equation.primitive.name, [getattr(each.aval, "shape", ()) for each in equation.invars]
-        if name == "dot_general":
-            terms = math.prod(shapes[0][axis] for axis in equation.params["dimension_numbers"][0][0])
-        elif name == "conv_general_dilated":
-            terms = math.prod(shapes[1][axis] for axis in equation.params["dimension_numbers"].rhs_spec[1:])
-        elif name in (conv_primitive.conv_p.name, pallas.pallas_p.name) and len(shapes) > 1:
-            terms = math.prod(shapes[1][:-1])
-        else:
-            total += sum(map(_flops, jaxprs_in_params(equation.params)))
-            continue
-        total += 2 * terms * equation.outvars[0].aval.size
-    return total
+    try:
+        checks.image_shape("its output", output.shape[1:])
+    except JdlError as error:
+        raise CfgError(str(error)) from None
+    return output.shape[1:], flops(traced.jaxpr)
 
 
 def size_advice(config: Config, size: Sequence[int]) -> str:

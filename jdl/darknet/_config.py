@@ -58,10 +58,12 @@ def blame(where: Layer | Line, kind: type[JdlError] | None = None) -> Iterator[N
         raise (kind or type(error))(f"{where}: {error}") from None
 
 
-def read_config(path: PathLike, dialect: str, custom: Mapping[str, type[Section]] | None = None) -> Config:
+def read_config(
+    path: PathLike, dialect: str, custom: Mapping[str, type[Section]] | None = None, text: str | None = None
+) -> Config:
     checks.choice("darknet.load", "dialect", dialect, DIALECTS)
     kinds = BUILT_IN | _checked(custom or {})
-    blocks = read_blocks(path)
+    blocks = read_blocks(path, text)
     if not blocks:
         raise CfgError(f"{path}: holds no sections")
     return config_of(blocks, dialect, kinds)

@@ -35,11 +35,14 @@ def save_cfg(model: Network, path: PathLike) -> None:
         >>> (tmp_path / "copy.cfg").read_text().split()[0]
         '[net]'
     """
-    config = require_network("save_cfg", model)._config
-    sections = [("net", config.net, config.net_block), *((it.name, it.section, it.block) for it in config.layers)]
-    text = "\n".join(f"[{name}]\n{''.join(_lines(section, block))}" for name, section, block in sections)
+    text = cfg_text(require_network("save_cfg", model)._config)
     with writing(path) as file:
         file.write(text.encode())
+
+
+def cfg_text(config: Config) -> str:
+    sections = [("net", config.net, config.net_block), *((it.name, it.section, it.block) for it in config.layers)]
+    return "\n".join(f"[{name}]\n{''.join(_lines(section, block))}" for name, section, block in sections)
 
 
 def _lines(section: Section, block: Block) -> Iterator[str]:

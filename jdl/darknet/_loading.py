@@ -1,15 +1,16 @@
 """From files to a model that is ready to run."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 from flax import nnx
 
+from jdl._base.checks import MAX_VALUES
 from jdl._base.errors import CfgError
 from jdl._base.files import PathLike
 from jdl._modules.building import check_rngs
-from jdl.darknet._building import MOST_VALUES, build_layer, rngs_for_shapes
+from jdl._modules.wrapping import variables_of
+from jdl.darknet._building import build_layer, rngs_for_shapes
 from jdl.darknet._config import Config, read_config
 from jdl.darknet._network import Network
 from jdl.darknet._section import Section
@@ -68,8 +69,8 @@ def from_config(
 def abstract_network(config: Config) -> Network:
     """A network whose variables have shapes but no values: drawing them is slow, and mostly wasted."""
     model = nnx.eval_shape(lambda: Network(config, rngs=rngs_for_shapes()))
-    if count_floats(model) > MOST_VALUES:
-        raise CfgError(f"{config.path}: has {count_floats(model):,} weights, over the limit of {MOST_VALUES:,}")
+    if count_floats(model) > MAX_VALUES:
+        raise CfgError(f"{config.path}: has {count_floats(model):,} weights, over the limit of {MAX_VALUES:,}")
     stored = {id(weight.variable) for _, weight in stored_weights(model)}
     for layer, module in zip(config.layers, model.layers, strict=True):
         for path, variable in variables_of(module).items():
@@ -77,10 +78,6 @@ def abstract_network(config: Config) -> Network:
                 name = ".".join(map(str, path))
                 raise CfgError(f"{layer}: {name} would be neither loaded nor saved; list it in weights()")
     return model
-
-
-def variables_of(module: Any) -> dict[Any, nnx.Variable]:
-    return {path: node for path, node in nnx.iter_graph(module) if isinstance(node, nnx.Variable)}
 
 
 def _is_empty(variable: nnx.Variable) -> bool:

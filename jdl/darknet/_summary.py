@@ -1,7 +1,5 @@
 """What a cfg amounts to, without drawing or keeping any weights."""
 
-import collections
-import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -10,7 +8,7 @@ from jdl._base.files import PathLike
 from jdl.darknet._config import read_config
 from jdl.darknet._loading import abstract_network
 from jdl.darknet._section import Section
-from jdl.darknet._weights import check_weights, stored_weights
+from jdl.darknet._weights import check_weights, floats_by_layer
 
 
 class LayerSummary(NamedTuple):
@@ -54,9 +52,8 @@ def summarize(
         ('convolutional', ((192, 256, 3),))
     """
     config = read_config(cfg_path, dialect, layers)
-    model, floats = abstract_network(config), collections.Counter[int]()
-    for layer, weight in stored_weights(model):
-        floats[layer.number] += math.prod(weight.file_shape)
+    model = abstract_network(config)
+    floats = floats_by_layer(model)
     shapes = (*model._shapes, model.input_shape)
     rows = tuple(
         LayerSummary(
@@ -77,4 +74,4 @@ def summarize(
             check_weights(model, weights_path)
         except WeightsError as error:
             fault = str(error)
-    return Summary(model.input_shape, rows, floats.total(), sum(model._flops), fault)
+    return Summary(model.input_shape, rows, sum(floats), sum(model._flops), fault)

@@ -60,11 +60,11 @@ def darknet_spelling(key: str) -> str:
     return _MIXED_CASE.get(key.lower(), key.lower())
 
 
-def read_blocks(path: PathLike) -> list[Block]:
-    """Names and keys come back in their own letter case; duplicates are still there."""
+def read_blocks(path: PathLike, text: str | None = None) -> list[Block]:
+    """Names and keys come back in their own letter case; duplicates are still there. `text` stands in for the file."""
     blocks: list[tuple[str, Line, list[Entry]]] = []
     keys = 0
-    for number, raw in enumerate(read_lines(path, CfgError, "a cfg"), 1):
+    for number, raw in enumerate(read_lines(path, CfgError, "a cfg") if text is None else text.split("\n"), 1):
         # Darknet deletes inner spaces too. A BOM can sit mid-file after files are joined.
         spaced, *comment = _COMMENT.split(raw.replace("\ufeff", ""), maxsplit=1)
         text = "".join(spaced.split())

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any, Literal, TypeVar, cast
 
+import numpy as np
+
 from jdl import ops
 from jdl.darknet._config import Config, Layer
 from jdl.darknet._options import fields_by_key, read_section
@@ -102,3 +104,9 @@ def unfollowed_keys(config: Config) -> Collection[str]:
             if name in off and entry.value not in (str(off[name]), f"{off[name]}.0"):
                 found[f"{name}={entry.value}"] = None
     return found
+
+
+def all_anchors(head: Any) -> np.ndarray:
+    """[num, 2]. Those that the cfg leaves out are 0.5, as in Darknet."""
+    given = np.array(head.anchors or (), np.float32)
+    return np.pad(given, (0, 2 * head.num - len(given)), constant_values=0.5).reshape(-1, 2)

@@ -29,8 +29,15 @@ def stored_weights(model: Network) -> Iterator[tuple[Layer, Weight]]:
             yield layer, weight._replace(axes=None) if plain else weight
 
 
+def floats_by_layer(model: Network) -> list[int]:
+    counts = [0] * len(model.layers)
+    for layer, weight in stored_weights(model):
+        counts[layer.number] += math.prod(weight.file_shape)
+    return counts
+
+
 def count_floats(model: Network) -> int:
-    return sum(math.prod(weight.file_shape) for _, weight in stored_weights(model))
+    return sum(floats_by_layer(model))
 
 
 def read_weights(model: Network, path: PathLike, partial: bool = False) -> None:

@@ -6,19 +6,26 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from jdl._base.ahead import ahead
-from jdl._base.detector import DetectorSpec
+from jdl._base.detector import count_classes
 from jdl._base.errors import DataError, JdlError, warn
 from jdl._base.files import PathLike
-from jdl.data import Dataset, Example
-from jdl.data._classes import Alphabetical, Unnamed, are_numbers, warn_of_guessed_order
-from jdl.data._dataset import pixels_of
-from jdl.data._loading import Labels
-from jdl.data._records import split_name
-from jdl.data._summary import describe, objects_per_class, report_overlap
+from jdl.data import (
+    Alphabetical,
+    Dataset,
+    Example,
+    Labels,
+    Unnamed,
+    are_numbers,
+    describe,
+    objects_per_class,
+    pixels_of,
+    report_overlap,
+    split_name,
+    warn_of_guessed_order,
+)
 from jdl.evaluation import _coco, _darknet
 from jdl.inference import Candidates, Predictor, candidates, for_inference, network_input, spec_of
 
@@ -125,8 +132,8 @@ def evaluate(
     report_overlap(dataset, others, log)
 
     rows, for_coco = [], []
-    for example, found in detect_all(predictor, dataset, dataset.examples):
-        rows.append(_darknet.judge(_darknet.select(found), example))
+    for judged, found in judge_all(predictor, dataset, dataset.examples):
+        rows.append(judged)
         for_coco += [_coco.select(found)] if coco else []
         if on_picture:
             on_picture(len(rows), len(dataset))
@@ -156,16 +163,13 @@ def require_objects(dataset: Dataset) -> None:
         raise DataError(f"{dataset.source}: none of its pictures has an object")
 
 
-def count_classes(model: Any, spec: DetectorSpec) -> int:
-    x = jax.ShapeDtypeStruct((1, *spec.input_shape), np.float32)
-    _, scores = jax.eval_shape(lambda x: spec.decode(model(x), spec.input_shape[:2]), x)
-    return scores.shape[-1] - spec.background
-
-
-def detect_all(
+def judge_all(
     predictor: Predictor, dataset: Dataset, examples: Sequence[Example]
-) -> Iterator[tuple[Example, Candidates]]:
-    """With classes numbered as in the data set. The network runs in the caller's thread, and so under its settings."""
+) -> Iterator[tuple[np.ndarray, Candidates]]:
+    """Yields each image's rows for `summarise`, and its candidates with classes numbered as in the data set.
+
+    The network runs in the caller's thread, and so under the caller's JAX settings.
+    """
     spec = spec_of(predictor)
 
     def prepare(example: Example) -> tuple[np.ndarray, tuple[int, ...]]:
@@ -175,7 +179,8 @@ def detect_all(
     with contextlib.closing(ahead(prepare, examples, threads=2)) as inputs:
         for example, prepared in zip(examples, inputs, strict=True):
             found = candidates(predictor, *prepared.result())
-            yield example, found._replace(scores=found.scores[:, int(spec.background) :], names=None)
+            found = found._replace(scores=found.scores[:, int(spec.background) :], names=None)
+            yield _darknet.judge(_darknet.select(found), example), found
 
 
 def summarise(dataset: Dataset, rows: np.ndarray) -> Evaluation:

@@ -20,7 +20,6 @@ from jdl._graph.plan import Plan
 from jdl._graph.recognition import recognise
 from jdl._graph.tracing import Snapshot
 from jdl._modules.wrapping import as_module
-from jdl.darknet._building import check_limits
 from jdl.export._file import serialize
 from jdl.export._graph import UntranslatableError
 from jdl.export._translation import translate
@@ -110,7 +109,7 @@ def _input_shape(given: Sequence[int] | None, own: Sequence[int] | None) -> tupl
         raise JdlError(f"export_onnx: input_shape must be (height, width, channels), not {given!r}")
     shape = checks.per_axis("export_onnx", "input_shape", shape, 3)
     try:
-        check_limits("the input", shape)
+        checks.image_shape("the input", shape)
     except JdlError as error:
         raise JdlError(f"export_onnx: {error}") from None
     return shape

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from PIL import Image
 
-from jdl._base.detector import DetectorSpec
+from jdl._base.detector import DetectorSpec, normalized
 from jdl._base.errors import JdlError, ShapeError
 from jdl._images.drawing import draw
 from jdl._images.reading import ImageLike, read_pixels
@@ -107,9 +107,7 @@ def detect(
 
 def network_input(pixels: np.ndarray, spec: DetectorSpec) -> np.ndarray:
     x = preprocess(pixels, spec.input_shape, letterbox=spec.letterbox, align_corners=spec.align_corners)
-    if (spec.mean, spec.std) != (0, 1):
-        x = (x - np.asarray(spec.mean, np.float32)) / np.asarray(spec.std, np.float32)
-    return x
+    return normalized(x, spec)
 
 
 class Candidates(NamedTuple):

@@ -1,5 +1,1 @@
-"""Trained models by name."""
-
-from jdl.models._by_name import fetch, pretrained
-
-__all__ = ["fetch", "pretrained"]
+"""Models by name, and the one way in and out of files. `catalogue` and `fetching` do not import JAX."""

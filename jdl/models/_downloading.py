@@ -12,7 +12,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeR
 
 from jdl._base.errors import JdlError
 from jdl._base.files import describe_impostor, reading, writing
-from jdl.models._catalogue import Remote
+from jdl.models.catalogue import Remote
 
 _PATIENCE = 20  # seconds without an answer
 

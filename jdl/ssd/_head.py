@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jdl import nn
-from jdl._base.errors import ShapeError
+from jdl._base.errors import ShapeError, counted
+from jdl._modules.trainable import RARE_OBJECT, Refit, refit_head, resize_entries, set_bias
 
 
 class MultiBoxHead(nnx.Module):
@@ -52,3 +53,14 @@ class MultiBoxHead(nnx.Module):
             )
 
         return predict(self.code_layers, 4), predict(self.class_layers, self.num_classes)
+
+
+@refit_head.register
+def _with_classes(head: MultiBoxHead, refit: Refit) -> None:
+    entries = refit.classes + 1  # with the background
+    if head.num_classes != entries:
+        refit.log(f"Fitting the head to {counted(refit.classes, 'class', 'es')} in place of {head.num_classes - 1}")
+        for layer in head.class_layers:
+            resize_entries(layer, layer, head.num_classes, entries, kept=0, bias=0)
+            set_bias(layer.bias, entries, 0, -RARE_OBJECT)
+        head.num_classes = entries

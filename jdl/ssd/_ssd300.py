@@ -11,6 +11,7 @@ from jdl import nn
 from jdl._base import checks
 from jdl._base.detector import DetectorSpec
 from jdl._base.errors import ShapeError
+from jdl._modules.tensors import architecture_of
 from jdl.ssd._head import MultiBoxHead
 from jdl.ssd._output import Decoder
 from jdl.ssd._priors import ssd300_maps, ssd300_priors
@@ -79,3 +80,9 @@ class SSD300(nnx.Module):
 
     def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         return self.head(self.features(x))
+
+
+@architecture_of.register
+def _architecture(model: SSD300) -> dict[str, Any] | None:
+    is_unchanged = type(model) is SSD300  # a subclass may compute something else
+    return {"kind": "SSD300", "num_classes": model.head.num_classes, "variant": model.variant} if is_unchanged else None

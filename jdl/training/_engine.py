@@ -12,10 +12,12 @@ import optax
 from flax import nnx
 
 from jdl import nn
+from jdl._base.detector import normalized
 from jdl._base.errors import JdlError
-from jdl.darknet import Network
+from jdl._modules.submodules import layers_of
+from jdl._modules.tensors import is_key
+from jdl._modules.trainable import kernels
 from jdl.data import Batch
-from jdl.training._darknet import kernels
 from jdl.training._hosts import Hosts
 from jdl.training._recipes import Recipe
 from jdl.training._settings import Settings
@@ -107,11 +109,8 @@ class Engine:
         )
 
     def _gradient_of(self, weights: Weights, frozen: Any, others: Any, batch: Batch, seen: jax.Array) -> Any:
-        x, spec = jnp.asarray(batch.images), self._spec
-        if (spec.mean, spec.std) != (0, 1):
-            mean, std = (np.asarray(each, np.float32).reshape(1, 1, 1, -1) for each in (spec.mean, spec.std))
-            x = (x - mean) / std
-        x = x.astype(jnp.bfloat16 if self._settings.bfloat16 else jnp.float32)
+        spec = self._spec
+        x = normalized(jnp.asarray(batch.images), spec).astype(jnp.bfloat16 if self._settings.bfloat16 else jnp.float32)
 
         def loss(parameters: jax.Array) -> tuple[jax.Array, Any]:
             states = self._states(weights._replace(parameters=parameters), frozen, others)
@@ -165,27 +164,34 @@ def _in_training_mode(model: Any, freeze: Any) -> tuple[Any, Any]:
 
 
 def _filter(model: Any, freeze: Any) -> Any:
-    if not isinstance(freeze, numbers.Integral) or not freeze:
-        return freeze or False
-    if not isinstance(model, Network):
-        raise JdlError("train: freeze can be a number of layers only for a Darknet network; pass an NNX filter")
-    if not 0 <= int(freeze) < len(model.layers):
-        raise JdlError(f"train: freeze must be from 0 to {len(model.layers) - 1}, not {freeze}")
-    return lambda path, _: path[0] == "layers" and path[1] < freeze
-
-
-def _is_key(leaf: Any) -> bool:
-    return jax.dtypes.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key)
+    """A number of first layers, or submodules' paths, as an NNX filter."""
+    if not freeze:
+        return False
+    if isinstance(freeze, numbers.Integral):
+        layers = layers_of(model, (1, *model.detector_spec.input_shape)).layers
+        if not 0 <= int(freeze) < len(layers):
+            raise JdlError(f"train: freeze must be from 0 to {len(layers) - 1}, not {freeze}")
+        paths = {layer.path for layer in layers[: int(freeze)]}
+        return lambda path, _: any(path[:length] in paths for length in range(len(path)))
+    if isinstance(freeze, list | tuple):
+        return nnx.Any(*(_filter(model, each) for each in freeze))
+    if not isinstance(freeze, str):
+        return freeze
+    # To NNX a string is a variable's tag.
+    named = nnx.Any(freeze, lambda path, _: f"{'.'.join(map(str, path))}.".startswith(f"{freeze}."))
+    if not jax.tree.leaves(nnx.state(model, nnx.All(nnx.Param, named))):
+        raise JdlError(f"train: freeze={freeze!r} matches no parameter; jdl summary lists the layers")
+    return named
 
 
 def _plain(tree: Any) -> list[Any]:
-    return [jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in jax.tree.leaves(tree)]
+    return [jax.random.key_data(leaf) if is_key(leaf) else leaf for leaf in jax.tree.leaves(tree)]
 
 
 def _with_keys(leaves: list[Any], like: Any) -> Any:
     examples, structure = jax.tree.flatten(like)
     wrapped = [
-        jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(example)) if _is_key(example) else leaf
+        jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(example)) if is_key(example) else leaf
         for leaf, example in zip(leaves, examples, strict=True)
     ]
     return jax.tree.unflatten(structure, wrapped)

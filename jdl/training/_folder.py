@@ -14,9 +14,6 @@ from PIL import Image
 from jdl._base.errors import JdlError
 from jdl._base.extras import require
 from jdl._base.files import writing
-from jdl.darknet import Network, save_weights
-from jdl.darknet._editing import save_cfg
-from jdl.training import _tensors
 from jdl.training._checkpoints import Checkpoints
 from jdl.training._plot import plot
 
@@ -86,16 +83,10 @@ class Folder:
         with writing(self.path / "batches.jpg") as file:
             batches.save(file, "JPEG", quality=90)
 
-    def write_model(self, model: Any, stem: str, seen: int) -> None:
-        if isinstance(model, Network):
-            model._header = model._header._replace(seen=seen)
-            save_cfg(model, self.path / "best.cfg")
-            save_weights(model, self.path / f"{stem}.weights")
-        else:
-            _tensors.save(model, self.path / f"{stem}.safetensors")
-
-    def write_metrics(self, history: list[dict[str, Any]], names: Sequence[str], protocol: str) -> None:
-        content = {"format": _METRICS_FORMAT, "protocol": protocol, "names": list(names), "history": history}
+    def write_metrics(
+        self, history: list[dict[str, Any]], names: Sequence[str], protocol: str, facts: dict[str, Any]
+    ) -> None:
+        content = {"format": _METRICS_FORMAT, "protocol": protocol, "names": list(names), **facts, "history": history}
         with writing(self.path / "metrics.json") as file:
             file.write(json.dumps(content).replace('{"step"', '\n{"step"').encode() + b"\n")
         if history:

@@ -6,8 +6,7 @@ import hashlib
 from collections.abc import Sequence
 
 from jdl._base.errors import JdlError, counted, some, warn
-from jdl.data import Dataset, Example
-from jdl.data._summary import digest
+from jdl.data import Dataset, Example, digest
 
 HELD_OUT = "pictures held out of it"
 
@@ -33,7 +32,7 @@ class Inputs:
         """The run's own two sets, in their order. With `skip_bad`, they may have lost pictures."""
         if training.stretch_contrast != self.stretch_contrast:
             raise JdlError(f"train: cannot resume, as the run began with stretch_contrast={self.stretch_contrast}")
-        if validation is not None and not self.held_out:
+        if validation is not None and (not self.held_out or self.training == self.validation):
             [first], [second] = (
                 _dealt(training, [self.training], skip_bad),
                 _dealt(validation, [self.validation], skip_bad),

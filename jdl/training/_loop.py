@@ -14,9 +14,9 @@ import jax
 import numpy as np
 
 from jdl._base.errors import DataError, JdlError
+from jdl._modules.trainable import trainable
 from jdl.data import Batch, Dataset
-from jdl.evaluation import _darknet
-from jdl.evaluation._evaluate import detect_all, summarise
+from jdl.evaluation import PROTOCOL, judge_all, summarise
 from jdl.inference import NotFiniteError, for_inference
 from jdl.training._checkpoints import filled
 from jdl.training._engine import Engine, State, Weights
@@ -160,15 +160,14 @@ class Loop:
         examples = self.validation.examples[self.hosts.index :: self.hosts.count]
         rows = [np.zeros((0, 3), np.float32)]
 
-        def judge_all() -> bool:
+        def judged() -> bool:
             try:
-                for example, found in detect_all(predictor, self.validation, examples):
-                    rows.append(_darknet.judge(_darknet.select(found), example))
+                rows.extend(each for each, _ in judge_all(predictor, self.validation, examples))
             except NotFiniteError:  # early on, running statistics can lag so far that a box's size overflows
                 return False
             return True
 
-        [failed] = self.hosts.highest(not self.hosts.on_each(judge_all))
+        [failed] = self.hosts.highest(not self.hosts.on_each(judged))
         result = summarise(self.validation, rows[0] if failed else self.hosts.join(np.concatenate(rows)))
         record.history[-1] |= {"map50": result.map50, "ap50": list(result.ap50)}
         improved = record.best_map50 is None or (result.map50 >= record.best_map50 and not failed)
@@ -195,10 +194,10 @@ class Loop:
     def _write_results(self) -> None:
         record, batch_size = self.record, self.recipe.batch_size
         if record.best_map50 is not None:
-            self.folder.write_model(self.best_model(), "best", record.best_step * batch_size)
-        last = self.engine.model_with(self._state.average, self._state)
-        self.folder.write_model(last, "last", record.step * batch_size)
-        self.folder.write_metrics(record.history, self.validation.names, _darknet.PROTOCOL)
+            trainable(self.best_model()).write(self.folder.path, "best", record.best_step * batch_size)
+        last = trainable(self.engine.model_with(self._state.average, self._state))
+        last.write(self.folder.path, "last", record.step * batch_size)
+        self.folder.write_metrics(record.history, self.validation.names, PROTOCOL, last.facts())
 
     @contextlib.contextmanager
     def _catching_signals(self) -> Iterator[None]:

@@ -5,7 +5,7 @@ import hashlib
 from typing import Any
 
 from jdl._base.errors import JdlError
-from jdl.darknet import Network
+from jdl._modules.trainable import trainable
 from jdl.data import Dataset
 from jdl.training._recipes import Recipe
 from jdl.training._settings import Settings
@@ -58,8 +58,7 @@ def identity_of(model: Any, data: tuple[Dataset, Dataset], recipe: Recipe, setti
         "input shape": model.detector_spec.input_shape,
         **{name: float(value) for name, value in dataclasses.asdict(recipe.augmentation).items()},
     }
-    if isinstance(model, Network):
-        facts["cfg"] = _digest([sorted(entry[:2] for entry in layer.block.entries) for layer in model._config.layers])
+    facts |= {name: _digest(value) for name, value in trainable(model).structure().items()}
     return {name: str(value) for name, value in facts.items()}
 
 

@@ -28,8 +28,8 @@ class Settings:
         augmentation: a `jdl.data.Augmentation`, or a dict of the fields to change in the recipe's.
         input_size: (height, width), in place of the cfg's.
         anchors: "fit" them to the data, "keep" the cfg's, or "auto": fit them if the heads or the input size are new.
-        freeze: the number of first layers of a Darknet network, or an NNX filter of the parameters, that stay as
-            they are. Their batch norms keep their statistics too.
+        freeze: what stays as it is: the number of first layers, as `jdl.summarize` lists them; a submodule's path,
+            such as "backbone"; an NNX filter; or a list of these. Their batch norms keep their statistics too.
         bfloat16: compute in bfloat16, with float32 weights. This is for accelerators.
         low_memory: as `jdl.nn.LowMemory`.
         devices: use only this many.

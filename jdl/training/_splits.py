@@ -8,11 +8,8 @@ import numpy as np
 
 from jdl._base.errors import DataError, JdlError, JdlWarning
 from jdl._base.files import PathLike
-from jdl.data import Dataset, splits
-from jdl.data._classes import are_numbers
-from jdl.data._loading import Labels
-from jdl.data._summary import describe, report_overlap
-from jdl.evaluation._evaluate import require_objects
+from jdl.data import Dataset, Labels, are_numbers, describe, report_overlap, splits
+from jdl.evaluation import require_objects
 from jdl.training._inputs import HELD_OUT, Inputs
 
 _HELD_OUT_ONE_IN, _MOST_HELD_OUT = 10, 2000

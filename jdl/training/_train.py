@@ -16,15 +16,16 @@ from PIL import Image
 
 from jdl._base.errors import JdlError, JdlWarning, counted
 from jdl._base.files import PathLike
+from jdl._modules.trainable import trainable
 from jdl.data import Batch, Dataset, batches, draw_batch
 from jdl.training._engine import Engine
 from jdl.training._folder import Folder
-from jdl.training._heads import anchors_of, fitted
 from jdl.training._hosts import Hosts
 from jdl.training._inputs import Inputs
 from jdl.training._loop import Loop
 from jdl.training._recipes import Recipe, recipe_for
 from jdl.training._record import Record, identity_of
+from jdl.training._refitting import fitted
 from jdl.training._settings import Settings, with_changes
 from jdl.training._splits import Sources, training_and_validation
 
@@ -82,7 +83,7 @@ def train(
     For several hosts, call `jax.distributed.initialize` and then this on each. It needs the `train` extra.
 
     Args:
-        model: a Darknet network; or an SSD, or any NNX module whose `detector_spec` has a `loss`.
+        model: a detector that `jdl.load` returned, or any NNX module whose `detector_spec` has a `loss`.
         data: a `Dataset`, or a path as in `jdl.data.load`, of which the split "train" is read.
         out: a folder for best.cfg and best.weights (or best.safetensors), names.txt, metrics and checkpoints.
         validation: by default the split "val" of `data`, or else a tenth of the training pictures, held out.
@@ -116,7 +117,7 @@ def train(
     )
     sources = Sources(data, validation, names, skip_bad, stretch_contrast)
     model, sets, recipe = _prepare(model, sources, chosen, len(hosts.devices), say, earlier)
-    inputs = earlier if earlier.training else Inputs.of(*sets, anchors_of(model))
+    inputs = earlier if earlier.training else Inputs.of(*sets, trainable(model).anchors())
     record, engine = Record(identity_of(model, sets, recipe, chosen)), Engine(model, recipe, chosen, hosts)
     facts = str((record.identity, inputs))
     if hosts.highest(hosts.share(facts) != facts)[0]:

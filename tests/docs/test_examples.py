@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import jdl
-from jdl.models._catalogue import NAMES
+from jdl.models.catalogue import NAMES
 from tests.cli.running import run
 from tests.cli.test_video import write_video
 from tests.docs.run_notebooks import NOTEBOOKS, executed, outputs_of

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import jdl
-from jdl.models._catalogue import PUBLISHED, Remote
+from jdl.models.catalogue import PUBLISHED, Remote
 from tests.cli.running import run
 from tests.support import REFERENCE, needs_reference
 

@@ -8,7 +8,7 @@ import safetensors.numpy
 from flax import nnx
 
 import jdl
-from jdl.training import _tensors
+from jdl._modules import tensors
 
 
 class Counter(nnx.Variable):
@@ -34,7 +34,7 @@ def contents(module):
 
 
 def test_every_kind_of_variable_comes_back(tmp_path):
-    _tensors.save(Stateful(2), tmp_path / "a.safetensors")
+    tensors.save(Stateful(2), tmp_path / "a.safetensors")
     jdl.training.restore(module := Stateful(1), tmp_path / "a.safetensors")
     assert contents(module) == contents(Stateful(2))
     jdl.training.restore(module := Stateful(1, dropout=False), tmp_path / "a.safetensors")

@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 import jdl
-from jdl.training import _loop
+from jdl.training import _engine, _loop
 from jdl.training._inputs import Inputs
 from jdl.training._splits import Sources
 from tests.support import assert_close, randomised
@@ -33,7 +33,7 @@ def values(model, kind=(nnx.Param, nnx.BatchStat)):
 
 
 def fitted(model, dataset=TRAINING, **settings):
-    return jdl.training._heads.fitted(model, dataset, jdl.training.Settings(**settings), print)
+    return jdl.training._refitting.fitted(model, dataset, jdl.training.Settings(**settings), print)
 
 
 @pytest.fixture(scope="module")
@@ -204,6 +204,17 @@ def test_an_ssd_learns(tmp_path):
 
 
 @pytest.mark.parametrize(
+    "freeze", [1, "body.layers.0", ["body.layers.0.kernel", nnx.PathContains("norm")]], ids=range(3)
+)
+def test_any_module_freezes_by_its_layers_number_or_path(freeze):
+    model, is_frozen = _engine._in_training_mode(TinySsd(3), freeze)
+    paths = {".".join(map(str, path)) for path, _ in nnx.to_flat_state(nnx.state(model, is_frozen))}
+    second = {"body.layers.1.norm.bias", "body.layers.1.norm.scale"} if isinstance(freeze, list) else set()
+    assert paths == {f"body.layers.0.{name}" for name in ("kernel", "norm.bias", "norm.scale")} | second
+    assert model.body.layers[0].norm.use_running_average
+
+
+@pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"minute": 1}, "unknown setting 'minute'; did you mean 'minutes'"),
@@ -211,6 +222,7 @@ def test_an_ssd_learns(tmp_path):
         ({"batch_size": 6, "devices": 4}, "a multiple of 4"),
         ({"devices": 5}, "at most 4"),
         ({"freeze": 4}, "every parameter is frozen"),
+        ({"freeze": "layer"}, "freeze='layer' matches no parameter"),
         ({"freeze": 99}, "freeze must be from 0 to 4"),
         ({"augmentation": {"mosiac": 1}}, "did you mean 'mosaic'"),
         ({"augmentation": {"hue": 18}}, "hue must be from 0 to 1"),

@@ -11,7 +11,7 @@ from jdl import ops
 from jdl._backend import grids
 from jdl._base.errors import CfgError, ShapeError
 from jdl.darknet._section import Section, Site, key, keys
-from jdl.darknet.sections._stateless import Stateless
+from jdl.darknet.sections.stateless import Stateless
 
 Decoded = tuple[jax.Array, jax.Array]
 

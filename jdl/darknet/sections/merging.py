@@ -10,7 +10,7 @@ from flax import nnx
 from jdl import ops
 from jdl._base.errors import CfgError, ShapeError
 from jdl.darknet._section import LINEAR, ActivationName, Section, Site, Weight, key
-from jdl.darknet.sections._stateless import Stateless
+from jdl.darknet.sections.stateless import Stateless
 
 
 @dataclasses.dataclass(frozen=True)

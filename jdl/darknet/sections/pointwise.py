@@ -9,8 +9,8 @@ from flax import nnx
 from jdl import nn, ops
 from jdl._base.errors import CfgError, ShapeError
 from jdl.darknet._section import LINEAR, ActivationName, Section, Site, Weight, key, keys
-from jdl.darknet.sections._stateless import Stateless
 from jdl.darknet.sections.convolutional import batch_norm_for, norm_weights
+from jdl.darknet.sections.stateless import Stateless
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jdl import ops
 from jdl._base.errors import CfgError
 from jdl.darknet._section import Site, key
-from jdl.darknet.sections._stateless import Stateless
 from jdl.darknet.sections.convolutional import blur
+from jdl.darknet.sections.stateless import Stateless
 
 _MOST_WINDOW = 1024
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jdl import ops
 from jdl._base.errors import CfgError, ShapeError
 from jdl.darknet._section import Section, Site, key, keys
-from jdl.darknet.sections._stateless import Stateless
+from jdl.darknet.sections.stateless import Stateless
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,13 +1,12 @@
-"""From a model's name to its files, and to the model."""
+"""From a model's name to its files."""
 
 from pathlib import Path
 
-import jdl
 from jdl._base.cache import cache_folder
 from jdl._base.errors import JdlError, suggestion
-from jdl.models._catalogue import NAMES, PUBLISHED
+from jdl.models.catalogue import NAMES, PUBLISHED
 
-DEMO = Path(jdl.__file__).with_name("demo")
+DEMO = Path(__file__).parents[1] / "demo"
 
 
 def fetch(name: str) -> tuple[Path, Path, Path]:
@@ -31,16 +30,3 @@ def fetch(name: str) -> tuple[Path, Path, Path]:
 
     cfg, weights, names = (cached(remote, cache_folder() / "models") for remote in PUBLISHED[name])
     return cfg, weights, names
-
-
-def pretrained(name: str) -> "jdl.darknet.Network":
-    """Loads a trained detector, with its class names. `name` is as in `fetch`.
-
-    Example:
-        >>> jdl.pretrained("demo").class_names
-        ('circle', 'square', 'triangle')
-    """
-    cfg, weights, names = fetch(name)
-    model = jdl.darknet.load(cfg, weights)
-    model.class_names = tuple(jdl.darknet.read_names(names, model.classes))
-    return model

@@ -1,7 +1,9 @@
-"""A cfg's loss, schedule and optimiser, as parts for any optax loop."""
+"""How a Darknet network trains: its cfg's loss, schedule and optimiser, for jdl's trainer and for any optax loop."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,14 +13,35 @@ import optax
 
 from jdl import ops
 from jdl._base.dialects import WARM_UP_IMAGES
-from jdl._base.errors import JdlError, ShapeError
-from jdl.darknet import Network
+from jdl._base.errors import CfgError, JdlError, ShapeError, warn
+from jdl._modules.trainable import Loss, OwnRecipe, Refit, Trainable, kernels
 from jdl.darknet._config import Config, blame
-from jdl.darknet._network import require_network
-from jdl.darknet._training_keys import OptimiserKeys, loss_options, read_keys, trainable_heads
+from jdl.darknet._editing import save_cfg
+from jdl.darknet._network import Network, require_network
+from jdl.darknet._refitting import refitted
+from jdl.darknet._training_keys import (
+    HeadAugmentationKeys,
+    NetAugmentationKeys,
+    OptimiserKeys,
+    all_anchors,
+    loss_options,
+    read_keys,
+    trainable_heads,
+    unfollowed_keys,
+)
+from jdl.darknet._weights import save_weights
 from jdl.darknet.sections.heads import Yolo
 
-Loss = Callable[..., dict[str, jax.Array]]
+_FINE_TUNING_LOSS = {
+    "iou_loss": "ciou",
+    "exact_box_gradient": True,
+    "iou_normalizer": 3.0,
+    "iou_objectness": True,
+    "obj_normalizer": 1.0,
+    "objectness_smooth": False,
+    "ignore_thresh": 0.7,
+    "dialect": "alexeyab",
+}
 
 
 def darknet_loss(model: Network, **changes: Any) -> Loss:
@@ -64,12 +87,6 @@ def darknet_loss(model: Network, **changes: Any) -> Loss:
         return jax.tree.map(lambda *terms: sum(terms) / outputs[0].shape[0], *parts)._asdict()
 
     return loss
-
-
-def all_anchors(head: Any) -> np.ndarray:
-    """[num, 2]. Those that the cfg leaves out are 0.5, as in Darknet."""
-    given = np.array(head.anchors or (), np.float32)
-    return np.pad(given, (0, 2 * head.num - len(given)), constant_values=0.5).reshape(-1, 2)
 
 
 def darknet_schedule(model: Network) -> optax.Schedule:
@@ -129,15 +146,61 @@ def darknet_optimizer(model: Network) -> optax.GradientTransformation:
     """
     keys = optimiser_keys(require_network("darknet_optimizer", model)._config)
     schedule = darknet_schedule(model)
-    return optax.chain(
-        optax.add_decayed_weights(keys.decay, kernels),
-        optax.sgd(lambda count: schedule(count + 1), keys.momentum),
-    )
+    return _sgd(keys, lambda count: schedule(count + 1), functools.partial(optax.add_decayed_weights, mask=kernels))
 
 
-def kernels(parameters: Any) -> Any:
-    """A tree that is true at the leaves that weight decay is for."""
-    return jax.tree.map(lambda leaf: leaf.ndim > 1, parameters)
+def _sgd(
+    keys: OptimiserKeys, rate: optax.ScalarOrSchedule, decay: Callable[[float], optax.GradientTransformation]
+) -> optax.GradientTransformation:
+    return optax.chain(decay(keys.decay), optax.sgd(rate, keys.momentum))
+
+
+class TrainableNetwork(Trainable):
+    model: Network
+
+    def refitted(self, refit: Refit) -> Network:
+        return refitted(self.model, refit)
+
+    def loss(self) -> Loss:
+        return darknet_loss(self.model, **_FINE_TUNING_LOSS)
+
+    def augmentation(self, make: Callable[..., Any]) -> Any:
+        """Darknet reads [net] and the last head."""
+        config = self.model._config
+        net = read_keys(NetAugmentationKeys, config.net_block, config.dialect)
+        head = read_keys(HeadAugmentationKeys, trainable_heads(config)[-1].block, config.dialect)
+        with blame(config.net_block.line, CfgError):
+            return make(**dataclasses.asdict(net), **dataclasses.asdict(head))
+
+    def own_recipe(self, has_length: bool) -> OwnRecipe:
+        config, schedule = self.model._config, jax.jit(darknet_schedule(self.model))
+        keys = optimiser_keys(config)
+        if not (keys.max_batches or has_length):
+            raise config.net_block.line.error("[net] has no max_batches; give it one, or give steps or minutes")
+        if unfollowed := unfollowed_keys(config):
+            warn(config.path, f"jdl trains without {', '.join(unfollowed)}")
+        lengths = keys.batch, keys.subdivisions, keys.max_batches
+        return OwnRecipe(
+            *lengths, keys.learning_rate, schedule, darknet_loss(self.model), functools.partial(_sgd, keys, 1)
+        )
+
+    def anchors(self) -> dict[str, str]:
+        """As the cfg spells them, by layer."""
+        layers = self.model._config.layers
+        return {
+            str(each.number): entry.value for each in layers for entry in each.block.entries if entry.key == "anchors"
+        }
+
+    def structure(self) -> dict[str, Any]:
+        return {"cfg": [sorted(entry[:2] for entry in layer.block.entries) for layer in self.model._config.layers]}
+
+    def facts(self) -> dict[str, Any]:
+        return {"dialect": self.model._config.dialect}
+
+    def write(self, folder: Path, stem: str, images_seen: int) -> None:
+        self.model._header = self.model._header._replace(seen=images_seen)
+        save_cfg(self.model, folder / "best.cfg")
+        save_weights(self.model, folder / f"{stem}.weights")
 
 
 def optimiser_keys(config: Config) -> OptimiserKeys:

@@ -1,5 +1,6 @@
 """The state of a model that has no format of its own, as safetensors."""
 
+import functools
 import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -16,6 +17,13 @@ from jdl._base.files import PathLike, reading, writing
 # Format 1 holds only Params and BatchStats. Format 2 holds every array, and lists those of the random streams.
 _FORMATS = ("1", "2")
 _VERSION_KEY, _RANDOM_KEY = "jdl_format", "jdl_random_state"
+_MODEL_KEY = "jdl_model"
+
+
+@functools.singledispatch
+def architecture_of(model: Any) -> dict[str, Any] | None:
+    """What `jdl.load` needs to build the model again, as JSON. Each of jdl's own architectures registers here."""
+    return None
 
 
 class _Entry(NamedTuple):
@@ -32,12 +40,12 @@ def _entries(state: nnx.State) -> Iterator[_Entry]:
             yield _Entry(jax.tree_util.keystr((*path, *inner), simple=True, separator="."), holder, leaf)
 
 
-def _is_key(value: Any) -> bool:
+def is_key(value: Any) -> bool:
     return jax.dtypes.issubdtype(getattr(value, "dtype", float), jax.dtypes.prng_key)
 
 
 def _stored(value: Any) -> np.ndarray:
-    array = np.array(jax.random.key_data(value) if _is_key(value) else value, order="C")
+    array = np.array(jax.random.key_data(value) if is_key(value) else value, order="C")
     return array.astype(np.float32) if jnp.issubdtype(array.dtype, np.floating) and array.itemsize < 4 else array
 
 
@@ -45,16 +53,38 @@ def save(model: nnx.Module, path: PathLike) -> None:
     entries = list(_entries(nnx.state(model)))
     random = [each.name for each in entries if isinstance(each.holder, nnx.RngState)]
     metadata = {_VERSION_KEY: _FORMATS[-1], _RANDOM_KEY: json.dumps(random)}
+    names = getattr(model, "class_names", None)
+    metadata[_MODEL_KEY] = json.dumps(
+        {"architecture": architecture_of(model), "names": names and list(map(str, names))}
+    )
     with writing(path) as file:
         file.write(safetensors.numpy.save({each.name: _stored(each.value) for each in entries}, metadata))
 
 
-def restore(model: nnx.Module, path: PathLike) -> None:
-    """Fills a model from the best.safetensors that `train` writes for any model but a Darknet network.
+def stored_model(path: PathLike) -> dict[str, Any] | None:
+    """The "architecture" and the "names" in the header of a file that jdl wrote. Either may be None."""
+    try:
+        with reading(path, WeightsError), safetensors.safe_open(path, "np") as file:
+            metadata = file.metadata() or {}
+        facts = json.loads(metadata.get(_MODEL_KEY, "{}"))
+        return {key: facts.get(key) for key in ("architecture", "names")} if _VERSION_KEY in metadata else None
+    except safetensors.SafetensorError:
+        return None
+    except (ValueError, AttributeError, RecursionError):
+        raise WeightsError(f"{path}: its description of the model is damaged") from None
 
-    Build the model with the classes that it was trained for; for an SSD, one more for the background. The file
-    and the model must have the same variables, of any kind, except that either may lack random streams. A file of
-    the first format has only Params and BatchStats; a warning names the other variables, which stay as they are.
+
+def restore(model: nnx.Module, path: PathLike) -> None:
+    """Fills a model that you built from the .safetensors file of `jdl.save` or of a run.
+
+    jdl's own architectures need only `jdl.load`. Build any other with the classes that it was trained for; for
+    an SSD, one more for the background. The file and the model must have the same variables, of any kind, except
+    that either may lack random streams. A file of the first format has only Params and BatchStats; a warning names
+    the other variables, which stay as they are.
+
+    Args:
+        model: is changed in place.
+        path: the file.
 
     Example:
         >>> import safetensors.numpy
@@ -85,7 +115,7 @@ def _names_to_read(file: Any, entries: list[_Entry], path: PathLike) -> list[str
         raise WeightsError(f"{path}: has format {version}, and this jdl reads formats {' and '.join(_FORMATS)}")
     theirs = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
     ours = {
-        name: (jax.eval_shape(jax.random.key_data, value).shape if _is_key(value) else np.shape(value))
+        name: (jax.eval_shape(jax.random.key_data, value).shape if is_key(value) else np.shape(value))
         for name, _, value in entries
     }
     random = {name for name, holder, _ in entries if isinstance(holder, nnx.RngState)}
@@ -102,6 +132,6 @@ def _names_to_read(file: Any, entries: list[_Entry], path: PathLike) -> list[str
 
 
 def _like(value: Any, array: np.ndarray) -> Any:
-    if _is_key(value):
+    if is_key(value):
         return jax.random.wrap_key_data(jnp.asarray(array), dtype=value.dtype)
     return jax.device_put(array.astype(value.dtype)) if hasattr(value, "dtype") else type(value)(array)

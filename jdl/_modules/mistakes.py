@@ -1,0 +1,69 @@
+"""The mistakes that any port can make, each as a change to a layer's module: jdl's own, or Flax's."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from flax import nnx
+
+from jdl._modules.layers import Change, Layer, with_attributes
+
+SAME_PADDING = "it matches with TensorFlow's SAME padding, which puts more after the map than before it"
+_PADDINGS = {
+    "SAME": SAME_PADDING,
+    "HALF": "it matches with half the window as padding on both sides, as in PyTorch's padding=k // 2",
+    "VALID": "it matches with no padding",
+}
+_EPSILONS = {
+    1e-6: "1e-6)",
+    1e-5: "1e-5), the default of PyTorch and Flax",
+    1e-4: "1e-4)",
+    1e-3: "1e-3), as in Ultralytics and Keras",
+}
+
+
+def common_mistakes() -> Iterator[tuple[str, Change]]:
+    for epsilon, text in _EPSILONS.items():
+        cause = f"another batch norm epsilon matches: the dump divides by sqrt(variance + {text}"
+        yield cause, functools.partial(with_epsilon, epsilon, False)
+    for padding, cause in _PADDINGS.items():
+        yield cause, functools.partial(with_padding, padding)
+    yield (
+        "it matches with the kernel's height and width swapped; OIHW becomes HWIO by (2, 3, 1, 0)",
+        _with_swapped_kernel,
+    )
+    yield "the other reorg layout matches", _with_other_layout
+
+
+def with_epsilon(epsilon: float, outside: bool, layer: Layer) -> Any:
+    """`outside` adds it after the root, which only jdl's batch norm can do."""
+    module = nnx.clone(layer.module)
+    norms = [node for _, node in nnx.iter_graph(module) if hasattr(node, "epsilon") and hasattr(node, "var")]
+    if all((norm.epsilon, getattr(norm, "epsilon_outside", False)) == (epsilon, outside) for norm in norms):
+        return None
+    for norm in norms:
+        norm.epsilon, norm.epsilon_outside = epsilon, outside
+    return module
+
+
+def with_padding(name: str, layer: Layer) -> Any:
+    module, padding = layer.module, name
+    if getattr(module, "padding", name) == name or (hasattr(module, "kernel") and max(module.kernel.shape[:-2]) == 1):
+        return None
+    if name == "HALF" and isinstance(module, nnx.Conv):
+        halves = np.array(module.kernel_size) // 2 * (module.kernel_dilation or 1)
+        padding = tuple(halves.tolist())  # type: ignore[assignment]
+    return with_attributes(module, padding=padding)
+
+
+def _with_swapped_kernel(layer: Layer) -> Any:
+    shape: tuple[int, ...] = getattr(getattr(layer.module, "kernel", None), "shape", ())
+    if len(shape) != 4 or not 1 < shape[0] == shape[1]:
+        return None
+    return with_attributes(layer.module, kernel=nnx.Param(layer.module.kernel[...].swapaxes(0, 1)))
+
+
+def _with_other_layout(layer: Layer) -> Any:
+    other = {"reorg": "reorg3d", "reorg3d": "reorg"}.get(str(getattr(layer.module, "layout", "")))
+    return other and with_attributes(layer.module, layout=other)

@@ -1,0 +1,125 @@
+"""What the trainer asks of a model: how it is refitted to a data set, how it trains, and which files hold it."""
+
+import functools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jdl._base.detector import DetectorSpec
+from jdl._base.errors import JdlError
+from jdl._modules import tensors
+from jdl._modules.wrapping import variables_of
+
+RARE_OBJECT = -4.5  # a logit: nearly every slot is empty, and a fresh head would spend its first steps learning so
+
+Loss = Callable[..., dict[str, jax.Array]]
+
+
+class Refit(NamedTuple):
+    """What a model is to become."""
+
+    classes: int
+    input_size: tuple[int, ...] | None
+    anchors: str  # "auto", "fit" or "keep"
+    fit_anchors: Callable[[int, DetectorSpec], np.ndarray]  # that many sizes, in fractions of the input
+    earlier_anchors: Mapping[str, str]  # what `Trainable.anchors` gave, to take in place of fitting them again
+    log: Callable[[str], None]
+
+
+class OwnRecipe(NamedTuple):
+    """How a model's own file says to train it."""
+
+    batch_size: int
+    parts: int
+    steps: int  # 0 if it does not say
+    peak_rate: float
+    schedule: Callable[[int], Any]
+    loss: Loss  # also takes the number of images seen
+    optimizer: Callable[..., Any]  # of a function that makes the weight decay of a given strength; for a rate of 1
+
+
+class Trainable:
+    """Any NNX module whose `detector_spec` has a loss. A file format subclasses this."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    def refitted(self, refit: Refit) -> Any:
+        """A copy in eval mode, with every weight that can be kept."""
+        spec = getattr(self.model, "detector_spec", None)
+        if not isinstance(self.model, nnx.Module) or spec is None or spec.loss is None:
+            raise JdlError(
+                "train: model must be a detector that jdl.load returned, or an NNX module whose detector_spec has a "
+                f"loss; this is a {type(self.model).__name__}"
+            )
+        if refit.input_size is not None or refit.anchors == "fit":
+            raise JdlError("train: input_size and anchors='fit' need a Darknet network")
+        model = nnx.clone(self.model)
+        for _, node in list(nnx.iter_graph(model)):
+            refit_head(node, refit)
+        model.eval()
+        return model
+
+    def loss(self) -> Loss:
+        """For fine-tuning."""
+        return self.model.detector_spec.loss
+
+    def augmentation(self, make: Callable[..., Any]) -> Any:
+        """`make` takes the fields of an `Augmentation`."""
+        return make(jitter=0.2, flip=True, hue=0.05, saturation=1.5, exposure=1.5)
+
+    def own_recipe(self, has_length: bool) -> OwnRecipe:
+        """`has_length` says that the user gave steps or minutes."""
+        raise JdlError("train: recipe='darknet' needs a Darknet network")
+
+    def anchors(self) -> dict[str, str]:
+        return {}
+
+    def structure(self) -> dict[str, Any]:
+        """What must not change when a run resumes, beyond the shapes of the weights."""
+        return {}
+
+    def facts(self) -> dict[str, Any]:
+        """What `jdl.load` must know of a run, beyond its model's files."""
+        return {}
+
+    def write(self, folder: Path, stem: str, images_seen: int) -> None:
+        tensors.save(self.model, folder / f"{stem}.safetensors")
+
+
+@functools.singledispatch
+def trainable(model: Any) -> Trainable:
+    """A file format registers its own here."""
+    return Trainable(model)
+
+
+@functools.singledispatch
+def refit_head(module: Any, refit: Refit) -> None:
+    """Changes a head's number of classes in place. Each kind of head registers itself here."""
+
+
+def resize_entries(old: Any, new: Any, before: int, after: int, kept: int, bias: float) -> None:
+    """Gives each anchor `after` filters in place of `before`. Keeps the first `kept`, and resets the others."""
+    values = variables_of(old)
+    for path, variable in variables_of(new).items():
+        value = np.asarray(values[path][...])
+        entries = value.reshape(*value.shape[:-1], -1, before)
+        start = {"bias": bias, "scale": 1, "var": 1}.get(path[-1], 0)
+        result = np.full((*entries.shape[:-1], after), start, value.dtype)
+        result[..., :kept] = entries[..., :kept]
+        variable.set_value(jax.device_put(result.reshape(*value.shape[:-1], -1)))
+
+
+def set_bias(bias: Any, entries: int, entry: int, value: float) -> None:
+    values = np.array(bias[...])
+    values[entry::entries] = value
+    bias.set_value(jax.device_put(values))
+
+
+def kernels(parameters: Any) -> Any:
+    """A tree that is true at the leaves that weight decay is for."""
+    return jax.tree.map(lambda leaf: leaf.ndim > 1, parameters)

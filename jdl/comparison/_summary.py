@@ -1,0 +1,61 @@
+"""The table of a model's layers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from jdl._base import checks
+from jdl._base.errors import JdlError
+from jdl._modules.layers import Shape, own_input_shape
+from jdl._modules.submodules import layers_of
+
+
+class LayerSummary(NamedTuple):
+    name: int | str
+    type: str
+    sources: tuple[int, ...]
+    inputs: tuple[Shape, ...]
+    shape: Shape
+    weights_floats: int
+    flops: int
+
+
+class Summary(NamedTuple):
+    input_shape: Shape
+    layers: tuple[LayerSummary, ...]
+    weights_floats: int
+    flops: int
+
+
+def summarize(model: Callable[..., Any], input_shape: Sequence[int] | None = None) -> Summary:
+    """Lists a model's layers in the order in which they end, with their shapes, weights and FLOPs.
+
+    A Darknet network's layers are its sections. Any other module's are the calls of its submodules, named by their
+    paths, and last its own result, "output". "#2" marks a submodule's second call, and "[1]" its second array.
+
+    Args:
+        model: a Darknet network, or any NNX module that takes one NHWC array.
+        input_shape: (height, width, channels); by default the model's own.
+
+    Returns:
+        A named tuple of `input_shape`, `layers`, and the totals `weights_floats` and `flops`. Each layer has its
+        `name`, its `type`, its `sources` as indices (-1 is the input), their shapes as `inputs`, and its own
+        `shape`, `weights_floats` and `flops`. Shapes leave out the batch. FLOPs are for one image: two for each
+        multiply-add of a convolution or a matrix product. Nothing is counted twice.
+
+    Example:
+        >>> summary = jdl.summarize(jdl.nn.Residual(8, rngs=nnx.Rngs(0)), (4, 6, 8))
+        >>> [(layer.name, layer.sources, layer.flops) for layer in summary.layers]
+        [('reduce', (-1,), 1536), ('expand', (0,), 13824), ('output', (-1, 1), 0)]
+    """
+    checks.model("summarize", model)
+    if (given := own_input_shape(model) if input_shape is None else input_shape) is None:
+        raise JdlError("summarize: the model has no input shape of its own; give input_shape=(height, width, channels)")
+    shape = checks.per_axis("summarize", "input_shape", given, 3)
+    layers = layers_of(model, (1, *shape))
+    costs = layers.costs()
+    shapes = (*(cost.shape for cost in costs), shape)  # the input's index is -1
+    rows = tuple(
+        LayerSummary(layer.name, layer.kind, layer.sources, tuple(shapes[source] for source in layer.sources), *cost)
+        for layer, cost in zip(layers.layers, costs, strict=True)
+    )
+    return Summary(shape, rows, sum(row.weights_floats for row in rows), sum(row.flops for row in rows))

@@ -1,0 +1,122 @@
+"""A Darknet network as named layers, and the mistakes that ports of Darknet make."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from flax import nnx
+
+from jdl import nn
+from jdl._base.errors import DataError, ShapeError
+from jdl._modules.layers import Change, Cost, Layer, Layers, Shape, with_attributes
+from jdl._modules.mistakes import SAME_PADDING, with_epsilon, with_padding
+from jdl.darknet._building import size_advice
+from jdl.darknet._config import Layer as CfgLayer
+from jdl.darknet._editing import edited
+from jdl.darknet._loading import abstract_network
+from jdl.darknet._network import Network
+from jdl.darknet._weights import floats_by_layer
+from jdl.darknet.sections import ALIASES, BUILT_IN
+from jdl.darknet.sections.pooling import LocalAvgPool, MaxPool
+from jdl.darknet.sections.reshaping import Reorg, Reorg3d
+from jdl.darknet.sections.stateless import StatelessLayer
+
+_KINDS = "|".join(["out", "output", *BUILT_IN, *ALIASES])
+# tkDNN keeps weights in files like c0.bin beside its input.bin, so not every number will do.
+_DUMP_KEY = re.compile(rf"(?:layer|l|out|output)?[_-]?(\d{{1,6}})(?:[_-](?:{_KINDS}))*", re.IGNORECASE | re.ASCII)
+_EPSILONS = {
+    (1e-6, True): "sqrt(variance) + 1e-6, as pjreddie's Darknet does on a CPU (--dialect pjreddie)",
+    (1e-5, False): "sqrt(variance + 1e-5), as AlexeyAB's Darknet does (--dialect alexeyab)",
+}
+
+
+@nnx.jit
+def _call(module: Any, *inputs: Any) -> Any:
+    return module(*inputs)
+
+
+class Sections(Layers):
+    def __init__(self, model: Network, input_shape: Shape) -> None:
+        self._model, self._config, self._size = nnx.clone(model), model._config, input_shape[1:3]
+        self._model.eval()
+        self.layers = [
+            Layer(
+                number=each.number,
+                name=each.number,
+                kind=each.name,
+                path=("layers", each.number),
+                sources=each.sources,
+                module=module,
+                call=functools.partial(self._output, each),
+                is_compared=each.name != "cost",  # Darknet's holds a loss, or nothing
+                reordered=_unflattened if (each.name, self._config.dialect) == ("region", "alexeyab") else None,
+            )
+            for each, module in zip(self._config.layers, self._model.layers, strict=True)
+        ]
+
+    def _output(self, layer: CfgLayer, module: Any, *inputs: Any) -> Any:
+        try:
+            return _call(module, *inputs)
+        except ShapeError as error:
+            advice = size_advice(self._config, self._size) if module is self._model.layers[layer.number] else ""
+            raise ShapeError(f"{layer}: {error}{advice}") from None
+
+    def costs(self) -> list[Cost]:
+        model = self._model
+        if self._size != model.input_shape[:2]:
+            model = abstract_network(
+                edited(self._config, {-1: {"height": str(self._size[0]), "width": str(self._size[1])}})
+            )
+        return list(map(Cost, model._shapes, floats_by_layer(model), model._flops))
+
+    def number_of(self, key: str, where: str) -> int | None:
+        if (match := _DUMP_KEY.fullmatch(key)) is None:
+            return None
+        if int(match[1]) >= len(self.layers):
+            extent = f"has only layers 0 to {len(self.layers) - 1}; they count from 0, after [net]"
+            raise DataError(f"{where}: {self._config.path} {extent}")
+        return int(match[1])
+
+    def key_of(self, layer: Layer, in_folder: bool) -> str:
+        return f"layer{layer.number}_out" if in_folder else f"layer_{layer.number}"
+
+    def mistakes(self) -> Iterator[tuple[str, Change]]:
+        for own, other in ((Reorg, Reorg3d), (Reorg3d, Reorg)):
+            names = other.__name__.lower(), own.__name__.lower()
+            cause = "the other layout matches: the dump was made with [{}], and the cfg has [{}]".format(*names)
+            yield cause, functools.partial(_other_reorg, own, other)
+        for form, text in _EPSILONS.items():
+            yield (
+                f"another batch norm epsilon matches: the dump divides by {text}",
+                functools.partial(with_epsilon, *form),
+            )
+        yield SAME_PADDING, _same_padding
+
+    def without_activation(self, layer: Layer) -> tuple[str, Any] | None:
+        section = getattr(layer.module, "section", None)
+        if activation := getattr(section, "activation", None):
+            return activation, with_attributes(layer.module, section=dataclasses.replace(section, activation="linear"))  # type: ignore[type-var]
+        return super().without_activation(layer)
+
+
+def _unflattened(stored: np.ndarray) -> np.ndarray:
+    """AlexeyAB's [region] fills its C, H, W buffer in the order H, W, C. Ports of it may or may not."""
+    return stored.transpose(0, 3, 1, 2).reshape(stored.shape)
+
+
+def _other_reorg(own: Any, other: Any, layer: Layer) -> Any:
+    section: Any = getattr(layer.module, "section", None)
+    return (
+        StatelessLayer(other(section.stride, section.reverse), layer.module.dialect) if type(section) is own else None
+    )
+
+
+def _same_padding(layer: Layer) -> Any:
+    section = getattr(layer.module, "section", None)
+    if isinstance(section, MaxPool | LocalAvgPool):
+        kind = nn.MaxPool if isinstance(section, MaxPool) else nn.AvgPool
+        return kind(section.window, strides=section.strides, padding="SAME")
+    return with_padding("SAME", layer)

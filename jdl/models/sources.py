@@ -1,0 +1,75 @@
+"""Tells what kind of model a name or a path stands for, and which files hold it."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from jdl._base.errors import JdlError, closest
+from jdl._base.files import PathLike, read_json
+from jdl.models.catalogue import NAMES
+from jdl.models.fetching import fetch
+
+_TENSOR_SUFFIXES = (".safetensors", ".npz", ".pt", ".pth")  # the last two get the advice on converting them
+
+
+class Files(NamedTuple):
+    """A Darknet model has a `cfg`. Any other has only `weights`."""
+
+    cfg: PathLike | None
+    weights: PathLike | None
+    names: Path | None = None
+    dialect: str | None = None  # if a run recorded it
+
+
+def is_name(source: PathLike) -> bool:
+    """A near miss counts, so that it gets a suggestion."""
+    if not isinstance(source, str) or source.endswith((".cfg", *_TENSOR_SUFFIXES)) or _is_file(source):
+        return False
+    return source in NAMES or (not _is_folder(source) and closest(source, NAMES) is not None)
+
+
+def holds_weights(source: PathLike) -> bool:
+    """False for a cfg, whose weights are a second file."""
+    return is_name(source) or _is_folder(source) or Path(source).suffix.lower() in _TENSOR_SUFFIXES
+
+
+def files_of(source: PathLike, weights: PathLike | None = None) -> Files:
+    """Downloads a model that is given by name."""
+    if weights is not None and holds_weights(source):
+        raise JdlError(f"{source} has weights of its own; to use {weights}, give the path of its cfg first")
+    if is_name(source):
+        return Files(*fetch(str(source)))
+    if _is_folder(source):
+        return _of_run(Path(source))
+    cfg, weights = (None, source) if holds_weights(source) else (source, weights)
+    return Files(cfg, weights, None if weights is None else _names_beside(Path(weights)))
+
+
+def _of_run(folder: Path) -> Files:
+    tensors, weights = folder / "best.safetensors", folder / "best.weights"
+    if tensors.exists() == weights.exists():
+        finding = (
+            "both best.weights and best.safetensors; name one"
+            if weights.exists()
+            else "no best.weights or best.safetensors"
+        )
+        raise JdlError(f"{folder}: is taken for the folder of a run, but it has {finding}")
+    if tensors.exists():
+        return Files(None, tensors, _names_beside(tensors))
+    metrics = (
+        read_json(folder / "metrics.json", JdlError, "a run's metrics", 1 << 30)
+        if _is_file(folder / "metrics.json")
+        else {}
+    )
+    dialect = metrics.get("dialect") if isinstance(metrics, dict) else None
+    return Files(folder / "best.cfg", weights, _names_beside(weights), dialect)
+
+
+def _names_beside(weights: Path) -> Path | None:
+    """The class names that `jdl train` wrote beside these weights, if it did."""
+    names = weights.parent / "names.txt"
+    return names if weights.stem in ("best", "last") and _is_file(names) else None
+
+
+# Unlike pathlib's, these never raise for a path that is too long or out of reach.
+_is_file, _is_folder = os.path.isfile, os.path.isdir

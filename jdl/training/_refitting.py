@@ -1,0 +1,47 @@
+"""Asks a model for a copy of itself that suits a data set."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jdl._base import checks
+from jdl._base.detector import DetectorSpec, count_classes
+from jdl._base.errors import JdlError
+from jdl._images.resizing import letterboxed_size
+from jdl._modules.trainable import Refit, trainable
+from jdl.data import Dataset, fit_anchors, pixels_of
+from jdl.training._settings import Settings
+
+_MAX_MEASURED = 1000  # images
+
+
+def fitted(
+    model: Any,
+    dataset: Dataset,
+    settings: Settings,
+    log: Callable[[str], None],
+    anchors: Mapping[str, str] | None = None,
+) -> Any:
+    """`anchors` are those that were fitted before, to images of which some have since been lost."""
+    size = None if settings.input_size is None else checks.per_axis("train", "input_size", settings.input_size, 2)
+    box_sizes = functools.cache(functools.partial(_box_sizes, dataset))
+
+    def fit(count: int, spec: DetectorSpec) -> np.ndarray:
+        return fit_anchors(box_sizes(spec.input_shape[:2], spec.letterbox), count)
+
+    result = trainable(model).refitted(Refit(len(dataset.names), size, settings.anchors, fit, anchors or {}, log))
+    if (found := count_classes(result, result.detector_spec)) != len(dataset.names):
+        raise JdlError(f"train: the model has {found} classes, but {dataset.source} has {len(dataset.names)}")
+    result.class_names = (*["background"] * result.detector_spec.background, *dataset.names)
+    return result
+
+
+def _box_sizes(dataset: Dataset, canvas: tuple[int, int], letterbox: bool) -> np.ndarray:
+    """In fractions of the network's input."""
+    examples, sizes = [each for each in dataset.examples if len(each.labels)], []
+    for example in examples[:: -(-len(examples) // _MAX_MEASURED)]:
+        filled = letterboxed_size(pixels_of(example, dataset).shape[:2], canvas) if letterbox else canvas
+        sizes.append((example.boxes[:, 2:] - example.boxes[:, :2]) * np.divide(filled, canvas)[::-1])
+    return np.concatenate(sizes)
