@@ -45,9 +45,9 @@ def as_text(data: bytes, path: PathLike, remark: Remark, code_page: str = LEGACY
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         if b"\0" not in data:  # binary data is no text in any code page
-            line = data.count(b"\n", 0, error.start) + 1
+            line = error.object.count(b"\n", 0, error.start) + 1
             remark(f"{path}, line {line}", f"is not Unicode, and is read as {code_page}; save the file as UTF-8")
-        return data.decode(code_page, "replace")
+        return data.removeprefix(codecs.BOM_UTF8).decode(code_page, "replace")
 
 
 def read_text(

@@ -25,6 +25,13 @@ _COMMANDS = [
 
 
 class _Commands(click.Group):
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        try:
+            return super().main(*arguments, **options)
+        except OSError as error:  # Click could not print a usage error.
+            with exit_statuses():
+                raise error
+
     def make_context(self, *arguments: Any, **options: Any) -> click.Context:
         with exit_statuses():  # --help prints from here
             return super().make_context(*arguments, **options)

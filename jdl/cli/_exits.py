@@ -8,6 +8,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import click
@@ -30,6 +31,8 @@ def exit_statuses() -> Iterator[None]:
             finally:
                 if sys.stdout is not None:
                     sys.stdout.flush()  # here, where a failure can still be reported
+            if interrupted:  # A library has swallowed it.
+                raise KeyboardInterrupt
         except (click.ClickException, click.exceptions.Exit):
             raise
         except (Exception, KeyboardInterrupt) as error:
@@ -76,7 +79,10 @@ def _noting_interrupts() -> Iterator[list[bool]]:
         return
     hook = sys.unraisablehook
 
-    def interrupt(*_: Any) -> None:
+    def interrupt(_: int, frame: FrameType | None) -> None:
+        if any(each.f_code.co_filename.startswith("<frozen importlib") for each, _ in traceback.walk_stack(frame)):
+            # An extension module that is interrupted as it starts may crash. Outputs are atomic, so none is damaged.
+            os._exit(INTERRUPTED)
         interrupted.append(True)
         raise KeyboardInterrupt
 

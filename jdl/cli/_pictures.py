@@ -60,7 +60,8 @@ def output_paths(pictures: Sequence[str], folder: Path) -> list[Path]:
         originals = {Path(picture).resolve() for picture in pictures}
         if kept := [path for path in existing if path.resolve() in originals or not _is_marked(path)]:
             raise JdlError(
-                f"--out would write over {some(kept)}, which jdl reads or did not write; choose another folder"
+                f"--out would write over {some(kept)}, which jdl reads or has not marked as its own copy. "
+                "Choose another folder, or delete what you no longer need"
             )
         say(f"Replacing {counted(len(existing), 'annotated file')} in {folder}")
     make_folder(folder)

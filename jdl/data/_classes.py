@@ -69,7 +69,10 @@ def renumbered(records: Iterable[Record], declared: NameList, report: Report) ->
 def _table(own: NameList, declared: NameList, report: Report) -> list[int] | None:
     """For each of a folder's classes, its index in the data set's. None if the numbers stand."""
     ours, theirs = (list(map(plain_name, each.names)) for each in (own, declared))
-    if ours[: len(theirs)] == theirs[: len(ours)] or isinstance(declared.names, Unnamed):
+    if ours[: len(theirs)] == theirs[: len(ours)]:
+        return None
+    if isinstance(declared.names, Unnamed):
+        report.remark(own.where, f"is not read, as {declared.where} gives {len(theirs)} classes")
         return None
     if declared.described:
         report.remark(own.where, f"has other classes or another order than {declared.where}, which is followed")

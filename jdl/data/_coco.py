@@ -1,5 +1,6 @@
 """COCO's JSON: the pictures, the categories and the boxes, as (x, y, width, height) in pixels."""
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 from jdl._base.errors import DataError
 from jdl._base.files import MOST_LIST_BYTES, read_json, reading
 from jdl.data._listing import Files
-from jdl.data._paths import Homes, Locator
+from jdl.data._paths import Homes, locate
 from jdl.data._records import UNREADABLE, NameList, Object, Record, Report, Split, number, turned_bounds
 
 
@@ -32,10 +33,10 @@ class CocoSplit(Split):
                 raise DataError(f"{self._path}: two of its {key} have the same id")
         return content
 
-    def _categories(self) -> dict[float | str, str]:
+    def _categories(self, with_parents: bool = False) -> dict[float | str, str]:
         """Roboflow lists the project's name as an empty parent of the classes. It is no class."""
         categories = self._content["categories"]
-        parents = {str(each.get("supercategory")) for each in categories}
+        parents = set() if with_parents else {str(each.get("supercategory")) for each in categories}
         used = {_id(each["category_id"]) for each in self._content["annotations"]}
         named = {
             _id(each["id"]): str(each["name"])
@@ -45,7 +46,8 @@ class CocoSplit(Split):
         return {key: named[key] for key in sorted(named, key=lambda key: (isinstance(key, str), key))}
 
     def names(self) -> NameList:
-        return NameList(list(self._categories().values()), str(self._path), described=True)
+        listed = list(self._categories(with_parents=True).values())
+        return NameList(list(self._categories().values()), str(self._path), described=True, with_parents=listed)
 
     def read(self, report: Report) -> Iterator[Record]:
         labels = {key: index for index, key in enumerate(self._categories())}
@@ -56,16 +58,27 @@ class CocoSplit(Split):
                 objects[_id(entry["image_id"])].append(_object(entry, where, labels, report))
             else:
                 report.fault(f"{where}: no image has the id {entry['image_id']!r}")
-        texts = [str(image["file_name"]) for image in self._content["images"]]
+        texts = self._file_names()
         homes = Homes(self._homes(), [self._path.parent / "..", Path()])
-        locate = Locator(texts, homes, self._files, self._path, report.remark)
+        found = locate(texts, homes, self._files, functools.partial(report.remark, self._path), self._relatives)
         for index, image in enumerate(self._content["images"]):
-            where, picture = f"{self._path}, images[{index}]", locate(texts[index])
+            where, picture = f"{self._path}, images[{index}]", found[texts[index]]
             if picture is None:
                 report.fault(f"{where}: cannot find the picture {image['file_name']!r}")
                 continue
             width, height = (number(str(image.get(side))) for side in ("width", "height"))
             yield Record(picture, where, objects[_id(image["id"])], True, (width, height) if width and height else None)
+
+    def _file_names(self) -> list[str]:
+        return [str(image["file_name"]) for image in self._content["images"]]
+
+    def _relatives(self) -> Iterator[str]:
+        """The paths in the files beside this one, if they look for their pictures in the same place."""
+        for path in self._files.within(self._path.parent, [".json"]):
+            other = CocoSplit(path, self._files)
+            with contextlib.suppress(DataError):  # It is reported when that split is read.
+                if path != self._path and other._homes()[:1] == self._homes()[:1] and looks_like_coco(path):
+                    yield from other._file_names()
 
     def _homes(self) -> list[Path]:
         """Where the pictures may be, the likeliest first."""

@@ -13,7 +13,7 @@ from jdl._base.files import MOST_TEXT_BYTES, read_lines, read_text, reading
 from jdl.darknet import read_names
 from jdl.data._classes import Unnamed
 from jdl.data._listing import Files
-from jdl.data._paths import Homes, Locator, darknet_homes, split_path
+from jdl.data._paths import Homes, darknet_homes, locate, split_path
 from jdl.data._records import MOST_CLASSES, USUAL_SPLITS, NameList, Record, Report, Source, Split, number, split_name
 from jdl.data._yolo import Places
 
@@ -39,20 +39,20 @@ def from_data_file(path: Path, files: Files) -> Source:
     names = None if count is None else NameList(Unnamed(count), str(path))
     if "names" in keys:
         text, where = keys["names"]
-        if not text or (file := Locator([text], homes, files, where, warn)(text)) is None:
+        if not text or (file := locate([text], homes, files, functools.partial(warn, where))[text]) is None:
             raise DataError(f"{where}: cannot find {quoted(text)}")
         names = NameList(read_names(file), str(file), described=True)
         if count not in (None, len(names.names)):
             raise DataError(f"{keys['classes'].where}: says {count} classes, but {text} names {len(names.names)}")
     places = {split: [keys[split]] for split in keys if split in USUAL_SPLITS and keys[split].value}
-    return Source("Darknet", _splits(path, places, homes, Places(files, homes.own), names))
+    return Source("Darknet", _splits(path, places, homes, Places(files, homes.own, has_names="names" in keys), names))
 
 
 def may_describe_data(path: Path) -> bool:
     """Other YAML files lie in such folders too. One that is too large to read is not passed over in silence."""
     with reading(path, DataError) as file:
         start = file.read(MOST_TEXT_BYTES + 1)
-    return len(start) > MOST_TEXT_BYTES or b"names" in start.replace(b"\0", b"").lower()
+    return len(start) > MOST_TEXT_BYTES or bool(re.search(rb"names|\bnc\b", start.replace(b"\0", b"").lower()))
 
 
 def from_yaml(path: Path, files: Files) -> Source:
@@ -60,8 +60,12 @@ def from_yaml(path: Path, files: Files) -> Source:
     keys = _by_key(_yaml_entries(path), ("names", "nc", "path", "kpt_shape"), first_wins=False)
     places = {split: found for split in keys if split in USUAL_SPLITS and (found := _yaml_places(keys[split]))}
     root = keys["path"].value if "path" in keys and isinstance(keys["path"].value, str) else ""
-    reader = Places(files, [path.parent], has_keypoints="kpt_shape" in keys)
-    return Source("YOLO", _splits(path, places, Homes([path.parent]), reader, _yaml_names(keys), root))
+    homes = Homes([path.parent])
+    if split_path(root) and (stated := files.find(path.parent, *split_path(root))):
+        homes = Homes([stated], outside=())
+        root = ""
+    reader = Places(files, homes.own, has_keypoints="kpt_shape" in keys, has_names="names" in keys)
+    return Source("YOLO", _splits(path, places, homes, reader, _yaml_names(keys), root))
 
 
 def _yaml_entries(path: Path) -> Iterator[tuple[str, _Entry]]:
@@ -91,12 +95,16 @@ def _by_key(pairs: Iterable[tuple[str, _Entry]], others: Sequence[str], first_wi
     entries: dict[str, _Entry] = {}
     for spelling, entry in pairs:
         key = split_name(spelling.strip()).lower()
+        if key in USUAL_SPLITS and spelling.lower() != key and _is_setting(entry.value):
+            continue
         if key not in (*USUAL_SPLITS, *others):
             if meant := closest(key[:40], _SPELLINGS, 0.8):
                 warn(entry.where, f"the key {quoted(spelling)} is not read; did you mean {meant!r}?")
         elif key not in entries or _is_empty(entries[key].value):
             entries[key] = entry
-        elif not _is_empty(entry.value) and _texts(entry) != _texts(entries[key]):
+        elif not _is_empty(entry.value) and [*map(split_path, _texts(entry))] != [
+            *map(split_path, _texts(entries[key]))
+        ]:
             again = f"{quoted(spelling)} is given again, with another value than in {entries[key].where}"
             if not first_wins:
                 raise DataError(f"{entry.where}: {again}; delete one")
@@ -106,6 +114,11 @@ def _by_key(pairs: Iterable[tuple[str, _Entry]], others: Sequence[str], first_wi
 
 def _is_empty(value: Any) -> bool:
     return value in ("", "null", "Null", "NULL", "None", "~")
+
+
+def _is_setting(value: Any) -> bool:
+    """Some files also hold a trainer's options, such as a `training:` block or `validation: true`."""
+    return isinstance(value, dict) or (isinstance(value, str) and value.lower() in ("true", "false", "yes", "no"))
 
 
 def _texts(entry: _Entry) -> list[str]:
@@ -158,7 +171,7 @@ def _splits(
         found = _located(texts, root, homes, places.files, path, report)
         for text, where in split:
             if (place := found[text]) is None:
-                raise DataError(f"{where}: cannot find {text[:300]!r}, looking from {path.absolute().parent}")
+                raise DataError(f"{where}: cannot find {text[:300]!r}, looking from {homes.own[0].absolute()}")
             yield from places.read(place, report, siblings=[each for each in found.values() if each])
 
     return {name: Split(functools.partial(read, split), names) for name, split in entries.items()}
@@ -167,11 +180,11 @@ def _splits(
 def _located(
     texts: list[str], root: str, homes: Homes, files: Files, path: Path, report: Report
 ) -> dict[str, Path | None]:
-    """Under the `root` that the file gives, or else as if it gave none: the data set may have been moved."""
+    """`root` is a `path:` that is not on disk. The data set has moved, so it may be shortened or left out."""
     rooted = [text if split_path(text)[:1] == ("/",) or not root else f"{root}/{text}" for text in texts]
     inside = homes._replace(outside=())
     for spellings, where in ((rooted, inside), (texts, inside), (rooted, homes)):
-        found = list(map(Locator(spellings, where, files, path, report.remark), spellings))
-        if any(found):
+        found = locate(spellings, where, files, functools.partial(report.remark, path))
+        if any(found.values()):
             break
-    return dict(zip(texts, found, strict=True))
+    return {text: found[spelling] for text, spelling in zip(texts, spellings, strict=True)}

@@ -52,7 +52,12 @@ class LabelLines:
         box = x - width / 2, y - height / 2, x + width / 2, y + height / 2
         if len(rest) == 1:
             self._report.remark(where, "has a sixth column, which is ignored; the first five must be `class cx cy w h`")
-        if len(rest) <= 1 or self._has_keypoints or _have_visibilities(rest):
+        elif len(rest) == 2 and not self._has_keypoints and rest[1] > 1 and rest[1] % 1 == 0:
+            self._report.remark(
+                where, "has a sixth and a seventh column, such as a score and a track, which are ignored"
+            )
+            return box
+        if len(rest) <= 1 or self._has_keypoints or _have_visibilities(box, rest):
             return box
         if len(values) % 2:
             return None
@@ -60,10 +65,13 @@ class LabelLines:
         return min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])
 
 
-def _have_visibilities(values: Sequence[float]) -> bool:
+def _have_visibilities(box: Box, values: Sequence[float]) -> bool:
     """Keypoints are often (x, y, 0 or 1 or 2). No outline has a 2, nor an odd number of values."""
     flags = set(values[2::3])
-    return len(values) % 3 == 0 and flags <= {0, 1, 2} and (2 in flags or len(values) % 2 == 1)
+    if len(values) % 3 or not flags <= {0, 1, 2}:
+        return False
+    points = [value for index, value in enumerate(values) if index % 3 != 2]
+    return 2 in flags or len(values) % 2 == 1 or _holds(box, points)
 
 
 def _holds(box: Box, values: Sequence[float]) -> bool:

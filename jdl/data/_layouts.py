@@ -128,7 +128,8 @@ def _from_inner_folders(root: Path, files: Files, depth: int) -> Source | None:
     if first.format != "COCO":
         names = files.class_names(root) or longest(split.names() for split in splits.values())
         splits = {folder: Split(functools.partial(_with_own_names, split), names) for folder, split in splits.items()}
-    unread = [folder for folder in usual if folder not in found and any(files.pictures(folder))]
+    others = [folder for folder in folders if folder in usual or files.find(folder, "images")]
+    unread = [folder for folder in others if folder not in found and any(files.pictures(folder))]
     named = ((split_name(folder.name), folder, split) for folder, split in splits.items())
     return Source(first.format, _distinct(named), unread=unread)
 

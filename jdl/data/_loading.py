@@ -63,6 +63,7 @@ class Labels:
 
     Attributes:
         classes: its own, in order.
+        with_parents: for COCO's JSON, the classes together with the empty parent categories.
     """
 
     def __init__(self, path: PathLike, split: str | None, preferred: Sequence[str] = ()) -> None:
@@ -82,7 +83,15 @@ class Labels:
             )
         for folder in source.unread:
             self._report.remark(folder, "its pictures belong to no split that jdl can read, and are passed over")
-        declared = declared or longest(record.own_names for record in records)
+        self.with_parents = list(map(plain_name, declared.with_parents)) if declared else []
+        beside_labels = longest(record.own_names for record in records)
+        if declared is None or (isinstance(declared.names, Unnamed) and beside_labels):
+            # A bare count says nothing of the order, so every split's lists are brought into one.
+            others = self._all_splits.keys() - {self.split} if beside_labels else ()
+            everywhere = itertools.chain(records, *map(self._quietly_read, sorted(others)))
+            listed = longest(record.own_names for record in everywhere)
+            if declared is None or (listed and len(listed.names) == len(declared.names)):
+                declared = listed
         self._records = list(renumbered(records, declared, self._report)) if declared else records
         if declared is None or not declared.names:
             # A class may occur in one split only, and must still have the same number in all.

@@ -1,29 +1,25 @@
-"""Where the paths in a data set's files lead. docs/training.md states the rule, under "Paths".
+"""Where the paths in a data set's files lead. docs/training.md states the rule, under "Paths"."""
 
-All the paths of a file are read in one way, so one that is missing is never turned into another that exists.
-"""
-
-import itertools
+import collections
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from jdl._base.errors import Remark
 from jdl.data._listing import Files, folded, is_folder
 
 Parts = tuple[str, ...]
 
-_SAMPLE = 200  # paths that decide how a long list is read
+_SAMPLE = 200  # The number of paths that decide how all those of one folder are read.
 _MAX_DROPPED = 32
 
 
 class Homes(NamedTuple):
     """Where relative paths may start."""
 
-    own: Sequence[Path]  # the data set's own folders, the nearest first
-    outside: Sequence[Path] = (Path(),)  # used with a warning, and only if no path is found in those
+    own: Sequence[Path]  # The data set's own folders, nearest first.
+    outside: Sequence[Path] = (Path(),)  # Used with a warning, and only if no path is found in the own folders.
 
 
 def darknet_homes(file: Path, *others: Path) -> Homes:
@@ -36,79 +32,110 @@ def darknet_homes(file: Path, *others: Path) -> Homes:
 
 class _Reading(NamedTuple):
     base: Path
-    dropped: int = 0  # leading parts
+    dropped: Parts = ()  # The leading folders that are left out.
 
     def find(self, parts: Parts, files: Files) -> Path | None:
-        return files.find(self.base, *parts[self.dropped :])
+        return files.find(self.base, *parts[len(self.dropped) :])
 
 
-class Locator:
-    """Finds the `texts` that one file names.
+_Found = dict[Parts, tuple[Path, Parts]]  # For each path, where it leads and what was dropped from it.
 
-    `relatives` are paths from the data set's other files. A beginning is dropped only if they share it too.
-    """
 
-    def __init__(
-        self,
-        texts: Sequence[str],
-        homes: Homes,
-        files: Files,
-        where: object,
-        remark: Remark,
-        relatives: Sequence[str] = (),
-    ) -> None:
-        self._files, self._homes, self._where, self._remark = files, homes, where, remark
-        self._groups: dict[str, list[Parts]] = {}
-        for parts in map(split_path, texts):
-            self._groups.setdefault(_origin(parts), []).append(parts)
-        self._relatives = [split_path(text) for text in relatives]
-        self._readings = {origin: self._choose(origin, paths) for origin, paths in self._groups.items()}
+def locate(
+    texts: Iterable[str],
+    homes: Homes,
+    files: Files,
+    remark: Callable[[str], None],
+    relatives: Callable[[], Iterable[str]] = tuple,
+) -> dict[str, Path | None]:
+    """Finds the paths that one file names. `relatives` lists those in the data set's other files."""
+    paths = {text: split_path(text) for text in texts}
+    found = _search(paths.values(), homes, files, remark)
+    if any(dropped for _, dropped in found.values()):
+        others = _search(map(split_path, relatives()), homes, files, lambda _: None)
+        for parts in _taken_by_others(others | found):
+            found.pop(parts, None)
+    return {text: found[parts][0] if parts in found else None for text, parts in paths.items()}
 
-    def __call__(self, text: str) -> Path | None:
-        reading = self._readings[_origin(parts := split_path(text))]
-        return reading and reading.find(parts, self._files)
 
-    def _choose(self, origin: str, paths: list[Parts]) -> _Reading | None:
-        sample = paths[:: -(-len(paths) // _SAMPLE)]
+def _search(paths: Iterable[Parts], homes: Homes, files: Files, remark: Callable[[str], None]) -> _Found:
+    """All the paths of one folder are read in the same way, so a missing file never becomes its namesake elsewhere."""
+    folders = collections.defaultdict[Parts, list[Parts]](list)
+    for parts in dict.fromkeys(paths):
+        folders[parts[:-1]].append(parts)
+    readings = {folder: _own_reading(inside, homes, files, remark) for folder, inside in folders.items()}
+    starts = {(_origin(folder), reading.dropped) for folder, reading in readings.items() if reading}
+    origins = {origin for origin, _ in starts}
+    found: _Found = {}
+    for folder, reading in readings.items():
+        origin = _origin(folder)
+        if reading is None and origin not in origins:
+            reading = _outside_reading(folders[folder], homes, files, remark)
+        if reading and not _contradicts(origin, reading.dropped, starts):
+            places = {parts: reading.find(parts, files) for parts in folders[folder]}
+            found |= {parts: (place, reading.dropped) for parts, place in places.items() if place}
+    return found
 
-        def first_found(reading: _Reading) -> Path | None:
-            return next(filter(None, (reading.find(parts, self._files) for parts in sample)), None)
 
-        for reading in self._own_readings(origin, paths):
-            if found := first_found(reading):
-                as_written = first_found(_Reading(reading.base)) if origin == ".." else None
-                if as_written and as_written.resolve() != found.resolve():
-                    self._remark(self._where, f"{found} is read, and not {as_written}; an absolute path settles it")
-                return reading
-        # From the folder above, a path that starts with ".." would leave for an unrelated place.
-        for base in self._homes.outside[-1:] if origin == ".." else self._homes.outside:
-            if found := first_found(_Reading(base)):
-                self._remark(self._where, f"its paths are not in its own folder, so {found.absolute()} is read")
-                return _Reading(base)
-        return None
+def _contradicts(origin: str, dropped: Parts, starts: set[tuple[str, Parts]]) -> bool:
+    """Where another path shows that /old is this folder, /old/lost/images is missing, and is not images."""
+    if origin == ".." and not dropped:
+        return (origin, ("..",)) in starts
+    return any((origin, dropped[:end]) in starts for end in range(bool(origin), len(dropped)))
 
-    def _own_readings(self, origin: str, paths: list[Parts]) -> Iterator[_Reading]:
-        kin = [*paths, *(parts for parts in self._relatives if _origin(parts) == origin)]
-        levels = itertools.islice(zip(*(parts[:-1] for parts in kin), strict=False), _MAX_DROPPED)
-        shared = tuple(
-            names[0] for names in itertools.takewhile(lambda names: len(set(map(folded, set(names)))) == 1, levels)
-        )
-        counts = list(range(len(shared) + 1))
-        if origin == "..":  # Roboflow writes ../train/images for the train/images beside the file
-            counts.insert(0, shared.count(".."))
-        for dropped in counts:
-            for base in self._homes.own:
-                if not dropped or self._may_drop(shared[:dropped], kin, base):
-                    yield _Reading(base, dropped)
 
-    def _may_drop(self, prefix: Parts, paths: list[Parts], base: Path) -> bool:
-        if _origin(prefix) == "" and self._files.find(base, prefix[0]):
-            return False  # the beginning is on disk, so it is the rest that is missing
-        rest = paths[0][len(prefix) :]
-        if len(paths) > 1 or len(rest) > 1 or not is_folder(self._files.find(base, *rest) or ""):
-            return True
-        # A lone holdout/images says nothing of the images/ that lies here.
-        return folded(prefix[-1]) == folded(base.resolve().name)
+def _first_found(reading: _Reading, paths: list[Parts], files: Files) -> Path | None:
+    sample = paths[:: -(-len(paths) // _SAMPLE)]
+    return next(filter(None, (reading.find(parts, files) for parts in sample)), None)
+
+
+def _own_reading(paths: list[Parts], homes: Homes, files: Files, remark: Callable[[str], None]) -> _Reading | None:
+    folder = paths[0][:-1]
+    origin = _origin(folder)
+    counts = list(range(min(len(folder), _MAX_DROPPED) + 1))
+    if origin == "..":  # Roboflow writes ../train/images for the train/images beside the file.
+        counts.insert(0, folder.count(".."))
+    for reading in (_Reading(base, folder[:count]) for count in counts for base in homes.own):
+        if reading.dropped and not origin and files.find(reading.base, folder[0]):
+            continue  # The beginning is on disk, so it is the rest that is missing.
+        if (place := _first_found(reading, paths, files)) is None:
+            continue
+        if origin == "..":
+            as_written = _first_found(_Reading(reading.base), paths, files)
+            if as_written and as_written.resolve() != place.resolve():
+                remark(f"{place} is read, and not {as_written}; an absolute path settles it")
+        is_bare_folder = bool(folder) and reading.dropped == folder and len(paths) == 1 and is_folder(place)
+        if is_bare_folder and folded(folder[-1]) not in ("..", folded(reading.base.resolve().name)):
+            if not origin.endswith("/"):
+                continue  # A lone holdout/images says nothing of the images/ that lies here.
+            remark(f"{Path(*paths[0])} is not on this machine, so {place.absolute()} is read")
+        return reading
+    return None
+
+
+def _outside_reading(paths: list[Parts], homes: Homes, files: Files, remark: Callable[[str], None]) -> _Reading | None:
+    # From the folder above, a path that starts with ".." would leave for an unrelated place.
+    for base in homes.outside[-1:] if _origin(paths[0]) == ".." else homes.outside:
+        if place := _first_found(_Reading(base), paths, files):
+            remark(f"its paths are not in its own folder, so {place.absolute()} is read")
+            return _Reading(base)
+    return None
+
+
+def _taken_by_others(found: _Found) -> Iterator[Parts]:
+    """The shortened paths that lead to, into or around a place which another path reaches by dropping no more."""
+    places = {parts: Path(os.path.normpath(place.absolute())) for parts, (place, _) in found.items()}
+    above = {parts: place.parents if is_folder(place) else () for parts, place in places.items()}
+    at = collections.defaultdict[Path, set[Parts]](set)
+    within = collections.defaultdict[Path, set[Parts]](set)
+    for parts, (_, dropped) in found.items():
+        at[places[parts]].add(dropped)
+        for parent in above[parts]:
+            within[parent].add(dropped)
+    for parts, (_, dropped) in found.items():
+        rivals = within[places[parts]].union(*(at[place] for place in (places[parts], *above[parts])))
+        if dropped and any(len(other) <= len(dropped) for other in rivals - {dropped}):
+            yield parts
 
 
 def split_path(text: str) -> Parts:

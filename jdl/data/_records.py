@@ -35,6 +35,7 @@ class NameList(NamedTuple):
     names: Sequence[str]
     where: str
     described: bool = False  # by a data.yaml or a .data file, and not merely found beside the labels
+    with_parents: Sequence[str] = ()  # COCO's categories with the empty parents, which other trainers count
 
 
 class Record(NamedTuple):

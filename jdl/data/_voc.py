@@ -15,7 +15,7 @@ import defusedxml.sax
 from jdl._base.errors import DataError, quoted, some
 from jdl._base.files import LEGACY_CODE_PAGE, MOST_LIST_BYTES, as_text, read_bytes, read_lines
 from jdl._images.reading import SUFFIXES
-from jdl.data._listing import Files
+from jdl.data._listing import Files, folded
 from jdl.data._paths import split_path
 from jdl.data._records import (
     UNREADABLE,
@@ -51,6 +51,9 @@ def _read_list(path: Path, annotations: Path, pictures: Path, files: Files, repo
         if parts := split_path(line):
             *folders, name = parts
             inner = files.find(pictures, *folders) if folders and folders[0] != "/" else None
+            if folders and not inner and not folders[0].endswith("/") and folded(folders[-1]) != folded(pictures.name):
+                report.fault(f"{path}, line {index}: {pictures} has no folder {quoted('/'.join(folders))}")
+                continue
             home = inner or pictures
             named = files.pictures_called(home, name) or list(filter(None, [files.find(home, name)]))
             stem = named[0].stem if named else name
@@ -88,6 +91,8 @@ def _read(
         report.fault(f"{where}: could mean any of {some(named)}; give the XML file's <filename>, or rename them")
     elif picture is None:
         report.fault(f"{where}: {home} has no picture called {quoted(stem)}")
+    elif not named and path and files.find(path.parent, f"{picture.stem}.xml"):
+        report.fault(f"{path}: has no picture of its own name, and its <filename> {picture.name} has another XML file")
     elif path is None:
         yield Record(picture, where, None)
     else:

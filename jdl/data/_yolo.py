@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -10,8 +11,8 @@ from jdl._base.files import MOST_LIST_BYTES, read_lines
 from jdl._images.reading import SUFFIXES
 from jdl.data._label_lines import LabelLines
 from jdl.data._listing import NAME_LISTS, Files, is_folder
-from jdl.data._paths import Locator, darknet_homes
-from jdl.data._records import UNREADABLE, USUAL_SPLITS, Record, Report, split_name
+from jdl.data._paths import darknet_homes, locate
+from jdl.data._records import UNREADABLE, USUAL_SPLITS, NameList, Record, Report, split_name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Places:
     files: Files
     roots: Sequence[Path] = ()  # of the data set, where a list's paths may start too
     has_keypoints: bool = False
+    has_names: bool = False  # A data.yaml or a .data file names the classes, so other lists are only checked.
 
     def read(self, place: Path, report: Report, siblings: Sequence[Path] = ()) -> Iterator[Record]:
         """`siblings` are the places of all the data set's splits."""
@@ -37,24 +39,41 @@ class Places:
             except DataError as error:
                 report.fault(error)
                 objects = [UNREADABLE]
-            yield Record(picture, where, objects, own_names=self.files.class_names(path.parent))
+            yield Record(picture, where, objects, own_names=self._own_names(path, picture, report))
         lines.finish(place)
         if is_folder(place):
             report.pass_over(place, self._unused(place, labelled), "with no picture that jdl reads")
+
+    def _own_names(self, label: Path, picture: Path, report: Report) -> NameList | None:
+        """The list of classes in the folder of labels, in that of the pictures, or beside a split's labels/."""
+        folders = [label.parent, picture.parent]
+        if label.parent.name.lower() == "labels":
+            folders.append(label.parent.parent)
+        try:
+            return self.files.class_names(*folders)
+        except DataError as error:
+            if not self.has_names:
+                raise
+            report.remark(label.parent, f"its list of classes is not read ({error})")
+            return None
 
     def _in_folder(self, folder: Path) -> Iterator[tuple[Path, str]]:
         return ((picture, str(picture)) for picture in self.files.pictures(folder))
 
     def _in_list(self, path: Path, siblings: Sequence[Path], report: Report) -> Iterator[tuple[Path, str]]:
-        lines, relatives = _listed(path, report.remark), []
-        for other in siblings:
-            if other != path and other.parent == path.parent and not is_folder(other):
-                with contextlib.suppress(DataError):  # reported when that split is read
-                    relatives += list(_listed(other, Report().remark).values())[:1]
+        def relatives() -> Iterator[str]:
+            beside = [
+                each for each in self.files.within(path.parent, [".txt"]) if split_name(each.stem) in USUAL_SPLITS
+            ]
+            for other in {*siblings, *beside} - {path}:
+                with contextlib.suppress(DataError):  # It is reported when that split is read.
+                    yield from _listed(other, Report().remark).values()
+
+        lines = _listed(path, report.remark)
         homes = darknet_homes(path, *self.roots)
-        locate = Locator(list(lines.values()), homes, self.files, path, report.remark, relatives)
+        found = locate(lines.values(), homes, self.files, functools.partial(report.remark, path), relatives)
         for where, line in lines.items():
-            if (picture := locate(line)) is None:
+            if (picture := found[line]) is None:
                 report.fault(f"{where}: cannot find the picture {line[:300]!r}")
             else:
                 yield picture, where

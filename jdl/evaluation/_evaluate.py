@@ -115,7 +115,7 @@ def evaluate(
         labels = Labels(data, split, preferred=("val", "test"))
         if split is None and labels.split == "train" != split_name(Path(data).stem):
             warn(data, "has no validation or test split, so its training pictures are scored")
-        dataset = labels.dataset(_classes_to_read(labels.classes, names, classes), skip_bad, stretch_contrast)
+        dataset = labels.dataset(_classes_to_read(labels, names, classes), skip_bad, stretch_contrast)
         others = labels.other_pictures()
     if len(dataset.names) != classes:
         raise DataError(
@@ -141,12 +141,14 @@ def evaluate(
     return dataclasses.replace(result, coco=_coco.coco_scores(dataset, for_coco)) if coco else result
 
 
-def _classes_to_read(own: Sequence[str], names: Sequence[str] | None, count: int) -> Sequence[str] | None:
+def _classes_to_read(labels: Labels, names: Sequence[str] | None, count: int) -> Sequence[str] | None:
     """The model's names. If it has none, the data set's own, which None stands for, or else numbers."""
     # A model that was trained on unnamed classes has their numbers for names.
-    if names is not None and (not are_numbers(names) or set(names) & set(own)):
+    if names is not None and (not are_numbers(names) or set(names) & set(labels.classes)):
         return names
-    return Unnamed(count) if are_numbers(own) else None
+    if len(labels.classes) != count == len(labels.with_parents):
+        return labels.with_parents  # The model's trainer counted Roboflow's parent category as a class.
+    return Unnamed(count) if are_numbers(labels.classes) else None
 
 
 def _require_same_order(dataset: Dataset, names: Sequence[str]) -> None:

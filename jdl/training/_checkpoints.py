@@ -74,7 +74,11 @@ class Checkpoints:
         for path in self._whole():
             with contextlib.suppress(Exception), _one_error_only(), self._checkpointer() as checkpointer:
                 record = self._record(path, checkpointer)  # `latest` reports what is wrong with one
-                return record.get("inputs", {})
+                if "inputs" in record:
+                    return record["inputs"]
+                return {
+                    "label_hashes": [record["run"]["identity"][f"{role} set"] for role in ("training", "validation")]
+                }
         return {}
 
     def _record(self, path: Path, checkpointer: Any) -> dict[str, Any]:

@@ -14,6 +14,8 @@ from PIL import Image
 from jdl._base.errors import JdlError
 from jdl._base.extras import require
 from jdl._base.files import writing
+from jdl._modules.trainable import trainable
+from jdl.models.loading import load
 from jdl.training._checkpoints import Checkpoints
 from jdl.training._plot import plot
 
@@ -61,11 +63,13 @@ class Folder:
 
     def earlier_inputs(self) -> dict[str, Any]:
         """The fields of the `Inputs` of the run that is here."""
-        names = self.path / "names.txt"
-        has_names = names.is_file() and any((self.path / "checkpoints").glob("[0-9]" * 6))
-        return self.checkpoints.inputs() or {
-            "names": names.read_text("utf-8", "replace").splitlines() if has_names else []
-        }
+        inputs = self.checkpoints.inputs()
+        if inputs and "names" not in inputs:  # The first release kept these in the run's other files.
+            if (self.path / "names.txt").is_file():
+                inputs["names"] = (self.path / "names.txt").read_text("utf-8", "replace").splitlines()
+            with contextlib.suppress(JdlError):
+                inputs["anchors"] = trainable(load(self.path)).anchors()
+        return inputs
 
     def clear(self) -> None:
         """Removes a run's own files, and nothing else."""

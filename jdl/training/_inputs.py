@@ -7,13 +7,14 @@ from collections.abc import Sequence
 
 from jdl._base.errors import JdlError, counted, some, warn
 from jdl.data import Dataset, Example, digest
+from jdl.training._record import hashed
 
 HELD_OUT = "pictures held out of it"
 
 
 @dataclasses.dataclass(frozen=True)
 class Inputs:
-    """A checkpoint of the first release has none of these but the names, which come from its run's names.txt."""
+    """A checkpoint of the first release has no fingerprints. It has only a hash of each set's labels."""
 
     names: list[str] = dataclasses.field(default_factory=list)
     training: list[str] = dataclasses.field(default_factory=list)  # a fingerprint for each example
@@ -21,6 +22,7 @@ class Inputs:
     held_out: bool = False  # validation comes from the training data
     stretch_contrast: bool = False
     anchors: dict[str, str] = dataclasses.field(default_factory=dict)  # by layer
+    label_hashes: list[str] = dataclasses.field(default_factory=list)
 
     @classmethod
     def of(cls, training: Dataset, validation: Dataset, anchors: dict[str, str]) -> "Inputs":
@@ -45,6 +47,11 @@ class Inputs:
             first, second = _dealt(training, [self.training, self.validation], skip_bad)
             second = dataclasses.replace(second, source=HELD_OUT)
         return first, second
+
+    def has_labels_of(self, sets: Sequence[Dataset]) -> bool:
+        """For a run of the first release, whether these may be its two sets."""
+        labels = ([(each.boxes.tobytes(), each.labels.tobytes()) for each in dataset.examples] for dataset in sets)
+        return list(map(hashed, labels)) == self.label_hashes
 
 
 def _dealt(dataset: Dataset, lists: Sequence[list[str]], skip_bad: bool) -> list[Dataset]:

@@ -57,7 +57,7 @@ class Loop:
             nonlocal arrays
             if (found := self.folder.checkpoints.latest()) is None:
                 return ""
-            Record(**found[1]["run"]).require_same(self.record.identity, self.folder.path, "inputs" in found[1])
+            Record(**found[1]["run"]).require_same(self.record.identity, self.folder.path)
             arrays = filled(arrays, found[0])
             return json.dumps(found[1]["run"])
 

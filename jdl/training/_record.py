@@ -2,11 +2,11 @@
 
 import dataclasses
 import hashlib
+from collections.abc import Sequence
 from typing import Any
 
 from jdl._base.errors import JdlError
 from jdl._modules.trainable import trainable
-from jdl.data import Dataset
 from jdl.training._recipes import Recipe
 from jdl.training._settings import Settings
 
@@ -35,22 +35,16 @@ class Record:
         self.history.append({"step": self.step, "seconds": round(self.seconds, 2), "rate": rate, "loss": loss})
         self.unlogged = {}
 
-    def require_same(self, identity: dict[str, str], where: object, pictures_checked: bool) -> None:
+    def require_same(self, identity: dict[str, str], where: object) -> None:
         for name, value in identity.items():
-            if pictures_checked and name in ("training set", "validation set"):
-                continue
             if (before := self.identity.get(name)) != value:
                 detail = "" if value.startswith("#") else f" ({before}, not {value})"
                 raise JdlError(f"{where}: cannot resume, as the run began with a different {name}{detail}")
 
 
-def identity_of(model: Any, data: tuple[Dataset, Dataset], recipe: Recipe, settings: Settings) -> dict[str, str]:
+def identity_of(model: Any, names: Sequence[str], recipe: Recipe, settings: Settings) -> dict[str, str]:
     facts = {
-        "list of classes": _digest(data[0].names),
-        **{
-            f"{role} set": _digest([(each.boxes.tobytes(), each.labels.tobytes()) for each in dataset.examples])
-            for role, dataset in zip(("training", "validation"), data, strict=True)
-        },
+        "list of classes": hashed(names),
         "recipe": settings.recipe,
         "batch size": recipe.batch_size,
         "accumulate": recipe.accumulate,
@@ -58,9 +52,9 @@ def identity_of(model: Any, data: tuple[Dataset, Dataset], recipe: Recipe, setti
         "input shape": model.detector_spec.input_shape,
         **{name: float(value) for name, value in dataclasses.asdict(recipe.augmentation).items()},
     }
-    facts |= {name: _digest(value) for name, value in trainable(model).structure().items()}
+    facts |= {name: hashed(value) for name, value in trainable(model).structure().items()}
     return {name: str(value) for name, value in facts.items()}
 
 
-def _digest(value: object) -> str:
+def hashed(value: object) -> str:
     return "#" + hashlib.sha256(ascii(value).encode()).hexdigest()

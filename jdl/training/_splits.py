@@ -1,12 +1,11 @@
 """What a run learns from, and what it is validated on. A test split is neither."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jdl._base.errors import DataError, JdlError, JdlWarning
+from jdl._base.errors import DataError, JdlError, warn
 from jdl._base.files import PathLike
 from jdl.data import Dataset, Labels, are_numbers, describe, report_overlap, splits
 from jdl.evaluation import require_objects
@@ -35,6 +34,8 @@ def training_and_validation(sources: Sources, log: Callable[[str], None], earlie
     validation = None if given is None else _validation(given, training, sources)
     if earlier.training:
         training, validation = earlier.same_sets(training, validation, sources.skip_bad)
+    elif earlier.label_hashes:
+        training, validation = _sets_of_first_release(training, validation, earlier, sources.skip_bad)
     elif validation is None:
         training, validation = _held_out(training)
     require_objects(validation)
@@ -47,6 +48,24 @@ def training_and_validation(sources: Sources, log: Callable[[str], None], earlie
     return training, validation
 
 
+def _sets_of_first_release(
+    training: Dataset, validation: Dataset | None, earlier: Inputs, skip_bad: bool
+) -> tuple[Dataset, Dataset]:
+    """That release did not read every spelling of the validation key, and then held pictures out instead."""
+    if validation is not None and earlier.has_labels_of([training, validation]):
+        return training, validation
+    held_out = _held_out(training)
+    if earlier.has_labels_of(held_out):
+        return held_out
+    change = "its pictures or labels are not those that the run began with"
+    if not skip_bad:
+        raise JdlError(
+            f"{training.source}: cannot resume, as {change}. To go on with them, add --skip-bad (skip_bad=True)"
+        )
+    warn(training.source, change + ("" if validation else ", so some that are now held out may have been trained on"))
+    return held_out if validation is None else (training, validation)
+
+
 def _training(sources: Sources, earlier: Inputs) -> tuple[Dataset, Labels | None]:
     data, names = sources.data, sources.names
     if isinstance(data, Dataset):
@@ -57,8 +76,10 @@ def _training(sources: Sources, earlier: Inputs) -> tuple[Dataset, Labels | None
     if len(available) > 1 and not {"train", "trainval"} & set(available):
         raise DataError(f"{data}: has no split called train; its splits are {', '.join(available)}")
     labels = Labels(data, None, preferred=("train", "trainval"))
-    if names is None and earlier.names[1:] == list(labels.classes):
+    if names is None and labels.with_parents and earlier.names == labels.with_parents:
         names = earlier.names  # the run counts Roboflow's empty parent category as a class
+    elif names is None and earlier.label_hashes and earlier.names and are_numbers(earlier.names):
+        names = earlier.names  # The first release did not find every list of classes.
     return labels.dataset(names, sources.skip_bad, sources.stretch_contrast), labels
 
 
@@ -83,8 +104,7 @@ def _stretched(dataset: Dataset, sources: Sources) -> Dataset:
 def _held_out(dataset: Dataset) -> tuple[Dataset, Dataset]:
     labelled = [index for index, example in enumerate(dataset.examples) if len(example.labels)]
     if len(labelled) < _HELD_OUT_ONE_IN:
-        message = f"{dataset.source}: too few pictures to hold any out, so the validation mAP is on training pictures"
-        warnings.warn(message, JdlWarning, stacklevel=1)
+        warn(dataset.source, "too few pictures to hold any out, so the validation mAP is on training pictures")
         return dataset, dataset
     random, held = np.random.default_rng(0), set()
     for group in (labelled, sorted(set(range(len(dataset))) - set(labelled))):

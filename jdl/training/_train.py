@@ -118,7 +118,7 @@ def train(
     sources = Sources(data, validation, names, skip_bad, stretch_contrast)
     model, sets, recipe = _prepare(model, sources, chosen, len(hosts.devices), say, earlier)
     inputs = earlier if earlier.training else Inputs.of(*sets, trainable(model).anchors())
-    record, engine = Record(identity_of(model, sets, recipe, chosen)), Engine(model, recipe, chosen, hosts)
+    record, engine = Record(identity_of(model, sets[0].names, recipe, chosen)), Engine(model, recipe, chosen, hosts)
     facts = str((record.identity, inputs))
     if hosts.highest(hosts.share(facts) != facts)[0]:
         raise JdlError("train: the hosts were given different data, models or settings")
@@ -179,7 +179,7 @@ def _prepare(
 ) -> tuple[Any, tuple[Dataset, Dataset], Recipe]:
     log("Checking the data")
     sets = training_and_validation(sources, log, earlier)
-    model = fitted(model, sets[0], settings, log, earlier.anchors if len(sets[0]) < len(earlier.training) else None)
+    model = fitted(model, sets[0], settings, log, earlier.anchors if len(sets[0]) != len(earlier.training) else None)
     return model, sets, recipe_for(model, settings, len(sets[0]), devices)
 
 

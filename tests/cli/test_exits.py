@@ -50,9 +50,16 @@ def fetch(name):
     except KeyboardInterrupt:
         raise ImportError("initialization failed")
 """
+IN_A_LIBRARY = """
+import contextlib, signal
+def fetch(name):
+    with contextlib.suppress(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGINT)
+    return []
+"""
 
 
-@pytest.mark.parametrize("code", [IN_A_COLLECTION, IN_AN_IMPORT], ids=["collection", "import"])
+@pytest.mark.parametrize("code", [IN_A_COLLECTION, IN_AN_IMPORT, IN_A_LIBRARY], ids=["collection", "import", "caught"])
 def test_ctrl_c_is_not_swallowed(code):
     code += "signal.signal(signal.SIGINT, signal.default_int_handler)\njdl.fetch = fetch"
     assert in_a_process("fetch", "demo", code=code) == (130, "")
@@ -71,3 +78,8 @@ def test_no_home_folder(monkeypatch):
     assert run("fetch", "demo").exit_code == 0
     result = run("fetch", "yolov2")
     assert result.exit_code == 2 and "no such home folder; set JDL_CACHE" in result.stderr
+
+
+def test_a_usage_error_that_cannot_be_printed():
+    with open("/dev/full", "w") as full:  # noqa: PTH123
+        assert in_a_process("fetch", "--no-such-option", stderr=full)[0] == 2

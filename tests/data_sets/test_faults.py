@@ -203,3 +203,68 @@ def test_xml_that_is_utf_8_against_its_declaration_is_reported(tmp_path):
     write(tmp_path / "a.xml", "<?xml version='1.0' encoding='GBK'?>" + voc_text([(1, 1, 1, 9, 9)]))
     with pytest.warns(jdl.JdlWarning, match="is read as UTF-8, though it declares GBK"):
         assert jdl.data.load(tmp_path).names == ("dög",)
+
+
+def tiny(folder, *lines):
+    picture(folder / "images/a.jpg")
+    write(folder / "labels/a.txt", "\n".join(lines))
+
+
+@pytest.mark.parametrize("place", ["labels", "images", "."])
+def test_lists_of_classes_count_where_a_yaml_gives_only_their_number(place, tmp_path):
+    for split, names in {"train": "nut\nbolt", "val": "bolt\nnut"}.items():
+        tiny(tmp_path / split, "0 .5 .5 .5 .5")
+        write(tmp_path / split / place / "classes.txt", names)
+    write(tmp_path / "data.yaml", "train: train/images\nval: val/images\nnc: 2")
+    dataset = jdl.data.load(tmp_path, "val")
+    assert (dataset.names, labels_of(dataset)) == (("nut", "bolt"), [[1]])
+
+
+def test_files_and_keys_that_are_not_needed_stop_nothing(tmp_path):
+    tiny(tmp_path, "0 .5 .5 .5 .5")
+    picture(tmp_path / "images/names.jpg")
+    write(tmp_path / "labels/names.txt", "1 .5 .5 .5 .5")
+    text = "train: images\ntraining:\n  epochs: 3\nvalidation: true\nTrain: ./images/\nnames: [nut, bolt]"
+    write(tmp_path / "data.yaml", text)
+    assert labels_of(jdl.data.load(tmp_path)) == [[0], [1]]
+    write(tmp_path / "labels/classes.txt", "")
+    with pytest.warns(jdl.JdlWarning, match="its list of classes is not read"):
+        assert labels_of(jdl.data.load(tmp_path)) == [[0], [1]]
+
+
+@pytest.mark.filterwarnings("ignore:.*a score and a track")
+@pytest.mark.parametrize("rest", ["0.9 17", "0.4 0.45 1 0.55 0.5 1", "0.4 0.45 1 0 0 0"])
+def test_a_track_and_keypoints_with_plain_flags_are_no_outline(rest, tmp_path):
+    tiny(tmp_path, f"0 .5 .5 .4 .2 {rest}")
+    assert_close(jdl.data.load(tmp_path).examples[0].boxes, [[0.3, 0.4, 0.7, 0.6]])
+
+
+def test_a_folder_that_is_no_split_is_counted(tmp_path):
+    for split in ("train", "dev"):
+        tiny(tmp_path / split, "0 .5 .5 .5 .5")
+    with pytest.warns(jdl.JdlWarning, match="dev: its pictures belong to no split"):
+        jdl.data.load(tmp_path)
+
+
+def test_voc_boxes_never_land_on_another_picture(tmp_path):
+    picture(tmp_path / "JPEGImages/a.jpg")
+    text = voc_text([(0, 10, 10, 30, 30)]).replace("<size>", "<filename>a.jpg</filename><size>")
+    for stem in "ab":
+        write(tmp_path / f"Annotations/{stem}.xml", text)
+    with pytest.raises(jdl.DataError, match=r"b\.xml: has no picture of its own name, and its <filename> a\.jpg"):
+        jdl.data.load(tmp_path)
+    write(tmp_path / "ImageSets/Main/val.txt", "holdout/a")
+    with pytest.raises(jdl.DataError, match="has no folder 'holdout'"):
+        jdl.data.load(tmp_path)
+
+
+def test_a_model_that_counted_the_parent_category_is_scored_with_it(tmp_path):
+    write(tmp_path / "net.cfg", "[net]\nwidth=8\nheight=4\nchannels=3\n[conv]\nfilters=9\n[yolo]\nclasses=4")
+    result = jdl.evaluate(jdl.darknet.load(tmp_path / "net.cfg"), FAULTS / "roboflow-parent-category/a")
+    assert (result.names, result.objects) == (("shapes", *SHAPES), (0, 2, 1, 1))
+
+
+def test_a_byte_order_mark_before_a_legacy_code_page_is_no_part_of_a_name(tmp_path):
+    (tmp_path / "a.names").write_bytes(b"\xef\xbb\xbfnut\nd\xf6g")
+    with pytest.warns(jdl.JdlWarning, match="line 2: is not Unicode"):
+        assert list(jdl.darknet.read_names(tmp_path / "a.names")) == ["nut", "dög"]

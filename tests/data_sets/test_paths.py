@@ -1,5 +1,6 @@
 """The rule for the paths in a data set's files."""
 
+import json
 import shutil
 
 import pytest
@@ -107,3 +108,59 @@ def test_a_path_that_can_be_read_in_two_ways_comes_with_a_warning(tmp_path):
     labelled(tmp_path / "new/train/images/2.jpg")
     with pytest.warns(jdl.JdlWarning, match="new/train/images is read, and not .*an absolute path settles it"):
         assert pictures(tmp_path / "new") == [tmp_path / "new/train/images/2.jpg"]
+
+
+def test_a_root_that_exists_is_the_only_place_to_look(tmp_path):
+    labelled(*(tmp_path / name for name in ("set/train/images/1.jpg", "train/images/2.jpg", "cfg/valid/images/3.jpg")))
+    write(tmp_path / "cfg/x.yaml", f"path: {tmp_path}/set\ntrain: ../train/images\nval: valid/images\nnames: [nut]")
+    with pytest.warns(jdl.JdlWarning, match="an absolute path settles it"):
+        assert pictures(tmp_path / "cfg", "train") == [tmp_path / "set/train/images/1.jpg"]
+    with pytest.raises(jdl.DataError, match=f"cannot find 'valid/images', looking from {tmp_path}/set"):
+        pictures(tmp_path / "cfg", "val")
+
+
+def test_roboflows_missing_split_is_not_taken_from_another_project(tmp_path):
+    labelled(tmp_path / "new/train/images/1.jpg", tmp_path / "valid/images/2.jpg")
+    write(tmp_path / "new/data.yaml", "train: ../train/images\nval: ../valid/images\nnames: [nut]")
+    assert pictures(tmp_path / "new", "train") == [tmp_path / "new/train/images/1.jpg"]
+    with pytest.raises(jdl.DataError, match=r"cannot find '\.\./valid/images'"):
+        pictures(tmp_path / "new", "val")
+
+
+def test_paths_from_several_machines_and_a_split_that_lies_elsewhere(tmp_path):
+    root = tmp_path / "set"
+    labelled(*(root / f"images/{name}.jpg" for name in ("train/1", "train/2", "val/3")), tmp_path / "far/4.jpg")
+    write(root / "train.txt", "C:\\work\\images\\train\\1.jpg\n/home/b/set/images/train/2.jpg\n/mnt/images/val/3.jpg")
+    assert [path.stem for path in pictures(root / "train.txt")] == ["1", "2", "3"]
+    write(root / "data.yaml", f"train: /old/images/train\nval: /old/images/val\ntest: {tmp_path}/far\nnames: [nut]")
+    assert [[path.stem for path in pictures(root, split)] for split in ("train", "val", "test")] == [
+        ["1", "2"],
+        ["3"],
+        ["4"],
+    ]
+
+
+def test_a_lone_folder_from_another_machine_comes_with_a_warning(tmp_path):
+    labelled(tmp_path / "images/1.jpg")
+    write(tmp_path / "data.yaml", "train: /content/old/images\nnames: [nut]")
+    with pytest.warns(jdl.JdlWarning, match=f"/content/old/images is not on this machine, so {tmp_path}/images is"):
+        assert pictures(tmp_path) == [tmp_path / "images/1.jpg"]
+
+
+def coco_file(path, name):
+    content = {"images": [{"id": 1, "file_name": name}], "categories": [{"id": 1, "name": "nut"}], "annotations": []}
+    write(path, json.dumps(content))
+
+
+def test_a_shortened_path_never_leads_to_another_splits_picture(tmp_path):
+    labelled(tmp_path / "images/1.jpg")
+    write(tmp_path / "train.txt", "images/1.jpg")
+    write(tmp_path / "mine.txt", "/mnt/holdout/images/1.jpg")
+    coco_file(tmp_path / "train.json", "1.jpg")
+    coco_file(tmp_path / "val.json", "holdout/1.jpg")
+    for name in ("mine.txt", "val.json"):
+        with pytest.raises(jdl.DataError, match=r"cannot find the picture '.*holdout/"):
+            pictures(tmp_path / name)
+    coco_file(tmp_path / "train.json", "images/7/1.jpg")  # as Label Studio writes it
+    (tmp_path / "val.json").unlink()
+    assert pictures(tmp_path / "train.json") == [tmp_path / "images/1.jpg"]

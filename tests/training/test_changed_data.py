@@ -1,5 +1,6 @@
 """Pictures that are damaged or swapped while a run is under way, or before it resumes."""
 
+import hashlib
 import json
 import shutil
 
@@ -8,6 +9,7 @@ import pytest
 import jdl
 from jdl.data import _pictures
 from jdl.training._folder import Folder
+from jdl.training._splits import _held_out
 from tests.support import FAULTS
 from tests.training.scenes import write_cfg, write_scenes
 
@@ -59,8 +61,32 @@ def test_a_run_of_the_first_release_keeps_the_parent_category_that_it_counted(tm
     shutil.copytree(FAULTS / "roboflow-parent-category/a", tmp_path / "data")
     names = ("shapes", "circle", "square", "triangle")
     train(tmp_path, steps=1, names=names)
-    record = tmp_path / "run/checkpoints/000001/record/metadata"
-    record.write_text(
-        json.dumps({key: value for key, value in json.loads(record.read_text()).items() if key != "inputs"})
-    )
+    as_the_first_release_wrote(tmp_path, *[jdl.data.load(tmp_path / "data", names=names)] * 2)
     assert train(tmp_path, steps=1, resume=True).names == names
+
+
+def as_the_first_release_wrote(folder, training, validation):
+    path = folder / "run/checkpoints/000001/record/metadata"
+    record = json.loads(path.read_text())
+    del record["inputs"]
+    for role, dataset in {"training": training, "validation": validation}.items():
+        labels = [(each.boxes.tobytes(), each.labels.tobytes()) for each in dataset.examples]
+        record["run"]["identity"][f"{role} set"] = "#" + hashlib.sha256(ascii(labels).encode()).hexdigest()
+    path.write_text(json.dumps(record))
+
+
+def test_a_run_of_the_first_release_keeps_its_held_out_pictures_and_goes_on_without_a_damaged_one(tmp_path):
+    data = write_scenes(tmp_path / "data", train=20, val=2)
+    (data / "data.yaml").write_text("train: images/train\nnames: [a, b]")
+    train(tmp_path, steps=1)
+    as_the_first_release_wrote(tmp_path, *_held_out(jdl.data.load(data)))
+    (data / "data.yaml").write_text("train: images/train\nvalidation: images/val\nnames: [a, b]")
+    lines = []
+    train(tmp_path, steps=1, resume=True, log=lines.append)
+    assert any(line.startswith("Validating on pictures held out") for line in lines)
+    for path in (data / "images/train/3.png", data / "labels/train/3.txt"):
+        path.unlink()
+    with pytest.raises(jdl.JdlError, match=r"not those that the run began with\. To go on with them, add --skip-bad"):
+        train(tmp_path, steps=2, resume=True)
+    with pytest.warns(jdl.JdlWarning, match="not those that the run began with"):
+        assert [row["step"] for row in train(tmp_path, steps=2, resume=True, skip_bad=True).history] == [1, 2]
