@@ -9,8 +9,10 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def ahead(work: Callable[[T], R], items: Iterable[T], threads: int = 1) -> Generator[Future[R], None, None]:
-    """Yields a future for each item, in order. Only `threads` more are under way, which bounds the memory.
+def ahead(
+    work: Callable[[T], R], items: Iterable[T], threads: int = 1, depth: int = 0
+) -> Generator[Future[R], None, None]:
+    """Yields a future for each item, in order. To bound the memory, only `depth` more are queued, or one per thread.
 
     JAX's settings belong to a thread, so `work` must not call JAX.
     """
@@ -18,8 +20,8 @@ def ahead(work: Callable[[T], R], items: Iterable[T], threads: int = 1) -> Gener
     try:
         for item in items:
             waiting.append(pool.submit(work, item))
-            if len(waiting) > threads:
+            if len(waiting) > max(depth, threads):
                 yield waiting.popleft()
         yield from waiting
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(wait=False, cancel_futures=True)  # The garbage collector may run this in one of those threads.

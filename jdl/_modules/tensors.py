@@ -18,12 +18,27 @@ from jdl._base.files import PathLike, reading, writing
 _FORMATS = ("1", "2")
 _VERSION_KEY, _RANDOM_KEY = "jdl_format", "jdl_random_state"
 _MODEL_KEY = "jdl_model"
+_NOT_STRUCTURE = ("use_running_average", "deterministic", "class_names", "fresh_layers")
 
 
 @functools.singledispatch
 def architecture_of(model: Any) -> dict[str, Any] | None:
     """What `jdl.load` needs to build the model again, as JSON. Each of jdl's own architectures registers here."""
     return None
+
+
+def same_structure(model: nnx.Module, fresh: nnx.Module) -> bool:
+    """Whether a model still has the submodules and the options that it was built with."""
+
+    def options(module: nnx.Module) -> dict[str, Any]:
+        plain = {name: value for name, value in vars(module).items() if isinstance(value, str | int | float | tuple)}
+        return {name: value for name, value in plain.items() if name[0] != "_" and name not in _NOT_STRUCTURE}
+
+    ours, theirs = (
+        [(path, type(node), options(node)) for path, node in nnx.iter_graph(each) if isinstance(node, nnx.Module)]
+        for each in (model, fresh)
+    )
+    return ours == theirs
 
 
 class _Entry(NamedTuple):

@@ -6,12 +6,12 @@ from typing import Any
 from jdl._base.errors import JdlWarning
 from jdl._base.files import PathLike
 from jdl._modules.submodules import layers_of
-from jdl._modules.tensors import architecture_of
+from jdl._modules.tensors import architecture_of, same_structure
 from jdl._modules.trainable import Trainable, trainable
 from jdl.darknet._config import read_config
 from jdl.darknet._editing import cfg_text
 from jdl.darknet._layers import Sections
-from jdl.darknet._loading import from_config
+from jdl.darknet._loading import abstract_network, from_config
 from jdl.darknet._network import Network
 from jdl.darknet.sections import BUILT_IN
 
@@ -29,7 +29,9 @@ def _trainable(model: Network) -> Trainable:
 def _architecture(model: Network) -> dict[str, Any] | None:
     config = model._config
     is_built_in = all(type(layer.section) is BUILT_IN.get(layer.name) for layer in config.layers)
-    return {"kind": "Darknet", "cfg": cfg_text(config), "dialect": config.dialect} if is_built_in else None
+    if not is_built_in or not same_structure(model, abstract_network(config)):
+        return None
+    return {"kind": "Darknet", "cfg": cfg_text(config), "dialect": config.dialect}
 
 
 def rebuilt(path: PathLike, cfg: str, dialect: str) -> Network:

@@ -1,16 +1,16 @@
 """An endless, seeded stream of augmented batches, made in the background."""
 
-import collections
+import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Generator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Generator, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from jdl._base import checks
+from jdl._base.ahead import ahead
 from jdl._base.errors import JdlError, ShapeError
 from jdl.data._augmentation import Augmentation, Sampler
 from jdl.data._dataset import Dataset
@@ -75,30 +75,26 @@ def batches(
     def order(epoch: int) -> np.ndarray:
         return np.random.default_rng([seed, 0, epoch]).permutation(len(dataset))
 
-    def fill(batch: Batch, row: int, position: int) -> None:
+    def rows() -> Iterator[tuple[Batch, int, int]]:
+        for first in itertools.count(start * batch_size + shard[0] * share, batch_size):
+            images = np.empty((share, *input_shape), np.float32)
+            batch = Batch(images, np.zeros((share, capacity, 4), np.float32), np.full((share, capacity), -1, "i4"))
+            yield from ((batch, row, first + row) for row in range(share))
+
+    def fill(job: tuple[Batch, int, int]) -> Batch:
+        batch, row, position = job
         random, (epoch, place) = np.random.default_rng([seed, 1, position]), divmod(position, len(dataset))
         sample = sampler(pictures[order(epoch)[place]], lambda: pictures[int(random.integers(len(dataset)))], random)
         for channel, plane in enumerate(sample.pixels):
             batch.images[row, ..., channel] = plane
         batch.boxes[row, : len(sample.labels)] = sample.boxes / (width, height, width, height)
         batch.labels[row, : len(sample.labels)] = sample.labels
+        return batch
 
     def stream() -> Generator[Batch, None, None]:
-        pool = ThreadPoolExecutor(min(max((os.cpu_count() or 2) // 2, 1), 16))
-        waiting: collections.deque[tuple[Batch, list[Future]]] = collections.deque()
-        try:
-            for first in itertools.count(start * batch_size + shard[0] * share, batch_size):
-                images = np.empty((share, *input_shape), np.float32)
-                batch = Batch(images, np.zeros((share, capacity, 4), np.float32), np.full((share, capacity), -1, "i4"))
-                waiting.append((batch, [pool.submit(fill, batch, row, first + row) for row in range(share)]))
-                if len(waiting) > 2:
-                    ready, jobs = waiting.popleft()
-                    for job in jobs:
-                        job.result()
-                    yield ready
-        finally:
-            for job in (job for _, jobs in waiting for job in jobs):
-                job.cancel()
-            pool.shutdown(wait=False)
+        threads = min(max((os.cpu_count() or 2) // 2, 1), 16)
+        with contextlib.closing(ahead(fill, rows(), threads, depth=2 * share)) as jobs:
+            while True:
+                yield [job.result() for job in itertools.islice(jobs, share)][-1]
 
     return stream()

@@ -111,8 +111,8 @@ def save(model: Any, path: PathLike) -> None:
     """Writes a model, whole or not at all, in the format that the path's suffix names.
 
     Args:
-        model: any NNX module. `load` builds jdl's own architectures again, with their class names. Any other
-            module is filled by `jdl.training.restore`.
+        model: any NNX module. `load` builds jdl's own architectures again, with their class names, unless you
+            have changed their submodules. Any other module is filled by `jdl.training.restore`.
         path: a .safetensors file gets every variable. A .cfg or a .weights file gets that part of a Darknet
             network. A .onnx file gets what `export_onnx` writes by default.
 

@@ -11,7 +11,7 @@ from jdl import nn
 from jdl._base import checks
 from jdl._base.detector import DetectorSpec
 from jdl._base.errors import ShapeError
-from jdl._modules.tensors import architecture_of
+from jdl._modules.tensors import architecture_of, same_structure
 from jdl.ssd._head import MultiBoxHead
 from jdl.ssd._output import Decoder
 from jdl.ssd._priors import ssd300_maps, ssd300_priors
@@ -84,5 +84,6 @@ class SSD300(nnx.Module):
 
 @architecture_of.register
 def _architecture(model: SSD300) -> dict[str, Any] | None:
-    is_unchanged = type(model) is SSD300  # a subclass may compute something else
-    return {"kind": "SSD300", "num_classes": model.head.num_classes, "variant": model.variant} if is_unchanged else None
+    options: dict[str, Any] = {"num_classes": model.head.num_classes, "variant": model.variant}
+    fresh = nnx.eval_shape(lambda: SSD300(**options, rngs=nnx.Rngs(0)))
+    return {"kind": "SSD300", **options} if same_structure(model, fresh) else None

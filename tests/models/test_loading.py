@@ -27,6 +27,17 @@ def test_a_darknet_network_comes_back_from_one_file_with_its_dialect(tmp_path):
     assert jdl.compare(jdl.load(tmp_path / "b.cfg", tmp_path / "b.weights", dialect="pjreddie"), CASE / "expected.npz")
 
 
+def test_a_network_that_was_changed_is_not_built_again_as_it_was(tmp_path):
+    model = jdl.load("demo")
+    model.train()
+    jdl.save(model, tmp_path / "a.safetensors")
+    assert jdl.load(tmp_path / "a.safetensors").layers[0].activation == "leaky"
+    model.layers[0].activation = "relu"
+    jdl.save(model, tmp_path / "a.safetensors")
+    with pytest.raises(jdl.WeightsError, match="holds weights, but no architecture"):
+        jdl.load(tmp_path / "a.safetensors")
+
+
 def test_names_come_from_the_model_a_list_or_a_file(tmp_path):
     (tmp_path / "a.names").write_text("a\nb\nc")
     assert jdl.load("demo").class_names == jdl.demo.NAMES
