@@ -12,15 +12,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
 import jdl
-
-# Nearly all of the tests' time goes into compiling small programs. These flags halve it, and later versions of XLA
-# stop at the first. CI runs the core of the suite on a later one, as users have it.
-QUICK_COMPILING = (
-    "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-    "--xla_cpu_parallel_codegen_split_count=1"
-)
-if jax.__version_info__ < (0, 11):
-    os.environ.setdefault("XLA_FLAGS", QUICK_COMPILING)
+from tests.support import REFERENCE, needs_reference
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -55,8 +47,10 @@ def _names_in_examples(request, doctest_namespace):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    """In CI everything that a test needs must be there."""
+    """In CI everything that a test needs must be there, except other people's data, which no clone has."""
     report = yield
-    if report.skipped and os.environ.get("JDL_NO_SKIPS"):
-        report.outcome, report.longrepr = "failed", f"JDL_NO_SKIPS is set: {report.longrepr}"
+    lacks_reference = not REFERENCE.is_dir() and needs_reference.mark in item.iter_markers()
+    if report.skipped and os.environ.get("JDL_NO_SKIPS") and not lacks_reference:
+        report.outcome = "failed"
+        report.longrepr = f"JDL_NO_SKIPS is set: {report.longrepr}"
     return report

@@ -51,7 +51,8 @@ def compile_library(compiler: list[str], flags: list[str], target: Path) -> bool
 
 
 def compile_all(folder: Path) -> list[Path]:
-    compiler, libraries = find_compiler(), []
+    compiler = find_compiler()
+    libraries = []
     if compiler is not None:
         targets = [folder / f"libjdl_{name}.so" for name in BUILDS]
         with ThreadPoolExecutor() as pool:
@@ -65,7 +66,8 @@ def compile_all(folder: Path) -> list[Path]:
 
 def refresh_in_place(scratch: Path) -> None:
     """For an editable install. Adding an extra, or a second environment, compiles nothing again."""
-    stamp, present = PACKAGE / "libjdl.stamp", list(PACKAGE.glob("libjdl_*.so"))
+    stamp = PACKAGE / "libjdl.stamp"
+    present = list(PACKAGE.glob("libjdl_*.so"))
     if len(present) == len(BUILDS) and stamp.exists() and stamp.read_text() == fingerprint():
         return
     libraries = compile_all(scratch)

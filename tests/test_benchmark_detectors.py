@@ -38,7 +38,7 @@ def test_the_written_cfgs_have_the_published_layers(detectors, name, tmp_path):
     assert list(described(tmp_path / "net.cfg")) == list(described(published))
 
 
-def test_the_random_weights_carry_the_picture_to_the_heads(detectors):
+def test_the_random_weights_carry_the_image_to_the_heads(detectors):
     """Else a comparison of outputs would pass whatever the early layers did."""
     x = np.random.default_rng(0).standard_normal((2, 64, 96, 3), np.float32)
     for first, second in jdl.for_inference(detectors.DETECTORS["yolov4-tiny"].load())(x):

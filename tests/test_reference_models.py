@@ -65,16 +65,16 @@ def test_trained_heads_and_detections_from_the_stored_input(name, implementation
     if implementation == "native":
         check_model_and_predictor(model, want)
     record = json.loads((folder / "detections.json").read_text())
-    picture = record["images"][record["expected_npz_image"]]
+    image = record["images"][record["expected_npz_image"]]
     found = jdl.detect(jdl.for_inference(model, implementation=implementation), want["input"][0])
-    scale = np.tile([picture["width"] / model.input_shape[1], picture["height"] / model.input_shape[0]], 2)
-    assert found.class_id.tolist() == [row["class"] for row in picture["detections"]]
-    np.testing.assert_allclose(found.confidence, [row["score"] for row in picture["detections"]], 0, 1e-4)
-    np.testing.assert_allclose(found.xyxy * scale, [row["box"] for row in picture["detections"]], 0, 0.01)
+    scale = np.tile([image["width"] / model.input_shape[1], image["height"] / model.input_shape[0]], 2)
+    assert found.class_id.tolist() == [row["class"] for row in image["detections"]]
+    np.testing.assert_allclose(found.confidence, [row["score"] for row in image["detections"]], 0, 1e-4)
+    np.testing.assert_allclose(found.xyxy * scale, [row["box"] for row in image["detections"]], 0, 0.01)
 
 
 @pytest.mark.parametrize("name", TRAINED)
-def test_the_command_gives_darknets_boxes_on_all_six_pictures(name):
+def test_the_command_gives_darknets_boxes_on_all_six_images(name):
     folder = REFERENCE / "trained" / name
     files = [folder / "net.cfg", folder / "net.weights", REFERENCE / "images", "--names", folder / "names.txt"]
     result = run("detect", "--json", *files)

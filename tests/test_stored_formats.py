@@ -19,12 +19,12 @@ from tests.support import DATA, assert_close, randomised
 STORED = sorted((DATA / "formats").glob("*"))
 CFG = "[net]\nwidth=8\nheight=4\nchannels=3\n[conv]\nfilters=7\nstride=2\nbatch_normalize=1\n[yolo]\nclasses=2\n"
 X = np.linspace(0, 1, 96, dtype=np.float32).reshape(1, 4, 8, 3)
-PICTURES = jdl.data.Dataset([jdl.data.Example(X[0], [[0.25, 0.25, 0.75, 1]], [1])], ["cat", "dog"])
+IMAGES = jdl.data.Dataset([jdl.data.Example(X[0], [[0.25, 0.25, 0.75, 1]], [1])], ["cat", "dog"])
 
 
 def train(folder, **options):
     model = jdl.darknet.load(folder / "net.cfg")
-    return jdl.train(model, PICTURES, folder / "run", validation=PICTURES, devices=1, log=None, **options)
+    return jdl.train(model, IMAGES, folder / "run", validation=IMAGES, devices=1, log=None, **options)
 
 
 def block():

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from jdl._base.errors import JdlError
-from jdl._base.files import MOST_LIST_BYTES, read_json, writing
+from jdl._base.files import MAX_LIST_BYTES, read_json, writing
 from jdl_kernels.layers import Layer
 
 PATH = Path(__file__).with_name("measured_wins.json")
@@ -17,7 +17,7 @@ VERSION = 1
 
 def read(path: Path) -> dict[str, dict[str, Any]]:
     """{kind of device: {layer: {"tiles": [...], and the measurements}}}."""
-    content = read_json(path, JdlError, "a table of wins", MOST_LIST_BYTES)
+    content = read_json(path, JdlError, "a table of wins", MAX_LIST_BYTES)
     if not isinstance(content, dict) or content.get("version") != VERSION or "devices" not in content:
         raise JdlError(f"{path}: this is not a table of wins of version {VERSION}")
     return content["devices"]

@@ -16,7 +16,8 @@ def ahead(
 
     JAX's settings belong to a thread, so `work` must not call JAX.
     """
-    pool, waiting = ThreadPoolExecutor(threads), collections.deque[Future[R]]()
+    pool = ThreadPoolExecutor(threads)
+    waiting = collections.deque[Future[R]]()
     try:
         for item in items:
             waiting.append(pool.submit(work, item))

@@ -39,7 +39,7 @@ def per_channel(op: str, name: str, value: Any, channels: int) -> jax.Array:
     return value
 
 
-def positive(op: str, name: str, value: Any) -> int:
+def positive(op: str, name: str, value: object) -> int:
     if not isinstance(value, numbers.Integral) or int(value) < 1:
         raise JdlError(f"{op}: {name} must be an integer of at least 1, not {value!r}")
     return int(value)
@@ -53,7 +53,7 @@ def per_axis(op: str, name: str, value: int | Sequence[int], rank: int) -> tuple
     return tuple(positive(op, name, item) for item in values)
 
 
-def choice(op: str, name: str, value: Any, choices: Collection[str]) -> None:
+def choice(op: str, name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise JdlError(f"{op}: unknown {name} {value!r}; {suggestion(str(value), choices)}")
 
@@ -82,6 +82,6 @@ def image_shape(what: str, shape: Sequence[int]) -> None:
         raise JdlError(f"{what} of {size} is over the limit of {_MAX_SIDE:,} a side and {_MAX_PIXELS:,} pixels")
 
 
-def model(op: str, value: Any) -> None:
+def model(op: str, value: object) -> None:
     if not callable(value) or isinstance(value, type):
         raise JdlError(f"{op}: model must be a module or a function, not a {type(value).__name__}")

@@ -2,29 +2,32 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 
+PerChannel = float | tuple[float, ...]
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DetectorSpec:
-    """How a picture becomes a model's input, and how its outputs become detections.
+    """How an image becomes a model's input, and how its outputs become detections.
 
     A model carries one as its `detector_spec` attribute. Darknet detectors have it already.
 
     Attributes:
-        input_shape: (height, width, channels) of the input that pictures are resized to.
-        decode: `decode(model(x), (height, width))` gives boxes [N, K, 4], as (x1, y1, x2, y2) in
-            fractions of the input, and scores [N, K, classes].
-        letterbox: keep the picture's proportions and pad with grey, instead of stretching it.
-        align_corners: as in `jdl.preprocess`. True is Darknet's resize; False is OpenCV's and PyTorch's.
-        mean, std: the input is (pixel - mean) / std, for pixels in [0, 1]. One number, or one per channel.
-        distance_exponent: the kind of NMS, as in `jdl.ops.nms`.
+        input_shape: (height, width, channels) of the input that images are resized to.
+        decode: `decode(model(x), (height, width))` gives boxes [N, K, 4], as (x1, y1, x2, y2) in fractions of the
+            input, and scores [N, K, classes].
+        letterbox: keep the image's proportions and pad with grey, instead of stretching it.
+        align_corners: True resizes as Darknet does, and False as OpenCV and PyTorch do.
+        mean: is subtracted from pixels in [0, 1]: one number, or one per channel.
+        std: then divides them: one number, or one per channel.
+        distance_exponent: None for plain NMS, or the exponent of DIoU NMS's distance term.
         background: class 0 is the background, as in an SSD, so a data set's class 0 is the model's class 1.
-        loss: what `jdl.train` needs for a module of your own. `loss(model(x), boxes, labels, (height, width))`
-            takes the truths of a `jdl.data.Batch`, and gives a dict of scalars whose sum is minimised.
+        loss: what `jdl.train` needs for a module of your own. `loss(model(x), boxes, labels, (height, width))` takes
+            the truths of a `jdl.data.Batch`, and gives a dict of scalars whose sum is minimised.
 
     Example:
         >>> def decode(raw, size):
@@ -37,14 +40,22 @@ class DetectorSpec:
     decode: Callable[[Any, tuple[int, int]], tuple[jax.Array, jax.Array]]
     letterbox: bool = False
     align_corners: bool = True
-    mean: float | tuple[float, ...] = 0.0
-    std: float | tuple[float, ...] = 1.0
+    mean: PerChannel = 0.0
+    std: PerChannel = 1.0
     distance_exponent: float | None = None
     background: bool = False
     loss: Callable[[Any, jax.Array, jax.Array, tuple[int, int]], dict[str, jax.Array]] | None = None
 
 
-def count_classes(model: Any, spec: DetectorSpec) -> int:
+class Detector(Protocol):
+    """A model that says how it detects."""
+
+    @property
+    def detector_spec(self) -> DetectorSpec: ...
+    def __call__(self, x: jax.Array, /) -> Any: ...
+
+
+def count_classes(model: Callable[[jax.Array], Any], spec: DetectorSpec) -> int:
     x = jax.ShapeDtypeStruct((1, *spec.input_shape), np.float32)
     _, scores = jax.eval_shape(lambda x: spec.decode(model(x), spec.input_shape[:2]), x)
     return scores.shape[-1] - spec.background

@@ -22,7 +22,7 @@ class WeightsError(JdlError):
 
 
 class DataError(JdlError):
-    """A picture, a list of names or another data file that cannot be used."""
+    """An image, a list of names or another data file that cannot be used."""
 
 
 class JdlWarning(UserWarning):
@@ -42,7 +42,7 @@ def closest(word: str, choices: Iterable[str], cutoff: float = 0.7) -> str | Non
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """The end of a message about an unknown word: the nearest choice, or else all of them."""
+    """Ends a message about an unknown word with the nearest choice, or else with all of them."""
     choices = sorted(choices)
     nearest = closest(word, choices)
     return f"did you mean {nearest!r}?" if nearest else f"the choices are {', '.join(choices)}"
@@ -53,7 +53,7 @@ def counted(number: int, noun: str, ending: str = "s") -> str:
 
 
 def some(items: Sequence[object], limit: int = 3) -> str:
-    """The first few, and how many more there are."""
+    """Lists the first few items, and says how many more there are."""
     return ", ".join(map(str, items[:limit])) + (f" and {len(items) - limit:,} more" if len(items) > limit else "")
 
 

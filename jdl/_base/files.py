@@ -15,8 +15,8 @@ from jdl._base.errors import JdlError, Remark, warn
 PathLike = str | os.PathLike[str]
 
 LEGACY_CODE_PAGE = "Windows-1252"
-MOST_TEXT_BYTES = 4 << 20
-MOST_LIST_BYTES = 2 << 30  # of a list of pictures, or COCO's JSON
+MAX_TEXT_BYTES = 4 << 20
+MAX_LIST_BYTES = 2 << 30  # of a list of images, or COCO's JSON
 
 
 @contextlib.contextmanager
@@ -28,14 +28,14 @@ def reading(path: PathLike, error: type[JdlError]) -> Iterator[BinaryIO]:
         raise error(f"{path}: cannot be read: {cause.strerror or cause}") from None
 
 
-def read_bytes(path: PathLike, error: type[JdlError], kind: str, most_bytes: int = MOST_TEXT_BYTES) -> bytes:
-    """`kind` says what the file should be."""
+def read_bytes(path: PathLike, error: type[JdlError], kind: str, max_bytes: int = MAX_TEXT_BYTES) -> bytes:
+    """Reads a file up to a size limit. `kind` says what the file should be, for the error message."""
     with reading(path, error) as file:
         size = os.fstat(file.fileno()).st_size
-        data = b"" if size > most_bytes else file.read(size or most_bytes + 1)  # a pipe has no size
-    if max(size, len(data)) > most_bytes:
+        data = b"" if size > max_bytes else file.read(size or max_bytes + 1)  # a pipe has no size
+    if max(size, len(data)) > max_bytes:
         hint = "; are the files in the right order?" if Path(path).suffix == ".weights" else ""
-        raise error(f"{path}: over {most_bytes >> 20:,} MiB, which is too large for {kind}{hint}")
+        raise error(f"{path}: over {max_bytes >> 20:,} MiB, which is too large for {kind}{hint}")
     return data
 
 
@@ -51,10 +51,10 @@ def as_text(data: bytes, path: PathLike, remark: Remark, code_page: str = LEGACY
 
 
 def read_text(
-    path: PathLike, error: type[JdlError], kind: str, most_bytes: int = MOST_TEXT_BYTES, remark: Remark = warn
+    path: PathLike, error: type[JdlError], kind: str, max_bytes: int = MAX_TEXT_BYTES, remark: Remark = warn
 ) -> str:
-    """Takes any line ends."""
-    text = as_text(read_bytes(path, error, kind, most_bytes), path, remark)
+    """Reads a text file, and turns any line endings into newlines."""
+    text = as_text(read_bytes(path, error, kind, max_bytes), path, remark)
     if "\0" in text:
         raise error(f"{path}: this is binary data, not {kind}; are the files in the right order?")
     if impostor := describe_impostor(text[:256].encode(errors="replace")):
@@ -63,13 +63,13 @@ def read_text(
 
 
 def read_lines(
-    path: PathLike, error: type[JdlError], kind: str, most_bytes: int = MOST_TEXT_BYTES, remark: Remark = warn
+    path: PathLike, error: type[JdlError], kind: str, max_bytes: int = MAX_TEXT_BYTES, remark: Remark = warn
 ) -> list[str]:
-    return read_text(path, error, kind, most_bytes, remark).split("\n")
+    return read_text(path, error, kind, max_bytes, remark).split("\n")
 
 
-def read_json(path: PathLike, error: type[JdlError], kind: str, most_bytes: int = MOST_TEXT_BYTES) -> Any:
-    text = read_text(path, error, kind, most_bytes)
+def read_json(path: PathLike, error: type[JdlError], kind: str, max_bytes: int = MAX_TEXT_BYTES) -> Any:
+    text = read_text(path, error, kind, max_bytes)
     try:
         return json.loads(text)
     except json.JSONDecodeError as cause:
@@ -121,7 +121,7 @@ def writing(path: PathLike) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def writing_folder(path: PathLike) -> Iterator[Path]:
-    """Files that are there already are never lost."""
+    """Yields a folder that appears at `path` once it is complete. An existing folder must be empty."""
     with replacing(path) as partial:
         if Path(path).is_file() or (Path(path).is_dir() and any(Path(path).iterdir())):
             raise JdlError(f"{path}: is there already; name a new or an empty folder")

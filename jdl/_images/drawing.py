@@ -1,4 +1,4 @@
-"""Draws detections on their picture."""
+"""Draws detections on their image."""
 
 import colorsys
 import functools
@@ -32,11 +32,13 @@ class Boxes(Protocol):
 def draw(
     image: ImageLike, detections: Boxes, names: Sequence[str] | None = None, *, stretch_contrast: bool = False
 ) -> Image.Image:
-    """Returns an upright RGB copy of the picture with a labelled box for each detection.
+    """Returns an upright RGB copy of the image with a labelled box for each detection.
 
     Args:
-        names: of the classes; by default the detections' own, or else their numbers.
-        stretch_contrast: as in `jdl.preprocess`.
+        image: a path, a PIL image or an array.
+        detections: what `jdl.detect` found in it.
+        names: the class names; by default the detections' own, or else their numbers.
+        stretch_contrast: spread a 16-bit image's values, from its lowest to its highest, over the whole range.
 
     Example:
         >>> found = jdl.Detections(np.array([[20.0, 30.0, 90.0, 70.0]]), np.array([0.9]), np.array([0]))
@@ -44,22 +46,25 @@ def draw(
         (128, 96)
     """
     if not hasattr(detections, "xyxy"):
-        raise DataError(f"draw: takes a picture and then its detections, not a {type(detections).__name__}")
+        raise DataError(f"draw: takes an image and then its detections, not a {type(detections).__name__}")
     names = detections.names if names is None else names
     if names is not None and len(detections) and detections.class_id.max() >= len(names):
         raise DataError(f"draw: class {detections.class_id.max()} has no name among the {len(names)} given")
-    picture = Image.fromarray(as_bytes(read_pixels(image, stretch_contrast), 3))
-    pen, scale = ImageDraw.Draw(picture), max(picture.size) / 640
-    corners = np.nan_to_num(detections.xyxy).clip(0, np.tile(picture.size, 2) - 1).round().astype(int)
+    canvas = Image.fromarray(as_bytes(read_pixels(image, stretch_contrast), 3))
+    pen = ImageDraw.Draw(canvas)
+    scale = max(canvas.size) / 640
+    corners = np.nan_to_num(detections.xyxy).clip(0, np.tile(canvas.size, 2) - 1).round().astype(int)
     rows = list(zip(corners.tolist(), detections.class_id.tolist(), detections.confidence, strict=True))
     for (x1, y1, x2, y2), class_id, _ in reversed(rows):  # the best ends up on top
         box = (min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2))
         pen.rectangle(box, outline=class_colour(class_id), width=max(1, round(2 * scale)))
-    font, tags = label_font(max(10, round(13 * scale))), list[tuple[float, ...]]()
+    font = label_font(max(10, round(13 * scale)))
+    tags = list[tuple[float, ...]]()
     for (x, y, _, _), class_id, score in rows:
         label = f"{class_id if names is None else names[class_id]} {score:.2f}"
-        width, height = font.getlength(label) + 4, font.getbbox("Ag")[3] + 2
-        left = max(0, min(x, picture.width - width))
+        width = font.getlength(label) + 4
+        height = font.getbbox("Ag")[3] + 2
+        left = max(0, min(x, canvas.width - width))
         # Above the box, or else down its side, wherever no better detection has its label.
         tops = [y + line * (height + 1) for line in range(-1 if y > height else 0, 4)]
         places = ((left, top, left + width, top + height) for top in tops)
@@ -67,7 +72,7 @@ def draw(
             tags.append(tag)
             pen.rectangle(tag, fill=class_colour(class_id))
             pen.text((tag[0] + 2, tag[1]), label, fill="black", font=font)
-    return picture
+    return canvas
 
 
 def _overlap(a: Sequence[float], b: Sequence[float]) -> bool:

@@ -6,11 +6,13 @@ from typing import BinaryIO
 
 from PIL import Image
 
-_END, _PROGRESSIVE_FRAME, _SCAN = b"\xff\xd9", b"\xff\xc2", b"\xff\xda"
+_END = b"\xff\xd9"
+_PROGRESSIVE_FRAME = b"\xff\xc2"
+_SCAN = b"\xff\xda"
 
 
 def without_end_marker(file: BinaryIO) -> Image.Image | None:
-    """The picture, if its pixels do not depend on the bytes that follow the file's."""
+    """Returns the image if its pixels do not depend on any bytes after the file's end, and None otherwise."""
     file.seek(0)
     data = file.read().removesuffix(_END[:1])
     header = Image.open(io.BytesIO(data), formats=["JPEG"])
@@ -28,7 +30,8 @@ def without_end_marker(file: BinaryIO) -> Image.Image | None:
 
 def _finished_coefficients(data: bytes) -> int:
     """How many coefficients of a block, over all components, have had the scan that brings their lowest bit."""
-    scans, total = data[data.rfind(_PROGRESSIVE_FRAME) :], 0
+    scans = data[data.rfind(_PROGRESSIVE_FRAME) :]
+    total = 0
     for marker in re.finditer(_SCAN, scans):
         components = sum(scans[marker.end() + 2 : marker.end() + 3])
         after_components = marker.end() + 3 + 2 * components

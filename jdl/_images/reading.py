@@ -1,4 +1,4 @@
-"""Reads a picture of any common kind as upright pixels."""
+"""Reads an image of any common kind as upright pixels."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ from jdl._images.jpeg import without_end_marker
 
 ImageLike = PathLike | Image.Image | Any
 
-MOST_PIXELS = 175_000_000
+MAX_PIXELS = 175_000_000
 # Pillow knows many more, some of which start other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM", "JPEG2000", "TGA")
 SUFFIXES = frozenset(
@@ -34,7 +34,7 @@ _UPRIGHT = {  # by EXIF's orientation
 }
 _NARROW = 1 << 14  # a span of 16-bit values: 14-bit sensors stay below it
 _LARGE = 1 << 24  # pixels
-_one_large_picture = threading.Lock()
+_one_large_image = threading.Lock()
 
 
 def read_pixels(image: ImageLike, stretch_contrast: bool = False, remark: Remark = warn) -> np.ndarray:
@@ -44,30 +44,31 @@ def read_pixels(image: ImageLike, stretch_contrast: bool = False, remark: Remark
         with reading(image, DataError) as file, _decoding(name):
             pixels = _upright_pixels(_loaded(_open(file), file))
     elif isinstance(image, Image.Image):
-        name = getattr(image, "filename", "") or "the picture"
+        name = getattr(image, "filename", "") or "the image"
         with _decoding(name):
             pixels = _upright_pixels(_within_limit(image))
     elif hasattr(image, "__array__"):
-        name, pixels = "the picture", np.asarray(image)
+        name = "the image"
+        pixels = np.asarray(image)
     else:
-        raise DataError(f"a picture must be a path, a PIL image or an array, not {type(image).__name__}")
+        raise DataError(f"an image must be a path, a PIL image or an array, not {type(image).__name__}")
     return _scaled(_checked(pixels, name), name, stretch_contrast, remark)
 
 
-def check_picture(path: PathLike, stretch_contrast: bool, remark: Remark) -> tuple[int, int]:
+def check_image(path: PathLike, stretch_contrast: bool, remark: Remark) -> tuple[int, int]:
     """Reports what `read_pixels` would, in little memory. Returns the upright (width, height)."""
     with reading(path, DataError) as file, _decoding(str(path)):
-        picture = _open(file)
-        size = picture.size
-        picture.draft(None, (1, 1))  # a JPEG is then read to its end, but kept at an eighth of its size
-        shrunk = picture.size != size
-        with _one_large_picture if picture.width * picture.height > _LARGE else contextlib.nullcontext():
-            picture = _loaded(picture, file)
-            size = size if shrunk else picture.size
-            if picture.mode.startswith(("I", "F")):
-                _scaled(_checked(_upright_pixels(picture), str(path)), str(path), stretch_contrast, remark)
-            sideways = _orientation(picture) in (5, 6, 7, 8)
-            del picture
+        image = _open(file)
+        size = image.size
+        image.draft(None, (1, 1))  # a JPEG is then read to its end, but kept at an eighth of its size
+        shrunk = image.size != size
+        with _one_large_image if image.width * image.height > _LARGE else contextlib.nullcontext():
+            image = _loaded(image, file)
+            size = size if shrunk else image.size
+            if image.mode.startswith(("I", "F")):
+                _scaled(_checked(_upright_pixels(image), str(path)), str(path), stretch_contrast, remark)
+            sideways = _orientation(image) in (5, 6, 7, 8)
+            del image
     return size[::-1] if sideways else size
 
 
@@ -75,13 +76,15 @@ class _PillowsLimit:
     """Pillow warns at half of jdl's limit. Its own is a global, so it is raised only while jdl reads."""
 
     def __init__(self) -> None:
-        self._lock, self._readers, self._before = threading.Lock(), 0, Image.MAX_IMAGE_PIXELS
+        self._lock = threading.Lock()
+        self._readers = 0
+        self._before = Image.MAX_IMAGE_PIXELS
 
     def __enter__(self) -> None:
         with self._lock:
             if not self._readers:
                 self._before = Image.MAX_IMAGE_PIXELS
-                Image.MAX_IMAGE_PIXELS = self._before and max(self._before, 2 * MOST_PIXELS)
+                Image.MAX_IMAGE_PIXELS = self._before and max(self._before, 2 * MAX_PIXELS)
             self._readers += 1
 
     def __exit__(self, *_: object) -> None:
@@ -100,15 +103,15 @@ def _decoding(name: str) -> Iterator[None]:
         with _raised_limit:
             yield
     except UnidentifiedImageError:
-        raise DataError(f"{name}: not a picture in a format that jdl reads ({', '.join(_FORMATS)})") from None
+        raise DataError(f"{name}: not an image in a format that jdl reads ({', '.join(_FORMATS)})") from None
     except Image.DecompressionBombError:
-        raise DataError(f"{name}: over the limit of {MOST_PIXELS:,} pixels") from None
-    except MemoryError:  # no fault of the picture, so it must not be skipped as one
+        raise DataError(f"{name}: over the limit of {MAX_PIXELS:,} pixels") from None
+    except MemoryError:  # no fault of the image, so it must not be skipped as one
         raise MemoryError(f"{name}: there is not enough memory to decode it") from None
     except (DataError, Warning):
         raise
     except Exception as error:  # Pillow's decoders raise many kinds for a damaged file
-        raise DataError(f"{name}: the picture is damaged: {error}") from None
+        raise DataError(f"{name}: the image is damaged: {error}") from None
 
 
 def _open(file: BinaryIO) -> Image.Image:
@@ -120,40 +123,40 @@ def _open(file: BinaryIO) -> Image.Image:
         return _within_limit(Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN]))
 
 
-def _within_limit(picture: Image.Image) -> Image.Image:
-    if picture.width * picture.height > MOST_PIXELS:
+def _within_limit(image: Image.Image) -> Image.Image:
+    if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
-    return picture
+    return image
 
 
-def _loaded(picture: Image.Image, file: BinaryIO) -> Image.Image:
+def _loaded(image: Image.Image, file: BinaryIO) -> Image.Image:
     try:
-        picture.load()
+        image.load()
     except OSError:
-        if picture.format not in ("JPEG", "MPO") or (whole := without_end_marker(file)) is None:
+        if image.format not in ("JPEG", "MPO") or (whole := without_end_marker(file)) is None:
             raise
         return whole
-    return picture
+    return image
 
 
-def _orientation(picture: Image.Image) -> int | None:
+def _orientation(image: Image.Image) -> int | None:
     try:
-        return int(picture.getexif()[ExifTags.Base.Orientation])
+        return int(image.getexif()[ExifTags.Base.Orientation])
     except Exception:  # there is none, or Pillow cannot read the block; viewers then show the pixels as they lie
         return None
 
 
-def _upright_pixels(picture: Image.Image) -> np.ndarray:
-    picture.load()  # turns a TIFF, and drops its tag
-    if (orientation := _orientation(picture)) in _UPRIGHT:
-        picture = picture.transpose(_UPRIGHT[orientation])
-    if picture.mode.startswith("I"):
-        pixels = np.asarray(picture)
+def _upright_pixels(image: Image.Image) -> np.ndarray:
+    image.load()  # turns a TIFF, and drops its tag
+    if (orientation := _orientation(image)) in _UPRIGHT:
+        image = image.transpose(_UPRIGHT[orientation])
+    if image.mode.startswith("I"):
+        pixels = np.asarray(image)
         # Pillow widens some 16-bit files to 32 bits.
         return pixels.astype(np.uint16) if pixels.min() >= 0 and pixels.max() < 1 << 16 else pixels
-    if picture.mode not in ("L", "LA", "RGB", "RGBA", "F"):
-        picture = picture.convert("RGBA" if picture.has_transparency_data else "RGB")
-    return np.asarray(picture)
+    if image.mode not in ("L", "LA", "RGB", "RGBA", "F"):
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    return np.asarray(image)
 
 
 def _scaled(pixels: np.ndarray, name: str, stretch_contrast: bool, remark: Remark) -> np.ndarray:
@@ -161,7 +164,8 @@ def _scaled(pixels: np.ndarray, name: str, stretch_contrast: bool, remark: Remar
     if pixels.dtype.itemsize != 2:
         return pixels
     colour = pixels[..., : 1 if pixels.shape[2] < 3 else 3]
-    low, high = int(colour.min()), int(colour.max())
+    low = int(colour.min())
+    high = int(colour.max())
     if stretch_contrast and low < high:
         return ((pixels - np.float32(low)) / np.float32(high - low)).clip(0, 1)
     if 0 < high - low < _NARROW:
@@ -195,7 +199,7 @@ def to_fractions(pixels: np.ndarray, like: np.ndarray) -> np.ndarray:
 
 
 def with_channels(fractions: np.ndarray, channels: int) -> np.ndarray:
-    """Grey, grey and alpha, RGB or RGBA. Alpha is dropped and not blended, as in Darknet and OpenCV."""
+    """Converts between grey, grey with alpha, RGB and RGBA. Alpha is dropped, as in Darknet and OpenCV."""
     have = fractions.shape[2]
     if have == channels:
         return fractions
@@ -210,7 +214,7 @@ def with_channels(fractions: np.ndarray, channels: int) -> np.ndarray:
 
 
 def as_bytes(pixels: np.ndarray, channels: int) -> np.ndarray:
-    """What `read_pixels` returned, as uint8 with that many channels."""
+    """Converts the result of `read_pixels` to uint8 with this many channels."""
     if pixels.dtype == np.uint8 and pixels.shape[2] == channels:
         return pixels
     return (with_channels(to_fractions(pixels, pixels), channels).clip(0, 1) * 255).round().astype(np.uint8)

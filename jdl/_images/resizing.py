@@ -1,4 +1,4 @@
-"""Darknet's resize and letterbox. They run in NumPy, so that a new picture size compiles nothing."""
+"""Darknet's resize and letterbox. They run in NumPy, so that a new image size compiles nothing."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ def preprocess(
     align_corners: bool = True,
     stretch_contrast: bool = False,
 ) -> np.ndarray:
-    """Turns a picture into a network's input: float32 [height, width, channels] in [0, 1], RGB or grey.
+    """Turns an image into a network's input: float32 [height, width, channels] in [0, 1], RGB or grey.
 
     Resizing is Darknet's, bilinear with aligned corners and no antialiasing, except that the last row
     never comes out black.
@@ -25,10 +25,10 @@ def preprocess(
         image: a path, a PIL image, or an array [H, W] or [H, W, C] of uint8, uint16 or floats in [0, 1].
             EXIF rotation is applied, and alpha is dropped.
         shape: (height, width, channels).
-        letterbox: keep the proportions and centre the picture on grey, instead of stretching it.
+        letterbox: keep the proportions and centre the image on grey, instead of stretching it.
         align_corners: False lines up the outer edges of the pixels instead of the centres of the corner
             pixels, as OpenCV and PyTorch do.
-        stretch_contrast: spread the values of a 16-bit picture, from its lowest to its highest, over [0, 1].
+        stretch_contrast: spread the values of a 16-bit image, from its lowest to its highest, over [0, 1].
 
     Example:
         >>> print(jdl.preprocess(np.array([[0, 255]], np.uint8), (1, 3, 1)).ravel())
@@ -41,13 +41,16 @@ def preprocess(
     resized = with_channels(to_fractions(_resize(pixels, height, width, align_corners), pixels), shape[2])
     if not letterbox:
         return resized
-    canvas, top, left = np.full(shape, 0.5, np.float32), (shape[0] - height) // 2, (shape[1] - width) // 2
+    canvas = np.full(shape, 0.5, np.float32)
+    top = (shape[0] - height) // 2
+    left = (shape[1] - width) // 2
     canvas[top : top + height, left : left + width] = resized
     return canvas
 
 
-def letterboxed_size(picture: Sequence[int], canvas: Sequence[int]) -> tuple[int, int]:
-    (height, width), (room_down, room_across) = picture, canvas
+def letterboxed_size(image: Sequence[int], canvas: Sequence[int]) -> tuple[int, int]:
+    height, width = image
+    room_down, room_across = canvas
     if room_across * height < room_down * width:
         return max(1, height * room_across // width), room_across
     return room_down, max(1, width * room_down // height)

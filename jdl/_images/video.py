@@ -34,7 +34,8 @@ class Video:
     """Iterates over upright RGB frames."""
 
     def __init__(self, path: str) -> None:
-        self._cv2, self._path = opencv(), path
+        self._cv2 = opencv()
+        self._path = path
         with reading(path, DataError) as file:  # a file, and so never an address that FFmpeg would open
             self._is_cut = Path(path).suffix.lower() in _COUNTED and _ends_early(file)
             self._capture = self._cv2.VideoCapture(str(Path(path).resolve()), self._cv2.CAP_FFMPEG)
@@ -63,7 +64,8 @@ class Video:
 
 def _ends_early(file: BinaryIO) -> bool:
     """Whether the last of an AVI's chunks, or of an MP4's boxes, is longer than what is left of the file."""
-    size, at = os.fstat(file.fileno()).st_size, 0
+    size = os.fstat(file.fileno()).st_size
+    at = 0
     while at + 16 <= size:
         file.seek(at)
         header = file.read(16)
@@ -80,17 +82,19 @@ def _ends_early(file: BinaryIO) -> bool:
 
 @contextlib.contextmanager
 def recording(path: Path, rate: float, mark: bytes) -> Iterator[Callable[[Any], None]]:
-    """Yields a function that takes each RGB picture. The file, MPEG-4 with no sound, appears once it is whole."""
+    """Yields a function that takes each RGB image. The file, MPEG-4 with no sound, appears once it is whole."""
     import numpy as np
 
-    cv2, count = opencv(), 0
-    writer, codec = cv2.VideoWriter(), cv2.VideoWriter_fourcc(*"mp4v")
+    cv2 = opencv()
+    count = 0
+    writer = cv2.VideoWriter()
+    codec = cv2.VideoWriter_fourcc(*"mp4v")
 
-    def write(picture: Any) -> None:
+    def write(image: Any) -> None:
         nonlocal count
-        if not count and not writer.open(str(partial), cv2.CAP_FFMPEG, codec, rate, picture.size):
+        if not count and not writer.open(str(partial), cv2.CAP_FFMPEG, codec, rate, image.size):
             raise JdlError(f"{path}: cannot be written")
-        writer.write(cv2.cvtColor(np.asarray(picture), cv2.COLOR_RGB2BGR))
+        writer.write(cv2.cvtColor(np.asarray(image), cv2.COLOR_RGB2BGR))
         count += 1
 
     with replacing(path, ".mp4") as partial:  # FFmpeg picks the container by the suffix

@@ -12,11 +12,11 @@ from jdl._base.errors import JdlError
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _uniform(key: jax.Array, size: int, dtype: Any) -> jax.Array:
+def _uniform(key: jax.Array, size: int, dtype: jax.typing.DTypeLike) -> jax.Array:
     return jax.random.uniform(key, (size,), dtype, -1, 1)
 
 
-def darknet_uniform(key: jax.Array, shape: tuple[int, ...], dtype: Any = jnp.float32) -> jax.Array:
+def darknet_uniform(key: jax.Array, shape: tuple[int, ...], dtype: jax.typing.DTypeLike = jnp.float32) -> jax.Array:
     """Darknet's initial kernel: sqrt(2 / fan_in) * U(-1, 1)."""
     size = math.prod(shape)
     # The generator is slow to compile, so kernels of many shapes share a few sizes of it.
@@ -34,6 +34,6 @@ def frozen(option: Any) -> Any:
     return tuple(map(frozen, option)) if isinstance(option, list | tuple) else option
 
 
-def check_rngs(op: str, rngs: Any) -> None:
+def check_rngs(op: str, rngs: object) -> None:
     if not isinstance(rngs, nnx.Rngs):
         raise JdlError(f"{op}: rngs must be an nnx.Rngs, as in rngs=nnx.Rngs(0), not {type(rngs).__name__}")

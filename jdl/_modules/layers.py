@@ -67,7 +67,7 @@ class Layers:
 
 
 def with_attributes(module: Any, **attributes: Any) -> Any:
-    """A changed copy."""
+    """Returns a copy of the module with these attributes changed."""
     module = nnx.clone(module)
     for name, value in attributes.items():
         setattr(module, name, value)

@@ -37,18 +37,20 @@ def common_mistakes() -> Iterator[tuple[str, Change]]:
 
 
 def with_epsilon(epsilon: float, outside: bool, layer: Layer) -> Any:
-    """`outside` adds it after the root, which only jdl's batch norm can do."""
+    """Gives the layer's batch norms this epsilon. `outside` adds it after the square root."""
     module = nnx.clone(layer.module)
     norms = [node for _, node in nnx.iter_graph(module) if hasattr(node, "epsilon") and hasattr(node, "var")]
     if all((norm.epsilon, getattr(norm, "epsilon_outside", False)) == (epsilon, outside) for norm in norms):
         return None
     for norm in norms:
-        norm.epsilon, norm.epsilon_outside = epsilon, outside
+        norm.epsilon = epsilon
+        norm.epsilon_outside = outside
     return module
 
 
 def with_padding(name: str, layer: Layer) -> Any:
-    module, padding = layer.module, name
+    module = layer.module
+    padding = name
     if getattr(module, "padding", name) == name or (hasattr(module, "kernel") and max(module.kernel.shape[:-2]) == 1):
         return None
     if name == "HALF" and isinstance(module, nnx.Conv):

@@ -73,7 +73,8 @@ def _cuts(equations: Sequence[JaxprEqn], last_use: dict[Any, int]) -> list[int]:
 
 def _cheapest_cuts(made: np.ndarray, crossing: np.ndarray, most: float) -> list[int]:
     """The cuts that store least, if no segment of several equations makes over `most` values."""
-    cost, previous = np.zeros(len(made)), [0] * len(made)
+    cost = np.zeros(len(made))
+    previous = [0] * len(made)
     for end in range(1, len(made)):
         earliest = min(int(np.searchsorted(made, made[end] - most)), end - 1)
         previous[end] = earliest + int(cost[earliest:end].argmin())

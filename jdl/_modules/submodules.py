@@ -54,7 +54,8 @@ class Submodules(Layers):
         self._outputs: list[tuple[Any, list[int]]] = []  # each layer's variable, and the equations behind it
         self._names = collections.Counter(["input"])
         self.layers = []
-        atoms, modules = iter(self._jaxpr.outvars), dict(nnx.iter_graph(self._model))
+        atoms = iter(self._jaxpr.outvars)
+        modules = dict(nnx.iter_graph(self._model))
         for call in calls:
             arguments = [next(atoms) for _ in call.arguments]
             self._add(call, modules[call.path], arguments, [next(atoms) for _ in call.results])
@@ -85,7 +86,9 @@ class Submodules(Layers):
 
     def _behind(self, wanted: Sequence[Any]) -> tuple[list[Any], list[int]]:
         """The earlier layers' variables that these values are computed from, and the equations in between."""
-        sources, equations, waiting = {}, set(), list(wanted)
+        sources = {}
+        equations = set()
+        waiting = list(wanted)
         while waiting:
             if isinstance(var := waiting.pop(), Literal):
                 continue
@@ -98,7 +101,9 @@ class Submodules(Layers):
 
     def costs(self) -> list[Cost]:
         """A weight or an equation that several layers share counts for the first."""
-        costs, counted_weights, counted_equations = [], set[int](), set[int]()
+        costs = []
+        counted_weights = set[int]()
+        counted_equations = set[int]()
         modules = dict(nnx.iter_graph(self._model))
         for layer, (var, equations) in zip(self.layers, self._outputs, strict=True):
             variables = variables_of(modules[layer.path]).values()

@@ -16,7 +16,8 @@ from jdl._base.files import PathLike, reading, writing
 
 # Format 1 holds only Params and BatchStats. Format 2 holds every array, and lists those of the random streams.
 _FORMATS = ("1", "2")
-_VERSION_KEY, _RANDOM_KEY = "jdl_format", "jdl_random_state"
+_VERSION_KEY = "jdl_format"
+_RANDOM_KEY = "jdl_random_state"
 _MODEL_KEY = "jdl_model"
 _NOT_STRUCTURE = ("use_running_average", "deterministic", "class_names", "fresh_layers")
 
@@ -48,7 +49,7 @@ class _Entry(NamedTuple):
 
 
 def _entries(state: nnx.State) -> Iterator[_Entry]:
-    """In the order of the state's leaves. A Variable may hold a tree of arrays."""
+    """Yields each array in the order of the state's leaves. A Variable may hold a tree of arrays."""
     for path, holder in jax.tree.leaves_with_path(state, lambda node: isinstance(node, nnx.Variable)):
         value = holder.get_value() if isinstance(holder, nnx.Variable) else holder
         for inner, leaf in jax.tree.leaves_with_path(value):
@@ -138,7 +139,8 @@ def _names_to_read(file: Any, entries: list[_Entry], path: PathLike) -> list[str
     others = {name for name, holder, _ in entries if not isinstance(holder, nnx.Param | nnx.BatchStat)}
     unsaved = others - random - theirs.keys() if version == "1" else set()
     for name in sorted((ours.keys() | theirs.keys()) - random - unsaved):
-        stored, needed = theirs.get(name, "absent"), ours.get(name, "absent")
+        stored = theirs.get(name, "absent")
+        needed = ours.get(name, "absent")
         if stored != needed:
             raise WeightsError(f"{path}: {name} is {stored} in the file, but {needed} in the model")
     if unsaved:

@@ -20,7 +20,7 @@ Loss = Callable[..., dict[str, jax.Array]]
 
 
 class Refit(NamedTuple):
-    """What a model is to become."""
+    """The classes, input size and anchors that a data set asks of a model."""
 
     classes: int
     input_size: tuple[int, ...] | None
@@ -49,7 +49,7 @@ class Trainable:
         self.model = model
 
     def refitted(self, refit: Refit) -> Any:
-        """A copy in eval mode, with every weight that can be kept."""
+        """Returns an eval-mode copy that suits the data set, with every weight that can be kept."""
         spec = getattr(self.model, "detector_spec", None)
         if not isinstance(self.model, nnx.Module) or spec is None or spec.loss is None:
             raise JdlError(
@@ -65,15 +65,15 @@ class Trainable:
         return model
 
     def loss(self) -> Loss:
-        """For fine-tuning."""
+        """Returns the loss that fine-tuning uses."""
         return self.model.detector_spec.loss
 
     def augmentation(self, make: Callable[..., Any]) -> Any:
-        """`make` takes the fields of an `Augmentation`."""
+        """Returns the default augmentation, by calling `make` with the fields of an `Augmentation`."""
         return make(jitter=0.2, flip=True, hue=0.05, saturation=1.5, exposure=1.5)
 
     def own_recipe(self, has_length: bool) -> OwnRecipe:
-        """`has_length` says that the user gave steps or minutes."""
+        """Returns the recipe in the model's own file. `has_length` says that the user gave steps or minutes."""
         raise JdlError("train: recipe='darknet' needs a Darknet network")
 
     def anchors(self) -> dict[str, str]:
@@ -98,11 +98,11 @@ def trainable(model: Any) -> Trainable:
 
 
 @functools.singledispatch
-def refit_head(module: Any, refit: Refit) -> None:
+def refit_head(module: object, refit: Refit) -> None:
     """Changes a head's number of classes in place. Each kind of head registers itself here."""
 
 
-def resize_entries(old: Any, new: Any, before: int, after: int, kept: int, bias: float) -> None:
+def resize_entries(old: nnx.Module, new: nnx.Module, before: int, after: int, kept: int, bias: float) -> None:
     """Gives each anchor `after` filters in place of `before`. Keeps the first `kept`, and resets the others."""
     values = variables_of(old)
     for path, variable in variables_of(new).items():
@@ -114,7 +114,7 @@ def resize_entries(old: Any, new: Any, before: int, after: int, kept: int, bias:
         variable.set_value(jax.device_put(result.reshape(*value.shape[:-1], -1)))
 
 
-def set_bias(bias: Any, entries: int, entry: int, value: float) -> None:
+def set_bias(bias: nnx.Variable, entries: int, entry: int, value: float) -> None:
     values = np.array(bias[...])
     values[entry::entries] = value
     bias.set_value(jax.device_put(values))

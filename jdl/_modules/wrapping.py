@@ -7,6 +7,7 @@ import inspect
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any
 
 import jax
@@ -16,12 +17,12 @@ from flax import nnx
 
 from jdl._base.errors import JdlError, JdlWarning
 
-Layer = Callable[..., Any]
-Path = Layer | Sequence["Path"]
+AnyCallable = Callable[..., Any]
+Path = AnyCallable | Sequence["Path"]
 
 
 class Function(nnx.Module):
-    def __init__(self, function: Layer) -> None:
+    def __init__(self, function: AnyCallable) -> None:
         self.function = nnx.static(function)
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
@@ -31,7 +32,7 @@ class Function(nnx.Module):
 class Partial(nnx.Module):
     """A method or a `functools.partial` whose arguments hold state."""
 
-    def __init__(self, function: Layer, args: Sequence[Any], keywords: dict[str, Any]) -> None:
+    def __init__(self, function: AnyCallable, args: Sequence[Any], keywords: dict[str, Any]) -> None:
         self.function = as_module(function)
         self.args = nnx.List(map(_visible, args))
         self.keywords = nnx.Dict({name: _visible(value) for name, value in keywords.items()})
@@ -43,7 +44,7 @@ class Partial(nnx.Module):
 class Pytree(nnx.Module):
     """A callable that holds its arrays as a pytree, as an Equinox module does. Its float arrays are trained."""
 
-    def __init__(self, tree: Layer) -> None:
+    def __init__(self, tree: AnyCallable) -> None:
         leaves, self.structure = jax.tree.flatten(tree)
         self.arrays = nnx.List([_as_variable(leaf) for leaf in leaves if _is_array(leaf)])
         self.others = nnx.static(tuple(None if _is_array(leaf) else leaf for leaf in leaves))  # None is never a leaf
@@ -57,16 +58,16 @@ class Pytree(nnx.Module):
         return tree(*inputs, **options)
 
 
-def _is_array(value: Any) -> bool:
+def _is_array(value: object) -> bool:
     return isinstance(value, jax.Array | np.ndarray)
 
 
-def _as_variable(array: Any) -> nnx.Variable:
+def _as_variable(array: jax.Array) -> nnx.Variable:
     return (nnx.Param if jnp.issubdtype(array.dtype, jnp.inexact) else nnx.Variable)(array)
 
 
 def as_module(path: Path) -> Any:
-    """Takes any layer, or a list of layers to run in turn."""
+    """Makes a module of any callable, or of a list of callables that run in turn."""
     if isinstance(path, nnx.Module):
         return path
     if isinstance(path, list | tuple):
@@ -81,7 +82,7 @@ def as_module(path: Path) -> Any:
 
 
 def as_trainable_module(path: Path, where: str) -> Any:
-    """Also warns of state that a function closes over: its gradient would be zero, without a word."""
+    """Calls `as_module`, and warns of state that a function closes over, whose gradient would silently be zero."""
     module = as_module(path)
     for _, node in nnx.iter_graph(module):
         functions = node.layers if isinstance(node, nnx.Sequential) else [getattr(node, "function", None)]
@@ -96,11 +97,11 @@ def as_trainable_module(path: Path, where: str) -> Any:
 
 
 def variables_of(module: Any) -> dict[Any, nnx.Variable]:
-    """By their paths."""
+    """Returns the module's variables by their paths."""
     return {path: node for path, node in nnx.iter_graph(module) if isinstance(node, nnx.Variable)}
 
 
-def _hidden_state(function: Any) -> list[str]:
+def _hidden_state(function: object) -> list[str]:
     if not inspect.isfunction(function):
         return []
     code = function.__code__
@@ -112,11 +113,11 @@ def _hidden_state(function: Any) -> list[str]:
     return [name for name, value in named.items() if _holds_state(value) and variables_of(value)]
 
 
-def _loaded_globals(code: Any) -> set[str]:
+def _loaded_globals(code: CodeType) -> set[str]:
     return {each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"}
 
 
-def _holds_state(value: Any) -> bool:
+def _holds_state(value: object) -> bool:
     return isinstance(value, nnx.Module | nnx.Variable | nnx.Rngs)
 
 

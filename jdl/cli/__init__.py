@@ -55,7 +55,7 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 )
 @click.version_option(package_name="jdl")
 def main() -> None:
-    """Run, inspect, export and train Darknet detectors on JAX."""
+    """Run, inspect, export and train detectors on JAX."""
     _compile_cache.turn_on()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot show is no reason to stop

@@ -6,7 +6,10 @@ import importlib.util
 import platform
 import sys
 
-_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
+# The options' numbers in glibc's malloc.h.
+_TRIM_THRESHOLD = -1
+_MMAP_MAX = -4
+_ARENA_MAX = -8
 
 
 def keep_freed_memory() -> None:

@@ -19,11 +19,11 @@ _DIFFERS = 1
 
 @click.command(epilog=MODEL_HELP)
 @model_and("DUMP")
-@click.option("--tolerance", type=float, default=1e-4, help="The most |jdl - dump| / (1 + |dump|) that matches.")
+@click.option("--tolerance", type=float, default=1e-4, help="Largest |jdl - dump| / (1 + |dump|) that matches.")
 @click.option(
     "--layout",
     type=click.Choice(["NCHW", "NHWC"], case_sensitive=False),
-    help="Of arrays whose shape does not tell.  [default: the one that matches more layers]",
+    help="Layout of arrays whose shape is ambiguous.  [default: the one that matches more layers]",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of the table.")
 @dialect_option
@@ -42,13 +42,13 @@ def compare(arguments: tuple[Model, str], tolerance: float, layout: str | None, 
     sys.exit(0 if found.matches else _DIFFERS)
 
 
-def _as_json(found: Any) -> str:
+def _as_json(found: "jdl.Comparison") -> str:
     layers = [row._asdict() | {"error": row.error if math.isfinite(row.error) else None} for row in found.layers]
-    first = None if found.matches else found.first_difference.layer
+    first = found.first_difference and found.first_difference.layer
     return json.dumps({"matches": found.matches, "first_difference": first, "layout": found.layout, "layers": layers})
 
 
-def _as_text(found: Any, total: int, tolerance: float) -> Iterator[str]:
+def _as_text(found: "jdl.Comparison", total: int, tolerance: float) -> Iterator[str]:
     rows = [
         [row.layer, row.type, "x".join(map(str, row.shape[1:])), f"{row.error:.1e}", "ok" if row.matches else "DIFFERS"]
         for row in found.layers
@@ -68,7 +68,7 @@ def _as_text(found: Any, total: int, tolerance: float) -> Iterator[str]:
 
 
 def _layers(indices: Sequence[Any]) -> str:
-    """Like "layers 0-3, 7"."""
+    """Formats a list of layers, as in "layers 0-3, 7"."""
     present = set(indices)
     if isinstance(indices[0], str):
         return f"layer{'s' * (len(indices) > 1)} {some(indices, 6)}"

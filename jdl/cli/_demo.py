@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 import jdl
-from jdl.cli import _pictures
+from jdl.cli import _images
 from jdl.cli._detections import as_text
 from jdl.cli._terminal import printable, table, working
 
@@ -20,7 +20,7 @@ _TOLERANCE = 1e-4
 
 
 @click.command()
-@click.option("--out", type=click.Path(path_type=Path), default="demo.png", help="Write the annotated picture here.")
+@click.option("--out", type=click.Path(path_type=Path), default="demo.png", help="Write the annotated image here.")
 @click.option("--seed", type=click.IntRange(0), default=0, help="Which scene to draw.")
 @click.option(
     "--scenes",
@@ -28,7 +28,7 @@ _TOLERANCE = 1e-4
     metavar="DIR",
     help="Instead, write a data set of scenes, to try jdl train on.",
 )
-@click.option("--count", type=click.IntRange(10, 100_000), default=200, help="The scenes in that data set.")
+@click.option("--count", type=click.IntRange(10, 100_000), default=200, help="Number of scenes in that data set.")
 def demo(out: Path, seed: int, scenes: Path | None, count: int) -> None:
     """Find the shapes in a generated scene with a small trained detector, and time it beside plain JAX."""
     if scenes is not None:
@@ -44,19 +44,20 @@ def demo(out: Path, seed: int, scenes: Path | None, count: int) -> None:
 
     precision = None if jax.default_backend() == "cpu" else "highest"  # an accelerator would round float32 operands
     with working("Compiling and timing the network..."), jax.default_matmul_precision(precision):
-        model, scene = jdl.pretrained("demo"), jdl.demo.scene(seed)
+        model = jdl.pretrained("demo")
+        scene = jdl.demo.scene(seed)
         predictor = jdl.for_inference(model)
         found = jdl.detect(predictor, scene.image)
         x = jax.device_put(jdl.preprocess(scene.image, model.input_shape)[None])
         plain = plain_jax(model, x)
         [ours], [theirs] = jax.device_get((predictor(x), plain(x)))
         times = [_median_seconds(run, x) for run in (plain, predictor)]
-    _pictures.save(jdl.draw(scene.image, found), out)
+    _images.save(jdl.draw(scene.image, found), out)
 
     kernels = f"CPU kernels, {cpu.build_name()}" if predictor.implementation == "native" else "XLA"
     error = np.abs(ours - theirs).max() / np.abs(theirs).max()
     print(as_text(f"A new scene with {len(scene.labels)} shapes", found))
-    print(f"\nThe annotated picture is {printable(out)}.\n")
+    print(f"\nThe annotated image is {printable(out)}.\n")
     names = ["plain JAX", f"jdl ({kernels})"]
     rows = [[name, f"{each * 1e3:.2f} ms", f"{times[0] / each:.1f}x"] for name, each in zip(names, times, strict=True)]
     print(table(["network", "time", "speed"], rows, "lrr", "  "))

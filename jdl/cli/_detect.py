@@ -13,14 +13,14 @@ from rich.progress import MofNCompleteColumn, Progress
 import jdl
 from jdl._base.ahead import ahead
 from jdl._images import video
-from jdl.cli import _detections, _pictures
+from jdl.cli import _detections, _images
 from jdl.cli._exits import BAD_INPUT
 from jdl.cli._models import MODEL_HELP, model_and
 from jdl.cli._options import dialect_option, stretch_contrast_option
 from jdl.cli._terminal import errors, report, working
 
 _FRACTION = click.FloatRange(0, 1)
-_MANY = 4  # pictures, for a progress bar
+_MANY = 4  # images, for a progress bar
 
 
 @click.command(epilog=MODEL_HELP)
@@ -29,7 +29,7 @@ _MANY = 4  # pictures, for a progress bar
 @click.option("--threshold", type=_FRACTION, default=0.25, help="Report scores above this.")
 @click.option("--iou", type=_FRACTION, default=0.45, help="The overlap above which NMS drops a box.")
 @click.option("--out", type=click.Path(path_type=Path), metavar="DIR", help="Write annotated copies here.")
-@click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each picture or frame.")
+@click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each image or frame.")
 @stretch_contrast_option
 @dialect_option
 def detect(
@@ -42,12 +42,12 @@ def detect(
     stretch_contrast: bool,
     dialect: str,
 ) -> None:
-    """Find the objects in pictures, folders of pictures, or videos.
+    """Find the objects in images, folders of images, or videos.
 
     A file that cannot be read is reported, the others still run, and the exit status is 2.
     """
     model, *inputs = arguments
-    paths, complete = _pictures.expand(inputs)
+    paths, complete = _images.expand(inputs)
     if not paths:
         sys.exit(BAD_INPUT)
     if out is not None and not out.is_dir() and out.suffix.lower() in (".png", ".jpg", ".jpeg", ".mp4"):
@@ -55,7 +55,7 @@ def detect(
     if has_video := any(map(video.is_video, paths)):
         video.opencv()
     predictor = jdl.for_inference(model.detector(names, dialect))
-    targets = [None] * len(paths) if out is None else _pictures.output_paths(paths, out)
+    targets = [None] * len(paths) if out is None else _images.output_paths(paths, out)
     with working("Compiling the network..."):
         _warm_up(predictor)
 
@@ -73,7 +73,7 @@ def detect(
                 if isinstance(content := reading.result(), video.Video):
                     _each_frame(content, functools.partial(process, path), target, progress)
                 else:
-                    process(path, content, functools.partial(_pictures.save, path=target) if target else None)
+                    process(path, content, functools.partial(_images.save, path=target) if target else None)
             except jdl.DataError as error:
                 report("error", error)
                 complete = False
@@ -94,9 +94,8 @@ def _progress_bar(wanted: bool) -> Progress:
         console=console,
         transient=True,
         disable=not wanted or not console.is_terminal,
-        redirect_stdout=bool(
-            sys.stdout and sys.stdout.isatty()
-        ),  # else the results would leave a pipe for the bar's terminal
+        # Results that go to a pipe must not be sent to the bar's terminal.
+        redirect_stdout=bool(sys.stdout and sys.stdout.isatty()),
     )
 
 
@@ -109,7 +108,7 @@ def _read(path: str, stretch_contrast: bool) -> Any:
 def _each_frame(film: video.Video, process: Callable[..., None], target: Path | None, progress: Progress) -> None:
     task = progress.add_task("Frames", total=film.length)
     try:
-        with video.recording(target, film.rate, _pictures.MARK) if target else contextlib.nullcontext() as save:
+        with video.recording(target, film.rate, _images.MARK) if target else contextlib.nullcontext() as save:
             for index, frame in enumerate(film):
                 process(frame, save, index)
                 progress.advance(task)

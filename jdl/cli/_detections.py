@@ -27,8 +27,9 @@ def as_json(image: str, found: "jdl.Detections", frame: int | None = None) -> st
 
 
 def as_text(image: str, found: "jdl.Detections", frame: int | None = None) -> str:
-    """A table for a picture. A video has many frames, so each gets one line."""
-    rows, count = _rows(found), counted(len(found), "detection") if len(found) else "no detections"
+    """A table for an image. A video has many frames, so each gets one line."""
+    rows = _rows(found)
+    count = counted(len(found), "detection") if len(found) else "no detections"
     if frame is not None:
         classes = collections.Counter(row["name"] for row in rows).most_common()
         return printable(f"{image}, frame {frame}: {', '.join(f'{n} {name}' for name, n in classes) or count}")

@@ -16,7 +16,7 @@ from jdl.cli._terminal import errors, printable, say, table
 
 @click.command("eval", epilog=MODEL_HELP)
 @model_and("DATA")
-@click.option("--split", metavar="NAME", help="By default the only one, or else val, or else test.")
+@click.option("--split", metavar="NAME", help="The split to score: by default the only one, or else val, or else test.")
 @click.option("--names", metavar="FILE", help="The model's class names; by default those of a NAME or of a run.")
 @click.option("--coco", is_flag=True, help="Also score by COCO's protocol.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
@@ -33,7 +33,7 @@ def evaluate(
     stretch_contrast: bool,
     dialect: str,
 ) -> None:
-    """Measure a detector's mAP on labelled pictures.
+    """Measure a detector's mAP on labelled images.
 
     DATA is a Darknet .data file or list, a YOLO folder or data.yaml, a Pascal VOC folder, or COCO's JSON.
     """
@@ -59,14 +59,14 @@ def evaluate(
     print(json.dumps(_as_dict(result)) if as_json else _as_text(result))
 
 
-def _as_dict(result: Any) -> dict[str, Any]:
+def _as_dict(result: "jdl.Evaluation") -> dict[str, Any]:
     rows = zip(result.names, result.objects, result.ap50, strict=True)
     classes = [{"name": name, "objects": objects, "ap50": ap} for name, objects, ap in rows]
     scores = {key: getattr(result, key) for key in ("map50", "map50_present", "protocol", "pictures")}
     return scores | {"classes": classes} | ({"coco": result.coco._asdict()} if result.coco else {})
 
 
-def _as_text(result: Any) -> str:
+def _as_text(result: "jdl.Evaluation") -> str:
     columns = {"class": result.names, "objects": result.objects, "AP@0.5": [f"{ap:.3f}" for ap in result.ap50]}
     lines = [f"mAP@0.5 {result.map50:.4f}  ({result.protocol})"]
     if absent := result.objects.count(0):
@@ -77,4 +77,4 @@ def _as_text(result: Any) -> str:
         columns["COCO AP"] = ["-" if ap is None else f"{ap:.3f}" for ap in coco.ap]
         lines.append(f"COCO mAP {coco.map:.4f}, at 0.5 {coco.map50:.4f}, at 0.75 {coco.map75:.4f}  ({coco.protocol})")
     cells = table(list(columns), zip(*columns.values(), strict=True), "lrrr", "  ")
-    return "\n".join([f"{printable(result.source)}: {counted(result.pictures, 'picture')}", cells, "", *lines])
+    return "\n".join([f"{printable(result.source)}: {counted(result.pictures, 'image')}", cells, "", *lines])

@@ -18,7 +18,8 @@ from jdl.cli._terminal import report
 
 BAD_INPUT = 2
 INTERNAL_ERROR = 70
-INTERRUPTED, CLOSED_PIPE = 130, 141  # as a shell reports SIGINT and SIGPIPE
+INTERRUPTED = 130  # as a shell reports SIGINT
+CLOSED_PIPE = 141  # as a shell reports SIGPIPE
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ MODEL_HELP = f"{NAMES_HELP} A run's folder, or a .safetensors or .npz file, can 
 
 
 class Model(NamedTuple):
-    """As it was given. Nothing is downloaded until it is needed."""
+    """A model as the command line names it. Nothing is downloaded until it is needed."""
 
     source: str
     weights: str | None
@@ -23,13 +23,13 @@ class Model(NamedTuple):
         return files_of(self.source, self.weights)
 
     def load(self, dialect: str) -> Any:
-        """Without class names, so that a faulty list does not stop a command that needs none."""
+        """Loads it without class names, so that a faulty list does not stop a command that needs none."""
         from jdl.models.loading import from_files
 
         return from_files(self.files()._replace(names=None), dialect)
 
     def detector(self, names: str | None, dialect: str) -> Any:
-        """With the class names in the file `names`, or else its own."""
+        """Loads it as a detector, with the class names in the file `names`, or else its own."""
         from jdl.models.loading import load
 
         model = load(self.source, self.weights, dialect=dialect, names=names)

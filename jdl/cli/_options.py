@@ -7,9 +7,9 @@ from jdl._base.dialects import DIALECTS
 dialect_option = click.option(
     "--dialect", type=click.Choice(DIALECTS), default=DIALECTS[0], help="The fork of Darknet to follow."
 )
-skip_bad_option = click.option("--skip-bad", is_flag=True, help="Leave out pictures with faults instead of stopping.")
+skip_bad_option = click.option("--skip-bad", is_flag=True, help="Leave out images with faults instead of stopping.")
 stretch_contrast_option = click.option(
-    "--stretch-contrast", is_flag=True, help="Spread each 16-bit picture's values over the whole range."
+    "--stretch-contrast", is_flag=True, help="Spread each 16-bit image's values over the whole range."
 )
 
 

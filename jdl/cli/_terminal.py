@@ -24,7 +24,7 @@ def errors() -> Console:
 
 
 def say(line: str, console: Console | None = None) -> None:
-    """A line of progress."""
+    """Prints a line of progress to stderr."""
     (console or errors()).print(Text(printable(line)))
 
 
@@ -36,7 +36,7 @@ def report(kind: str, message: object) -> None:
 
 @contextlib.contextmanager
 def working(message: str) -> Iterator[None]:
-    """A spinner in a terminal, and a plain line elsewhere."""
+    """Shows a spinner in a terminal, and a plain line elsewhere."""
     console = errors()
     if console.is_terminal:
         with console.status(Text(printable(message))):
@@ -47,7 +47,7 @@ def working(message: str) -> Iterator[None]:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str, indent: str = "") -> str:
-    """Columns that are never cut or wrapped. `align` has an "l" or an "r" for each."""
+    """Lays out columns that are never cut or wrapped. `align` has an "l" or an "r" for each."""
     cells = [[printable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
 

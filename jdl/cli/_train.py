@@ -12,7 +12,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 import jdl
 from jdl._base.errors import counted
-from jdl.cli import _compile_cache, _pictures
+from jdl.cli import _compile_cache, _images
 from jdl.cli._allocator import keep_freed_memory
 from jdl.cli._models import MODEL_HELP, Model, model_and
 from jdl.cli._options import dialect_option, height_and_width, skip_bad_option, stretch_contrast_option
@@ -20,7 +20,8 @@ from jdl.cli._terminal import errors, printable, say
 from jdl.models.sources import Files, holds_weights
 
 _MODEL_SUFFIXES = (".cfg", ".weights", ".safetensors")
-_COUNT, _AMOUNT = click.IntRange(1), click.FloatRange(0, min_open=True)
+_COUNT = click.IntRange(1)
+_AMOUNT = click.FloatRange(0, min_open=True)
 
 
 def _changes(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> dict[str, float]:
@@ -44,28 +45,33 @@ def _frozen(_context: click.Context, _option: click.Parameter, texts: tuple[str,
 @click.option("--resume", is_flag=True, help="Go on from the last checkpoint in DIR.")
 @click.option("--overwrite", is_flag=True, help="Replace the run in DIR.")
 @click.option("--preview", is_flag=True, help="Only check the data and draw DIR/batches.jpg.")
-@click.option("--val", "validation", metavar="DATA", help="By default DATA's val split, or a held-out tenth.")
+@click.option("--val", "validation", metavar="DATA", help="Validation data. By default DATA's val split, or a tenth.")
 @click.option("--names", metavar="FILE", help="The classes in order, in place of the data set's own.")
 @click.option(
     "--recipe",
     type=click.Choice(["finetune", "darknet"]),
     default="finetune",
-    help="jdl's for small data sets, or the cfg's batch, loss, SGD and schedule.",
+    help="finetune suits small data sets. darknet follows the cfg's loss, SGD and schedule.",
 )
-@click.option("--batch-size", type=_COUNT, metavar="N", help="Pictures in an update, over all devices.")
+@click.option("--batch-size", type=_COUNT, metavar="N", help="Images in each update, over all devices.")
 @click.option("--accumulate", type=_COUNT, metavar="N", help="Work through each batch in N parts.")
 @click.option("--learning-rate", type=_AMOUNT, metavar="RATE", help="Peak learning rate.")
 @click.option(
-    "--augment", "augmentation", multiple=True, callback=_changes, metavar="KEY=N", help="As flip_vertical=1."
+    "--augment",
+    "augmentation",
+    multiple=True,
+    callback=_changes,
+    metavar="KEY=N",
+    help="Change one augmentation setting, as in flip_vertical=1.",
 )
 @click.option(
-    "--size", "input_size", callback=height_and_width, metavar="WxH", help="The input's size, in place of the cfg's."
+    "--size", "input_size", callback=height_and_width, metavar="WxH", help="Input size, in place of the model's."
 )
 @click.option(
     "--anchors",
     type=click.Choice(["auto", "fit", "keep"]),
     default="auto",
-    help="auto fits them to the data if the heads or the size are new.",
+    help="Fit the anchors to the data, or keep them. auto fits them if the heads or the size are new.",
 )
 @click.option(
     "--freeze",
@@ -76,12 +82,14 @@ def _frozen(_context: click.Context, _option: click.Parameter, texts: tuple[str,
 )
 @click.option("--bfloat16", is_flag=True, help="Compute in bfloat16; for accelerators.")
 @click.option("--low-memory", is_flag=True, help="Recompute activations instead of keeping them.")
-@click.option("--validations", type=_COUNT, default=10, metavar="N", help="How often to validate.")
-@click.option("--seed", type=click.IntRange(0, 2**31 - 1), default=0, metavar="N", help="Of fresh weights and batches.")
+@click.option("--validations", type=_COUNT, default=10, metavar="N", help="Number of validations in the run.")
+@click.option(
+    "--seed", type=click.IntRange(0, 2**31 - 1), default=0, metavar="N", help="Seed for fresh weights and batches."
+)
 @click.option("--devices", type=_COUNT, metavar="N", help="Use only N devices.")
-@click.option("--coordinator", metavar="HOST:PORT", help="For several processes: where process 0 listens.")
-@click.option("--processes", type=_COUNT, metavar="N", help="How many there are.")
-@click.option("--process-id", type=click.IntRange(0), metavar="I", help="Which this is, from 0.")
+@click.option("--coordinator", metavar="HOST:PORT", help="Address of process 0, for a run with several processes.")
+@click.option("--processes", type=_COUNT, metavar="N", help="Number of processes.")
+@click.option("--process-id", type=click.IntRange(0), metavar="I", help="This process's index, from 0.")
 @skip_bad_option
 @stretch_contrast_option
 @dialect_option
@@ -114,9 +122,9 @@ def train(
     options["names"] = None if names is None else jdl.darknet.read_names(names)
     if preview:
         kept = {key: value for key, value in options.items() if key not in ("resume", "overwrite", "validation")}
-        picture = jdl.training.preview(model, data, log=say, **kept)
-        _pictures.make_folder(out)
-        _pictures.save(picture, target := out / "batches.jpg")
+        image = jdl.training.preview(model, data, log=say, **kept)
+        _images.make_folder(out)
+        _images.save(image, target := out / "batches.jpg")
         print(printable(target))
     else:
         _train(model, data, out, options)

@@ -93,13 +93,16 @@ def compare(
         checks.choice("compare", "layout", layout, LAYOUTS)
     with opened(dump) as found:
         reading = _likeliest(_readings(model, found, layout or found.layout), tolerance)
-        rows, unexplained = [], 0
+        rows = []
+        unexplained = 0
         for step in steps(*reading):
-            error, cause = step.error(step.got), None
+            error = step.error(step.got)
+            cause = None
             if error > tolerance and unexplained < _MAX_UNEXPLAINED:
                 cause = diagnose(step, tolerance)
                 unexplained += cause is None
-            layer, unchecked = step.layer, tuple(each.name for each in step.span[:-1])
+            layer = step.layer
+            unchecked = tuple(each.name for each in step.span[:-1])
             rows.append(
                 LayerComparison(layer.name, layer.kind, step.got.shape, error, error <= tolerance, cause, unchecked)
             )
@@ -116,12 +119,13 @@ class _Reading(NamedTuple):
 
 
 def _readings(model: Any, dump: Dump, layout: str | None) -> list[_Reading]:
-    """One for each layout that the dump may have, and in which the model takes its input."""
+    """Reads the dump in each layout that it may have, and in which the model accepts its input."""
     x = dump.input.read().astype(np.float32, copy=False)
     if not np.isfinite(x).all():
         raise DataError(f"{dump.input.name}: holds NaN or infinity")
     shapes = input_shapes(dump, x, own_input_shape(model))
-    readings, refusals = list[_Reading](), []
+    readings = list[_Reading]()
+    refusals = []
     for each in [layout] if layout else shapes:
         shape = shapes.get(each, next(iter(shapes.values())))
         try:

@@ -16,7 +16,7 @@ from jdl._base.errors import DataError
 from jdl._base.files import PathLike, describe_impostor, read_json, reading
 from jdl._modules.layers import Layers
 
-MOST_VALUES = 2**29  # in one array
+MAX_VALUES = 2**29  # in one array
 VERSION = 1
 VERSION_KEY = "jdl_dump_version"
 MANIFEST = "dump.json"
@@ -69,7 +69,8 @@ def opened(dump: DumpLike) -> Iterator[Dump]:
 
 
 def _indexed(name: str, candidates: Iterable[tuple[str, Stored]]) -> Dump:
-    inputs, others = [], []
+    inputs = []
+    others = []
     for key, stored in candidates:
         if key == VERSION_KEY:
             _check_version(name, stored.read().tolist())
@@ -96,8 +97,8 @@ def _from_mapping(dump: Mapping[Any, Any], key: Any) -> np.ndarray:
 def _check_array(name: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
     if dtype.kind not in "fiu" and dtype.name != "bfloat16":
         raise DataError(f"{name}: holds {dtype.name}, and not numbers")
-    if not 0 < math.prod(shape) <= MOST_VALUES:
-        raise DataError(f"{name}: is empty, or over the limit of {MOST_VALUES:,} values")
+    if not 0 < math.prod(shape) <= MAX_VALUES:
+        raise DataError(f"{name}: is empty, or over the limit of {MAX_VALUES:,} values")
 
 
 def _archive(file: IO[bytes], name: str) -> Dump:

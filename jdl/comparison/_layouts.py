@@ -38,7 +38,8 @@ def arranged(array: np.ndarray, shape: tuple[int, ...], layout: str) -> np.ndarr
 
 def input_shapes(dump: Dump, x: np.ndarray, own: tuple[int, ...] | None) -> dict[str, tuple[int, ...]]:
     """The NHWC shape of the input in each layout that it may have, the likelier first. `own` is the model's."""
-    name, channels = dump.input.name, own[2] if own else dump.channels
+    name = dump.input.name
+    channels = own[2] if own else dump.channels
     if x.ndim in (3, 4):
         lengths = (1, *x.shape)[-4:]
         shapes = {each: tuple(lengths[each.index(letter)] for letter in "NHWC") for each in LAYOUTS}

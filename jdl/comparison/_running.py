@@ -38,7 +38,7 @@ class Step(NamedTuple):
         return error_between(got, self.reference(got.shape))
 
     def rerun(self, modules: Mapping[int, Any], known: Mapping[int, np.ndarray]) -> np.ndarray:
-        """With these modules in place of the layers' own."""
+        """Runs the span again, with these modules in place of the layers' own."""
         arrays = dict(known)
         for layer in self.span:
             arrays[layer.number] = self.layers.run(layer, arrays, modules.get(layer.number))
@@ -63,7 +63,8 @@ def steps(layers: Layers, dump: Mapping[int, Stored], x: np.ndarray, layout: str
             yield (step := _in_nearer_order(step))
             want = step.reference(got.shape)
             if want is not None and np.isfinite(want).all():
-                arrays[index], origins[index] = want, ({}, {index: want})
+                arrays[index] = want
+                origins[index] = ({}, {index: want})
         for unused in [number for number in arrays if last_use.get(number, number) <= index]:
             del arrays[unused], origins[unused]
 

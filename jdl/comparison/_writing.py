@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from jdl._base import checks
@@ -15,7 +16,9 @@ from jdl.comparison._dump import MANIFEST, VERSION, VERSION_KEY
 from jdl.comparison._layouts import LAYOUTS, axes_of
 
 
-def save_dump(model: Callable[..., Any], x: Any, path: PathLike, *, layout: str | None = None) -> None:
+def save_dump(
+    model: Callable[..., Any], x: jax.Array | np.ndarray, path: PathLike, *, layout: str | None = None
+) -> None:
     """Writes x [N, H, W, C] and the output of every layer for it, in eval mode, in a form that `compare` reads.
 
     Args:
@@ -36,7 +39,8 @@ def save_dump(model: Callable[..., Any], x: Any, path: PathLike, *, layout: str 
     layout = ("NHWC" if is_archive else "NCHW") if layout is None else layout
     checks.choice("save_dump", "layout", layout, LAYOUTS)
     x = checks.floats("save_dump", "x", x, "NHWC").astype(np.float32)
-    layers, outputs = layers_of(model, x.shape), {INPUT: x}
+    layers = layers_of(model, x.shape)
+    outputs = {INPUT: np.asarray(x)}
     for layer in layers.layers:
         outputs[layer.number] = layers.run(layer, outputs)
     named = {"input": x} | {layers.key_of(layer, not is_archive): outputs[layer.number] for layer in layers.layers}

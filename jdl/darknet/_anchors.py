@@ -18,7 +18,8 @@ def mend_anchors(sections: Sequence[Section], blocks: Sequence[Block]) -> Mappin
     changes = {}
     for index, head in heads.items():
         entry = next(each for each in blocks[index].entries if each.key.lower() == "anchors" and each.value)
-        missing, pairs = 2 * head.num - len(head.anchors), len(head.anchors) // 2
+        missing = 2 * head.num - len(head.anchors)
+        pairs = len(head.anchors) // 2
         if missing < 0 and masks[index] and head.anchors in fully_used:
             entry.line.warn(
                 f"num={head.num}, but there are {pairs} anchors and a mask names the last. "

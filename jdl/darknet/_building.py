@@ -34,7 +34,7 @@ class _OneKey(nnx.RngStream):
 
 
 def rngs_for_shapes() -> nnx.Rngs:
-    """For a build that is only traced, a third of whose time would go to counting the keys drawn."""
+    """Returns keys for a build that is only traced. Counting real keys would take a third of its time."""
     rngs: Any = nnx.Rngs(0)
     rngs.default = _OneKey(0, tag="default")
     return rngs

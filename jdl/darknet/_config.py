@@ -17,7 +17,7 @@ from jdl.darknet._syntax import Block, Line, read_blocks
 from jdl.darknet.sections import ALIASES, BUILT_IN, UNSUPPORTED
 from jdl.darknet.sections.net import Net
 
-MOST_SOURCES = 256
+MAX_SOURCES = 256
 
 
 class Layer(NamedTuple):
@@ -74,15 +74,16 @@ def config_of(blocks: Sequence[Block], dialect: str, kinds: Mapping[str, type[Se
         raise blocks[0].line.error(f"the first section must be [net], not [{blocks[0].name}]")
     if len(blocks) == 1:
         raise blocks[0].line.error("no layers follow [net]")
-    net, layers = read_section(Net, blocks[0], dialect), []
+    net = read_section(Net, blocks[0], dialect)
+    layers = []
     for index, block in enumerate(blocks[1:]):
         name = _canonical_name(block, kinds)
         if name not in kinds:
             raise block.line.error(_why_unknown(name, kinds))
         section = read_section(kinds[name], block, dialect)
         with blame(next((entry.line for entry in block.entries if entry.key in ("layers", "from")), block.line)):
-            if len(section.sources()) > MOST_SOURCES:
-                raise CfgError(f"{len(section.sources())} sources are over the limit of {MOST_SOURCES}")
+            if len(section.sources()) > MAX_SOURCES:
+                raise CfgError(f"{len(section.sources())} sources are over the limit of {MAX_SOURCES}")
             sources = tuple(absolute(source, index, "source") for source in section.sources())
         layers.append(Layer(index, name, section, sources, block))
     for index, values in mend_anchors([layer.section for layer in layers], blocks[1:]).items():

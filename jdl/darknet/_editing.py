@@ -26,9 +26,13 @@ def edited(config: Config, changes: Mapping[int, Mapping[str, str | None]]) -> C
 
 
 def save_cfg(model: Network, path: PathLike) -> None:
-    """Writes the model's cfg, whole or not at all, spelt so that Darknet reads it as jdl did.
+    """Writes the model's cfg atomically, spelt so that Darknet reads it as jdl did.
 
     The keys for training are kept. Comments and duplicate keys are not.
+
+    Args:
+        model: a Darknet network.
+        path: the file to write.
 
     Example:
         >>> jdl.darknet.save_cfg(jdl.pretrained("demo"), tmp_path / "copy.cfg")
@@ -46,7 +50,8 @@ def cfg_text(config: Config) -> str:
 
 
 def _lines(section: Section, block: Block) -> Iterator[str]:
-    fields, written = fields_by_key(typing.cast(type, type(section))), set()
+    fields = fields_by_key(typing.cast(type, type(section)))
+    written = set()
     for entry in block.entries:
         key = entry.key.lower()
         if entry.value and key not in written:

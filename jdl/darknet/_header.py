@@ -28,7 +28,7 @@ NEW_HEADER = Header(0, 2, 5, 0, wide=True)
 
 
 def parse_header(data: bytes, dialect: str) -> Header | None:
-    """Returns None if there are too few bytes."""
+    """Parses the start of a weights file. Returns None if there are too few bytes."""
     if len(data) < 16:
         return None
     major, minor, revision = struct.unpack_from("<iii", data)
@@ -39,6 +39,6 @@ def parse_header(data: bytes, dialect: str) -> Header | None:
 
 
 def is_early(start: bytes) -> bool:
-    """Before the version numbers, a file began with the learning rate, the momentum and the decay."""
+    """Tells whether the file predates version numbers, and so begins with the rate, the momentum and the decay."""
     rate, momentum, decay = struct.unpack_from("<fff", start)
     return 0.1 <= momentum < 1 and 0 <= rate <= 1 and 0 <= decay <= 1

@@ -40,7 +40,9 @@ def _call(module: Any, *inputs: Any) -> Any:
 
 class Sections(Layers):
     def __init__(self, model: Network, input_shape: Shape) -> None:
-        self._model, self._config, self._size = nnx.clone(model), model._config, input_shape[1:3]
+        self._model = nnx.clone(model)
+        self._config = model._config
+        self._size = input_shape[1:3]
         self._model.eval()
         self.layers = [
             Layer(

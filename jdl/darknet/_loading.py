@@ -29,12 +29,14 @@ def load(
     """Builds a Darknet network, in eval mode.
 
     Args:
-        weights_path: its length must fit the cfg to the byte. None gives fresh weights, drawn from `rngs`.
-        dialect: the fork to follow, "alexeyab" or "pjreddie". They differ in batch norm's epsilon, in
-            resizing and NMS, and in some keys.
+        cfg_path: the cfg file.
+        weights_path: the weights file, whose length must fit the cfg to the byte. None gives fresh weights.
+        dialect: the fork to follow, "alexeyab" or "pjreddie". They differ in batch norm's epsilon, in resizing and
+            NMS, and in some keys.
         layers: your own kinds of section, by their names in the cfg. See `Section`.
         partial: accept a backbone file, such as yolov4.conv.137, which ends after some layer. The rest get fresh
             weights, and the model's `fresh_layers` lists them.
+        rngs: the source of any fresh weights.
 
     Raises:
         CfgError, WeightsError: with the file, the line or layer, and the cause.

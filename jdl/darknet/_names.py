@@ -10,6 +10,7 @@ def read_names(path: PathLike, classes: int | None = None) -> list[str]:
     """Reads a .names file. Blank lines at its end are dropped.
 
     Args:
+        path: the file, with one name on each line.
         classes: how many names there must be. With it, stray blank lines can be told from unnamed classes.
 
     Example:

@@ -1,7 +1,6 @@
 """The module that wires a cfg's layers together."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -37,8 +36,10 @@ class Network(nnx.Module):
         self.layers = nnx.List([each.module for each in built])
         self.fresh_layers: tuple[int, ...] = ()
         self.class_names: tuple[str, ...] | None = None
-        self._config, self._header = config, NEW_HEADER
-        self._shapes, self._flops = tuple(each.shape for each in built), tuple(each.flops for each in built)
+        self._config = config
+        self._header = NEW_HEADER
+        self._shapes = tuple(each.shape for each in built)
+        self._flops = tuple(each.flops for each in built)
 
     @property
     def input_shape(self) -> tuple[int, int, int]:
@@ -101,7 +102,7 @@ class Network(nnx.Module):
         return {index: outputs[index] for index in wanted}
 
 
-def require_network(op: str, model: Any) -> Network:
+def require_network(op: str, model: object) -> Network:
     if not isinstance(model, Network):
         raise JdlError(f"{op}: model must be what jdl.darknet.load returned, not {type(model).__name__}")
     return model
@@ -114,7 +115,8 @@ def output_layers(config: Config) -> list[int]:
 
 class _Decoder:
     def __init__(self, heads: Sequence[Head], dialect: str) -> None:
-        self.heads, self.dialect = heads, dialect
+        self.heads = heads
+        self.dialect = dialect
 
     def __call__(self, outputs: Sequence[jax.Array], size: tuple[int, int]) -> tuple[jax.Array, jax.Array]:
         if len(classes := {head.classes for head in self.heads}) > 1:

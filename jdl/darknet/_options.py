@@ -15,7 +15,7 @@ from jdl.darknet._syntax import Block, Entry, darknet_spelling
 S = TypeVar("S", bound=Section)
 
 _NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
-_MOST_NUMBER = 2**31 - 1
+_MAX_NUMBER = 2**31 - 1
 _ALEXEYAB_ONLY = re.compile("swish|mish|hard_mish|gelu|relu6|revleaky|normalize_channels")
 _NOT_IN_DARKNET = ("hard_swish", "hard_sigmoid")
 
@@ -28,7 +28,9 @@ def fields_by_key(kind: type[Section]) -> dict[str, tuple[dataclasses.Field, Any
 
 
 def read_section(kind: type[S], block: Block, dialect: str) -> S:
-    fields, entries, values = fields_by_key(typing.cast(type, kind)), _first_of_each_key(block), {}
+    fields = fields_by_key(typing.cast(type, kind))
+    entries = _first_of_each_key(block)
+    values = {}
     for key, entry in entries.items():
         if key in kind.unsupported_keys:
             if entry.value != "0":
@@ -73,20 +75,22 @@ def _report_unknown(entry: Entry, block: Block, unset: list[str]) -> None:
 
 
 def _check_field(entry: Entry, field: dataclasses.Field, value: Any, dialect: str) -> None:
-    owner, least = field.metadata.get("dialect", dialect), field.metadata.get("least")
+    owner = field.metadata.get("dialect", dialect)
+    minimum = field.metadata.get("minimum")
     if owner != dialect and value != field.default:
         raise entry.line.error(
             f"only {owner}'s Darknet reads {entry.key}; load this cfg with dialect={owner!r} "
             f"(--dialect {owner}), or delete the line"
         )
-    if least is not None and value < least:
-        raise entry.line.error(f"{entry.key} must be at least {least}, not {value}")
-    if (most := field.metadata.get("most")) is not None and value > most:
-        raise entry.line.error(f"{entry.key}={value} is over the limit of {most}")
+    if minimum is not None and value < minimum:
+        raise entry.line.error(f"{entry.key} must be at least {minimum}, not {value}")
+    if (maximum := field.metadata.get("maximum")) is not None and value > maximum:
+        raise entry.line.error(f"{entry.key}={value} is over the limit of {maximum}")
 
 
 def _convert(entry: Entry, hint: Any) -> Any:
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    origin = typing.get_origin(hint)
+    arguments = typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
         return _convert(entry, next(each for each in arguments if each is not type(None)))
     if origin is tuple:
@@ -142,7 +146,7 @@ def _number(entry: Entry, text: str, kind: type) -> Any:
     if not _NUMBER.fullmatch(text.removesuffix(",")):
         raise entry.line.error(f"{entry.key} must be a number, not {quoted(text)}")
     value = float(text.removesuffix(","))
-    if abs(value) > _MOST_NUMBER:
+    if abs(value) > _MAX_NUMBER:
         raise entry.line.error(f"{entry.key}={quoted(text)} is too large")
     if kind is float:
         return value

@@ -23,7 +23,8 @@ from jdl.darknet.sections.heads import Region, Yolo
 
 
 def refitted(model: Network, refit: Refit) -> Network:
-    config, classes = model._config, refit.classes
+    config = model._config
+    classes = refit.classes
     heads: list[Any] = trainable_heads(config)
     stale = [layer for layer in heads if layer.section.classes != classes]
     fresh = [layer for layer in heads if layer.sources[0] in model.fresh_layers]

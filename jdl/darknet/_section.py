@@ -9,14 +9,19 @@ from flax import nnx
 from jdl._base.errors import CfgError
 
 ActivationName = NewType("ActivationName", str)
-LINEAR, LOGISTIC = ActivationName("linear"), ActivationName("logistic")
+LINEAR = ActivationName("linear")
+LOGISTIC = ActivationName("logistic")
 
 
 def key(
-    default: Any = dataclasses.MISSING, *, least: int | None = None, most: int | None = None, dialect: str | None = None
+    default: Any = dataclasses.MISSING,
+    *,
+    minimum: int | None = None,
+    maximum: int | None = None,
+    dialect: str | None = None,
 ) -> Any:
     """A field with limits, or one that only one fork of Darknet reads."""
-    metadata = {"least": least, "most": most, "dialect": dialect}
+    metadata = {"minimum": minimum, "maximum": maximum, "dialect": dialect}
     return dataclasses.field(default=default, metadata={k: v for k, v in metadata.items() if v is not None})
 
 
@@ -29,7 +34,7 @@ class Site:
     """Where in its network a layer is built.
 
     Attributes:
-        index: of the layer, from 0.
+        index: the layer's index, from 0.
         shapes: (height, width, channels) of each of its sources, at the cfg's input size.
         dialect: "alexeyab" or "pjreddie".
         earlier: the modules of the layers before it.
@@ -51,7 +56,12 @@ class Site:
 
 
 class Weight(NamedTuple):
-    """One array of a weights file: the `variable`, with its `axes` in the file's order (None: as they are).
+    """One array of a weights file.
+
+    Attributes:
+        name: what error messages call it.
+        variable: the variable that holds it.
+        axes: the variable's axes in the file's order, or None if the orders are the same.
 
     Example:
         >>> kernel = nnx.Param(jnp.zeros((3, 3, 4, 8)))
@@ -60,7 +70,7 @@ class Weight(NamedTuple):
     """
 
     name: str
-    variable: Any
+    variable: nnx.Variable
     axes: tuple[int, ...] | None = None
 
     @property

@@ -37,7 +37,13 @@ def summarize(
     dialect: str = "alexeyab",
     layers: Mapping[str, type[Section]] | None = None,
 ) -> Summary:
-    """Measures each layer of a cfg, also those that jdl refuses to run. The arguments are those of `load`.
+    """Measures each layer of a cfg, including those that jdl refuses to run.
+
+    Args:
+        cfg_path: the cfg file.
+        weights_path: a weights file to check against it.
+        dialect: the fork of Darknet to follow, "alexeyab" or "pjreddie".
+        layers: your own kinds of section, by their names in the cfg.
 
     Returns:
         A named tuple of `input_shape`, `layers`, the totals `weights_floats` and `flops`, and `weights_fault`:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from jdl._base.errors import CfgError, JdlWarning, quoted
 from jdl._base.files import PathLike, read_lines
 
-MOST_SECTIONS = 4096
-MOST_KEYS = 65536
+MAX_SECTIONS = 4096
+MAX_KEYS = 65536
 
 _MIXED_CASE = {"b1": "B1", "b2": "B2", "workspace_size_limit_mb": "workspace_size_limit_MB"}
 _COMMENT = re.compile(r"[#;]|(?<![^\s\d\]])//")
@@ -44,7 +44,7 @@ class Block(NamedTuple):
     entries: tuple[Entry, ...]
 
     def with_values(self, changes: Mapping[str, str | None]) -> "Block":
-        """None deletes a key. A key that was there keeps its line."""
+        """Returns a copy with these keys set. None deletes a key. A key that was there keeps its line."""
         values = {key.lower(): value for key, value in changes.items()}
         lines = {entry.key.lower(): entry.line for entry in reversed(self.entries)}
         new = [
@@ -74,8 +74,8 @@ def read_blocks(path: PathLike, text: str | None = None) -> list[Block]:
         if header := re.fullmatch(r"\[([^\[\]]+)\]", text):
             if comment:
                 line.warn(f"Darknet does not know a section with a comment after it; jdl reads {text}")
-            if len(blocks) == MOST_SECTIONS:
-                raise line.error(f"more than {MOST_SECTIONS} sections")
+            if len(blocks) == MAX_SECTIONS:
+                raise line.error(f"more than {MAX_SECTIONS} sections")
             blocks.append((header[1], line, []))
             continue
         key, equals, value = text.partition("=")
@@ -83,8 +83,8 @@ def read_blocks(path: PathLike, text: str | None = None) -> list[Block]:
             raise line.error(f"expected [section] or key=value, found {quoted(raw.strip())}")
         if not blocks:
             raise line.error(f"{quoted(text)} comes before any section; a cfg starts with [net]")
-        if (keys := keys + 1) > MOST_KEYS:
-            raise line.error(f"more than {MOST_KEYS} keys")
+        if (keys := keys + 1) > MAX_KEYS:
+            raise line.error(f"more than {MAX_KEYS} keys")
         if gaps := len(_GAP.findall(spaced.partition("=")[2])):
             line.warn(f"a space between digits is deleted, as in Darknet, which reads {quoted(text)}")
         blocks[-1][2].append(Entry(key, value, "#" + comment[0].strip() if comment else "", line, gaps))

@@ -18,29 +18,29 @@ S = TypeVar("S", bound=Section)
 
 @dataclasses.dataclass(frozen=True)
 class OptimiserKeys(Section):
-    batch: int = key(1, least=1)
-    subdivisions: int = key(1, least=1)
-    max_batches: int = key(0, least=0)
-    learning_rate: float = key(0.001, least=0)
-    momentum: float = key(0.9, least=0)
-    decay: float = key(0.0001, least=0)
+    batch: int = key(1, minimum=1)
+    subdivisions: int = key(1, minimum=1)
+    max_batches: int = key(0, minimum=0)
+    learning_rate: float = key(0.001, minimum=0)
+    momentum: float = key(0.9, minimum=0)
+    decay: float = key(0.0001, minimum=0)
     policy: Literal["constant", "steps", "step", "exp", "poly", "sigmoid", "sgdr"] = "constant"
-    burn_in: int = key(0, least=0)
+    burn_in: int = key(0, minimum=0)
     power: float = 4.0
     steps: tuple[int, ...] = ()
     scales: tuple[float, ...] = ()
-    step: int = key(1, least=1)
+    step: int = key(1, minimum=1)
     scale: float = 1.0
     gamma: float = 1.0
     learning_rate_min: float = 1e-5
-    sgdr_cycle: int | None = key(None, least=1)
-    sgdr_mult: int = key(2, least=1)
+    sgdr_cycle: int | None = key(None, minimum=1)
+    sgdr_mult: int = key(2, minimum=1)
 
 
 @dataclasses.dataclass(frozen=True)
 class NetAugmentationKeys(Section):
     flip: bool = True
-    hue: float = key(0.0, least=0)
+    hue: float = key(0.0, minimum=0)
     saturation: float = 1.0
     exposure: float = 1.0
     mosaic: bool = False
@@ -49,7 +49,7 @@ class NetAugmentationKeys(Section):
 
 @dataclasses.dataclass(frozen=True)
 class HeadAugmentationKeys(Section):
-    jitter: float = key(0.2, least=0)
+    jitter: float = key(0.2, minimum=0)
     resize: float = 1.0
 
 

@@ -17,7 +17,7 @@ from jdl.darknet._network import Network, require_network
 from jdl.darknet._section import Weight
 from jdl.darknet.sections.dense import Connected
 
-_MOST_VERSION = 100_000  # above this, the file does not start with a header
+_MAX_VERSION = 100_000  # above this, the file does not start with a header
 
 
 def stored_weights(model: Network) -> Iterator[tuple[Layer, Weight]]:
@@ -55,7 +55,7 @@ def check_weights(model: Network, path: PathLike) -> None:
 
 
 def _arrays(model: Network, path: PathLike, partial: bool) -> Iterator[tuple[Weight, np.ndarray]]:
-    """Also gives the model the file's header."""
+    """Yields the file's arrays, and gives the model the file's header."""
     with reading(path, WeightsError) as opened:
         file = opened if opened.seekable() else io.BytesIO(opened.read(4 * count_floats(model) + 1024))
         model._header, layers = _check_file(model, file, path, partial)
@@ -89,7 +89,8 @@ def _fault(weight: Weight, values: np.ndarray, dialect: str) -> str | None:
 def _check_file(model: Network, file: BinaryIO, path: PathLike, partial: bool) -> tuple[Header, int]:
     """Returns the header and the number of layers that the file covers, and leaves the file at its first value."""
     start = file.read(256)
-    size, header = file.seek(0, os.SEEK_END), parse_header(start, model._config.dialect)
+    size = file.seek(0, os.SEEK_END)
+    header = parse_header(start, model._config.dialect)
     if impostor := describe_impostor(start):
         raise WeightsError(f"{path}: this is not a weights file but {impostor}")
     needed = 4 * count_floats(model)
@@ -101,7 +102,7 @@ def _check_file(model: Network, file: BinaryIO, path: PathLike, partial: bool) -
                 f"{path}: has the header of an early Darknet, which only pjreddie's fork reads; "
                 "load it with dialect='pjreddie' (--dialect pjreddie)"
             )
-    elif not all(0 <= number < _MOST_VERSION for number in header[:3]):
+    elif not all(0 <= number < _MAX_VERSION for number in header[:3]):
         raise WeightsError(f"{path}: this is not a Darknet weights file{_guess_kind(start)}")
     if not header.wide and size == header.size + 4 + needed and start[16:20] == bytes(4):
         version = f"{header.major}.{header.minor}"
@@ -153,12 +154,17 @@ def _first_missing(model: Network, length: int) -> tuple[Layer, Weight, bool]:
         size = 4 * math.prod(weight.file_shape)
         if size > length:
             return layer, weight, length == 0 and previous not in (None, layer.number)
-        length, previous = length - size, layer.number
+        length = length - size
+        previous = layer.number
     raise AssertionError("a short file ends in some layer")
 
 
 def save_weights(model: Network, path: PathLike) -> None:
-    """Writes a Darknet weights file, whole or not at all. An unchanged model gives back the bytes it loaded.
+    """Writes a Darknet weights file atomically. An unchanged model gives back the bytes that it loaded.
+
+    Args:
+        model: a Darknet network.
+        path: the file to write.
 
     Example:
         >>> jdl.darknet.save_weights(jdl.pretrained("demo"), tmp_path / "copy.weights")

@@ -48,6 +48,7 @@ def darknet_loss(model: Network, **changes: Any) -> Loss:
     """The loss of all the model's heads, as their sections in the cfg describe it.
 
     Args:
+        model: a Darknet network.
         changes: fields of `jdl.ops.YoloOptions` or `RegionOptions`, to set in each head that has them.
 
     Returns:
@@ -71,7 +72,11 @@ def darknet_loss(model: Network, **changes: Any) -> Loss:
         heads.append((layer, dataclasses.replace(options, **{k: changes[k] for k in _fields(options) & set(changes)})))
 
     def loss(
-        outputs: Sequence[jax.Array], boxes: jax.Array, labels: jax.Array, size: Any, seen: Any = WARM_UP_IMAGES
+        outputs: Sequence[jax.Array],
+        boxes: jax.Array,
+        labels: jax.Array,
+        size: tuple[int, int],
+        seen: jax.Array | int = WARM_UP_IMAGES,
     ) -> dict[str, jax.Array]:
         if not isinstance(outputs, Sequence) or len(outputs) != len(heads):
             raise ShapeError(f"darknet_loss: needs the model's result, a tuple of {len(heads)} arrays")
@@ -92,19 +97,23 @@ def darknet_loss(model: Network, **changes: Any) -> Loss:
 def darknet_schedule(model: Network) -> optax.Schedule:
     """The cfg's learning rate at Darknet's iteration i. The first update is iteration 1.
 
+    Args:
+        model: a Darknet network.
+
     Example:
         >>> schedule = jdl.training.darknet_schedule(jdl.pretrained("demo"))
         >>> print(f"{schedule(1):.4f}")
         0.0010
     """
     config = require_network("darknet_schedule", model)._config
-    keys, line = optimiser_keys(config), config.net_block.line
+    keys = optimiser_keys(config)
+    line = config.net_block.line
     if keys.policy == "steps" and not 0 < len(keys.steps) <= len(keys.scales):
         raise line.error("policy=steps needs steps=, and a number in scales= for each of them")
     if not keys.max_batches and (keys.policy == "poly" or (keys.policy == "sgdr" and not keys.sgdr_cycle)):
         raise line.error(f"policy={keys.policy} needs max_batches=")
 
-    def schedule(iteration: Any) -> jax.Array:
+    def schedule(iteration: jax.typing.ArrayLike) -> jax.Array:
         i = jnp.asarray(iteration, jnp.float32)
         warming = keys.learning_rate * (i / max(keys.burn_in, 1)) ** keys.power
         return jnp.where(i < keys.burn_in, warming, _rate(keys, i))
@@ -132,13 +141,16 @@ def _rate(keys: OptimiserKeys, i: jax.Array) -> jax.Array | float:
                 lambda span: (span[0] + span[1], span[1] * keys.sgdr_mult),
                 (jnp.float32(0), jnp.float32(keys.sgdr_cycle or keys.max_batches)),
             )
-            least = keys.learning_rate_min
-            return least + (rate - least) * (1 + jnp.cos(jnp.pi * (i - start) / cycle)) / 2
+            lowest = keys.learning_rate_min
+            return lowest + (rate - lowest) * (1 + jnp.cos(jnp.pi * (i - start) / cycle)) / 2
     return rate
 
 
 def darknet_optimizer(model: Network) -> optax.GradientTransformation:
     """Darknet's SGD, with the cfg's momentum, its decay of kernels, and `darknet_schedule`.
+
+    Args:
+        model: a Darknet network.
 
     Example:
         >>> model = jdl.pretrained("demo")
@@ -173,7 +185,8 @@ class TrainableNetwork(Trainable):
             return make(**dataclasses.asdict(net), **dataclasses.asdict(head))
 
     def own_recipe(self, has_length: bool) -> OwnRecipe:
-        config, schedule = self.model._config, jax.jit(darknet_schedule(self.model))
+        config = self.model._config
+        schedule = jax.jit(darknet_schedule(self.model))
         keys = optimiser_keys(config)
         if not (keys.max_batches or has_length):
             raise config.net_block.line.error("[net] has no max_batches; give it one, or give steps or minutes")

@@ -1,4 +1,4 @@
-"""Labelled pictures in Darknet's, YOLO's, Pascal VOC's or COCO's format, and augmented batches of them."""
+"""Labelled images in Darknet's, YOLO's, Pascal VOC's or COCO's format, and augmented batches of them."""
 
 from jdl.data._anchors import fit_anchors
 from jdl.data._augmentation import Augmentation

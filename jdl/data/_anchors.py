@@ -5,22 +5,28 @@ import numpy as np
 from jdl._base import checks
 from jdl._base.errors import DataError
 
-_MOST_SIZES = 20_000
+_MAX_SIZES = 20_000
 
 
 def fit_anchors(sizes: np.ndarray, count: int, *, seed: int = 0) -> np.ndarray:
-    """Clusters box sizes [T, 2] by k-means with IoU as the measure. Returns [count, 2], the smallest first.
+    """Clusters box sizes by k-means with IoU as the measure. Returns [count, 2], the smallest first.
+
+    Args:
+        sizes: [T, 2], as (width, height) in any unit.
+        count: the number of anchors.
+        seed: the seed of the starting points.
 
     Example:
         >>> print(jdl.data.fit_anchors([(9, 20), (11, 20), (50, 30), (50, 40)], 2))
         [[10. 20.]
          [50. 35.]]
     """
-    count, sizes = checks.positive("fit_anchors", "count", count), np.asarray(sizes, float)
+    count = checks.positive("fit_anchors", "count", count)
+    sizes = np.asarray(sizes, float)
     if sizes.ndim != 2 or sizes.shape[1] != 2 or not sizes.size or not (sizes > 0).all():
         raise DataError(f"fit_anchors: sizes must be [T, 2], not empty, and above 0; their shape is {sizes.shape}")
     random = np.random.default_rng(seed)
-    sizes = random.permutation(sizes)[:_MOST_SIZES]
+    sizes = random.permutation(sizes)[:_MAX_SIZES]
     attempts = [_refined(sizes, _spread_out(sizes, count, random)) for _ in range(5)]
     best = max(attempts, key=lambda anchors: _overlaps(sizes, anchors).max(1).mean())
     return best[np.argsort(best.prod(1), kind="stable")]
@@ -32,7 +38,7 @@ def _overlaps(sizes: np.ndarray, anchors: np.ndarray) -> np.ndarray:
 
 
 def _spread_out(sizes: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
-    """k-means++."""
+    """Picks the starting centres as k-means++ does."""
     anchors = sizes[[random.integers(len(sizes))]]
     while len(anchors) < count:
         weights = (1 - _overlaps(sizes, anchors).max(1)) ** 2 + 1e-12

@@ -1,4 +1,4 @@
-"""Random views of pictures, with their boxes."""
+"""Random views of images, with their boxes."""
 
 import dataclasses
 import math
@@ -11,21 +11,21 @@ from PIL import Image
 
 from jdl._base.errors import JdlError
 from jdl.data._colour import shift_hsv
-from jdl.data._pictures import Picture
+from jdl.data._image_cache import Decoded
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Augmentation:
-    """How pictures are varied. The names are those of a cfg, and the defaults change nothing.
+    """How images are varied. The names are those of a cfg, and the defaults change nothing.
 
     Attributes:
-        jitter: each edge of the crop moves by up to this share of the picture's side.
+        jitter: each edge of the crop moves by up to this share of the image's side.
         resize: the crop is also zoomed by up to this factor, in or out.
-        flip, flip_vertical: mirror half of the pictures.
+        flip, flip_vertical: mirror half of the images.
         hue: shift by up to this share of a turn.
         saturation, exposure: multiply or divide HSV's S and V by up to this.
-        mosaic: half of the time, join parts of four pictures.
-        mixup: half of the time, blend two pictures.
+        mosaic: half of the time, join parts of four images.
+        mixup: half of the time, blend two images.
         least_visible: drop a box of which a smaller share is in view. One under a pixel wide is always dropped.
 
     Example:
@@ -68,58 +68,63 @@ class Sampler:
     letterbox: bool
     capacity: int  # of boxes
 
-    def __call__(self, picture: Picture, another: Callable[[], Picture], random: np.random.Generator) -> Sample:
+    def __call__(self, source: Decoded, another: Callable[[], Decoded], random: np.random.Generator) -> Sample:
         whole = (0, 0, *self.size)
         if self.augmentation.mosaic and random.random() < 0.5:
-            sample = self._mosaic([picture, another(), another(), another()], random)
+            sample = self._mosaic([source, another(), another(), another()], random)
             if len(sample.labels) <= self.capacity:  # else a plain view, since no box may go unlabelled
                 return sample
-        sample = self._view(picture, whole, random)
+        sample = self._view(source, whole, random)
         if self.augmentation.mixup and random.random() < 0.5:
             other = self._view(another(), whole, random)
             return _joined((sample.pixels + other.pixels) / 2, [sample, other])
         return sample
 
-    def _mosaic(self, pictures: list[Picture], random: np.random.Generator) -> Sample:
-        (width, height), (x, y) = self.size, (math.ceil(side * random.uniform(0.2, 0.8)) for side in self.size)
+    def _mosaic(self, sources: list[Decoded], random: np.random.Generator) -> Sample:
+        width, height = self.size
+        x, y = (math.ceil(side * random.uniform(0.2, 0.8)) for side in self.size)
         tiles = [(0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height)]
-        views = [self._view(picture, tile, random) for picture, tile in zip(pictures, tiles, strict=True)]
+        views = [self._view(source, tile, random) for source, tile in zip(sources, tiles, strict=True)]
         return _joined(np.block([[view.pixels for view in views[:2]], [view.pixels for view in views[2:]]]), views)
 
-    def _view(self, picture: Picture, tile: tuple[int, ...], random: np.random.Generator) -> Sample:
+    def _view(self, source: Decoded, tile: tuple[int, ...], random: np.random.Generator) -> Sample:
         """A part of a random view, of the tile's size, with boxes moved to where the tile lies."""
-        change, canvas, corner = self.augmentation, np.array(self.size), np.array(tile[:2])
+        change = self.augmentation
+        canvas = np.array(self.size)
+        corner = np.array(tile[:2])
         extent = np.array(tile[2:]) - corner
-        start, span = self._crop(picture, random)
+        start, span = self._crop(source, random)
         mirrored = (random.random(2) < 0.5) & (change.flip, change.flip_vertical)
-        start, span = np.where(mirrored, start + span, start), np.where(mirrored, -span, span)
-        step = span / canvas  # fractions of the picture for each pixel of the tile
+        start = np.where(mirrored, start + span, start)
+        span = np.where(mirrored, -span, span)
+        step = span / canvas  # fractions of the image for each pixel of the tile
         start = start + step * random.uniform(0, 1, 2) * (canvas - extent)
 
-        (across, down), (left, top) = step * picture.image.size, start * picture.image.size
-        fill = (128,) * len(picture.mean) if self.letterbox else picture.mean
+        across, down = step * source.image.size
+        left, top = start * source.image.size
+        fill = (128,) * len(source.mean) if self.letterbox else source.mean
         # Not antialiased, like the resize that the model will meet in `detect`.
-        affine, bilinear = Image.Transform.AFFINE, Image.Resampling.BILINEAR
-        image = picture.image.transform(
-            tuple(extent), affine, (across, 0, left, 0, down, top), bilinear, fillcolor=fill
-        )
+        affine = Image.Transform.AFFINE
+        bilinear = Image.Resampling.BILINEAR
+        image = source.image.transform(tuple(extent), affine, (across, 0, left, 0, down, top), bilinear, fillcolor=fill)
         pixels = np.stack([np.asarray(band) for band in image.split()]) / np.float32(255)
         factors = (_factor(limit, random) for limit in (change.saturation, change.exposure))
         pixels = shift_hsv(pixels, random.uniform(-change.hue, change.hue), *factors)
 
-        boxes = np.sort((picture.boxes.reshape(-1, 2, 2) - start) / step, 1)
+        boxes = np.sort((source.boxes.reshape(-1, 2, 2) - start) / step, 1)
         inside = boxes.clip(0, extent)
-        full, seen = boxes[:, 1] - boxes[:, 0], inside[:, 1] - inside[:, 0]
+        full = boxes[:, 1] - boxes[:, 0]
+        seen = inside[:, 1] - inside[:, 0]
         kept = (seen >= 1).all(1) & (seen.prod(1) >= change.least_visible * full.prod(1) - 1e-6)
         order = random.permutation(np.flatnonzero(kept))
-        return Sample(pixels, (inside + corner).reshape(-1, 4)[order], picture.labels[order])
+        return Sample(pixels, (inside + corner).reshape(-1, 4)[order], source.labels[order])
 
-    def _crop(self, picture: Picture, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Its top left and its size, in fractions of the picture. It may reach beyond it."""
+    def _crop(self, source: Decoded, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Its top left and its size, in fractions of the image. It may reach beyond it."""
         near, far = random.uniform(-self.augmentation.jitter, self.augmentation.jitter, (2, 2))
         span = jittered = np.maximum(1 - near - far, 0.1)
         if self.letterbox:
-            excess = picture.aspect * span[0] / span[1] / (self.size[0] / self.size[1])
+            excess = source.aspect * span[0] / span[1] / (self.size[0] / self.size[1])
             span = span * (max(1 / excess, 1), max(excess, 1))
         zoomed = span * _factor(self.augmentation.resize, random)
         return near - (span - jittered) / 2 + (span - zoomed) * random.uniform(0, 1, 2), zoomed

@@ -14,13 +14,18 @@ from jdl._base.ahead import ahead
 from jdl._base.errors import JdlError, ShapeError
 from jdl.data._augmentation import Augmentation, Sampler
 from jdl.data._dataset import Dataset
-from jdl.data._pictures import Pictures
+from jdl.data._image_cache import ImageCache
 
 
 class Batch(NamedTuple):
-    """`images` [N, H, W, C] in [0, 1], `boxes` [N, T, 4] as corners in fractions, and `labels` [N, T].
+    """A batch of images with their truths.
 
     Label -1 marks padding. T is the same in every batch of a stream, and holds every box.
+
+    Attributes:
+        images: [N, H, W, C], in [0, 1].
+        boxes: [N, T, 4], as (x1, y1, x2, y2) in fractions.
+        labels: [N, T], from 0.
 
     Example:
         >>> jdl.data.Batch._fields
@@ -45,12 +50,16 @@ def batches(
 ) -> Generator[Batch, None, None]:
     """Yields batches for ever, going through the data set in a new order each time.
 
-    The stream's n-th picture depends on `seed` and n alone: not on the batch size, the shards or the threads.
-    Up to 2 GiB of decoded pictures stay in memory.
+    The stream's n-th image depends on `seed` and n alone: not on the batch size, the shards or the threads.
+    Up to 2 GiB of decoded images stay in memory.
 
     Args:
+        dataset: the examples to draw from.
         input_shape: (height, width, channels), with 1 or 3 channels.
-        letterbox: keep the pictures' proportions and pad with grey, instead of stretching them.
+        batch_size: the number of images in a batch, over all shards.
+        augmentation: how the images are varied; by default not at all.
+        letterbox: keep the images' proportions and pad with grey, instead of stretching them.
+        seed: the seed of the order and of the augmentation.
         start: the number of batches to skip, at no cost.
         shard: (index, count). Only that part of each batch is made, as each of several hosts needs.
 
@@ -65,11 +74,12 @@ def batches(
     height, width = checks.per_axis("data.batches", "input_shape", tuple(input_shape[:2]), 2)
     if not 0 <= shard[0] < shard[1] or checks.positive("data.batches", "batch_size", batch_size) % shard[1]:
         raise JdlError(f"data.batches: a batch of {batch_size} has no equal shard {shard[0]} of {shard[1]}")
-    augmentation, share = augmentation or Augmentation(), batch_size // shard[1]
+    augmentation = augmentation or Augmentation()
+    share = batch_size // shard[1]
     most = max(1, *(len(example.labels) for example in dataset.examples))
     capacity = max(2 * most, min(4 * most, 32)) if augmentation.mosaic or augmentation.mixup else most
     sampler = Sampler(augmentation, (width, height), letterbox, capacity)
-    pictures = Pictures(dataset, (height, width, input_shape[2]))
+    cache = ImageCache(dataset, (height, width, input_shape[2]))
 
     @functools.lru_cache(4)
     def order(epoch: int) -> np.ndarray:
@@ -83,8 +93,9 @@ def batches(
 
     def fill(job: tuple[Batch, int, int]) -> Batch:
         batch, row, position = job
-        random, (epoch, place) = np.random.default_rng([seed, 1, position]), divmod(position, len(dataset))
-        sample = sampler(pictures[order(epoch)[place]], lambda: pictures[int(random.integers(len(dataset)))], random)
+        random = np.random.default_rng([seed, 1, position])
+        epoch, place = divmod(position, len(dataset))
+        sample = sampler(cache[order(epoch)[place]], lambda: cache[int(random.integers(len(dataset)))], random)
         for channel, plane in enumerate(sample.pixels):
             batch.images[row, ..., channel] = plane
         batch.boxes[row, : len(sample.labels)] = sample.boxes / (width, height, width, height)

@@ -1,4 +1,4 @@
-"""From records to examples: every picture is decoded, and every box is measured against its picture."""
+"""From records to examples: every image is decoded, and every box is measured against its image."""
 
 import contextlib
 import math
@@ -9,11 +9,11 @@ import numpy as np
 
 from jdl._base.ahead import ahead
 from jdl._base.errors import DataError
-from jdl._images.reading import check_picture
+from jdl._images.reading import check_image
 from jdl.data._dataset import Example
 from jdl.data._records import UNREADABLE, Object, Record, Report
 
-MOST_OBJECTS = 10_000  # in one picture
+MAX_OBJECTS = 10_000  # in one image
 
 ClassOf = Callable[[int | str], int]
 
@@ -21,10 +21,13 @@ ClassOf = Callable[[int | str], int]
 def examples_of(
     records: Sequence[Record], class_of: ClassOf, report: Report, stretch_contrast: bool
 ) -> Iterator[Example]:
-    """A picture with a fault is left out whole: its other objects alone would teach that the faulty one is nothing."""
+    """Checks records and makes examples of them.
+
+    An image with a faulty label is left out whole, as it would teach that the unlabelled object is background.
+    """
 
     def check(record: Record) -> tuple[int, int]:
-        return check_picture(record.picture, stretch_contrast, report.remark)
+        return check_image(record.image, stretch_contrast, report.remark)
 
     with contextlib.closing(ahead(check, records, min(os.cpu_count() or 1, 8))) as sizes:
         for record, size in zip(records, sizes, strict=True):
@@ -36,24 +39,27 @@ def examples_of(
 
 def _example(record: Record, size: tuple[float, ...], class_of: ClassOf, report: Report) -> Example | None:
     if record.objects is None:
-        report.remark(record.picture, "has no file of labels, so it counts as empty (an empty file says so for sure)")
-    objects, stated = record.objects or (), record.stated_size or size
-    if len(objects) > MOST_OBJECTS:
-        report.fault(f"{record.where}: has {len(objects):,} objects, over the limit of {MOST_OBJECTS:,} in a picture")
+        report.remark(record.image, "has no file of labels, so it counts as empty (an empty file says so for sure)")
+    objects = record.objects or ()
+    stated = record.stated_size or size
+    if len(objects) > MAX_OBJECTS:
+        report.fault(f"{record.where}: has {len(objects):,} objects, over the limit of {MAX_OBJECTS:,} in an image")
         return None
     if objects and stated != size:
         if not (min(stated) > 0 and math.isclose(stated[0] / stated[1], size[0] / size[1], rel_tol=0.01)):
             report.fault(
-                f"{record.where}: is for a picture of {stated[0]:g}x{stated[1]:g}, but {record.picture} is "
+                f"{record.where}: is for an image of {stated[0]:g}x{stated[1]:g}, but {record.image} is "
                 f"{size[0]}x{size[1]} when upright; was it turned or cropped after it was labelled?"
             )
             return None
-        report.remark(record.where, "states another size than its picture has; its boxes are scaled to fit")
+        report.remark(record.where, "states another size than its image has; its boxes are scaled to fit")
 
-    sound, found = UNREADABLE not in objects, dict[tuple[bool, int, tuple[float, ...]], None]()
+    sound = UNREADABLE not in objects
+    found = dict[tuple[bool, int, tuple[float, ...]], None]()
     for each in (each for each in objects if each is not UNREADABLE):
         try:
-            label, box = class_of(each.label), _fractions(each, stated, record.in_pixels, report)
+            label = class_of(each.label)
+            box = _fractions(each, stated, record.in_pixels, report)
         except DataError as error:
             report.fault(f"{each.where}: {error}")
             sound = False
@@ -64,14 +70,14 @@ def _example(record: Record, size: tuple[float, ...], class_of: ClassOf, report:
             found[each.ignored, label, box] = None
     plain, ignored = ([row for row in found if row[0] == kind] for kind in (False, True))
     columns = ([row[column] for row in rows] for rows in (plain, ignored) for column in (2, 1))
-    return Example(record.picture, *columns) if sound else None
+    return Example(record.image, *columns) if sound else None
 
 
 def _fractions(each: Object, size: tuple[float, ...], in_pixels: bool, report: Report) -> tuple[float, ...] | None:
     width, height = size if in_pixels else (1, 1)
     x1, y1, x2, y2 = (value / side for value, side in zip(each.box, (width, height) * 2, strict=True))
     if not in_pixels and max((x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1) > 2:
-        raise DataError("these look like pixels; cx, cy, w and h must be fractions of the picture, from 0 to 1")
+        raise DataError("these look like pixels; cx, cy, w and h must be fractions of the image, from 0 to 1")
     if not (x2 >= x1 and y2 >= y1 and math.isfinite(x1 + y1 + x2 + y2)):
         raise DataError("the box has a negative width or height")
     if x1 == x2 or y1 == y2:
@@ -81,8 +87,8 @@ def _fractions(each: Object, size: tuple[float, ...], in_pixels: bool, report: R
         raise DataError("these look like fractions; this format needs pixels")
     clipped = tuple(float(np.float32(min(max(value, 0), 1))) for value in (x1, y1, x2, y2))
     if clipped[0] >= clipped[2] or clipped[1] >= clipped[3]:
-        raise DataError("the box lies outside the picture")
+        raise DataError("the box lies outside the image")
     # Tools differ by a pixel in how they count, and round fractions to a few digits.
     if max(max(-x1, x2 - 1) - 1.5 / size[0], max(-y1, y2 - 1) - 1.5 / size[1]) > 0.001:
-        report.remark(each.where, "the box reaches beyond the picture, and is clipped to it")
+        report.remark(each.where, "the box reaches beyond the image, and is clipped to it")
     return clipped

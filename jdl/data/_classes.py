@@ -4,18 +4,18 @@ import collections
 from collections.abc import Iterable, Iterator, Sequence
 
 from jdl._base.errors import DataError, closest, some, warn
-from jdl.data._records import MOST_CLASSES, UNREADABLE, NameList, Record, Report, plain_name
+from jdl.data._records import MAX_CLASSES, UNREADABLE, NameList, Record, Report, plain_name
 
 
 class Unnamed(tuple[str, ...]):
-    """The numbers that stand for classes which no file names. Classes that are called 0, 1 and 2 are not these."""
+    """Stands for classes that no file names. It differs from classes that are really called 0, 1 and 2."""
 
     def __new__(cls, count: int) -> "Unnamed":
         return super().__new__(cls, map(str, range(count)))
 
 
 class Alphabetical(tuple[str, ...]):
-    """Names whose order no file gives."""
+    """Class names that were sorted, because no file gives their order."""
 
 
 def are_numbers(names: Sequence[str]) -> bool:
@@ -24,8 +24,8 @@ def are_numbers(names: Sequence[str]) -> bool:
 
 
 def check_count(names: Sequence[object] | set, source: str) -> None:
-    if len(names) > MOST_CLASSES:
-        raise DataError(f"{source}: has {len(names):,} classes, over the limit of {MOST_CLASSES:,}")
+    if len(names) > MAX_CLASSES:
+        raise DataError(f"{source}: has {len(names):,} classes, over the limit of {MAX_CLASSES:,}")
 
 
 def names_in(records: Iterable[Record], source: str) -> Sequence[str]:
@@ -40,7 +40,7 @@ def names_in(records: Iterable[Record], source: str) -> Sequence[str]:
 
 
 def longest(lists: Iterable[NameList | None]) -> NameList | None:
-    """Labelling tools add to their list as they go. On a tie the training split's wins."""
+    """Picks the longest list, since labelling tools add to theirs as they go. The training split wins a tie."""
     return max(filter(None, lists), key=lambda each: (len(each.names), "train" in each.where.lower()), default=None)
 
 
@@ -87,7 +87,8 @@ class ClassMap:
     """From the labels of files whose classes are `own` to the classes `wanted`: by name, wherever there are names."""
 
     def __init__(self, own: Sequence[str], wanted: Sequence[str], source: str) -> None:
-        self._own, self._wanted = own, wanted
+        self._own = own
+        self._wanted = wanted
         self._index = {name: index for index, name in enumerate(wanted)}
         shared = [name for name in own if name in self._index]
         # Names that are all numbers, and of which the other side has none, are stand-ins for no names.

@@ -1,4 +1,4 @@
-"""COCO's JSON: the pictures, the categories and the boxes, as (x, y, width, height) in pixels."""
+"""COCO's JSON: the images, the categories and the boxes, as (x, y, width, height) in pixels."""
 
 import contextlib
 import functools
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jdl._base.errors import DataError
-from jdl._base.files import MOST_LIST_BYTES, read_json, reading
+from jdl._base.files import MAX_LIST_BYTES, read_json, reading
 from jdl.data._listing import Files
 from jdl.data._paths import Homes, locate
 from jdl.data._records import UNREADABLE, NameList, Object, Record, Report, Split, number, turned_bounds
@@ -17,11 +17,12 @@ class CocoSplit(Split):
     """Parses its file only when asked to: COCO's own training split takes a minute."""
 
     def __init__(self, path: Path, files: Files) -> None:
-        self._path, self._files = path, files
+        self._path = path
+        self._files = files
 
     @functools.cached_property
     def _content(self) -> dict[str, list[dict[str, Any]]]:
-        content = read_json(self._path, DataError, "COCO annotations", MOST_LIST_BYTES)
+        content = read_json(self._path, DataError, "COCO annotations", MAX_LIST_BYTES)
         for key, fields in _NEEDED.items():
             entries = content.get(key) if isinstance(content, dict) else None
             if not isinstance(entries, list):
@@ -62,18 +63,19 @@ class CocoSplit(Split):
         homes = Homes(self._homes(), [self._path.parent / "..", Path()])
         found = locate(texts, homes, self._files, functools.partial(report.remark, self._path), self._relatives)
         for index, image in enumerate(self._content["images"]):
-            where, picture = f"{self._path}, images[{index}]", found[texts[index]]
-            if picture is None:
-                report.fault(f"{where}: cannot find the picture {image['file_name']!r}")
+            where = f"{self._path}, images[{index}]"
+            path = found[texts[index]]
+            if path is None:
+                report.fault(f"{where}: cannot find the image {image['file_name']!r}")
                 continue
             width, height = (number(str(image.get(side))) for side in ("width", "height"))
-            yield Record(picture, where, objects[_id(image["id"])], True, (width, height) if width and height else None)
+            yield Record(path, where, objects[_id(image["id"])], True, (width, height) if width and height else None)
 
     def _file_names(self) -> list[str]:
         return [str(image["file_name"]) for image in self._content["images"]]
 
     def _relatives(self) -> Iterator[str]:
-        """The paths in the files beside this one, if they look for their pictures in the same place."""
+        """The paths in the files beside this one, if they look for their images in the same place."""
         for path in self._files.within(self._path.parent, [".json"]):
             other = CocoSplit(path, self._files)
             with contextlib.suppress(DataError):  # It is reported when that split is read.
@@ -81,8 +83,9 @@ class CocoSplit(Split):
                     yield from other._file_names()
 
     def _homes(self) -> list[Path]:
-        """Where the pictures may be, the likeliest first."""
-        folder, split = self._path.parent, self._path.stem.split("_")[-1]
+        """Where the images may be, the likeliest first."""
+        folder = self._path.parent
+        split = self._path.stem.split("_")[-1]
         roots = [folder, folder.absolute().parent] if folder.absolute().name.lower() == "annotations" else [folder]
         inner = [(split,), ("images", split), (split, "images"), (), ("images",), ("JPEGImages",), ("data",)]
         return [found for parts in inner for root in roots if (found := self._files.find(root, *parts))]
@@ -92,7 +95,7 @@ _NEEDED = {"images": ("id", "file_name"), "categories": ("id", "name"), "annotat
 
 
 def _id(value: Any) -> float | str:
-    """Some tools write 7 in one place and "7" in another."""
+    """Normalises an id. Some tools write 7 in one place and "7" in another."""
     return int(value) if isinstance(value, str) and value.isdecimal() and len(value) < 30 else value
 
 
@@ -104,7 +107,8 @@ def _object(entry: dict[str, Any], where: str, labels: dict[Any, int], report: R
     elif _id(entry["category_id"]) not in labels:
         report.fault(f"{where}: no category has the id {entry['category_id']!r}")
     else:
-        (x, y, width, height), crowd = values, entry.get("iscrowd") in (1, "1")
+        x, y, width, height = values
+        crowd = entry.get("iscrowd") in (1, "1")
         attributes = entry["attributes"] if isinstance(entry.get("attributes"), dict) else entry  # CVAT's
         corners = turned_bounds((x, y, x + width, y + height), number(str(attributes.get("rotation"))))
         return Object(where, labels[_id(entry["category_id"])], corners, crowd)

@@ -8,7 +8,8 @@ def shift_hsv(planes: np.ndarray, turn: float, saturation: float, exposure: floa
     if len(planes) == 1 or (turn, saturation) == (0, 1) == (turn, exposure):
         return np.minimum(planes * exposure, 1)
     red, green, blue = planes
-    value, least = planes.max(0), planes.min(0)
+    value = planes.max(0)
+    least = planes.min(0)
     chroma = value - least
     # In sixths of a turn from red. On the way to cyan one channel after another moves by the whole chroma.
     hue = ((value - red) + (green - least) + (blue - least)) / (chroma + 1e-12)

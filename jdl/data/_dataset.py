@@ -13,14 +13,15 @@ from jdl.data._classes import Alphabetical, check_count
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Example:
-    """One picture and its objects.
+    """One image and its objects.
 
     Attributes:
-        image: a path, a PIL image or an array, as in `jdl.preprocess`.
-        boxes: [T, 4], as (x1, y1, x2, y2) in fractions of the upright picture.
+        image: a path, a PIL image or an array.
+        boxes: [T, 4], as (x1, y1, x2, y2) in fractions of the upright image.
         labels: [T], from 0.
-        ignored: [M, 4] and ignored_labels: [M], VOC's difficult objects and COCO's crowds. They are not
-            trained on, and finding them is neither right nor wrong.
+        ignored: [M, 4], VOC's difficult objects and COCO's crowds. They are not trained on, and finding them is
+            neither right nor wrong.
+        ignored_labels: their classes, [M].
 
     Example:
         >>> jdl.data.Example(np.zeros((48, 64, 3), np.uint8), [[0.1, 0.2, 0.5, 0.9]], [0]).boxes.shape
@@ -35,7 +36,8 @@ class Example:
 
     def __post_init__(self) -> None:
         for boxes_name, labels_name in (("boxes", "labels"), ("ignored", "ignored_labels")):
-            boxes, labels = np.array(getattr(self, boxes_name), np.float32), np.array(getattr(self, labels_name))
+            boxes = np.array(getattr(self, boxes_name), np.float32)
+            labels = np.array(getattr(self, labels_name))
             if (boxes.size or labels.size) and (boxes.shape != (*labels.shape[:1], 4) or labels.ndim != 1):
                 raise DataError(f"Example: needs {boxes_name} [T, 4] and labels [T], not {boxes.shape}, {labels.shape}")
             boxes = boxes.reshape(-1, 4)
@@ -52,13 +54,15 @@ class Dataset:
     """Examples and the names of their classes. `load` returns one; make your own for any other source.
 
     Attributes:
+        examples: the labelled images.
+        names: the class names, in order.
         source: where it came from, for messages.
-        stretch_contrast: as in `jdl.preprocess`, for every picture.
+        stretch_contrast: spread a 16-bit image's values, from its lowest to its highest, over the whole range.
 
     Example:
         >>> example = jdl.data.Example(np.zeros((48, 64, 3), np.uint8), [[0.1, 0.2, 0.5, 0.9]], [1])
         >>> jdl.data.Dataset([example], ["cat", "dog"])
-        <the data set: 1 picture, 1 object, 2 classes>
+        <the data set: 1 image, 1 object, 2 classes>
     """
 
     examples: Sequence[Example]
@@ -72,7 +76,7 @@ class Dataset:
         if not isinstance(self.names, Alphabetical):  # evaluation must know that their order is a guess
             object.__setattr__(self, "names", tuple(map(str, self.names)))
         if not self.examples:
-            raise DataError(f"{self.source}: holds no pictures")
+            raise DataError(f"{self.source}: holds no images")
         highest = max(max(each.labels.max(initial=0), each.ignored_labels.max(initial=0)) for each in self.examples)
         if highest >= len(self.names):
             raise DataError(f"{self.source}: class {highest} has no name among the {len(self.names)} given")
@@ -85,12 +89,12 @@ class Dataset:
 
     def __str__(self) -> str:
         objects = sum(len(each.labels) for each in self.examples)
-        counts = counted(len(self), "picture"), counted(objects, "object"), counted(len(self.names), "class", "es")
+        counts = counted(len(self), "image"), counted(objects, "object"), counted(len(self.names), "class", "es")
         return f"{self.source}: {', '.join(counts)}"
 
 
 def pixels_of(example: Example, dataset: Dataset) -> np.ndarray:
-    """A warning names the data set, so that it comes once and not for every picture."""
+    """Reads an example's image. A warning names the data set, so that it comes once and not for every image."""
     return read_pixels(
-        example.image, dataset.stretch_contrast, lambda _, what: warn(f"a picture of {dataset.source}", what)
+        example.image, dataset.stretch_contrast, lambda _, what: warn(f"an image of {dataset.source}", what)
     )

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import yaml
 
 from jdl._base.errors import DataError, closest, quoted, warn
-from jdl._base.files import MOST_TEXT_BYTES, read_lines, read_text, reading
+from jdl._base.files import MAX_TEXT_BYTES, read_lines, read_text, reading
 from jdl.darknet import read_names
 from jdl.data._classes import Unnamed
 from jdl.data._listing import Files
 from jdl.data._paths import Homes, darknet_homes, locate, split_path
-from jdl.data._records import MOST_CLASSES, USUAL_SPLITS, NameList, Record, Report, Source, Split, number, split_name
+from jdl.data._records import MAX_CLASSES, USUAL_SPLITS, NameList, Record, Report, Source, Split, number, split_name
 from jdl.data._yolo import Places
 
 _SPELLINGS = ("train", "training", "val", "valid", "validation", "test", "testing")
@@ -34,7 +34,8 @@ def from_data_file(path: Path, files: Files) -> Source:
             if not equals:
                 raise DataError(f"{path}, line {index}: expected key = value, found {quoted(key)}")
             pairs.append((key, _Entry(re.split(r"\s#", value)[0].strip(), f"{path}, line {index}")))
-    keys, homes = _by_key(pairs, ("classes", "names"), first_wins=True), darknet_homes(path)
+    keys = _by_key(pairs, ("classes", "names"), first_wins=True)
+    homes = darknet_homes(path)
     count = _class_count(keys["classes"]) if "classes" in keys else None
     names = None if count is None else NameList(Unnamed(count), str(path))
     if "names" in keys:
@@ -51,12 +52,12 @@ def from_data_file(path: Path, files: Files) -> Source:
 def may_describe_data(path: Path) -> bool:
     """Other YAML files lie in such folders too. One that is too large to read is not passed over in silence."""
     with reading(path, DataError) as file:
-        start = file.read(MOST_TEXT_BYTES + 1)
-    return len(start) > MOST_TEXT_BYTES or bool(re.search(rb"names|\bnc\b", start.replace(b"\0", b"").lower()))
+        start = file.read(MAX_TEXT_BYTES + 1)
+    return len(start) > MAX_TEXT_BYTES or bool(re.search(rb"names|\bnc\b", start.replace(b"\0", b"").lower()))
 
 
 def from_yaml(path: Path, files: Files) -> Source:
-    """Its `download` key is never run."""
+    """Reads a data.yaml. Its `download` key is never run."""
     keys = _by_key(_yaml_entries(path), ("names", "nc", "path", "kpt_shape"), first_wins=False)
     places = {split: found for split in keys if split in USUAL_SPLITS and (found := _yaml_places(keys[split]))}
     root = keys["path"].value if "path" in keys and isinstance(keys["path"].value, str) else ""
@@ -112,11 +113,11 @@ def _by_key(pairs: Iterable[tuple[str, _Entry]], others: Sequence[str], first_wi
     return entries
 
 
-def _is_empty(value: Any) -> bool:
+def _is_empty(value: object) -> bool:
     return value in ("", "null", "Null", "NULL", "None", "~")
 
 
-def _is_setting(value: Any) -> bool:
+def _is_setting(value: object) -> bool:
     """Some files also hold a trainer's options, such as a `training:` block or `validation: true`."""
     return isinstance(value, dict) or (isinstance(value, str) and value.lower() in ("true", "false", "yes", "no"))
 
@@ -127,8 +128,8 @@ def _texts(entry: _Entry) -> list[str]:
     items = list(value.values()) if isinstance(value, dict) else value if isinstance(value, list) else [value]
     if not all(isinstance(item, str) for item in items):
         raise DataError(f"{entry.where}: must be one piece of text, or a list of them")
-    if sum(map(len, items)) > MOST_TEXT_BYTES:
-        raise DataError(f"{entry.where}: its aliases stand for over {MOST_TEXT_BYTES >> 20} MiB of text")
+    if sum(map(len, items)) > MAX_TEXT_BYTES:
+        raise DataError(f"{entry.where}: its aliases stand for over {MAX_TEXT_BYTES >> 20} MiB of text")
     return items
 
 
@@ -155,8 +156,8 @@ def _yaml_names(keys: dict[str, _Entry]) -> NameList | None:
 
 def _class_count(entry: _Entry) -> int:
     count = number(entry.value) if isinstance(entry.value, str) else None
-    if count is None or not 1 <= count <= MOST_CLASSES or count % 1:
-        raise DataError(f"{entry.where}: the number of classes must be a whole number from 1 to {MOST_CLASSES:,}")
+    if count is None or not 1 <= count <= MAX_CLASSES or count % 1:
+        raise DataError(f"{entry.where}: the number of classes must be a whole number from 1 to {MAX_CLASSES:,}")
     return int(count)
 
 
@@ -164,7 +165,7 @@ def _splits(
     path: Path, entries: dict[str, list[_Entry]], homes: Homes, places: Places, names: NameList | None, root: str = ""
 ) -> dict[str, Split]:
     if not entries:
-        raise DataError(f"{path}: names no train, valid or test pictures")
+        raise DataError(f"{path}: names no train, valid or test images")
     texts = [entry.value for split in entries.values() for entry in split]
 
     def read(split: list[_Entry], report: Report) -> Iterator[Record]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from jdl._base.errors import DataError, quoted
 from jdl._base.files import read_lines
-from jdl.data._records import MOST_CLASSES, UNREADABLE, Object, Report, number
+from jdl.data._records import MAX_CLASSES, UNREADABLE, Object, Report, number
 
 Box = tuple[float, ...]
 
@@ -14,7 +14,8 @@ class LabelLines:
     """Reads the files of one split. Whether its outlines could be keypoints shows only in all of them together."""
 
     def __init__(self, report: Report, has_keypoints: bool) -> None:
-        self._report, self._has_keypoints = report, has_keypoints
+        self._report = report
+        self._has_keypoints = has_keypoints
         self._outlines: set[tuple[int, bool]] = set()  # their lengths, and whether each fits a box with keypoints
 
     def objects(self, path: Path) -> list[Object]:
@@ -39,9 +40,9 @@ class LabelLines:
             self._report.fault(
                 f"{where}: expected the five numbers `class cx cy w h`, or a class and an outline, found {quoted(text)}"
             )
-        elif not 0 <= values[0] < MOST_CLASSES or values[0] % 1:
+        elif not 0 <= values[0] < MAX_CLASSES or values[0] % 1:
             self._report.fault(
-                f"{where}: the class must be a whole number from 0 to {MOST_CLASSES - 1:,}, not {words[0]}"
+                f"{where}: the class must be a whole number from 0 to {MAX_CLASSES - 1:,}, not {words[0]}"
             )
         else:
             return Object(where, int(values[0]), box)
@@ -75,7 +76,7 @@ def _have_visibilities(box: Box, values: Sequence[float]) -> bool:
 
 
 def _holds(box: Box, values: Sequence[float]) -> bool:
-    """Whether the box is in the picture, and every point in the box or unlabelled, at (0, 0)."""
+    """Whether the box is in the image, and every point in the box or unlabelled, at (0, 0)."""
     points = [point for point in zip(values[::2], values[1::2], strict=True) if any(point)]
     return (
         min(box) > -0.01 and max(box) < 1.01 and all(box[0] <= x <= box[2] and box[1] <= y <= box[3] for x, y in points)

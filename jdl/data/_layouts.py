@@ -19,7 +19,7 @@ def recognise(path: Path) -> Source:
     source = _from_folder(path, files, depth=2) if path.is_dir() else _from_file(path, files)
     if source is None:
         raise DataError(
-            f"{path}: is not a data set that jdl knows. It reads a Darknet .data file or list of pictures, YOLO's "
+            f"{path}: is not a data set that jdl knows. It reads a Darknet .data file or list of images, YOLO's "
             "images/ and labels/ or data.yaml, Pascal VOC's Annotations/ and JPEGImages/, and COCO's JSON"
         )
     return source
@@ -61,8 +61,8 @@ def _from_folder(root: Path, files: Files, depth: int) -> Source | None:
 def _voc_folder(root: Path, files: Files) -> Source | None:
     for annotations in filter(None, (files.find(root, *parts) for parts in (["Annotations"], ["labels"], []))):
         if files.within(annotations, [".xml"]):
-            pictures = files.find(root, "JPEGImages") or files.find(root, "images") or root
-            return _voc.from_folders(root, annotations, pictures, files)
+            images = files.find(root, "JPEGImages") or files.find(root, "images") or root
+            return _voc.from_folders(root, annotations, images, files)
     return None
 
 
@@ -84,15 +84,15 @@ def _yolo_folder(root: Path, files: Files) -> Source | None:
     images = files.find(root, "images") or files.find(root, "JPEGImages")
     homes = [root, *filter(None, [files.find(root, "labels")])]
     texts = [path for path in files.within(root, [".txt"]) if split_name(path.stem) in USUAL_SPLITS]
-    if lists := [path for path in texts if not files.pictures_called(root, path.stem)]:  # test1.txt may label test1.jpg
+    if lists := [path for path in texts if not files.images_called(root, path.stem)]:  # test1.txt may label test1.jpg
         return _from_places(lists, homes, files)
     if images and (folders := [path for path in files.folders(images) if split_name(path.name) in USUAL_SPLITS]):
         unread = [
             path for path in (images, *files.folders(images)) if path not in folders and files.within(path, SUFFIXES)
         ]
         return _from_places(folders, homes, files, unread)
-    pictures = files.pictures(images) if images else files.within(root, SUFFIXES)
-    if label := next(filter(None, (_yolo.label_file(picture, files) for picture in pictures)), None):
+    paths = files.images(images) if images else files.within(root, SUFFIXES)
+    if label := next(filter(None, (_yolo.label_file(path, files) for path in paths)), None):
         # The folder may be one split of a data set, whose names lie above it.
         above = [path for path in root.absolute().parents[:2] if files.find(path, "labels")]
         names = _names_of(homes, files) or files.class_names(label.parent, *above)
@@ -101,7 +101,8 @@ def _yolo_folder(root: Path, files: Files) -> Source | None:
 
 
 def _from_places(places: list[Path], homes: list[Path], files: Files, unread: Sequence[Path] = ()) -> Source:
-    names, read = _names_of(homes, files), functools.partial(_yolo.Places(files).read, siblings=places)
+    names = _names_of(homes, files)
+    read = functools.partial(_yolo.Places(files).read, siblings=places)
     splits = ((split_name(place.stem), place, Split(functools.partial(read, place), names)) for place in places)
     return Source("YOLO", _distinct(splits), unread=unread)
 
@@ -129,7 +130,7 @@ def _from_inner_folders(root: Path, files: Files, depth: int) -> Source | None:
         names = files.class_names(root) or longest(split.names() for split in splits.values())
         splits = {folder: Split(functools.partial(_with_own_names, split), names) for folder, split in splits.items()}
     others = [folder for folder in folders if folder in usual or files.find(folder, "images")]
-    unread = [folder for folder in others if folder not in found and any(files.pictures(folder))]
+    unread = [folder for folder in others if folder not in found and any(files.images(folder))]
     named = ((split_name(folder.name), folder, split) for folder, split in splits.items())
     return Source(first.format, _distinct(named), unread=unread)
 

@@ -13,7 +13,7 @@ from jdl.darknet import read_names
 from jdl.data._records import NameList
 
 NAME_LISTS = ("classes", "names", "labels")
-# What lies beside pictures in a sound data set.
+# What lies beside images in a sound data set.
 _COMPANIONS = frozenset(".txt .xml .json .csv .yaml .yml .names .labels .data .cache .md .db .ini".split())
 
 
@@ -43,7 +43,7 @@ class Files:
         return sorted(path for path in set(self._listing(folder).values()) if is_folder(path))
 
     def strangers(self, folder: Path) -> list[Path]:
-        """The files that are neither pictures that jdl reads nor what usually lies beside them."""
+        """The files that are neither images that jdl reads nor what usually lies beside them."""
         paths = sorted(set(self._listing(folder).values()))
         return [path for path in paths if path.suffix.lower() not in SUFFIXES | _COMPANIONS and not is_folder(path)]
 
@@ -54,11 +54,11 @@ class Files:
             for inner in self.folders(folder):
                 yield from self.walk(inner, (*above, real))
 
-    def pictures(self, folder: Path) -> Iterator[Path]:
+    def images(self, folder: Path) -> Iterator[Path]:
         for inner in self.walk(folder):
             yield from self.within(inner, SUFFIXES)
 
-    def pictures_called(self, folder: Path, stem: str) -> list[Path]:
+    def images_called(self, folder: Path, stem: str) -> list[Path]:
         if folder not in self._stems:
             self._stems[folder] = {}
             for path in self.within(folder, SUFFIXES):
@@ -84,7 +84,7 @@ class Files:
     def _names_in(self, folder: Path) -> NameList | None:
         if folder not in self._names:
             # In a folder of labels, labels.txt may belong to labels.jpg.
-            stems = [stem for stem in NAME_LISTS if not self.pictures_called(folder, stem)]
+            stems = [stem for stem in NAME_LISTS if not self.images_called(folder, stem)]
             usual = filter(None, (self.find(folder, f"{stem}.txt") for stem in stems))
             found: Sequence[Path] = self.within(folder, (".names", ".labels")) or list(usual)
             lists = [NameList(read_names(path), str(path)) for path in found if not _holds_boxes(path)]
@@ -95,15 +95,16 @@ class Files:
 
 
 def _holds_boxes(path: Path) -> bool:
-    """In labels/, a file called labels.txt or names.txt may hold the boxes of the picture of that name."""
+    """In labels/, a file called labels.txt or names.txt may hold the boxes of the image of that name."""
     with reading(path, DataError) as file:
         return re.match(rb"\s*\d+([ \t]+[\d.]+){4}", file.read(256)) is not None
 
 
 def folded(name: str) -> str:
-    """macOS spells an accent as a character of its own."""
+    """Folds letter case and Unicode forms. macOS spells an accent as a character of its own."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
 # Unlike pathlib's, these never raise for a name that is too long or out of reach.
-exists, is_folder = os.path.exists, os.path.isdir
+exists = os.path.exists
+is_folder = os.path.isdir

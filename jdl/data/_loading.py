@@ -16,6 +16,9 @@ from jdl.data._records import Record, Report, Source, plain_name, split_name
 def splits(path: PathLike) -> list[str]:
     """The names of a data set's splits. The usual ones are "train", "val" and "test", however it spells them.
 
+    Args:
+        path: a data set in any format that `load` reads.
+
     Example:
         >>> _ = (tmp_path / "pets.data").write_text("train = a.txt\\nvalid = b.txt")
         >>> jdl.data.splits(tmp_path / "pets.data")
@@ -32,18 +35,18 @@ def load(
     skip_bad: bool = False,
     stretch_contrast: bool = False,
 ) -> Dataset:
-    """Reads one split of a data set, and checks every picture and every label in it.
+    """Reads one split of a data set, and checks every image and every label in it.
 
     What has one sensible cure is cured, with a `JdlWarning`: a box with no area is skipped, one that reaches
-    beyond its picture is clipped, and a picture with no file of labels counts as empty.
+    beyond its image is clipped, and an image with no file of labels counts as empty.
 
     Args:
-        path: a Darknet .data file or list of pictures; a YOLO folder or data.yaml; a Pascal VOC folder; a COCO
-            JSON file or folder. The format is recognised.
+        path: a Darknet .data file or list of images; a YOLO folder or data.yaml; a Pascal VOC folder; a COCO JSON
+            file or folder. The format is recognised.
         split: one of `splits(path)`. It may be left out if there is only one.
         names: the classes to number the objects by, such as a model's. By default, the data set's own.
-        skip_bad: leave out the pictures that have a fault, with a warning, instead of raising.
-        stretch_contrast: as in `jdl.preprocess`, for every picture.
+        skip_bad: leave out the images that have a fault, with a warning, instead of raising.
+        stretch_contrast: spread a 16-bit image's values, from its lowest to its highest, over the whole range.
 
     Raises:
         DataError: with the file, line and cause of the first fault, and those of the others as its notes.
@@ -59,7 +62,7 @@ def load(
 
 
 class Labels:
-    """One split as its files give it, before its pictures are checked.
+    """One split as its files give it, before its images are checked.
 
     Attributes:
         classes: its own, in order.
@@ -74,15 +77,14 @@ class Labels:
         self.splits = list(source.splits)
         is_named = len(source.splits) > 1 or self.split == "train"
         self.title = f"{path} ({source.format}{f', {self.split}' if is_named else ''})"
-        self._report, declared = Report(), source.splits[self.split].names()
+        self._report = Report()
+        declared = source.splits[self.split].names()
         check_count(declared.names if declared else (), self.title)
         records = list(source.splits[self.split].read(self._report))
         if records and not self._report.faults and all(record.objects is None for record in records):
-            raise DataError(
-                f"{self.title}: none of its pictures has a file of labels; the first is {records[0].picture}"
-            )
+            raise DataError(f"{self.title}: none of its images has a file of labels; the first is {records[0].image}")
         for folder in source.unread:
-            self._report.remark(folder, "its pictures belong to no split that jdl can read, and are passed over")
+            self._report.remark(folder, "its images belong to no split that jdl can read, and are passed over")
         self.with_parents = list(map(plain_name, declared.with_parents)) if declared else []
         beside_labels = longest(record.own_names for record in records)
         if declared is None or (isinstance(declared.names, Unnamed) and beside_labels):
@@ -107,14 +109,14 @@ class Labels:
         except DataError:  # reported when that split is loaded
             return []
 
-    def other_pictures(self, *but: str) -> dict[str, list[Path]]:
+    def other_images(self, *but: str) -> dict[str, list[Path]]:
         """Those of the other splits. VOC's trainval is train and val together, so it is not set against them."""
         if self.split == "trainval":
             but += ("train", "val")
         elif "train" in self._all_splits:
             but += ("trainval",)
         names = [name for name in self._all_splits if name not in (self.split, *but)]
-        return {f"the split {name}": [each.picture for each in self._quietly_read(name)] for name in names}
+        return {f"the split {name}": [each.image for each in self._quietly_read(name)] for name in names}
 
     def dataset(self, names: Sequence[str] | None, skip_bad: bool, stretch_contrast: bool) -> Dataset:
         wanted = self.classes if names is None else _checked_names(names)

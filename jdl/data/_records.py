@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from jdl._base.errors import DataError, JdlWarning, counted, some
 
-MOST_CLASSES = 50_000
+MAX_CLASSES = 50_000
 USUAL_SPLITS = ("train", "val", "test")
-_MOST_SHOWN = 20  # of each kind
+_MAX_SHOWN = 20  # of each kind
 
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
 
@@ -39,8 +39,8 @@ class NameList(NamedTuple):
 
 
 class Record(NamedTuple):
-    picture: Path
-    where: str  # what named the picture
+    image: Path
+    where: str  # what named the image
     objects: Sequence[Object] | None  # None if its labels are missing
     in_pixels: bool = False
     stated_size: tuple[float, float] | None = None  # (width, height)
@@ -55,11 +55,11 @@ class Report:
         self._remarks: dict[str, dict[str, None]] = collections.defaultdict(dict)
 
     def fault(self, message: object) -> None:
-        """Something that cannot be mended without guessing. What it names is left out."""
+        """Records a fault that cannot be mended without guessing. What it names is left out."""
         self.faults.append(str(message))
 
     def remark(self, where: object, what: str) -> None:
-        """Something that was mended."""
+        """Records something that was mended."""
         self._remarks[what][str(where)] = None
 
     def pass_over(self, folder: Path, paths: Sequence[Path], what: str) -> None:
@@ -82,13 +82,14 @@ class Report:
 
 
 def _abridged(messages: list[str], source: str) -> list[str]:
-    rest = len(messages) - _MOST_SHOWN
-    return messages if rest < 2 else [*messages[:_MOST_SHOWN], f"{source}: and {rest:,} more like these"]
+    rest = len(messages) - _MAX_SHOWN
+    return messages if rest < 2 else [*messages[:_MAX_SHOWN], f"{source}: and {rest:,} more like these"]
 
 
 class Split:
     def __init__(self, read: Callable[[Report], Iterable[Record]], names: NameList | None) -> None:
-        self._read, self._names = read, names
+        self._read = read
+        self._names = names
 
     def read(self, report: Report) -> Iterable[Record]:
         return self._read(report)
@@ -104,11 +105,11 @@ class Source:
     splits: Mapping[str, Split]
     # Splits that were not asked for, but share its classes.
     siblings: Mapping[str, Split] = dataclasses.field(default_factory=dict)
-    unread: Sequence[Path] = ()  # folders that hold pictures, and belong to no split
+    unread: Sequence[Path] = ()  # folders that hold images, and belong to no split
 
 
 def number(text: str) -> float | None:
-    """Takes a decimal comma too, which labelling tools write in many locales."""
+    """Parses a number. It may have a decimal comma, which labelling tools write in many locales."""
     text = text.strip()
     return float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else None
 
@@ -118,8 +119,10 @@ def turned_bounds(box: tuple[float, ...], degrees: float | None) -> tuple[float,
     x1, y1, x2, y2 = box
     if not degrees or not math.isfinite(degrees) or x2 <= x1 or y2 <= y1:
         return box
-    cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
-    width, height = (x2 - x1) * cos + (y2 - y1) * sin, (x2 - x1) * sin + (y2 - y1) * cos
+    cos = abs(math.cos(math.radians(degrees)))
+    sin = abs(math.sin(math.radians(degrees)))
+    width = (x2 - x1) * cos + (y2 - y1) * sin
+    height = (x2 - x1) * sin + (y2 - y1) * cos
     return (x1 + x2 - width) / 2, (y1 + y2 - height) / 2, (x1 + x2 + width) / 2, (y1 + y2 + height) / 2
 
 

@@ -5,7 +5,7 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import numpy as np
 from PIL import Image
@@ -15,7 +15,8 @@ from jdl._base.files import PathLike, reading
 from jdl._images.reading import ImageLike
 from jdl.data._dataset import Dataset
 
-_SHOWN_FOLDERS, _SHOWN_CLASSES = 5, 100
+_SHOWN_FOLDERS = 5
+_SHOWN_CLASSES = 100
 
 
 def describe(dataset: Dataset, verb: str) -> Iterator[str]:
@@ -33,12 +34,12 @@ def objects_per_class(dataset: Dataset) -> list[int]:
 
 
 def report_overlap(dataset: Dataset, others: Mapping[str, Sequence[ImageLike]], log: Callable[[str], None]) -> None:
-    """Says which pictures of the data set are also among the `others`, as the same file or as a copy."""
+    """Says which images of the data set are also among the `others`, as the same file or as a copy."""
     images = [example.image for example in dataset.examples]
     for name, theirs in others.items():
         shared = _shared(images, theirs)
         files = [image for image in shared if _is_path(image)]
-        finding = f"{len(shared):,} of its {counted(len(images), 'picture')} can also be found in {name}"
+        finding = f"{len(shared):,} of its {counted(len(images), 'image')} can also be found in {name}"
         if files:
             warn(dataset.source, f"{finding}: {some(files)}. Where splits overlap, the mAP is too high")
         else:  # whoever passes the same arrays twice means to
@@ -46,11 +47,12 @@ def report_overlap(dataset: Dataset, others: Mapping[str, Sequence[ImageLike]], 
 
 
 def _shared(ours: Sequence[ImageLike], theirs: Iterable[ImageLike]) -> list[ImageLike]:
-    """Only pictures of equal size in bytes are read."""
+    """Finds the images that both sets hold. Only files of equal size are read."""
     sizes = [_size(image) for image in ours]
     common = set(sizes) - {None}
     candidates = [image for image in theirs if _size(image) in common]
-    digests, common = set(map(digest, candidates)), set(map(_size, candidates))
+    digests = set(map(digest, candidates))
+    common = set(map(_size, candidates))
     return [image for image, size in zip(ours, sizes, strict=True) if size in common and digest(image) in digests]
 
 
@@ -62,7 +64,7 @@ def _size(image: ImageLike) -> int | None:
 
 
 def digest(image: ImageLike) -> bytes:
-    """Of a file's bytes, or of the pixels."""
+    """Hashes a file's bytes, or an array's pixels."""
     if _is_path(image):
         with reading(image, DataError) as file:
             return hashlib.sha256(file.read()).digest()
@@ -70,5 +72,5 @@ def digest(image: ImageLike) -> bytes:
     return hashlib.sha256(str(pixels.shape).encode() + pixels.tobytes()).digest()
 
 
-def _is_path(image: Any) -> TypeGuard[PathLike]:
+def _is_path(image: object) -> TypeGuard[PathLike]:
     return isinstance(image, str | os.PathLike)

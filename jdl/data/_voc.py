@@ -1,4 +1,4 @@
-"""Pascal VOC: an XML file for each picture, with boxes in pixels that count from 1."""
+"""Pascal VOC: an XML file for each image, with boxes in pixels that count from 1."""
 
 import dataclasses
 import functools
@@ -13,7 +13,7 @@ import defusedxml
 import defusedxml.sax
 
 from jdl._base.errors import DataError, quoted, some
-from jdl._base.files import LEGACY_CODE_PAGE, MOST_LIST_BYTES, as_text, read_bytes, read_lines
+from jdl._base.files import LEGACY_CODE_PAGE, MAX_LIST_BYTES, as_text, read_bytes, read_lines
 from jdl._images.reading import SUFFIXES
 from jdl.data._listing import Files, folded
 from jdl.data._paths import split_path
@@ -31,13 +31,14 @@ from jdl.data._records import (
 )
 
 
-def from_folders(root: Path, annotations: Path, pictures: Path, files: Files) -> Source:
-    names, sets = files.class_names(root), files.find(root, "ImageSets", "Main") or files.find(root, "ImageSets")
+def from_folders(root: Path, annotations: Path, images: Path, files: Files) -> Source:
+    names = files.class_names(root)
+    sets = files.find(root, "ImageSets", "Main") or files.find(root, "ImageSets")
     # The other lists there, such as cat_train.txt, are for classification.
     lists = [path for path in files.within(sets, [".txt"]) if not _is_of_one_class(path)] if sets else []
     splits: dict[str, Any] = {split_name(path.stem): functools.partial(_read_list, path) for path in lists}
     splits = splits or {"all": _read_folder}
-    readers = {name: functools.partial(read, annotations, pictures, files) for name, read in splits.items()}
+    readers = {name: functools.partial(read, annotations, images, files) for name, read in splits.items()}
     return Source("Pascal VOC", {name: Split(read, names) for name, read in readers.items()})
 
 
@@ -46,39 +47,40 @@ def _is_of_one_class(path: Path) -> bool:
     return found is not None and path.with_stem(found[1]).exists()
 
 
-def _read_list(path: Path, annotations: Path, pictures: Path, files: Files, report: Report) -> Iterator[Record]:
-    for index, line in enumerate(read_lines(path, DataError, "a list of pictures", MOST_LIST_BYTES, report.remark), 1):
+def _read_list(path: Path, annotations: Path, images: Path, files: Files, report: Report) -> Iterator[Record]:
+    for index, line in enumerate(read_lines(path, DataError, "a list of images", MAX_LIST_BYTES, report.remark), 1):
         if parts := split_path(line):
             *folders, name = parts
-            inner = files.find(pictures, *folders) if folders and folders[0] != "/" else None
-            if folders and not inner and not folders[0].endswith("/") and folded(folders[-1]) != folded(pictures.name):
-                report.fault(f"{path}, line {index}: {pictures} has no folder {quoted('/'.join(folders))}")
+            inner = files.find(images, *folders) if folders and folders[0] != "/" else None
+            if folders and not inner and not folders[0].endswith("/") and folded(folders[-1]) != folded(images.name):
+                report.fault(f"{path}, line {index}: {images} has no folder {quoted('/'.join(folders))}")
                 continue
-            home = inner or pictures
-            named = files.pictures_called(home, name) or list(filter(None, [files.find(home, name)]))
+            home = inner or images
+            named = files.images_called(home, name) or list(filter(None, [files.find(home, name)]))
             stem = named[0].stem if named else name
             xml_file = files.find(annotations, *(folders if inner else ()), f"{stem}.xml")
             yield from _read(xml_file, named, home, f"{path}, line {index}", name, files, report)
 
 
-def _read_folder(annotations: Path, pictures: Path, files: Files, report: Report) -> Iterator[Record]:
-    records, claimed = list[Record](), set[Path]()
+def _read_folder(annotations: Path, images: Path, files: Files, report: Report) -> Iterator[Record]:
+    records = list[Record]()
+    claimed = set[Path]()
     for path in files.within(annotations, [".xml"]):
-        named = files.pictures_called(pictures, path.stem)
-        records += _read(path, named, pictures, str(path), path.stem, files, report)
+        named = files.images_called(images, path.stem)
+        records += _read(path, named, images, str(path), path.stem, files, report)
         claimed.update(named)
-    claimed.update(record.picture for record in records)
-    records += [Record(path, str(path), None) for path in files.within(pictures, SUFFIXES) if path not in claimed]
-    report.pass_over(pictures, files.strangers(pictures), "with no picture that jdl reads")
-    inner = [path for folder in files.folders(pictures) for path in files.pictures(folder)]
-    report.pass_over(pictures, inner, "in folders inside it")
-    yield from sorted(records, key=lambda record: record.picture.stem)
+    claimed.update(record.image for record in records)
+    records += [Record(path, str(path), None) for path in files.within(images, SUFFIXES) if path not in claimed]
+    report.pass_over(images, files.strangers(images), "with no image that jdl reads")
+    inner = [path for folder in files.folders(images) for path in files.images(folder)]
+    report.pass_over(images, inner, "in folders inside it")
+    yield from sorted(records, key=lambda record: record.image.stem)
 
 
 def _read(
     path: Path | None, named: list[Path], home: Path, where: str, stem: str, files: Files, report: Report
 ) -> Iterator[Record]:
-    """`named` are the pictures that have the XML file's stem. Its <filename> is often stale, so it comes second."""
+    """`named` are the images that have the XML file's stem. Its <filename> is often stale, so it comes second."""
     try:
         root = _Element(0) if path is None else _parse(path, report)
     except DataError as error:
@@ -86,21 +88,21 @@ def _read(
         return
     stated = next((files.find(home, name) for name in split_path(root.text_at("filename"))[-1:]), None)
     stated = stated if stated and stated.suffix.lower() in SUFFIXES else None
-    picture = named[0] if len(named) == 1 else stated if stated in named or not named else None
-    if picture is None and named:
+    image = named[0] if len(named) == 1 else stated if stated in named or not named else None
+    if image is None and named:
         report.fault(f"{where}: could mean any of {some(named)}; give the XML file's <filename>, or rename them")
-    elif picture is None:
-        report.fault(f"{where}: {home} has no picture called {quoted(stem)}")
-    elif not named and path and files.find(path.parent, f"{picture.stem}.xml"):
-        report.fault(f"{path}: has no picture of its own name, and its <filename> {picture.name} has another XML file")
+    elif image is None:
+        report.fault(f"{where}: {home} has no image called {quoted(stem)}")
+    elif not named and path and files.find(path.parent, f"{image.stem}.xml"):
+        report.fault(f"{path}: has no image of its own name, and its <filename> {image.name} has another XML file")
     elif path is None:
-        yield Record(picture, where, None)
+        yield Record(image, where, None)
     else:
-        if stated not in (None, picture):
-            report.remark(path, "its <filename> is another picture's, but it is read for the one of its own name")
-        for other in set(named) - {picture}:
-            report.remark(other, "is left out, as the XML file of its name is for another picture")
-        yield _record(picture, path, root, report)
+        if stated not in (None, image):
+            report.remark(path, "its <filename> is another image's, but it is read for the one of its own name")
+        for other in set(named) - {image}:
+            report.remark(other, "is left out, as the XML file of its name is for another image")
+        yield _record(image, path, root, report)
 
 
 @dataclasses.dataclass
@@ -134,7 +136,7 @@ class _TreeWithLines(xml.sax.ContentHandler):
 
 
 def _parse(path: Path, report: Report) -> _Element:
-    data = read_bytes(path, DataError, "one picture's annotation")
+    data = read_bytes(path, DataError, "one image's annotation")
     # Editors change a file's encoding and leave its declaration, so that counts only if the file is not Unicode.
     declared = re.match(rb"\s*<\?xml[^>]*encoding=[\"'](?!utf)([\w-]+)", data, re.IGNORECASE)
     code_page = declared[1].decode() if declared else LEGACY_CODE_PAGE
@@ -144,7 +146,8 @@ def _parse(path: Path, report: Report) -> _Element:
         raise DataError(f"{path}, line 1: declares an unknown encoding; save the file as UTF-8") from None
     if declared and not data.isascii() and text.encode(errors="replace") == data:
         report.remark(path, f"is read as UTF-8, though it declares {code_page}; save it and declare it as UTF-8")
-    tree, source = _TreeWithLines(), xml.sax.InputSource()
+    tree = _TreeWithLines()
+    source = xml.sax.InputSource()
     source.setCharacterStream(io.StringIO(text.lstrip()))
     try:
         defusedxml.sax.parse(source, tree)
@@ -157,14 +160,15 @@ def _parse(path: Path, report: Report) -> _Element:
     return tree.open[0].children["annotation"][0]
 
 
-def _record(picture: Path, path: Path, root: _Element, report: Report) -> Record:
+def _record(image: Path, path: Path, root: _Element, report: Report) -> Record:
     width, height = (number(root.text_at("size", side)) for side in ("width", "height"))
     objects = [_object(each, f"{path}, line {each.line}", report) for each in root.children.get("object", [])]
-    return Record(picture, str(path), objects, True, (width, height) if width and height else None)
+    return Record(image, str(path), objects, True, (width, height) if width and height else None)
 
 
 def _object(element: _Element, where: str, report: Report) -> Object:
-    tags, name = ("xmin", "ymin", "xmax", "ymax"), plain_name(element.text_at("name"))
+    tags = ("xmin", "ymin", "xmax", "ymax")
+    name = plain_name(element.text_at("name"))
     values = [value for tag in tags if (value := number(element.text_at("bndbox", tag))) is not None]
     if len(values) < 4 or not name:
         report.fault(f"{where}: an <object> needs a <name>, and a <bndbox> with numbers in {', '.join(tags)}")
@@ -176,7 +180,7 @@ def _object(element: _Element, where: str, report: Report) -> Object:
 
 
 def _rotation(element: _Element) -> float | None:
-    """CVAT writes it as an attribute."""
+    """Returns an object's rotation, which CVAT writes as an attribute."""
     attributes = (
         each for group in element.children.get("attributes", []) for each in group.children.get("attribute", [])
     )

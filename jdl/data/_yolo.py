@@ -1,4 +1,4 @@
-"""Darknet's and YOLO's format: for each picture a text file, with a line `class cx cy w h` for each object."""
+"""Darknet's and YOLO's format: for each image a text file, with a line `class cx cy w h` for each object."""
 
 import contextlib
 import dataclasses
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jdl._base.errors import DataError, Remark
-from jdl._base.files import MOST_LIST_BYTES, read_lines
+from jdl._base.files import MAX_LIST_BYTES, read_lines
 from jdl._images.reading import SUFFIXES
 from jdl.data._label_lines import LabelLines
 from jdl.data._listing import NAME_LISTS, Files, is_folder
@@ -17,7 +17,7 @@ from jdl.data._records import UNREADABLE, USUAL_SPLITS, NameList, Record, Report
 
 @dataclasses.dataclass(frozen=True)
 class Places:
-    """Reads folders of pictures, and text files that list them."""
+    """Reads folders of images, and text files that list them."""
 
     files: Files
     roots: Sequence[Path] = ()  # of the data set, where a list's paths may start too
@@ -26,27 +26,28 @@ class Places:
 
     def read(self, place: Path, report: Report, siblings: Sequence[Path] = ()) -> Iterator[Record]:
         """`siblings` are the places of all the data set's splits."""
-        lines, labelled = LabelLines(report, self.has_keypoints), dict[Path, Path]()
+        lines = LabelLines(report, self.has_keypoints)
+        labelled = dict[Path, Path]()
         named = self._in_folder(place) if is_folder(place) else self._in_list(place, siblings, report)
-        for picture, where in named:
-            if (path := label_file(picture, self.files)) is None:
-                yield Record(picture, where, None)
+        for image, where in named:
+            if (path := label_file(image, self.files)) is None:
+                yield Record(image, where, None)
                 continue
-            if labelled.setdefault(path, picture) != picture:
-                report.remark(path, "belongs to several pictures of the same name, and each of them gets its boxes")
+            if labelled.setdefault(path, image) != image:
+                report.remark(path, "belongs to several images of the same name, and each of them gets its boxes")
             try:
                 objects = lines.objects(path)
             except DataError as error:
                 report.fault(error)
                 objects = [UNREADABLE]
-            yield Record(picture, where, objects, own_names=self._own_names(path, picture, report))
+            yield Record(image, where, objects, own_names=self._own_names(path, image, report))
         lines.finish(place)
         if is_folder(place):
-            report.pass_over(place, self._unused(place, labelled), "with no picture that jdl reads")
+            report.pass_over(place, self._unused(place, labelled), "with no image that jdl reads")
 
-    def _own_names(self, label: Path, picture: Path, report: Report) -> NameList | None:
-        """The list of classes in the folder of labels, in that of the pictures, or beside a split's labels/."""
-        folders = [label.parent, picture.parent]
+    def _own_names(self, label: Path, image: Path, report: Report) -> NameList | None:
+        """The list of classes in the folder of labels, in that of the images, or beside a split's labels/."""
+        folders = [label.parent, image.parent]
         if label.parent.name.lower() == "labels":
             folders.append(label.parent.parent)
         try:
@@ -58,7 +59,7 @@ class Places:
             return None
 
     def _in_folder(self, folder: Path) -> Iterator[tuple[Path, str]]:
-        return ((picture, str(picture)) for picture in self.files.pictures(folder))
+        return ((image, str(image)) for image in self.files.images(folder))
 
     def _in_list(self, path: Path, siblings: Sequence[Path], report: Report) -> Iterator[tuple[Path, str]]:
         def relatives() -> Iterator[str]:
@@ -73,14 +74,15 @@ class Places:
         homes = darknet_homes(path, *self.roots)
         found = locate(lines.values(), homes, self.files, functools.partial(report.remark, path), relatives)
         for where, line in lines.items():
-            if (picture := found[line]) is None:
-                report.fault(f"{where}: cannot find the picture {line[:300]!r}")
+            if (image := found[line]) is None:
+                report.fault(f"{where}: cannot find the image {line[:300]!r}")
             else:
-                yield picture, where
+                yield image, where
 
     def _unused(self, place: Path, labelled: dict[Path, Path]) -> list[Path]:
-        """Files of labels with no picture, and what may be a picture in a format that jdl does not read."""
-        files, used = self.files, {path.absolute() for path in labelled}
+        """Files of labels with no image, and what may be an image in a format that jdl does not read."""
+        files = self.files
+        used = {path.absolute() for path in labelled}
         mirror = next(_mirrors(place, files), None)
         folders = [*files.walk(place), *(files.walk(mirror) if mirror else ())]
         texts = [path for folder in folders for path in files.within(folder, [".txt"]) if path.absolute() not in used]
@@ -92,7 +94,7 @@ class Places:
 
 def _listed(path: Path, remark: Remark) -> dict[str, str]:
     """By their places."""
-    lines = enumerate(map(str.strip, read_lines(path, DataError, "a list of pictures", MOST_LIST_BYTES, remark)), 1)
+    lines = enumerate(map(str.strip, read_lines(path, DataError, "a list of images", MAX_LIST_BYTES, remark)), 1)
     return {f"{path}, line {index}": line for index, line in lines if line and not line.startswith("#")}
 
 
@@ -110,8 +112,8 @@ def _mirrors(folder: Path, files: Files) -> Iterator[Path]:
                 yield found
 
 
-def label_file(picture: Path, files: Files) -> Path | None:
-    """In the labels/ that mirrors the picture's folder, or else beside it."""
-    name = f"{picture.stem}.txt"
-    found = next(filter(None, (files.find(folder, name) for folder in _mirrors(picture.parent, files))), None)
-    return found or files.find(picture.parent, name)
+def label_file(image: Path, files: Files) -> Path | None:
+    """Finds an image's labels in the labels/ that mirrors its folder, or else beside it."""
+    name = f"{image.stem}.txt"
+    found = next(filter(None, (files.find(folder, name) for folder in _mirrors(image.parent, files))), None)
+    return found or files.find(image.parent, name)

@@ -9,14 +9,18 @@ from jdl.data import Example
 
 NAMES = ("circle", "square", "triangle")
 
-_WIDTH, _HEIGHT = 512, 384
+_WIDTH = 512
+_HEIGHT = 384
 _SMOOTHING = 2  # scenes are drawn this much larger, and then reduced
 
 
 def scene(seed: int) -> Example:
-    """Returns a picture [384, 512, 3] of one to eight shapes, with their boxes and their indices in `NAMES`.
+    """Returns an image [384, 512, 3] of one to eight shapes, with their boxes and their indices in `NAMES`.
 
     The model named "demo" has seen only seeds from 1,000,000 up.
+
+    Args:
+        seed: chooses the scene.
 
     Example:
         >>> example = jdl.demo.scene(0)
@@ -26,15 +30,18 @@ def scene(seed: int) -> Example:
     random = np.random.default_rng(seed)
     size = np.array([_WIDTH, _HEIGHT]) * _SMOOTHING
     ground = random.integers(20, 110, 3) + random.integers(0, 50, (3, 4, 3))
-    picture = Image.fromarray(ground.astype(np.uint8)).resize(tuple(size), Image.Resampling.BICUBIC)
-    pen = ImageDraw.Draw(picture)
+    image = Image.fromarray(ground.astype(np.uint8)).resize(tuple(size), Image.Resampling.BICUBIC)
+    pen = ImageDraw.Draw(image)
     for _ in range(12):
         pen.line((random.random((2, 2)) * size).ravel().tolist(), _colour(random, 0.3), int(random.integers(2, 9)))
 
-    discs, boxes, labels = list[tuple[np.ndarray, float]](), [], []
+    discs = list[tuple[np.ndarray, float]]()
+    boxes = []
+    labels = []
     for _ in range(random.integers(4, 9)):
         radius = random.uniform(26, 75) * _SMOOTHING
-        centre, label = random.uniform(radius, size - radius), int(random.integers(len(NAMES)))
+        centre = random.uniform(radius, size - radius)
+        label = int(random.integers(len(NAMES)))
         if any(np.linalg.norm(centre - other) < 0.85 * (radius + reach) for other, reach in discs):
             continue
         corners = (64, 4, 3)[label]
@@ -44,7 +51,7 @@ def scene(seed: int) -> Example:
         discs.append((centre, radius))
         boxes.append(np.concatenate([outline.min(0) / size, outline.max(0) / size]))
         labels.append(label)
-    return Example(np.asarray(picture.reduce(_SMOOTHING)), np.array(boxes, np.float32), np.array(labels, np.int32))
+    return Example(np.asarray(image.reduce(_SMOOTHING)), np.array(boxes, np.float32), np.array(labels, np.int32))
 
 
 def _colour(random: np.random.Generator, least_value: float) -> tuple[int, ...]:

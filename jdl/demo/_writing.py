@@ -12,6 +12,11 @@ from jdl.demo._scenes import NAMES, scene
 def write_scenes(folder: PathLike, count: int, *, first_seed: int = 0) -> None:
     """Writes scenes into a new folder, as YOLO's images/ and labels/. Every tenth is in the split "val".
 
+    Args:
+        folder: a new or empty folder.
+        count: the number of scenes.
+        first_seed: the first scene's seed. The others count up from it.
+
     Example:
         >>> jdl.demo.write_scenes(tmp_path / "scenes", 10)
         >>> len(jdl.data.load(tmp_path / "scenes", split="train"))
@@ -24,9 +29,11 @@ def write_scenes(folder: PathLike, count: int, *, first_seed: int = 0) -> None:
 
 
 def _write(seed: int, folder: Path, split: str) -> None:
-    example, (picture, labels) = scene(seed), (folder / kind / split for kind in ("images", "labels"))
-    for each in (picture, labels):
+    example = scene(seed)
+    image, labels = (folder / kind / split for kind in ("images", "labels"))
+    for each in (image, labels):
         each.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(np.asarray(example.image)).save(picture / f"{seed}.jpg", quality=95)
-    near, far = example.boxes[:, :2], example.boxes[:, 2:]
+    Image.fromarray(np.asarray(example.image)).save(image / f"{seed}.jpg", quality=95)
+    near = example.boxes[:, :2]
+    far = example.boxes[:, 2:]
     np.savetxt(labels / f"{seed}.txt", np.c_[example.labels, (near + far) / 2, far - near], "%d" + " %.6f" * 4)

@@ -9,12 +9,14 @@ from jdl._base.extras import require
 from jdl.data import Dataset
 from jdl.inference import Candidates, Detections
 
-_MIN_SCORE, _NMS_OVERLAP = 0.001, 0.6  # those of Darknet's `detector valid`, behind its published figures
+# Darknet's `detector valid` uses these for its published figures.
+_MIN_SCORE = 0.001
+_NMS_OVERLAP = 0.6
 PROTOCOL = (
-    "COCO's protocol: IoU 0.50 to 0.95, 101 recalls, the best 100 detections of each class in a picture, "
+    "COCO's protocol: IoU 0.50 to 0.95, 101 recalls, the best 100 detections of each class in an image, "
     f"classes without objects left out, scores above {_MIN_SCORE}, NMS at {_NMS_OVERLAP}, boxes clipped"
 )
-_MOST_DETECTIONS = 100
+_MAX_DETECTIONS = 100
 
 
 class CocoScores(NamedTuple):
@@ -30,16 +32,17 @@ def library() -> Any:
 
 
 def select(found: Candidates) -> Detections:
-    """Only the detections that can count are kept, as there are thousands in a picture."""
+    """Applies NMS and keeps only the detections that COCO can count, as an image has thousands."""
     kept = found.select(_MIN_SCORE, _NMS_OVERLAP)
     by_class = np.argsort(kept.class_id, kind="stable")
     classes = kept.class_id[by_class]
-    best = by_class[np.arange(len(kept)) - np.searchsorted(classes, classes) < _MOST_DETECTIONS]
+    best = by_class[np.arange(len(kept)) - np.searchsorted(classes, classes) < _MAX_DETECTIONS]
     return Detections(kept.xyxy[best].clip(0, 1), kept.confidence[best], kept.class_id[best])
 
 
 def coco_scores(dataset: Dataset, found: Sequence[Detections]) -> CocoScores:
-    truths, results = list[dict[str, Any]](), list[dict[str, Any]]()
+    truths = list[dict[str, Any]]()
+    results = list[dict[str, Any]]()
     for index, (example, each) in enumerate(zip(dataset.examples, found, strict=True), 1):
         for crowd, pair in enumerate([(example.boxes, example.labels), (example.ignored, example.ignored_labels)]):
             truths += [_entry(index, box, label, iscrowd=crowd) for box, label in zip(*pair, strict=True)]
@@ -57,7 +60,7 @@ def coco_scores(dataset: Dataset, found: Sequence[Detections]) -> CocoScores:
         )
 
     evaluator = library().COCOeval_faster(collection(truths), collection(results), "bbox", print_function=_silent)
-    evaluator.params.maxDets = [_MOST_DETECTIONS]
+    evaluator.params.maxDets = [_MAX_DETECTIONS]
     evaluator.evaluate()
     evaluator.accumulate()
     precision = evaluator.eval["precision"][..., 0, -1].mean(1)  # [IoU, class], over objects of any size

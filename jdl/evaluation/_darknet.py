@@ -8,15 +8,17 @@ from jdl._backend.overlaps import plain_iou
 from jdl.data import Example
 from jdl.inference import Candidates, Detections
 
-LEAST_SCORE, NMS_OVERLAP, LEAST_OVERLAP = 0.005, 0.45, 0.5
+MIN_SCORE = 0.005
+NMS_OVERLAP = 0.45
+MIN_OVERLAP = 0.5
 PROTOCOL = (
-    f"Darknet's protocol: IoU above {LEAST_OVERLAP}, area under the precision envelope, "
-    f"scores above {LEAST_SCORE}, NMS at {NMS_OVERLAP}"
+    f"Darknet's protocol: IoU above {MIN_OVERLAP}, area under the precision envelope, "
+    f"scores above {MIN_SCORE}, NMS at {NMS_OVERLAP}"
 )
 
 
 def select(found: Candidates) -> Detections:
-    return found.select(LEAST_SCORE, NMS_OVERLAP)
+    return found.select(MIN_SCORE, NMS_OVERLAP)
 
 
 def judge(found: Detections, example: Example) -> np.ndarray:
@@ -25,10 +27,10 @@ def judge(found: Detections, example: Example) -> np.ndarray:
     Each claims the truth that it overlaps most. The first claim is a hit; a later one has no second choice.
     """
     truth, overlap = _nearest(found, example.boxes, example.labels)
-    claims = np.flatnonzero(overlap > LEAST_OVERLAP)
+    claims = np.flatnonzero(overlap > MIN_OVERLAP)
     hit = np.zeros(len(found))
     hit[claims[np.unique(truth[claims], return_index=True)[1]]] = 1
-    excused = (overlap <= LEAST_OVERLAP) & (_nearest(found, example.ignored, example.ignored_labels)[1] > LEAST_OVERLAP)
+    excused = (overlap <= MIN_OVERLAP) & (_nearest(found, example.ignored, example.ignored_labels)[1] > MIN_OVERLAP)
     return np.stack([found.class_id, found.confidence, hit], 1).astype(np.float32)[~excused]
 
 
@@ -40,8 +42,8 @@ def _nearest(found: Detections, boxes: np.ndarray, labels: np.ndarray) -> tuple[
 
 
 def average_precisions(rows: np.ndarray, truths: Iterable[int]) -> list[float]:
-    """For each class, from all pictures' rows. A class without truths scores 0."""
-    rows = rows[np.lexsort((rows[:, 2], -rows[:, 1], rows[:, 0]))]  # ties must not depend on the pictures' order
+    """Computes each class's AP from the rows of all images. A class without truths scores 0."""
+    rows = rows[np.lexsort((rows[:, 2], -rows[:, 1], rows[:, 0]))]  # ties must not depend on the images' order
     result = []
     for label, count in enumerate(truths):
         hits = rows[slice(*np.searchsorted(rows[:, 0], [label, label + 1])), 2].astype(float)

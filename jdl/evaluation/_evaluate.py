@@ -37,7 +37,7 @@ class Evaluation:
     Attributes:
         map50: the mean of `ap50` over ALL classes, as in Darknet, where one without objects scores 0.
         names, objects, ap50: for each class its name, its number of objects, and its average precision.
-        source, pictures: where the data came from, and how many pictures it has.
+        source, pictures: where the data came from, and how many images it has.
         protocol: how `map50` was measured, in words.
         coco: if asked for, a named tuple of `map` (over IoU 0.50 to 0.95), `map50`, `map75`, `ap` for each
             class (None where it has no objects) and `protocol`.
@@ -67,7 +67,7 @@ class Evaluation:
 
 
 def evaluate(
-    model: Any,
+    model: Callable[..., Any],
     data: PathLike | Dataset,
     *,
     split: str | None = None,
@@ -84,13 +84,13 @@ def evaluate(
         model: a model with a `detector_spec`, or a `Predictor`.
         data: a `Dataset`, or a path as in `jdl.data.load`.
         split: by default the only one, or else "val", or else "test".
-        names: the model's classes, without an SSD's background; by default its `class_names`. Without any, the
-            data set's classes are taken to be the model's, in the same order.
-        coco: also score by COCO's protocol, as Darknet does for its published figures. This needs the
-            `train` extra.
-        skip_bad, stretch_contrast: as in `jdl.data.load`.
-        on_picture: is called with the number of pictures done, and of all.
-        log: takes the lines that say which folders, pictures and objects were found.
+        names: the model's classes, without an SSD's background; by default its `class_names`. Without any, the data
+            set's classes are taken to be the model's, in the same order.
+        coco: also score by COCO's protocol, as Darknet does for its published figures. This needs the `train` extra.
+        skip_bad: leave out the images that have a fault, with a warning, instead of raising.
+        on_picture: is called with the number of images done and their total.
+        stretch_contrast: spread a 16-bit image's values, from its lowest to its highest, over the whole range.
+        log: takes the lines that say which folders, images and objects were found.
 
     Example:
         >>> jdl.demo.write_scenes(tmp_path / "scenes", 10)
@@ -102,7 +102,8 @@ def evaluate(
     predictor = model if isinstance(model, Predictor) else for_inference(model)
     if predictor.detector_spec is None:
         raise JdlError("evaluate: this model has no detection head, or no detector_spec")
-    classes, background = count_classes(predictor, predictor.detector_spec), predictor.detector_spec.background
+    classes = count_classes(predictor, predictor.detector_spec)
+    background = predictor.detector_spec.background
     if isinstance(data, Dataset) and (split is not None or names is not None):
         raise JdlError("evaluate: split and names go to jdl.data.load; a Dataset has been read already")
     if names is None and predictor.names is not None:
@@ -110,13 +111,14 @@ def evaluate(
     if names is not None and len(names) != classes:
         raise DataError(f"evaluate: there are {len(names)} names, but the model has {classes} classes")
     if isinstance(data, Dataset):
-        dataset, others = dataclasses.replace(data, stretch_contrast=data.stretch_contrast or stretch_contrast), {}
+        dataset = dataclasses.replace(data, stretch_contrast=data.stretch_contrast or stretch_contrast)
+        others = {}
     else:
         labels = Labels(data, split, preferred=("val", "test"))
         if split is None and labels.split == "train" != split_name(Path(data).stem):
-            warn(data, "has no validation or test split, so its training pictures are scored")
+            warn(data, "has no validation or test split, so its training images are scored")
         dataset = labels.dataset(_classes_to_read(labels, names, classes), skip_bad, stretch_contrast)
-        others = labels.other_pictures()
+        others = labels.other_images()
     if len(dataset.names) != classes:
         raise DataError(
             f"{dataset.source}: has {len(dataset.names)} classes, but the model has {classes}. "
@@ -131,7 +133,8 @@ def evaluate(
         log(line)
     report_overlap(dataset, others, log)
 
-    rows, for_coco = [], []
+    rows = []
+    for_coco = []
     for judged, found in judge_all(predictor, dataset, dataset.examples):
         rows.append(judged)
         for_coco += [_coco.select(found)] if coco else []
@@ -162,7 +165,7 @@ def _require_same_order(dataset: Dataset, names: Sequence[str]) -> None:
 
 def require_objects(dataset: Dataset) -> None:
     if not any(len(example.labels) for example in dataset.examples):
-        raise DataError(f"{dataset.source}: none of its pictures has an object")
+        raise DataError(f"{dataset.source}: none of its images has an object")
 
 
 def judge_all(

@@ -22,7 +22,8 @@ class _DownloadError(Exception):
 
 
 def cached(remote: Remote, folder: Path) -> Path:
-    path, failures = folder / remote.name, []
+    path = folder / remote.name
+    failures = []
     if path.exists():
         with reading(path, JdlError) as file:
             if hashlib.file_digest(cast(io.BufferedReader, file), "sha256").hexdigest() in remote.sha256:
@@ -46,7 +47,9 @@ def cached(remote: Remote, folder: Path) -> Path:
 
 
 def _download(url: str, remote: Remote, file: BinaryIO) -> None:
-    digest, size, start = hashlib.sha256(), 0, b""
+    digest = hashlib.sha256()
+    size = 0
+    start = b""
     console = Console(stderr=True)
     columns = TextColumn(remote.name), BarColumn(), DownloadColumn(), TimeRemainingColumn()
     try:
@@ -57,9 +60,10 @@ def _download(url: str, remote: Remote, file: BinaryIO) -> None:
         expected = response.length
         task = progress.add_task("", total=expected)
         while piece := _read(response):
-            size, start = size + len(piece), start or piece
-            if size > remote.most_bytes:
-                raise _DownloadError(f"it is larger than the published {remote.most_bytes:,} bytes")
+            size = size + len(piece)
+            start = start or piece
+            if size > remote.max_bytes:
+                raise _DownloadError(f"it is larger than the published {remote.max_bytes:,} bytes")
             digest.update(piece)
             file.write(piece)
             progress.advance(task, len(piece))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 class Remote(NamedTuple):
     urls: tuple[str, ...]  # tried in order
     sha256: tuple[str, ...]  # any of these
-    most_bytes: int = 1 << 20
+    max_bytes: int = 1 << 20
 
     @property
     def name(self) -> str:

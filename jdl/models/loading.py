@@ -54,7 +54,7 @@ def load(
 
 
 def from_files(files: Files, dialect: str, names: Sequence[str] | PathLike | None = None, **options: Any) -> Any:
-    """`options` are those of `jdl.darknet.load`."""
+    """Builds the model that these files hold. `options` go to `jdl.darknet.load`."""
     if files.cfg is None:
         model = _from_tensors(str(files.weights))
     else:

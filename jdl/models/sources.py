@@ -22,19 +22,19 @@ class Files(NamedTuple):
 
 
 def is_name(source: PathLike) -> bool:
-    """A near miss counts, so that it gets a suggestion."""
+    """Tells whether this is a published model's name. A near miss counts, so that it gets a suggestion."""
     if not isinstance(source, str) or source.endswith((".cfg", *_TENSOR_SUFFIXES)) or _is_file(source):
         return False
     return source in NAMES or (not _is_folder(source) and closest(source, NAMES) is not None)
 
 
 def holds_weights(source: PathLike) -> bool:
-    """False for a cfg, whose weights are a second file."""
+    """Tells whether the source includes its weights. A cfg does not."""
     return is_name(source) or _is_folder(source) or Path(source).suffix.lower() in _TENSOR_SUFFIXES
 
 
 def files_of(source: PathLike, weights: PathLike | None = None) -> Files:
-    """Downloads a model that is given by name."""
+    """Returns the source's files, and downloads them if it is a published name."""
     if weights is not None and holds_weights(source):
         raise JdlError(f"{source} has weights of its own; to use {weights}, give the path of its cfg first")
     if is_name(source):
@@ -46,7 +46,8 @@ def files_of(source: PathLike, weights: PathLike | None = None) -> Files:
 
 
 def _of_run(folder: Path) -> Files:
-    tensors, weights = folder / "best.safetensors", folder / "best.weights"
+    tensors = folder / "best.safetensors"
+    weights = folder / "best.weights"
     if tensors.exists() == weights.exists():
         finding = (
             "both best.weights and best.safetensors; name one"
@@ -72,4 +73,5 @@ def _names_beside(weights: Path) -> Path | None:
 
 
 # Unlike pathlib's, these never raise for a path that is too long or out of reach.
-_is_file, _is_folder = os.path.isfile, os.path.isdir
+_is_file = os.path.isfile
+_is_folder = os.path.isdir

@@ -14,10 +14,13 @@ from jdl.nn._stateless import Reorg
 
 
 class Residual(nnx.Module):
-    """Darknet-53's block: x + 3x3(1x1(x)), on [N, H, W, features].
+    """Darknet-53's residual block, x + 3x3(1x1(x)) (Redmon and Farhadi, 2018, arXiv:1804.02767).
 
     Args:
-        hidden_features: between the two convolutions; half of `features` if None.
+        features: the channels of the input and the output.
+        hidden_features: the channels between the two convolutions; half of `features` if None.
+        activation: a name that `jdl.ops.activate` knows, or a callable.
+        rngs: the source of the initial weights.
 
     Example:
         >>> jdl.nn.Residual(8, rngs=nnx.Rngs(0))(jnp.ones((1, 4, 6, 8))).shape
@@ -36,10 +39,17 @@ class Residual(nnx.Module):
 
 
 class CSP(nnx.Module):
-    """YOLOv4's cross-stage partial block: [N, H, W, in_features] to [N, H, W, out_features].
+    """YOLOv4's cross-stage partial block (Wang et al., 2019, arXiv:1911.11929).
 
     Two 1x1 convolutions make two halves. One goes through `depth` residual blocks, the other goes around
     them, and a last 1x1 convolution joins the two.
+
+    Args:
+        in_features: the input's channels.
+        out_features: the output's channels.
+        depth: the number of residual blocks.
+        activation: a name that `jdl.ops.activate` knows, or a callable.
+        rngs: the source of the initial weights.
 
     Example:
         >>> jdl.nn.CSP(4, 8, depth=2, rngs=nnx.Rngs(0))(jnp.ones((1, 4, 6, 4))).shape
@@ -49,22 +59,31 @@ class CSP(nnx.Module):
     def __init__(
         self, in_features: int, out_features: int, *, depth: int = 1, activation: Activation = "mish", rngs: nnx.Rngs
     ) -> None:
-        half, depth = max(1, out_features // 2), checks.positive("CSP", "depth", depth)
+        half = max(1, out_features // 2)
+        depth = checks.positive("CSP", "depth", depth)
         pointwise = functools.partial(ConvBlock, kernel_size=1, activation=activation, rngs=rngs)
-        self.bypass, self.enter = pointwise(in_features, half), pointwise(in_features, half)
+        self.bypass = pointwise(in_features, half)
+        self.enter = pointwise(in_features, half)
         self.residuals = nnx.Sequential(
             *(Residual(half, hidden_features=half, activation=activation, rngs=rngs) for _ in range(depth))
         )
-        self.leave, self.join = pointwise(half, half), pointwise(2 * half, out_features)
+        self.leave = pointwise(half, half)
+        self.join = pointwise(2 * half, out_features)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.join(ops.concat(self.leave(self.residuals(self.enter(x))), self.bypass(x)))
 
 
 class SPP(nnx.Module):
-    """Spatial pyramid pooling: the maxima over each window at stride 1, in the order given, and then x.
+    """Spatial pyramid pooling (He et al., 2014, arXiv:1406.4729), as YOLO has it.
+
+    It joins the maxima over each window at stride 1, in the order given, and then x.
 
     [N, H, W, C] to [N, H, W, C * (len(windows) + 1)]. The default order is that of Darknet's cfgs.
+
+    Args:
+        windows: the windows' sizes.
+        rngs: unused; `nnx.bridge.to_linen` passes it.
 
     Example:
         >>> jdl.nn.SPP()(jnp.ones((1, 4, 6, 2))).shape
@@ -84,7 +103,12 @@ class Passthrough(nnx.Module):
     [N, H, W, in_features] and [N, H/s, W/s, C] to [N, H/s, W/s, s * s * features + C].
 
     Args:
-        layout: as in `jdl.ops.reorg`. YOLOv2's published weights need "reorg".
+        in_features: the fine map's channels.
+        features: the channels that it is narrowed to.
+        layout: "reorg" or "reorg3d". YOLOv2's published weights need "reorg".
+        stride: s, the ratio of the two maps' sizes.
+        activation: a name that `jdl.ops.activate` knows, or a callable.
+        rngs: the source of the initial weights.
 
     Example:
         >>> block = jdl.nn.Passthrough(16, 4, layout="reorg", rngs=nnx.Rngs(0))

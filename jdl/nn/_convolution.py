@@ -18,11 +18,25 @@ from jdl.nn._normalization import BatchNorm
 class ConvBlock(nnx.Module):
     """Convolution, then batch norm or a bias, then an activation: [N, H, W, in] to [N, H', W', out].
 
-    The options are those of `jdl.ops.conv2d`. A `kernel_size` of three numbers makes it `conv3d`. It computes
-    in the dtype of its input and keeps float32 parameters.
+    It computes in the dtype of its input and keeps float32 parameters.
 
     Args:
+        in_features: the input's channels.
+        out_features: the output's channels.
+        kernel_size: one integer, or (height, width). Three integers make it a 3D convolution.
+        strides: the step between windows: one integer, or one for each axis.
+        padding: an int, an int or a (before, after) pair for each axis, "VALID", "SAME", or "HALF", which is half the
+            window on both sides.
+        kernel_dilation: the step between the kernel's taps: one integer, or one for each axis.
+        feature_group_count: the number of groups of neighbouring channels and filters. One for each channel is
+            depthwise.
         batch_norm: True for a default `BatchNorm`, False for a bias instead, or a module of your own.
+        activation: a name that `jdl.ops.activate` knows, or a callable.
+        kernel_init: the kernel's initialiser; by default Darknet's.
+        precision: the precision of the products; by default JAX's setting. "highest" also avoids Winograd's algorithm
+            on a CPU.
+        implementation: "xla", "native" or "pallas". None chooses for the device.
+        rngs: the source of the initial weights.
 
     Attributes:
         kernel: [height, width, in_features / feature_group_count, out_features].
@@ -65,8 +79,10 @@ class ConvBlock(nnx.Module):
         self.norm: Any = batch_norm if callable(batch_norm) else BatchNorm(out_features) if batch_norm else None
         self.bias = nnx.Param(jnp.zeros(out_features, jnp.float32)) if self.norm is None else None
         self.strides, self.padding, self.kernel_dilation = frozen((strides, padding, kernel_dilation))
-        self.feature_group_count, self.activation = groups, activation
-        self.precision, self.implementation = precision, implementation
+        self.feature_group_count = groups
+        self.activation = activation
+        self.precision = precision
+        self.implementation = implementation
 
     def __call__(self, x: jax.Array) -> jax.Array:
         y = (ops.conv3d if self.kernel.ndim == 5 else ops.conv2d)(

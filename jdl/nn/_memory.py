@@ -10,12 +10,13 @@ from jdl._modules.wrapping import Path, as_trainable_module
 
 
 class LowMemory(nnx.Module):
-    """Wraps a block or a whole network, so that its gradient stores a few narrow maps and computes the rest again.
+    """Wraps a block or a network so that its gradient stores a few narrow maps and recomputes the rest.
 
     Values, gradients and running statistics equal the ordinary ones. It costs about one more forward pass.
 
-    Attributes:
-        layer: what it wraps; the variables are shared.
+    Args:
+        layer: a module, a function, or a list of them that run in turn. Its variables are shared, not copied.
+        rngs: unused; `nnx.bridge.to_linen` passes it.
 
     Example:
         >>> model = jdl.nn.LowMemory(jdl.nn.ConvBlock(3, 8, 3, rngs=nnx.Rngs(0)))
@@ -31,7 +32,8 @@ class LowMemory(nnx.Module):
         graph, state = nnx.split(self.layer)
 
         def call(state: nnx.State, inputs: tuple[jax.Array, ...]) -> tuple[Any, nnx.State]:
-            layer, before = nnx.merge(graph, state, copy=True), set(map(id, jax.tree.leaves(state)))
+            layer = nnx.merge(graph, state, copy=True)
+            before = set(map(id, jax.tree.leaves(state)))
             result = layer(*inputs)
             return result, nnx.state(layer, lambda _, node: not before.issuperset(map(id, jax.tree.leaves(node))))
 

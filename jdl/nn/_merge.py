@@ -28,8 +28,11 @@ class _Branches(nnx.Module):
 class MergeSum(_Branches):
     """Gives x to every path and adds the results, which must have equal shapes.
 
-    A path is a function, a module, or a list of them that run in turn; `[]` is the identity. Pass a module
-    itself: one that a lambda closes over is hidden from NNX and would not be trained, so jdl warns of it.
+    Pass a module itself. One that a lambda closes over is hidden from NNX and would not be trained, so jdl warns.
+
+    Args:
+        paths: each is a function, a module, or a list of them that run in turn; `[]` is the identity.
+        rngs: unused; `nnx.bridge.to_linen` passes it.
 
     Example:
         >>> merge = jdl.nn.MergeSum([], jnp.square, [jnp.square, jnp.negative, jnp.abs])
@@ -42,7 +45,11 @@ class MergeSum(_Branches):
 
 
 class Concat(_Branches):
-    """Gives x to every path and joins the results along the channels. Paths are as in `MergeSum`.
+    """Gives x to every path and joins the results along the channels.
+
+    Args:
+        paths: each is a function, a module, or a list of them that run in turn; `[]` is the identity.
+        rngs: unused; `nnx.bridge.to_linen` passes it.
 
     Example:
         >>> print(jdl.nn.Concat([], jnp.square)(jnp.array([3.0])))

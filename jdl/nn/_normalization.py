@@ -18,9 +18,14 @@ class BatchNorm(nnx.Module):
     model it does so only while "batch_stats" is mutable.
 
     Args:
+        num_features: the input's channels.
         momentum: the share of the running statistics that each update keeps.
-        epsilon, epsilon_outside: as in `jdl.ops.batch_norm`.
-        axis_name: as in `jdl.ops.batch_statistics`.
+        epsilon: is added to the variance.
+        epsilon_outside: divide by sqrt(variance) + epsilon instead, as pjreddie's Darknet does on a CPU.
+        use_bias: learn a bias as well as a scale.
+        axis_name: also average over this axis of `jax.shard_map` or `jax.vmap`. A batch that is sharded under
+            `jax.jit` needs none.
+        rngs: unused; `nnx.bridge.to_linen` passes it.
 
     Example:
         >>> norm = jdl.nn.BatchNorm(1, momentum=0.5)
@@ -45,15 +50,18 @@ class BatchNorm(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(num_features, jnp.float32)) if use_bias else None
         self.mean = nnx.BatchStat(jnp.zeros(num_features, jnp.float32))
         self.var = nnx.BatchStat(jnp.ones(num_features, jnp.float32))
-        self.momentum, self.axis_name = momentum, axis_name
-        self.epsilon, self.epsilon_outside = epsilon, epsilon_outside
+        self.momentum = momentum
+        self.axis_name = axis_name
+        self.epsilon = epsilon
+        self.epsilon_outside = epsilon_outside
         self.use_running_average = False
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self._activated(x, "linear", fused=True)
 
     def _activated(self, x: jax.Array, activation: Activation, fused: bool) -> jax.Array:
-        scale, bias = self.scale[...], None if self.bias is None else self.bias[...]
+        scale = self.scale[...]
+        bias = None if self.bias is None else self.bias[...]
         training = not (self.use_running_average or statistics_are_fixed())
         if fused and training and self.axis_name is None:
             bias = jnp.zeros_like(scale) if bias is None else bias
@@ -81,7 +89,12 @@ class L2Normalize(nnx.Module):
     """SSD's Normalize: `jdl.ops.l2_normalize` of x [N, ..., num_features] with a learned scale.
 
     Args:
+        num_features: the input's channels.
+        initial_scale: the scale's value before training.
+        across_spatial: normalise each whole image, instead of each pixel.
         channel_shared: learn one scale for all channels, instead of one for each.
+        epsilon: is added to the sum of squares.
+        rngs: unused; `nnx.bridge.to_linen` passes it.
 
     Example:
         >>> print(jdl.nn.L2Normalize(2)(jnp.array([[3.0, 4.0]])))
@@ -100,7 +113,8 @@ class L2Normalize(nnx.Module):
     ) -> None:
         checks.positive("L2Normalize", "num_features", num_features)
         self.scale = nnx.Param(jnp.full(() if channel_shared else num_features, initial_scale, jnp.float32))
-        self.across_spatial, self.epsilon = across_spatial, epsilon
+        self.across_spatial = across_spatial
+        self.epsilon = epsilon
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return ops.l2_normalize(x, self.scale[...], across_spatial=self.across_spatial, epsilon=self.epsilon)

@@ -15,6 +15,12 @@ from jdl._modules.building import frozen
 class Reorg(nnx.Module):
     """`jdl.ops.reorg`: [N, H, W, C] to [N, H/s, W/s, s*s*C].
 
+    Args:
+        stride: s, which must divide H and W.
+        layout: "reorg" (YOLOv2's) or "reorg3d" (space-to-depth). See `jdl.ops.reorg`.
+        inverse: undo that layout instead.
+        rngs: unused; `nnx.bridge.to_linen` passes it.
+
     Example:
         >>> jdl.nn.Reorg(2, layout="reorg")(jnp.ones((1, 4, 6, 8))).shape
         (1, 2, 3, 32)
@@ -22,7 +28,9 @@ class Reorg(nnx.Module):
 
     def __init__(self, stride: int, *, layout: str, inverse: bool = False, rngs: nnx.Rngs | None = None) -> None:
         checks.choice("Reorg", "layout", layout, LAYOUTS)
-        self.stride, self.layout, self.inverse = stride, layout, inverse
+        self.stride = stride
+        self.layout = layout
+        self.inverse = inverse
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return ops.reorg(x, self.stride, layout=self.layout, inverse=self.inverse)
@@ -45,6 +53,14 @@ class _Pool(nnx.Module):
 class MaxPool(_Pool):
     """`jdl.ops.max_pool`: [N, H, W, C] to [N, H', W', C].
 
+    Args:
+        window_shape: the window's size: one integer, or (height, width).
+        strides: the step between windows; `window_shape` if None.
+        padding: an int, an int or a (before, after) pair for each axis, "VALID", "SAME", or "HALF", which is half the
+            window on both sides. Padded cells are ignored.
+        ceil_mode: keep a last, partial window, as PyTorch and Caffe do.
+        rngs: unused; `nnx.bridge.to_linen` passes it.
+
     Example:
         >>> jdl.nn.MaxPool(2, ceil_mode=True)(jnp.ones((1, 5, 8, 3))).shape
         (1, 3, 4, 3)
@@ -57,6 +73,14 @@ class MaxPool(_Pool):
 class AvgPool(_Pool):
     """`jdl.ops.avg_pool`: [N, H, W, C] to [N, H', W', C].
 
+    Args:
+        window_shape: the window's size: one integer, or (height, width).
+        strides: the step between windows; `window_shape` if None.
+        padding: an int, an int or a (before, after) pair for each axis, "VALID", "SAME", or "HALF", which is half the
+            window on both sides. Padded cells are ignored.
+        ceil_mode: keep a last, partial window, as PyTorch and Caffe do.
+        rngs: unused; `nnx.bridge.to_linen` passes it.
+
     Example:
         >>> jdl.nn.AvgPool(2)(jnp.ones((1, 5, 8, 3))).shape
         (1, 2, 4, 3)
@@ -68,6 +92,10 @@ class AvgPool(_Pool):
 
 class Upsample(nnx.Module):
     """`jdl.ops.upsample`: [N, H, W, C] to [N, H * factor, W * factor, C].
+
+    Args:
+        factor: how often a pixel is repeated: one integer, or (rows, columns).
+        rngs: unused; `nnx.bridge.to_linen` passes it.
 
     Example:
         >>> jdl.nn.Upsample(2)(jnp.ones((1, 2, 3, 4))).shape
@@ -83,6 +111,11 @@ class Upsample(nnx.Module):
 
 class Crop(nnx.Module):
     """`jdl.ops.crop`: [N, H, W, C] to [N, *size, C].
+
+    Args:
+        size: the window's size: one integer, or (height, width).
+        offset: the window's (top, left). None centres it, rounding towards the top left.
+        rngs: unused; `nnx.bridge.to_linen` passes it.
 
     Example:
         >>> jdl.nn.Crop((2, 4))(jnp.ones((1, 6, 8, 3))).shape

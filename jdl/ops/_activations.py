@@ -8,14 +8,15 @@ from jdl._base import checks
 
 
 def activate(x: jax.Array, activation: Activation) -> jax.Array:
-    """Applies an activation to `x`, of any shape with channels last.
+    """Applies an activation.
 
     Args:
-        activation: a callable, or a Darknet name: linear, leaky (slope 0.1), relu, relu6, logistic, swish,
-            mish, hard_mish, gelu, elu, selu, tanh, loggy, hardtan, lhtan, plse, stair, ramp, relie,
-            revleaky, normalize_channels, normalize_channels_softmax, normalize_channels_softmax_maxval.
-            Or a name of `jax.nn` and PyTorch: silu, sigmoid, hard_swish, hard_sigmoid, hard_tanh, identity, or
-            leaky_relu, which has their slope of 0.01. Letter case and underscores do not count.
+        x: an array of any shape, with channels last.
+        activation: a callable, or a Darknet name: linear, leaky (slope 0.1), relu, relu6, logistic, swish, mish,
+            hard_mish, gelu, elu, selu, tanh, loggy, hardtan, lhtan, plse, stair, ramp, relie, revleaky,
+            normalize_channels, normalize_channels_softmax, normalize_channels_softmax_maxval. Or a name of `jax.nn`
+            and PyTorch: silu, sigmoid, hard_swish, hard_sigmoid, hard_tanh, identity, or leaky_relu, which has their
+            slope of 0.01. Letter case and underscores do not count.
 
     Example:
         >>> print(jdl.ops.activate(jnp.array([-10.0, 2.0]), "leaky"))

@@ -33,10 +33,12 @@ def darknet_ascent(predicted: jax.Array, truth: jax.Array, kind: str) -> jax.Arr
 
 
 def _measures(box: jax.Array, truth: jax.Array) -> dict[str, jax.Array]:
-    size, true_size = box[..., 2:], truth[..., 2:]
+    size = box[..., 2:]
+    true_size = truth[..., 2:]
     overlap = overlap_length(box[..., :2], size, truth[..., :2], true_size)
     shared = overlap[..., 0] * overlap[..., 1]  # Darknet does not clamp this at 0
-    union, hull = size[..., 0] * size[..., 1] + true_size.prod(-1) - shared, size + true_size - overlap
+    union = size[..., 0] * size[..., 1] + true_size.prod(-1) - shared
+    hull = size + true_size - overlap
     angle = jnp.arctan2(true_size[..., 0], true_size[..., 1]) - jnp.arctan2(size[..., 0], size[..., 1])
     return {
         "least_overlap": overlap.min(-1),

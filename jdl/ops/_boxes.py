@@ -15,7 +15,12 @@ KINDS = ("iou", "giou", "diou", "ciou")
 
 
 def convert_boxes(boxes: jax.Array, source: str, target: str) -> jax.Array:
-    """Converts boxes [..., 4] between "xyxy" (corners), "xywh" (top left and size) and "cxcywh".
+    """Converts boxes from one format to another.
+
+    Args:
+        boxes: [..., 4].
+        source: their format: "xyxy" (corners), "xywh" (top left and size) or "cxcywh" (centre and size).
+        target: the format of the result, from the same three.
 
     Example:
         >>> print(jdl.ops.convert_boxes(jnp.array([5.0, 5.0, 4.0, 2.0]), "cxcywh", "xyxy"))
@@ -26,7 +31,8 @@ def convert_boxes(boxes: jax.Array, source: str, target: str) -> jax.Array:
         checks.choice("convert_boxes", "format", format_, FORMATS)
     if source == target:
         return boxes
-    point, second = boxes[..., :2], boxes[..., 2:]
+    point = boxes[..., :2]
+    second = boxes[..., 2:]
     size = second - point if source == "xyxy" else second
     corner = point - size / 2 if source == "cxcywh" else point
     halves = {"xyxy": (corner, corner + size), "xywh": (corner, size), "cxcywh": (corner + size / 2, size)}
@@ -36,20 +42,24 @@ def convert_boxes(boxes: jax.Array, source: str, target: str) -> jax.Array:
 
 
 def box_iou(a: jax.Array, b: jax.Array, *, kind: str = "iou") -> jax.Array:
-    """The overlap of boxes a [..., 4] and b [..., 4], whose leading axes broadcast.
+    """Computes the intersection over union of boxes, or one of its refinements.
 
     For all pairs, pass `a[:, None]` and `b[None]`. Empty, inverted and all-zero boxes have no area, and
     give finite values and gradients.
 
     Args:
-        kind: "iou", "giou", "diou" or "ciou". CIoU's weight alpha is a constant to the gradient.
+        a: [..., 4], as (x1, y1, x2, y2).
+        b: [..., 4]. Its leading axes broadcast against those of `a`.
+        kind: "iou"; "giou" (Rezatofighi et al., 2019, arXiv:1902.09630); "diou" or "ciou" (Zheng et al., 2020,
+            arXiv:1911.08287). CIoU's weight alpha is a constant to the gradient.
 
     Example:
         >>> print(jdl.ops.box_iou(jnp.array([0, 0, 2, 2]), jnp.array([0, 0, 2, 1])))
         0.5
     """
     checks.choice("box_iou", "kind", kind, KINDS)
-    a, b = checks.boxes("box_iou", "a", a), checks.boxes("box_iou", "b", b)
+    a = checks.boxes("box_iou", "a", a)
+    b = checks.boxes("box_iou", "b", b)
     try:
         a, b = jnp.broadcast_arrays(a, b)
     except ValueError:

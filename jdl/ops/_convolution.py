@@ -27,16 +27,18 @@ def conv2d(
         x: [N, H, W, C]. The result has its dtype, to which the kernel and bias are cast.
         kernel: [height, width, C / feature_group_count, F].
         bias: [F].
-        padding: an int, an int or a (before, after) pair for each axis, "VALID", "SAME", or "HALF".
-            "HALF" is Darknet's `pad=1`: dilation * (size // 2) on both sides. It differs from "SAME"
-            for strides above 1 and for even sizes.
+        strides: the step between windows: one integer, or one for each axis.
+        padding: an int, an int or a (before, after) pair for each axis, "VALID", "SAME", or "HALF". "HALF" is
+            Darknet's `pad=1`: dilation * (size // 2) on both sides. It differs from "SAME" for strides above 1 and
+            for even sizes.
+        kernel_dilation: the step between the kernel's taps: one integer, or one for each axis.
         feature_group_count: groups are neighbouring channels and neighbouring filters. C is depthwise.
-        activation: a name or a callable, as in `activate`.
-        precision: by default JAX's setting. "highest" makes an accelerator multiply in full float32. On a CPU
-            it takes a direct algorithm in place of Winograd's, whose rounding errors and NaNs spread over a tile.
-        implementation: "xla", "native" (the CPU kernels) or "pallas" (the GPU and TPU kernels, which a CPU
-            only interprets). A named one runs or raises with the reason. None takes the CPU kernels on a
-            CPU, and elsewhere XLA, except for layers at which Pallas was measured to be faster.
+        activation: a name that `jdl.ops.activate` knows, or a callable.
+        precision: by default JAX's setting. "highest" makes an accelerator multiply in full float32. On a CPU it
+            takes a direct algorithm in place of Winograd's, whose rounding errors and NaNs spread over a tile.
+        implementation: "xla", "native" (the CPU kernels) or "pallas" (the GPU and TPU kernels, which a CPU only
+            interprets). A named one runs or raises with the reason. None takes the CPU kernels on a CPU, and
+            elsewhere XLA, except for layers at which Pallas was measured to be faster.
 
     Returns:
         [N, H', W', F], where H' = (H + padding - dilation * (height - 1) - 1) // stride + 1.
@@ -64,7 +66,21 @@ def conv3d(
     precision: lax.PrecisionLike = None,
     implementation: str | None = None,
 ) -> jax.Array:
-    """`conv2d` for x of [N, D, H, W, C] and a kernel of [depth, height, width, C / groups, F]. XLA only.
+    """Computes `conv2d` over three spatial axes.
+
+    Args:
+        x: the input, [N, D, H, W, C].
+        kernel: [depth, height, width, C / feature_group_count, F].
+        bias: [F].
+        strides: the step between windows: one integer, or one for each axis.
+        padding: an int, an int or a (before, after) pair for each axis, "VALID", "SAME", or "HALF", which is half the
+            window on both sides.
+        kernel_dilation: the step between the kernel's taps: one integer, or one for each axis.
+        feature_group_count: the number of groups of neighbouring channels and filters. One for each channel is
+            depthwise.
+        activation: a name that `jdl.ops.activate` knows, or a callable.
+        precision: the precision of the products; by default JAX's setting.
+        implementation: None or "xla". There are no 3D kernels.
 
     Example:
         >>> jdl.ops.conv3d(jnp.ones((1, 4, 6, 8, 2)), jnp.ones((1, 3, 3, 2, 5)), strides=(1, 2, 2)).shape

@@ -17,7 +17,8 @@ def decode_yolo(
         raw: [N, H, W, A * (5 + classes)]: for each anchor x, y, width, height, objectness and classes.
         anchors: [A, 2], as (width, height) in pixels of the network's input.
         input_size: (height, width) of the network's input.
-        scale_x_y, new_coords: as in the cfg. With `new_coords`, `raw` has been through a sigmoid already.
+        scale_x_y: stretches the centre's range about the middle of its cell, so that it can reach the edges.
+        new_coords: use Scaled-YOLOv4's coding: `raw` has been through a sigmoid, and a size is 4 * raw^2 * anchor.
 
     Returns:
         Boxes [N, K, 4] as (x1, y1, x2, y2) in fractions of the input, and scores [N, K, classes] with the
@@ -39,11 +40,15 @@ def decode_yolo(
 def decode_region(
     raw: jax.Array, anchors: Anchors, *, class_activation: str = "softmax"
 ) -> tuple[jax.Array, jax.Array]:
-    """Decodes the input of YOLOv2's [region] head. Shapes and order are those of `decode_yolo`.
+    """Decodes the input of YOLOv2's [region] head (Redmon and Farhadi, 2017, arXiv:1612.08242).
 
     Args:
+        raw: [N, H, W, A * (5 + classes)]: for each anchor x, y, width, height, objectness and classes.
         anchors: [A, 2], as (width, height) in cells of the grid.
         class_activation: "softmax", "logistic" or "linear".
+
+    Returns:
+        Boxes [N, K, 4] and scores [N, K, classes], in the units and the order of `decode_yolo`.
 
     Example:
         >>> boxes, scores = jdl.ops.decode_region(jnp.zeros((1, 1, 1, 7)), [(0.5, 1.0)])
@@ -52,6 +57,7 @@ def decode_region(
     """
     checks.choice("decode_region", "class_activation", class_activation, CLASS_ACTIVATIONS)
     entries, sizes = split_anchors("decode_region", raw, anchors, 5)
-    offsets, objectness = jax.nn.sigmoid(entries[..., :2]), jax.nn.sigmoid(entries[..., 4:5])
+    offsets = jax.nn.sigmoid(entries[..., :2])
+    objectness = jax.nn.sigmoid(entries[..., 4:5])
     boxes = place_on_grid(offsets, jnp.exp(entries[..., 2:4]), sizes, entries.shape[1:3])
     return flatten(boxes, objectness * CLASS_ACTIVATIONS[class_activation](entries[..., 5:]))

@@ -14,6 +14,7 @@ def merge_sum(*xs: jax.Array, weights: jax.Array | Sequence[float] | None = None
     """Adds arrays of exactly equal shape.
 
     Args:
+        xs: the arrays.
         weights: [len(xs)] for one factor per array, or [len(xs), C] for one per array and channel.
 
     Example:
@@ -26,7 +27,8 @@ def merge_sum(*xs: jax.Array, weights: jax.Array | Sequence[float] | None = None
         if x.shape != shape:
             raise ShapeError(f"merge_sum: path {index} has shape {x.shape}, but path 0 has shape {shape}")
     if weights is not None:
-        factors, allowed = (checks.array("merge_sum", "weights", weights), [(len(xs),), (len(xs), *shape[-1:])])
+        factors = checks.array("merge_sum", "weights", weights)
+        allowed = [(len(xs),), (len(xs), *shape[-1:])]
         if factors.shape not in allowed:
             raise ShapeError(f"merge_sum: weights must have shape {allowed[0]} or {allowed[1]}, not {factors.shape}")
         arrays = [
@@ -39,7 +41,10 @@ def merge_sum(*xs: jax.Array, weights: jax.Array | Sequence[float] | None = None
 
 
 def concat(*xs: jax.Array) -> jax.Array:
-    """Joins arrays along their last axis, in order. All other axes must be equal.
+    """Joins arrays along their last axis, in order.
+
+    Args:
+        xs: the arrays. All their other axes must be equal.
 
     Example:
         >>> jdl.ops.concat(jnp.ones((1, 4, 6, 2)), jnp.ones((1, 4, 6, 3))).shape

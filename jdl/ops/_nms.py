@@ -1,7 +1,6 @@
 """Greedy non-maximum suppression, class by class, with a result of fixed size for jit."""
 
 import functools
-from typing import Any
 
 import chex
 import jax
@@ -28,10 +27,12 @@ def nms(
 
     Args:
         boxes: [..., K, 4], with any batch axes.
-        scores: [..., K, classes]. Only those above `score_threshold` count.
-        distance_exponent: a box is suppressed when IoU - (d^2 / c^2) ** distance_exponent is above
-            `iou_threshold`, with d and c as in DIoU. None is plain IoU. Darknet's `greedynms` is 0.6, and
-            its `diounms` is `beta_nms`.
+        scores: [..., K, classes].
+        max_detections: the length of the result.
+        score_threshold: only scores above this count.
+        iou_threshold: a box is suppressed if it overlaps a better one of its class by more than this.
+        distance_exponent: a box is suppressed when IoU - (d^2 / c^2) ** distance_exponent is above `iou_threshold`,
+            with d and c as in DIoU. None is plain IoU. Darknet's `greedynms` is 0.6, and its `diounms` is `beta_nms`.
 
     Returns:
         A named tuple of `boxes` [..., M, 4] and `scores`, `class_id`, `box_index` and `valid` [..., M], where
@@ -42,7 +43,8 @@ def nms(
         >>> print(jdl.ops.nms(boxes, jnp.array([[0.8], [0.9], [0.5]]), max_detections=3).box_index)
         [ 1  2 -1]
     """
-    boxes, scores = checks.boxes("nms", "boxes", boxes), checks.floats("nms", "scores", scores)
+    boxes = checks.boxes("nms", "boxes", boxes)
+    scores = checks.floats("nms", "scores", scores)
     if boxes.ndim < 2 or scores.shape[:-1] != boxes.shape[:-1] or scores.shape[-1] == 0:
         raise ShapeError(
             f"nms: boxes must be [..., K, 4] and scores [..., K, classes], not {boxes.shape} and {scores.shape}"
@@ -55,15 +57,16 @@ def nms(
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
 def _select(
-    boxes: jax.Array, scores: jax.Array, least: float, overlap: float, count: int, exponent: float | None
+    boxes: jax.Array, scores: jax.Array, min_score: float, overlap: float, count: int, exponent: float | None
 ) -> Selection:
     if boxes.ndim > 2:
-        return jax.vmap(lambda b, s: _select(b, s, least, overlap, count, exponent))(boxes, scores)
+        return jax.vmap(lambda b, s: _select(b, s, min_score, overlap, count, exponent))(boxes, scores)
     # A candidate that is never chosen, so that K = 0 needs no case of its own.
-    boxes, scores = (jnp.pad(boxes, ((0, 1), (0, 0))), jnp.pad(scores, ((0, 1), (0, 0)), constant_values=-jnp.inf))
+    boxes = jnp.pad(boxes, ((0, 1), (0, 0)))
+    scores = jnp.pad(scores, ((0, 1), (0, 0)), constant_values=-jnp.inf)
     fixed_boxes, fixed_scores = jax.lax.stop_gradient((boxes, scores))
 
-    def pick(state: tuple[jax.Array, jax.Array], _: None) -> tuple[Any, Any]:
+    def pick(state: tuple[jax.Array, jax.Array], _: None) -> tuple[tuple[jax.Array, jax.Array], tuple[jax.Array, ...]]:
         remaining, best_of_class = state
         class_id = best_of_class.argmax()
         row = remaining[class_id]
@@ -73,7 +76,7 @@ def _select(
         state = remaining.at[class_id].set(rest), best_of_class.at[class_id].set(rest.max())
         return state, (class_id, index, row[index] > -jnp.inf)
 
-    remaining = jnp.where(fixed_scores > least, fixed_scores, -jnp.inf).T
+    remaining = jnp.where(fixed_scores > min_score, fixed_scores, -jnp.inf).T
     class_id, index, valid = jax.lax.scan(pick, (remaining, remaining.max(1)), length=count)[1]
     return Selection(
         jnp.where(valid[:, None], boxes[index], 0),

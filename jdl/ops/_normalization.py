@@ -10,11 +10,12 @@ from jdl._base import checks
 
 
 def batch_statistics(x: jax.Array, *, axis_name: str | None = None) -> tuple[jax.Array, jax.Array]:
-    """Returns the mean [C] and the biased variance [C] of x [..., C], in at least float32.
+    """Returns the mean [C] and the biased variance [C] of each channel, in at least float32.
 
     Args:
-        axis_name: also average over this axis of `jax.shard_map` or `jax.vmap`. A batch that is sharded
-            under `jax.jit` needs none.
+        x: the input, [..., C].
+        axis_name: also average over this axis of `jax.shard_map` or `jax.vmap`. A batch that is sharded under
+            `jax.jit` needs none.
 
     Example:
         >>> mean, variance = jdl.ops.batch_statistics(jnp.array([[1.0], [5.0]]))
@@ -34,9 +35,15 @@ def batch_norm(
     epsilon: float = 1e-5,
     epsilon_outside: bool = False,
 ) -> jax.Array:
-    """Computes (x - mean) / sqrt(variance + epsilon) * scale + bias for x [..., C]; the others are [C].
+    """Computes (x - mean) / sqrt(variance + epsilon) * scale + bias (Ioffe and Szegedy, 2015, arXiv:1502.03167).
 
     Args:
+        x: the input, [..., C].
+        mean: [C].
+        variance: [C].
+        scale: [C], or None for 1.
+        bias: [C], or None for 0.
+        epsilon: is added to the variance.
         epsilon_outside: divide by sqrt(variance) + epsilon instead, as pjreddie's Darknet does on a CPU.
 
     Example:
@@ -64,6 +71,7 @@ def l2_normalize(
         x: [N, ..., C].
         scale: [C], or one number for all channels.
         across_spatial: sum over everything but the batch axis, instead of over each pixel's channels.
+        epsilon: is added to the sum of squares.
 
     Example:
         >>> print(jdl.ops.l2_normalize(jnp.array([[3.0, 4.0]]), 10.0))

@@ -25,11 +25,14 @@ def max_pool(
     padding: Padding = "VALID",
     ceil_mode: bool = False,
 ) -> jax.Array:
-    """The maximum of each window of x [N, H, W, C]. On a tie, the first cell gets the gradient.
+    """Takes the maximum of each window. On a tie, the first cell gets the gradient.
 
     Args:
-        strides: `window_shape` if None.
-        padding: as in `conv2d`. Padded cells are ignored.
+        x: the input, [N, H, W, C].
+        window_shape: the window's size: one integer, or (height, width).
+        strides: the step between windows; `window_shape` if None.
+        padding: an int, an int or a (before, after) pair for each axis, "VALID", "SAME", or "HALF", which is half the
+            window on both sides. Padded cells are ignored.
         ceil_mode: keep a last, partial window, as PyTorch and Caffe do.
 
     Example:
@@ -51,7 +54,15 @@ def avg_pool(
     padding: Padding = "VALID",
     ceil_mode: bool = False,
 ) -> jax.Array:
-    """The mean of the real cells of each window of x [N, H, W, C]. The options are those of `max_pool`.
+    """Takes the mean of each window.
+
+    Args:
+        x: the input, [N, H, W, C].
+        window_shape: the window's size: one integer, or (height, width).
+        strides: the step between windows; `window_shape` if None.
+        padding: an int, an int or a (before, after) pair for each axis, "VALID", "SAME", or "HALF", which is half the
+            window on both sides. Padded cells are ignored.
+        ceil_mode: keep a last, partial window, as PyTorch and Caffe do.
 
     Example:
         >>> x = jnp.arange(5.0).reshape(1, 1, 5, 1)
@@ -68,7 +79,8 @@ def avg_pool(
 def _resolve(
     op: str, x: jax.Array, window_shape: Size, strides: Size | None, padding: Padding, ceil_mode: bool
 ) -> tuple[Shape, Geometry]:
-    size, window = x.shape[1:3], checks.per_axis(op, "window_shape", window_shape, 2)
+    size = x.shape[1:3]
+    window = checks.per_axis(op, "window_shape", window_shape, 2)
     geometry = resolve_geometry(op, size, window, window if strides is None else strides, padding, ceil_mode=ceil_mode)
     for length, outputs, extent, stride, (before, after) in zip(
         size, geometry.output_size(size, window), window, geometry.strides, geometry.padding, strict=True

@@ -19,8 +19,16 @@ class RegionOptions:
     """The keys of a [region] section that shape its loss, with Darknet's defaults.
 
     Attributes:
-        dialect: "alexeyab" squares the error of each sigmoid. "pjreddie" takes its cross-entropy, and weights
-            small boxes more.
+        softmax: score the classes with a softmax.
+        bias_match: assign a truth by its overlap with the anchors, and not with the predicted boxes.
+        rescore: a positive's objectness learns the IoU of its box instead of 1.
+        thresh: a box that overlaps a truth by more than this is not taught that it is empty.
+        coord_scale: the weight of the box term.
+        object_scale: the weight of the positives' objectness.
+        noobject_scale: the weight of the other boxes' objectness.
+        class_scale: the weight of the class term.
+        dialect: "alexeyab" squares the error of each sigmoid. "pjreddie" takes its cross-entropy, and weights small
+            boxes more.
 
     Example:
         >>> jdl.ops.RegionOptions(softmax=True, object_scale=5.0).thresh
@@ -47,11 +55,17 @@ def region_loss(
     seen: jax.Array | int = WARM_UP_IMAGES,
     options: RegionOptions | None = None,
 ) -> HeadLoss:
-    """`yolo_loss` for a [region] head. The gradient of the terms' sum is exactly minus Darknet's `delta`.
+    """Computes the loss of a [region] head as the scalars (`box`, `objectness`, `classes`), summed over the batch.
+
+    The gradient of the terms' sum is exactly minus Darknet's `delta`.
 
     Args:
+        raw: [N, H, W, A * (5 + classes)], the head's input.
+        boxes: the truths, [N, T, 4], as (x1, y1, x2, y2) in fractions of the input.
+        labels: their classes, [N, T], from 0. Label -1 marks padding.
         anchors: [A, 2], as (width, height) in cells of the grid.
         seen: the images trained on so far. Below 12800, boxes without a truth are drawn to their anchors.
+        options: the section's keys; by default Darknet's defaults.
 
     Example:
         >>> boxes, labels = jnp.array([[[0.25, 0.25, 0.75, 0.75]]]), jnp.array([[1]])
@@ -84,15 +98,19 @@ def _image_loss(
     row, column, offsets = truths.cells(*entries.shape[:2])
     rivals = anchors[None] if options.bias_match else predicted[row, column, :, 2:]
     slot = size_overlap(truths.boxes[:, None, 2:], rivals).argmax(1)
-    index, numbers = (row, column, slot), jnp.arange(len(slot))
+    index = (row, column, slot)
+    numbers = jnp.arange(len(slot))
     last = jnp.full(entries.shape[:3], -1).at[index].max(jnp.where(truths.real, numbers, -1))
-    own, counted, free = entries[index], last[index] == numbers, last < 0
+    own = entries[index]
+    counted = last[index] == numbers
+    free = last < 0
 
     box = options.coord_scale * box_error(own, offsets, jnp.log(truths.boxes[:, 2:] / anchors[slot]))
     box *= 2 - truths.boxes[:, 2:].prod(-1) if pjreddie else 1
     wanted = box_iou(corners(predicted[index]), corners(truths.boxes)) if options.rescore else 1.0
     objectness = options.object_scale * error(own[:, 4], wanted)
-    scores, one_hot = own[:, 5:], jax.nn.one_hot(truths.labels, own.shape[1] - 5, dtype=own.dtype)
+    scores = own[:, 5:]
+    one_hot = jax.nn.one_hot(truths.labels, own.shape[1] - 5, dtype=own.dtype)
     if options.softmax:
         classes = -one_hot * jax.nn.log_softmax(scores)
     else:

@@ -18,15 +18,17 @@ def space_to_depth(x: jax.Array, block_size: int) -> jax.Array:
 
     out[n, y, x, (dy*s + dx)*C + c] = in[n, y*s + dy, x*s + dx, c].
 
+    Args:
+        x: the input, [N, H, W, C].
+        block_size: s, which must divide H and W.
+
     Example:
         >>> print(jdl.ops.space_to_depth(jnp.arange(8).reshape(1, 2, 4, 1), 2)[0, 0])
         [[0 1 4 5]
          [2 3 6 7]]
     """
-    x, s = (
-        checks.array("space_to_depth", "x", x, "NHWC"),
-        checks.positive("space_to_depth", "block_size", block_size),
-    )
+    x = checks.array("space_to_depth", "x", x, "NHWC")
+    s = checks.positive("space_to_depth", "block_size", block_size)
     _check_sides("space_to_depth", x, s)
     return reorg(x, s, layout="reorg3d")
 
@@ -34,15 +36,17 @@ def space_to_depth(x: jax.Array, block_size: int) -> jax.Array:
 def depth_to_space(x: jax.Array, block_size: int) -> jax.Array:
     """The inverse of `space_to_depth`: [N, H, W, C] to [N, H*s, W*s, C/(s*s)].
 
+    Args:
+        x: the input, [N, H, W, C].
+        block_size: s, whose square must divide C.
+
     Example:
         >>> print(jdl.ops.depth_to_space(jnp.arange(4).reshape(1, 1, 1, 4), 2)[0, :, :, 0])
         [[0 1]
          [2 3]]
     """
-    x, s = (
-        checks.array("depth_to_space", "x", x, "NHWC"),
-        checks.positive("depth_to_space", "block_size", block_size),
-    )
+    x = checks.array("depth_to_space", "x", x, "NHWC")
+    s = checks.positive("depth_to_space", "block_size", block_size)
     _check_channels("depth_to_space", x, s, 2)
     return reorg(x, s, layout="reorg3d", inverse=True)
 
@@ -53,11 +57,13 @@ def reorg(
     """Darknet's reorg: [N, H, W, C] to [N, H/s, W/s, s*s*C], bit for bit.
 
     Args:
-        layout: "reorg3d" is `space_to_depth`. "reorg" is YOLOv2's, which reads the NCHW buffer in another
-            shape and so moves values between distant pixels; s*s must divide C. Weights trained with one
-            give wrong results with the other, so there is no default.
+        x: the input, [N, H, W, C].
+        stride: s, which must divide H and W.
+        layout: "reorg3d" is `space_to_depth`. "reorg" is YOLOv2's, which reads the NCHW buffer in another shape and
+            so moves values between distant pixels; s*s must divide C. Weights trained with one give wrong results
+            with the other, so there is no default.
         inverse: undo the same layout. (A cfg's `reverse=1` undoes the other one.)
-        implementation: as in `conv2d`.
+        implementation: "xla" or "pallas". None chooses for the device.
 
     Example:
         >>> x = jnp.arange(16).reshape(1, 2, 2, 4)
@@ -66,7 +72,8 @@ def reorg(
         >>> print(jdl.ops.reorg(x, 2, layout="reorg").ravel()[:8])
         [ 0  8  2 10  4 12  6 14]
     """
-    x, s = checks.array("reorg", "x", x, "NHWC"), checks.positive("reorg", "stride", stride)
+    x = checks.array("reorg", "x", x, "NHWC")
+    s = checks.positive("reorg", "stride", stride)
     checks.choice("reorg", "layout", layout, LAYOUTS)
     if implementation is not None:
         dispatch.choose("reorg", implementation, not_native="reorg has no CPU kernel; XLA makes it one copy")

@@ -24,6 +24,10 @@ _upsample = marked("upsample", _repeat_pixels, static_argnums=(1, 2))
 def upsample(x: jax.Array, factor: Size = 2) -> jax.Array:
     """Repeats each pixel: [N, H, W, C] to [N, H * factor, W * factor, C].
 
+    Args:
+        x: the input, [N, H, W, C].
+        factor: how often a pixel is repeated: one integer, or (rows, columns).
+
     Example:
         >>> print(jdl.ops.upsample(jnp.array([1, 2]).reshape(1, 1, 2, 1))[0, :, :, 0])
         [[1 1 2 2]
@@ -37,10 +41,12 @@ def upsample(x: jax.Array, factor: Size = 2) -> jax.Array:
 
 
 def crop(x: jax.Array, size: Size, *, offset: Sequence[int] | None = None) -> jax.Array:
-    """Cuts a window of `size` out of x [N, H, W, C].
+    """Cuts a window out of each image.
 
     Args:
-        offset: its (top, left). None centres it, rounding towards the top left.
+        x: the input, [N, H, W, C].
+        size: the window's size: one integer, or (height, width).
+        offset: the window's (top, left). None centres it, rounding towards the top left.
 
     Example:
         >>> print(jdl.ops.crop(jnp.arange(5).reshape(1, 1, 5, 1), (1, 2)).ravel())
@@ -51,7 +57,7 @@ def crop(x: jax.Array, size: Size, *, offset: Sequence[int] | None = None) -> ja
     spare = (x.shape[1] - height, x.shape[2] - width)
     start = (spare[0] // 2, spare[1] // 2) if offset is None else offset
     valid = isinstance(start, Sequence) and len(start) == 2
-    if not valid or not all(0 <= at <= most for at, most in zip(start, spare, strict=True)):
+    if not valid or not all(0 <= at <= limit for at, limit in zip(start, spare, strict=True)):
         where = "" if offset is None else f" at (top, left) = {offset}"
         raise ShapeError(f"crop: a window of {(height, width)}{where} does not fit x of shape {x.shape}")
     y = x[:, start[0] : start[0] + height, start[1] : start[1] + width]

@@ -45,7 +45,8 @@ def sum_over_images(
     op: str, loss: Callable[..., HeadLoss], entries: jax.Array, boxes: jax.Array, labels: jax.Array, *shared: Any
 ) -> HeadLoss:
     """Sums `loss(an image's entries, its Truths, *shared)`. `loss` may close over no JAX array."""
-    boxes, labels = checks.boxes(op, "boxes", boxes), checks.array(op, "labels", labels, "NT")
+    boxes = checks.boxes(op, "boxes", boxes)
+    labels = checks.array(op, "labels", labels, "NT")
     images = entries.shape[0]
     if boxes.shape != (*labels.shape, 4) or labels.shape[0] != images or labels.dtype.kind != "i":
         raise ShapeError(
@@ -53,7 +54,8 @@ def sum_over_images(
             f"[{images}, T], not {boxes.shape} and {labels.dtype} {labels.shape}"
         )
     if labels.shape[1] == 0:
-        boxes, labels = jnp.zeros((images, 1, 4)), jnp.full((images, 1), -1)
+        boxes = jnp.zeros((images, 1, 4))
+        labels = jnp.full((images, 1), -1)
     return replicated_result(functools.partial(_summed, loss), entries, boxes, labels, *map(jnp.asarray, shared))
 
 
@@ -70,7 +72,7 @@ def _summed(
 
 
 def overlap_length(a: jax.Array, a_size: jax.Array, b: jax.Array, b_size: jax.Array) -> jax.Array:
-    """Of two spans with these centres and sizes; below 0 if they are apart."""
+    """Returns the overlap of two spans with these centres and sizes. It is negative if they are apart."""
     return jnp.minimum(a + a_size / 2, b + b_size / 2) - jnp.maximum(a - a_size / 2, b - b_size / 2)
 
 

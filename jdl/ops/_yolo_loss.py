@@ -26,11 +26,24 @@ class YoloOptions:
     """The keys of a [yolo] section that shape its loss, with Darknet's defaults, and three of jdl's own.
 
     Attributes:
-        exact_box_gradient: differentiate the IoU losses truly. Darknet's gradient for them is tens of times
-            larger, so this needs an `iou_normalizer` near 3 where a cfg has 0.07. "mse" is exact either way.
+        scale_x_y: stretches the centre's range about the middle of its cell.
+        new_coords: use Scaled-YOLOv4's coding of boxes.
+        ignore_thresh: a box that overlaps a truth by more than this is not taught that it is empty.
+        iou_thresh: besides the best anchor, any whose size overlaps a truth's by more than this is a positive.
+        iou_loss: the box term: "mse", "iou", "giou", "diou" or "ciou".
+        iou_normalizer: the weight of the box term.
+        obj_normalizer: the weight of the objectness term.
+        cls_normalizer: the weight of a truth's own class. As in Darknet, it counts only with `counters_per_class`.
+        max_delta: the limit on each entry of Darknet's box gradient, and on a rare class's weight.
+        label_smooth_eps: the classes' targets are 1 - eps / 2 and eps / 2.
+        focal_loss: weight the class term as the focal loss does (Lin et al., 2017, arXiv:1708.02002).
+        objectness_smooth: a box above `ignore_thresh` learns its IoU as objectness, and every other box learns 0.
+        counters_per_class: how often each class occurs. Rarer classes get more weight.
+        exact_box_gradient: differentiate the IoU losses truly. Darknet's gradient for them is tens of times larger,
+            so this needs an `iou_normalizer` near 3 where a cfg has 0.07. "mse" is exact either way.
         iou_objectness: a positive's objectness learns the IoU of its box instead of 1.
-        dialect: "pjreddie" has no `iou_normalizer`, ignores a good box whatever its class scores, and keeps
-            only the last box of a slot.
+        dialect: "pjreddie" has no `iou_normalizer`, ignores a good box whatever its class scores, and keeps only the
+            last box of a slot.
 
     Example:
         >>> jdl.ops.YoloOptions(iou_loss="ciou", iou_normalizer=3.0, exact_box_gradient=True).ignore_thresh
@@ -65,18 +78,20 @@ def yolo_loss(
     mask: Sequence[int] | None = None,
     options: YoloOptions | None = None,
 ) -> HeadLoss:
-    """Returns the scalars (`box`, `objectness`, `classes`), summed over the batch; train on their sum.
+    """Computes the loss of a [yolo] head as the scalars (`box`, `objectness`, `classes`), summed over the batch.
 
-    The gradient of that sum is minus Darknet's `delta`. With an IoU loss, `box` has the value of the textbook
+    The gradient of the terms' sum is minus Darknet's `delta`. With an IoU loss, `box` has the value of the textbook
     loss and Darknet's own gradient, unless the options ask for the exact one. A label that is no class, or a
     centre outside the image, makes the loss NaN.
 
     Args:
-        raw: [N, H, W, A * (5 + classes)], as in `decode_yolo`.
-        boxes: [N, T, 4], as (x1, y1, x2, y2) in fractions, and labels: [N, T]. Label -1 marks padding.
+        raw: [N, H, W, A * (5 + classes)], the head's input.
+        boxes: the truths, [N, T, 4], as (x1, y1, x2, y2) in fractions of the input.
+        labels: their classes, [N, T], from 0. Label -1 marks padding.
         anchors: [num, 2], those of ALL heads, as (width, height) in pixels of the input.
         input_size: (height, width) of the network's input.
         mask: the A anchors that this head predicts; by default all.
+        options: the section's keys; by default Darknet's defaults.
 
     Example:
         >>> boxes, labels = jnp.array([[[0.25, 0.25, 0.75, 0.75]]]), jnp.array([[0]])
@@ -84,14 +99,16 @@ def yolo_loss(
         >>> print(f"{loss.objectness:.3f} {loss.classes:.3f}")
         0.693 0.693
     """
-    options, anchors = options or YoloOptions(), checks.array("yolo_loss", "anchors", anchors, "A2")
+    options = options or YoloOptions()
+    anchors = checks.array("yolo_loss", "anchors", anchors, "A2")
     slots = np.arange(len(anchors)) if mask is None else np.asarray(mask, int)
     if slots.ndim != 1 or not np.isin(slots, np.arange(len(anchors))).all():
         raise ShapeError(f"yolo_loss: mask must name anchors from 0 to {len(anchors) - 1}, not {mask}")
     entries, _ = split_anchors("yolo_loss", raw, anchors[slots], 5)
     checks.choice("yolo_loss", "iou_loss", options.iou_loss, ("mse", *KINDS))
     checks.choice("yolo_loss", "dialect", options.dialect, DIALECTS)
-    counters, classes = options.counters_per_class, entries.shape[-1] - 5
+    counters = options.counters_per_class
+    classes = entries.shape[-1] - 5
     if counters is not None and (len(counters) != classes or min(counters) < 1):
         raise ShapeError(f"yolo_loss: counters_per_class needs {classes} counts of at least 1, not {counters}")
     extent = np.array([checks.per_axis("yolo_loss", "input_size", input_size, 2)[::-1]], entries.dtype)
@@ -101,7 +118,7 @@ def yolo_loss(
 
 @dataclasses.dataclass(frozen=True)
 class _Pairs:
-    """Each truth with each anchor of its cell, [T, A]."""
+    """Pairs each truth with each anchor of its cell, [T, A]."""
 
     index: tuple[jax.Array, jax.Array, jax.Array]  # row, column and slot
     positive: jax.Array
@@ -147,7 +164,7 @@ def _image_loss(
 
 
 def _error(values: jax.Array, targets: jax.Array, options: YoloOptions) -> jax.Array:
-    """Its gradient is the probability less the target, for logits and for `new_coords`' probabilities alike."""
+    """Returns an error whose gradient is the probability minus the target, with or without `new_coords`."""
     return (half_square if options.new_coords else cross_entropy)(values, targets)
 
 
@@ -175,9 +192,11 @@ def _objectness_loss(
     if options.dialect == "alexeyab":
         good &= _probability(entries[..., 5:].max(-1), options) > 0.25
     if options.objectness_smooth:  # in Darknet this holds for the positives too
-        target, weight = jnp.where(good, overlap, 0), jnp.ones_like(overlap)
+        target = jnp.where(good, overlap, 0)
+        weight = jnp.ones_like(overlap)
     else:
-        target, weight = jnp.where(positive, wanted, 0.0), jnp.where(positive, positive_weight, jnp.where(good, 0, 1.0))
+        target = jnp.where(positive, wanted, 0.0)
+        weight = jnp.where(positive, positive_weight, jnp.where(good, 0, 1.0))
     return options.obj_normalizer * (weight * _error(entries[..., 4], target, options)).sum()
 
 
@@ -192,14 +211,18 @@ def _class_loss(
     first_class = jax.nn.one_hot(truths.labels.at[first].get(mode="clip"), scores.shape[-1], dtype=bool)
     is_later = pairs.positive & (first[pairs.index] != pairs.numbers)
     later_class = jnp.zeros(scores.shape, bool).at[(*pairs.index, truths.labels[:, None])].max(is_later)
-    probability, rarity, eps = _probability(scores, options), rarity[None, None, None], options.label_smooth_eps
+    probability = _probability(scores, options)
+    rarity = rarity[None, None, None]
+    eps = options.label_smooth_eps
     if options.focal_loss:
         p = jnp.where(first_class, probability, 0).sum(-1, keepdims=True) + 1e-15
-        target, weight = jnp.where(first_class, 1.0, 0), (1 - p) * (1 - p - 2 * p * jnp.log(p)) / 2
+        target = jnp.where(first_class, 1.0, 0)
+        weight = (1 - p) * (1 - p - 2 * p * jnp.log(p)) / 2
     else:
         target = jnp.where(first_class, 1 - eps / 2, eps / 2)
         weight = jnp.where(first_class, rarity * (options.cls_normalizer if options.counters_per_class else 1), 1)
-    target, weight = jnp.where(later_class, 1 - eps / 2, target), jnp.where(later_class, rarity, weight)
+    target = jnp.where(later_class, 1 - eps / 2, target)
+    weight = jnp.where(later_class, rarity, weight)
     positive = (first < len(truths.labels))[..., None]
     loss = jnp.where(positive, weight * _error(scores, target, options), 0).sum()
     return loss, (target > probability).sum(-1, dtype=scores.dtype)
@@ -223,7 +246,8 @@ def _box_loss(
     weight = rarity[:, None] * (options.iou_normalizer if options.dialect == "alexeyab" else 1)
 
     if options.iou_loss == "mse":
-        scale, ratio = options.scale_x_y, truth[..., 2:] / anchors[None]
+        scale = options.scale_x_y
+        ratio = truth[..., 2:] / anchors[None]
         centre = scale * _error(own[..., :2], (offsets[:, None] + (scale - 1) / 2) / scale, options)
         size = half_square(own[..., 2:], jnp.sqrt(ratio / 4) if options.new_coords else jnp.log(ratio))
         return weight * (2 - truth[..., 2:].prod(-1)) * (centre + size).sum(-1), overlap

@@ -13,9 +13,15 @@ from jdl._modules.trainable import RARE_OBJECT, Refit, refit_head, resize_entrie
 
 
 class MultiBoxHead(nnx.Module):
-    """Takes one [N, H, W, C] map for each entry of `in_features`, in the order of the priors.
+    """SSD's head (Liu et al., 2016, arXiv:1512.02325). It takes a list of [N, H, W, C] maps in the priors' order.
 
-    Returns codes [N, K, 4] and logits [N, K, num_classes], where the classes include the background.
+    Returns codes [N, K, 4] and logits [N, K, num_classes].
+
+    Args:
+        in_features: each map's channels.
+        priors_per_cell: each map's number of priors in a cell.
+        num_classes: the number of classes, including the background.
+        rngs: the source of the initial weights.
 
     Attributes:
         code_layers, class_layers: a 3x3 convolution for each map. Its channels are prior major.
@@ -40,7 +46,9 @@ class MultiBoxHead(nnx.Module):
                 for features, priors in zip(in_features, priors_per_cell, strict=True)
             )
 
-        self.code_layers, self.class_layers, self.num_classes = layers(4), layers(num_classes), num_classes
+        self.code_layers = layers(4)
+        self.class_layers = layers(num_classes)
+        self.num_classes = num_classes
 
     def __call__(self, maps: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
         if not isinstance(maps, Sequence) or len(maps) != len(self.code_layers):

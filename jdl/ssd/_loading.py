@@ -14,7 +14,7 @@ from jdl._base.errors import WeightsError
 from jdl._base.files import PathLike, describe_impostor, reading
 from jdl.ssd._ssd300 import SSD300
 
-MOST_BYTES = 2 << 30
+MAX_BYTES = 2 << 30
 
 _VGG = [0, 2, 5, 7, 10, 12, 14, 17, 19, 21]
 _TORCHVISION_EXTRAS = "0.1 0.3 0.5 0.7.1 0.7.3 1.0 1.2 2.0 2.2 3.0 3.2 4.0 4.2".split()
@@ -40,6 +40,9 @@ def load_ssd300(path: PathLike) -> SSD300:
     A .pth is a pickle, which jdl never opens. Convert one that you trust where PyTorch is installed:
     `numpy.savez("ssd.npz", **torch.load("ssd.pth", "cpu", weights_only=True))`.
 
+    Args:
+        path: the .npz or .safetensors file.
+
     Example:
         >>> np.savez(tmp_path / "other.npz", weight=np.zeros(3))
         >>> jdl.ssd.load_ssd300(tmp_path / "other.npz")  # doctest: +ELLIPSIS
@@ -60,7 +63,8 @@ def load_ssd300(path: PathLike) -> SSD300:
         if names:
             raise WeightsError(f"{path}: {fault} tensors ({len(names)}), such as {min(names)}")
     for name, variable in variables.items():
-        array, axes = tensors[name], (3, 2, 0, 1) if len(variable.shape) == 4 else (0,)
+        array = tensors[name]
+        axes = (3, 2, 0, 1) if len(variable.shape) == 4 else (0,)
         if array.shape != (needed := tuple(variable.shape[axis] for axis in axes)):
             raise WeightsError(f"{path}: {name} has shape {array.shape}, but must have {needed}")
         if not jax.numpy.issubdtype(array.dtype, np.floating) or not np.isfinite(array).all():
@@ -97,8 +101,8 @@ def _read_tensors(path: PathLike) -> dict[str, np.ndarray]:
                 f"{path}: is a PyTorch pickle, which jdl never opens. If you trust it, convert it with "
                 "numpy.savez('ssd.npz', **torch.load(path, 'cpu', weights_only=True))"
             )
-        if max(Path(path).stat().st_size, sum(member.file_size for member in members)) > MOST_BYTES:
-            raise WeightsError(f"{path}: holds over {MOST_BYTES >> 30} GiB, which is too much for an SSD300")
+        if max(Path(path).stat().st_size, sum(member.file_size for member in members)) > MAX_BYTES:
+            raise WeightsError(f"{path}: holds over {MAX_BYTES >> 30} GiB, which is too much for an SSD300")
         if not members:
             return safetensors.numpy.load_file(path)
         with np.load(path, allow_pickle=False) as arrays:

@@ -1,6 +1,6 @@
 """The MultiBox loss, with hard negative mining."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jdl._backend.dtypes import widen
 from jdl._base import checks
 from jdl._base.errors import ShapeError
-from jdl.ssd._coding import VARIANCES, Variances, encode_boxes
+from jdl.ssd._coding import VARIANCES, Priors, Variances, encode_boxes
 from jdl.ssd._labels import from_one
 from jdl.ssd._matching import match_priors
 
@@ -21,7 +21,7 @@ class MultiBoxLoss(NamedTuple):
 def multibox_loss(
     codes: jax.Array,
     logits: jax.Array,
-    priors: Any,
+    priors: Priors,
     boxes: jax.Array,
     labels: jax.Array,
     *,
@@ -31,21 +31,26 @@ def multibox_loss(
     variances: Variances = VARIANCES,
     padding_label: int | None = None,
 ) -> MultiBoxLoss:
-    """Returns the scalars (`location`, `confidence`); train on their sum.
+    """Computes SSD's loss as the scalars (`location`, `confidence`). Train on their sum.
 
     `location` is smooth L1 on the codes of the matched priors. `confidence` is cross-entropy on those and on
     each image's hardest background priors, `negative_ratio` for each match. Both are divided by the matches
     in the whole batch. An image with no truths adds nothing. A label that is no class makes the loss NaN.
 
     Args:
-        codes: [N, K, 4], and logits: [N, K, classes], from a `MultiBoxHead`.
-        priors: [K, 4].
-        boxes: [N, T, 4], and labels: [N, T], the truths.
-        iou_threshold, contested: as in `match_priors`.
-        padding_label: -1 takes labels as `jdl.data.Batch` and the other losses have them: classes count from 0,
-            and class 0 is logit 1. With 0, classes count from 1, as the logits do. None is 0, with a check for
-            signs of the other convention: a negative label raises, or under jit makes the loss NaN, and a box
-            with the label 0 gives a warning.
+        codes: [N, K, 4], from a `MultiBoxHead`.
+        logits: [N, K, classes], with the background first.
+        priors: [K, 4], as (x1, y1, x2, y2) in fractions of the input.
+        boxes: the truths, [N, T, 4], as (x1, y1, x2, y2) in fractions of the input.
+        labels: their classes, [N, T]. See `padding_label`.
+        iou_threshold: a prior that overlaps a truth by at least this is matched to it.
+        negative_ratio: the number of hard background priors for each match.
+        contested: "greedy" (Caffe) or "last" (PyTorch), for truths that share a best prior. See `match_priors`.
+        variances: the divisors of the centre's code and of the size's code.
+        padding_label: -1 takes labels as `jdl.data.Batch` and the other losses have them: classes count from 0, and
+            class 0 is logit 1. With 0, classes count from 1, as the logits do. None is 0, with a check for signs of
+            the other convention: a negative label raises, or under jit makes the loss NaN, and a box with the label 0
+            gives a warning.
 
     Example:
         >>> priors = jnp.array([[0, 0, 0.5, 1], [0.5, 0, 1, 1]])
@@ -56,14 +61,10 @@ def multibox_loss(
         >>> print(f"{loss.location:.3f} {loss.confidence:.3f}")
         0.000 1.386
     """
-    codes, logits = (
-        checks.floats("multibox_loss", "codes", codes, "NK4"),
-        checks.floats("multibox_loss", "logits", logits, "NKC"),
-    )
-    boxes, labels = (
-        checks.array("multibox_loss", "boxes", boxes, "NT4"),
-        checks.array("multibox_loss", "labels", labels, "NT"),
-    )
+    codes = checks.floats("multibox_loss", "codes", codes, "NK4")
+    logits = checks.floats("multibox_loss", "logits", logits, "NKC")
+    boxes = checks.array("multibox_loss", "boxes", boxes, "NT4")
+    labels = checks.array("multibox_loss", "labels", labels, "NT")
     if boxes.shape != (*labels.shape, 4):
         raise ShapeError(
             f"multibox_loss: needs boxes [N, T, 4] and labels [N, T], not {boxes.shape} and {labels.shape}"
@@ -76,7 +77,8 @@ def multibox_loss(
             f"logits {(*matches.shape, 'classes')}, not {codes.shape} and {logits.shape}"
         )
     # The background takes a row after the truths, so that nothing is ever read from padding.
-    positive, rows = matches >= 0, jnp.where(matches >= 0, matches, boxes.shape[1])
+    positive = matches >= 0
+    rows = jnp.where(matches >= 0, matches, boxes.shape[1])
     targets = jnp.take_along_axis(jnp.pad(boxes, ((0, 0), (0, 1), (0, 0))), rows[..., None], 1)
     classes = jnp.take_along_axis(jnp.pad(labels, ((0, 0), (0, 1))), rows, 1)
 

@@ -1,7 +1,5 @@
 """Which truth each prior should predict."""
 
-from typing import Any
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -10,11 +8,12 @@ from jdl._backend.sharding import mesh_of
 from jdl._base import checks
 from jdl._base.errors import ShapeError
 from jdl.ops import box_iou
+from jdl.ssd._coding import Priors
 from jdl.ssd._labels import from_one
 
 
 def match_priors(
-    priors: Any,
+    priors: Priors,
     boxes: jax.Array,
     labels: jax.Array,
     *,
@@ -28,13 +27,14 @@ def match_priors(
     `iou_threshold`. Ties go to the lower index.
 
     Args:
-        priors: [K, 4].
+        priors: [K, 4], as (x1, y1, x2, y2) in fractions of the input.
         boxes: [..., T, 4], the truths.
         labels: [..., T]. Padding is left out, and so is a box that overlaps no prior.
-        contested: what happens when truths share a best prior. With "greedy" the better overlap takes it and
-            the other takes its next best, as in Caffe. With "last" the later truth takes it and the earlier
-            has no forced prior, as in amdegroot and torchvision.
-        padding_label: as in `multibox_loss`.
+        iou_threshold: a prior that overlaps a truth by at least this is matched to it.
+        contested: what happens when truths share a best prior. With "greedy" the better overlap takes it and the
+            other takes its next best, as in Caffe. With "last" the later truth takes it and the earlier has no forced
+            prior, as in amdegroot and torchvision.
+        padding_label: the label that marks padding, -1 or 0. None is 0, with a check for signs of -1.
 
     Example:
         >>> priors = jnp.array([[0, 0, 0.5, 1], [0.5, 0, 1, 1]])
@@ -42,7 +42,8 @@ def match_priors(
         [-1  0]
     """
     checks.choice("match_priors", "contested", contested, ("greedy", "last"))
-    priors, boxes = checks.boxes("match_priors", "priors", priors), checks.boxes("match_priors", "boxes", boxes)
+    priors = checks.boxes("match_priors", "priors", priors)
+    boxes = checks.boxes("match_priors", "boxes", boxes)
     labels = checks.array("match_priors", "labels", labels)
     if priors.ndim != 2 or boxes.ndim < 2 or labels.shape != boxes.shape[:-1] or labels.dtype.kind not in "iu":
         raise ShapeError(

@@ -9,16 +9,16 @@ import jax.numpy as jnp
 from jdl import ops
 from jdl._backend.overlaps import Selection
 from jdl._base import checks
-from jdl._base.detector import DetectorSpec
+from jdl._base.detector import DetectorSpec, PerChannel
 from jdl._base.errors import ShapeError
-from jdl.ssd._coding import VARIANCES, Variances, decode_boxes
+from jdl.ssd._coding import VARIANCES, Priors, Variances, decode_boxes
 from jdl.ssd._loss import multibox_loss
 
 
 def detection_output(
     codes: jax.Array,
     probabilities: jax.Array,
-    priors: Any,
+    priors: Priors,
     *,
     score_threshold: float = 0.01,
     iou_threshold: float = 0.45,
@@ -34,7 +34,12 @@ def detection_output(
     Args:
         codes: [..., K, 4].
         probabilities: [..., K, classes], the softmax of the logits.
-        priors: [K, 4].
+        priors: [K, 4], as (x1, y1, x2, y2) in fractions of the input.
+        score_threshold: only scores above this count.
+        iou_threshold: a box is suppressed if it overlaps a better one of its class by more than this.
+        top_k: how many of each class's best boxes enter NMS.
+        max_detections: the length of the result.
+        variances: the divisors of the centre's code and of the size's code.
 
     Example:
         >>> priors, probabilities = jnp.array([[0, 0, 0.5, 1]]), jnp.array([[0.7, 0.0, 0.3]])
@@ -57,7 +62,7 @@ def _foreground(scores: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Decoder:
-    priors: Any
+    priors: Priors
     variances: Variances = VARIANCES
     max_growth: float | None = None
     clip: bool = False
@@ -68,28 +73,36 @@ class Decoder:
         scores = jax.nn.softmax(logits.astype(boxes.dtype))
         return boxes.clip(0, 1) if self.clip else boxes, jnp.where(_foreground(scores), scores, 0)
 
-    def loss(self, outputs: Any, boxes: jax.Array, labels: jax.Array, size: tuple[int, int]) -> dict[str, jax.Array]:
+    def loss(
+        self, outputs: tuple[jax.Array, jax.Array], boxes: jax.Array, labels: jax.Array, size: tuple[int, int]
+    ) -> dict[str, jax.Array]:
         codes, logits = outputs
         terms = multibox_loss(codes, logits, self.priors, boxes, labels, variances=self.variances, padding_label=-1)
         return terms._asdict()
 
-    def spec(self, input_shape: tuple[int, int, int], mean: Any, std: Any) -> DetectorSpec:
+    def spec(self, input_shape: tuple[int, int, int], mean: PerChannel, std: PerChannel) -> DetectorSpec:
         options: dict[str, Any] = {"align_corners": False, "mean": mean, "std": std, "background": True}
         return DetectorSpec(input_shape=input_shape, decode=self, loss=self.loss, **options)
 
 
 def detector_spec(
     input_shape: tuple[int, int, int],
-    priors: Any,
+    priors: Priors,
     *,
-    mean: float | tuple[float, ...] = 0.0,
-    std: float | tuple[float, ...] = 1.0,
+    mean: PerChannel = 0.0,
+    std: PerChannel = 1.0,
     variances: Variances = VARIANCES,
 ) -> DetectorSpec:
     """Lets jdl detect with and train an SSD of your own, which returns (codes [N, K, 4], logits [N, K, classes]).
 
-    Pictures are stretched as OpenCV does it. Classes keep their numbers, so class 0 is never reported.
-    The arguments are those of `jdl.DetectorSpec`.
+    Images are stretched as OpenCV does it. Classes keep their numbers, so class 0 is never reported.
+
+    Args:
+        input_shape: (height, width, channels) of the input.
+        priors: [K, 4], as (x1, y1, x2, y2) in fractions of the input.
+        mean: is subtracted from pixels in [0, 1]: one number, or one per channel.
+        std: then divides them: one number, or one per channel.
+        variances: the divisors of the centre's code and of the size's code.
 
     Example:
         >>> def model(x):

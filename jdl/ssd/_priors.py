@@ -21,9 +21,12 @@ class PriorMap:
     then a box for each aspect ratio other than 1, directly followed by its reciprocal if `flip`.
 
     Attributes:
-        shape: (height, width) of the map.
-        min_sizes, max_sizes: in pixels of the input.
+        shape: the map's (height, width).
+        min_sizes: the sides of the smaller squares, in pixels of the input.
+        max_sizes: none, or one for each of `min_sizes`.
+        aspect_ratios: the other boxes' widths over their heights.
         step: pixels from one cell to the next. None spreads the cells evenly over each axis.
+        flip: also add each ratio's reciprocal.
 
     Example:
         >>> jdl.ssd.PriorMap((38, 38), [30], [60], [2]).priors_per_cell
@@ -72,6 +75,7 @@ def prior_boxes(
 
     Args:
         input_size: (height, width) of the network's input.
+        maps: a `PriorMap` for each feature map.
         offset: where in its cell a prior is centred.
         clip: what is clamped to [0, 1]: "none", "corners" (Caffe's clip), "sizes" (torchvision's) or
             "centres_and_sizes" (amdegroot's).
@@ -98,7 +102,8 @@ def prior_boxes(
 def ssd300_maps(variant: str) -> list[PriorMap]:
     checks.choice("SSD300", "variant", variant, VARIANTS)
     sizes = [21, 45, 99, 153, 207, 261, 315] if variant == "torchvision" else [30, 60, 111, 162, 213, 264, 315]
-    ratios, steps = [[2], [2, 3], [2, 3], [2, 3], [2], [2]], [8, 16, 32, 64, 100, 300]
+    ratios = [[2], [2, 3], [2, 3], [2, 3], [2], [2]]
+    steps = [8, 16, 32, 64, 100, 300]
     return [
         PriorMap((side, side), [sizes[i]], [sizes[i + 1]], ratios[i], steps[i])
         for i, side in enumerate([38, 19, 10, 5, 3, 1])
@@ -106,9 +111,12 @@ def ssd300_maps(variant: str) -> list[PriorMap]:
 
 
 def ssd300_priors(variant: str) -> np.ndarray:
-    """Returns SSD300's priors [8732, 4] as "caffe", "amdegroot" or "torchvision" has them.
+    """Returns SSD300's priors, [8732, 4].
 
     The three sets differ, and weights work only with their own.
+
+    Args:
+        variant: "caffe", "amdegroot" or "torchvision".
 
     Example:
         >>> jdl.ssd.ssd300_priors("caffe").shape

@@ -25,8 +25,9 @@ class SSD300(nnx.Module):
     Its input is RGB from 0 to 255, less the mean in `detector_spec`; `jdl.detect` sees to that.
 
     Args:
-        num_classes: with the background.
+        num_classes: the number of classes, including the background.
         variant: whose priors and mean to use: "caffe", "amdegroot" or "torchvision".
+        rngs: the source of the initial weights.
 
     Example:
         >>> model = nnx.eval_shape(lambda: jdl.ssd.SSD300(21, variant="amdegroot", rngs=nnx.Rngs(0)))
@@ -38,7 +39,7 @@ class SSD300(nnx.Module):
         maps = ssd300_maps(variant)
         conv = functools.partial(nn.ConvBlock, batch_norm=False, activation="relu", rngs=rngs)
 
-        def stack(inputs: int, outputs: int, count: int) -> list[Any]:
+        def stack(inputs: int, outputs: int, count: int) -> list[nn.ConvBlock]:
             return [conv(outputs if index else inputs, outputs, 3) for index in range(count)]
 
         def extra(inputs: int, outputs: int, **options: Any) -> nnx.Sequential:
@@ -64,14 +65,17 @@ class SSD300(nnx.Module):
     @property
     def detector_spec(self) -> DetectorSpec:
         if self.variant == "torchvision":
-            mean, decode = (0.48235, 0.45882, 0.40784), Decoder(self.priors, max_growth=1000 / 16, clip=True)
+            mean = (0.48235, 0.45882, 0.40784)
+            decode = Decoder(self.priors, max_growth=1000 / 16, clip=True)
         else:
-            mean, decode = (123 / 255, 117 / 255, 104 / 255), Decoder(self.priors)
+            mean = (123 / 255, 117 / 255, 104 / 255)
+            decode = Decoder(self.priors)
         return decode.spec(_INPUT, mean, std=1 / 255)
 
     def features(self, x: jax.Array) -> list[jax.Array]:
         """The six maps that the head reads. The first is normalised; the trunk goes on from it as it was."""
-        x, maps = checks.floats("SSD300", "x", x, "NHWC"), []
+        x = checks.floats("SSD300", "x", x, "NHWC")
+        maps = []
         if x.shape[1:] != _INPUT:
             raise ShapeError(f"SSD300: its priors are made for an input of [N, 300, 300, 3], not {list(x.shape)}")
         for stage in self.stages:

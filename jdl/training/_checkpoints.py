@@ -25,7 +25,8 @@ class Checkpoints:
     """Used by the first host alone, with NumPy arrays, so that the hosts need no shared disk."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._orbax = folder.absolute(), require("orbax.checkpoint", "train")
+        self._folder = folder.absolute()
+        self._orbax = require("orbax.checkpoint", "train")
 
     def _checkpointer(self) -> Any:
         orbax = self._orbax
@@ -42,12 +43,13 @@ class Checkpoints:
         return orbax.Checkpointer(handler, multiprocessing_options=alone)
 
     def _whole(self) -> list[Path]:
-        """The newest first."""
+        """Lists the complete checkpoints, newest first."""
         found = [path for path in self._folder.glob("*") if path.name.isdecimal()]
         return sorted(found, key=lambda path: -int(path.name))
 
     def save(self, arrays: Any, record: dict[str, Any]) -> None:
-        args, earlier = self._orbax.args, self._whole()
+        args = self._orbax.args
+        earlier = self._whole()
         leaves = {str(index): leaf for index, leaf in enumerate(jax.tree.leaves(arrays)) if np.size(leaf)}
         record = {"format": FORMAT, "checksums": _checksums(leaves)} | record
         content = args.Composite(arrays=args.PyTreeSave(leaves), record=args.JsonSave(record))
@@ -63,7 +65,7 @@ class Checkpoints:
             raise JdlError(f"{path}: the checkpoint cannot be written: {_cause(error)}. {rest}") from None
 
     def _remove(self, paths: list[Path]) -> None:
-        """These, and what failed attempts have left."""
+        """Removes these checkpoints, and whatever failed attempts have left."""
         for path in paths:
             path.rename(path.with_name(f"{path.name}.old"))
         for path in self._folder.glob("[0-9]*.*"):
@@ -89,7 +91,8 @@ class Checkpoints:
         return record
 
     def latest(self) -> tuple[dict[str, np.ndarray], dict[str, Any]] | None:
-        args, damaged = self._orbax.args, []
+        args = self._orbax.args
+        damaged = []
         for path in self._whole():
             try:
                 with _one_error_only(), self._checkpointer() as checkpointer:
@@ -127,16 +130,19 @@ def filled(like: Any, arrays: dict[str, np.ndarray]) -> Any:
 @contextlib.contextmanager
 def _one_error_only() -> Iterator[None]:
     """Orbax logs a traceback of what it raises, and arrays still under way then report to a closed event loop."""
-    hook, logger = sys.unraisablehook, logging.getLogger("absl")
+    hook = sys.unraisablehook
+    logger = logging.getLogger("absl")
     sys.unraisablehook = lambda event: None if str(event.exc_value) == "Event loop is closed" else hook(event)
-    was_disabled, logger.disabled = logger.disabled, True
+    was_disabled = logger.disabled
+    logger.disabled = True
     try:
         yield
     except Exception:
         time.sleep(0.5)
         raise
     finally:
-        sys.unraisablehook, logger.disabled = hook, was_disabled
+        sys.unraisablehook = hook
+        logger.disabled = was_disabled
 
 
 def _cause(error: Exception) -> str:

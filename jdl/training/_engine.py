@@ -3,6 +3,7 @@
 import itertools
 import numbers
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ import optax
 from flax import nnx
 
 from jdl import nn
-from jdl._base.detector import normalized
+from jdl._base.detector import Detector, normalized
 from jdl._base.errors import JdlError
 from jdl._modules.submodules import layers_of
 from jdl._modules.tensors import is_key
@@ -20,7 +21,7 @@ from jdl._modules.trainable import kernels
 from jdl.data import Batch
 from jdl.training._hosts import Hosts
 from jdl.training._recipes import Recipe
-from jdl.training._settings import Settings
+from jdl.training._settings import Frozen, Settings
 
 
 class Weights(NamedTuple):
@@ -37,27 +38,30 @@ class State(NamedTuple):
 
 
 class Packing:
-    """Between a tree of arrays and one float32 vector."""
+    """Converts between a tree of arrays and one float32 vector."""
 
     def __init__(self, tree: Any) -> None:
         leaves, self._structure = jax.tree.flatten(tree)
         self._kinds = [(leaf.shape, leaf.dtype) for leaf in leaves]
         self._ends = list(itertools.accumulate(leaf.size for leaf in leaves))
 
-    def pack(self, tree: Any, xp: Any = jnp) -> Any:
+    def pack(self, tree: Any, xp: ModuleType = jnp) -> Any:
         # The last number is padding: orbax stores no empty arrays.
         return xp.concatenate(
             [*(xp.ravel(xp.asarray(leaf, "f4")) for leaf in jax.tree.leaves(tree)), xp.zeros(1, "f4")]
         )
 
-    def unpack(self, vector: Any, xp: Any = jnp) -> Any:
+    def unpack(self, vector: Any, xp: ModuleType = jnp) -> Any:
         parts = zip(xp.split(vector, self._ends)[:-1], self._kinds, strict=True)
         return jax.tree.unflatten(self._structure, [part.reshape(shape).astype(kind) for part, (shape, kind) in parts])
 
 
 class Engine:
-    def __init__(self, model: Any, recipe: Recipe, settings: Settings, hosts: Hosts) -> None:
-        self._model, self._recipe, self._settings, self._hosts = model, recipe, settings, hosts
+    def __init__(self, model: Detector, recipe: Recipe, settings: Settings, hosts: Hosts) -> None:
+        self._model = model
+        self._recipe = recipe
+        self._settings = settings
+        self._hosts = hosts
         self._spec = model.detector_spec
         learner, is_frozen = _in_training_mode(model, settings.freeze)
         self._filters = (is_frozen, nnx.Param, nnx.BatchStat, ...)
@@ -71,7 +75,7 @@ class Engine:
         self._update = jax.jit(self._updated, out_shardings=hosts.replicated)
 
     def initial_state(self) -> State:
-        """In NumPy arrays."""
+        """Returns the state before the first step, as NumPy arrays."""
         frozen, parameters, statistics, others = self._initial
         weights = Weights(self._parameters.pack(parameters, np), self._statistics.pack(statistics, np))
         optimizer = jax.jit(lambda vector: self._optimizer(vector).init(vector))(weights.parameters)
@@ -80,8 +84,10 @@ class Engine:
     def step(
         self, state: State, parts: Sequence[Batch], number: int, rate: float
     ) -> tuple[State, dict[str, float], bool]:
-        """Also returns the terms of the loss, and whether the new state is finite."""
-        weights, others, total = state.weights, state.others, None
+        """Makes one update. Returns the new state, the terms of the loss, and whether the state is finite."""
+        weights = state.weights
+        others = state.others
+        total = None
         for index, part in enumerate(parts):
             seen = np.float32(((number - 1) * len(parts) + index + 1) * self._recipe.batch_size // len(parts))
             found, statistics, others = self._gradient(weights, state.frozen, others, self._hosts.shard(part), seen)
@@ -93,14 +99,14 @@ class Engine:
         return state, {name: float(value) for name, value in terms.items()}, bool(finite)
 
     def model_with(self, weights: Weights, state: State) -> Any:
-        """An eval-mode model on this host."""
+        """Returns an eval-mode model with these weights, on this host."""
         weights, frozen, others = jax.device_get((weights, state.frozen, state.others))
-        model = nnx.clone(self._model)
+        model: Any = nnx.clone(self._model)
         nnx.update(model, *jax.device_put(self._states(weights, frozen, others, np)))
         model.eval()
         return model
 
-    def _states(self, weights: Weights, frozen: Any, others: Any, xp: Any = jnp) -> tuple[Any, ...]:
+    def _states(self, weights: Weights, frozen: Any, others: Any, xp: ModuleType = jnp) -> tuple[Any, ...]:
         return (
             self._frozen.unpack(frozen, xp),
             self._parameters.unpack(weights.parameters, xp),
@@ -134,7 +140,8 @@ class Engine:
         return state._replace(weights=weights, average=average, optimizer=optimizer), terms, finite
 
     def _optimizer(self, kernels: jax.Array) -> optax.GradientTransformation:
-        own, packing = self._settings.optimizer, self._parameters
+        own = self._settings.optimizer
+        packing = self._parameters
         if own is None:
             return self._recipe.optimizer(kernels)
 
@@ -150,7 +157,7 @@ def _add(a: Any, b: Any) -> Any:
     return jax.tree.map(jnp.add, a, b)
 
 
-def _in_training_mode(model: Any, freeze: Any) -> tuple[Any, Any]:
+def _in_training_mode(model: Any, freeze: Frozen) -> tuple[nnx.Module, nnx.filterlib.Filter]:
     """A copy of the model, and the filter of its frozen parameters."""
     is_frozen = nnx.All(nnx.Param, _filter(model, freeze))
     learner = nnx.clone(model)
@@ -163,7 +170,7 @@ def _in_training_mode(model: Any, freeze: Any) -> tuple[Any, Any]:
     return learner, is_frozen
 
 
-def _filter(model: Any, freeze: Any) -> Any:
+def _filter(model: Any, freeze: Frozen) -> nnx.filterlib.Filter:
     """A number of first layers, or submodules' paths, as an NNX filter."""
     if not freeze:
         return False

@@ -26,7 +26,8 @@ _RESULTS = "best.cfg best.weights last.weights best.safetensors last.safetensors
 class Folder:
     def __init__(self, path: Path) -> None:
         require("matplotlib", "train")
-        self.path, self.checkpoints = path, Checkpoints(path / "checkpoints")
+        self.path = path
+        self.checkpoints = Checkpoints(path / "checkpoints")
 
     def check(self, names: Sequence[str] | None, resume: bool, overwrite: bool) -> None:
         """Raises if a run would replace anything unasked."""
@@ -45,7 +46,7 @@ class Folder:
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """The system lets go of the lock when the process ends, however it ends."""
+        """Locks the folder against other runs. The system releases the lock however the process ends."""
         with contextlib.ExitStack() as stack:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)

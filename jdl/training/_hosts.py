@@ -15,13 +15,16 @@ T = TypeVar("T")
 
 class Hosts:
     def __init__(self, devices: int | None) -> None:
-        self.index, self.count, available = jax.process_index(), jax.process_count(), jax.devices()
+        self.index = jax.process_index()
+        self.count = jax.process_count()
+        available = jax.devices()
         if devices is not None and (devices > len(available) or (self.count > 1 and devices != len(available))):
             must = "all" if self.count > 1 else "at most"
             raise JdlError(f"train: devices={devices}, but this run can use {must} {len(available)}")
         self.devices = sorted(available, key=lambda device: device.process_index)[:devices]
         # With one device there is no mesh, since the CPU kernels do not run on one.
-        mesh, several = Mesh(np.array(self.devices), ("batch",)), len(self.devices) > 1
+        mesh = Mesh(np.array(self.devices), ("batch",))
+        several = len(self.devices) > 1
         self.replicated = NamedSharding(mesh, PartitionSpec()) if several else None
         self._split = NamedSharding(mesh, PartitionSpec("batch")) if several else None
 
@@ -29,14 +32,14 @@ class Hosts:
         return _placed(tree, self.replicated)
 
     def shard(self, tree: T) -> T:
-        """Makes a batch of this host's part and the others'."""
+        """Joins this host's part of a batch with the others' into one sharded batch."""
         return _placed(tree, self._split)
 
     def highest(self, *values: float) -> list[float]:
         return self.gather(np.array([values], np.float32)).max(0).tolist() if self.count > 1 else list(values)
 
     def gather(self, rows: np.ndarray) -> np.ndarray:
-        """Needs as many rows from every host."""
+        """Concatenates every host's rows. Each host must give the same number."""
         return multihost_utils.process_allgather(rows, tiled=True) if self.count > 1 else rows
 
     def join(self, rows: np.ndarray) -> np.ndarray:
@@ -46,7 +49,7 @@ class Hosts:
         return self.gather(padded)[(np.arange(len(padded)) < counts[:, None]).ravel()]
 
     def share(self, text: str) -> str:
-        """The first host's text."""
+        """Returns the first host's text on every host."""
         data = np.frombuffer(text.encode(errors="surrogatepass") if self.index == 0 else b"", np.uint8)
         return self.join(data).tobytes().decode(errors="surrogatepass")
 
@@ -54,10 +57,11 @@ class Hosts:
         return multihost_utils.broadcast_one_to_all(tree) if self.count > 1 else tree
 
     def on_first(self, action: Callable[[], T]) -> T | None:
-        """Only the first host touches the run's folder. If it fails, all stop with its reason."""
+        """Runs the action on the first host, which alone uses the run's folder. If it fails, all hosts raise."""
         if self.count == 1:
             return action()
-        result, reason = None, ""
+        result = None
+        reason = ""
         try:
             result = action() if self.index == 0 else None
         except JdlError as error:
@@ -67,11 +71,12 @@ class Hosts:
         return result
 
     def on_each(self, action: Callable[[], T]) -> T:
-        """For work on a host's own share of the data. If that is faulty on one, all stop with its reason."""
+        """Runs the action on every host's own share of the data. If one share is faulty, all hosts raise."""
         if self.count == 1:
             return action()
         try:
-            result, reason = action(), ""
+            result = action()
+            reason = ""
         except DataError as error:
             reason = f"{error} "
         if self.highest(bool(reason))[0]:

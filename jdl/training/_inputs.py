@@ -1,4 +1,4 @@
-"""Which pictures a run began with, so that it resumes on those and on no others."""
+"""Which images a run began with, so that it resumes on those and on no others."""
 
 import collections
 import dataclasses
@@ -9,12 +9,12 @@ from jdl._base.errors import JdlError, counted, some, warn
 from jdl.data import Dataset, Example, digest
 from jdl.training._record import hashed
 
-HELD_OUT = "pictures held out of it"
+HELD_OUT = "images held out of it"
 
 
 @dataclasses.dataclass(frozen=True)
 class Inputs:
-    """A checkpoint of the first release has no fingerprints. It has only a hash of each set's labels."""
+    """The data that a run began with. Older checkpoints have no fingerprints, only a hash of each set's labels."""
 
     names: list[str] = dataclasses.field(default_factory=list)
     training: list[str] = dataclasses.field(default_factory=list)  # a fingerprint for each example
@@ -31,14 +31,12 @@ class Inputs:
         return cls(list(training.names), next(lists), next(lists), held_out, training.stretch_contrast, anchors)
 
     def same_sets(self, training: Dataset, validation: Dataset | None, skip_bad: bool) -> tuple[Dataset, Dataset]:
-        """The run's own two sets, in their order. With `skip_bad`, they may have lost pictures."""
+        """The run's own two sets, in their order. With `skip_bad`, they may have lost images."""
         if training.stretch_contrast != self.stretch_contrast:
             raise JdlError(f"train: cannot resume, as the run began with stretch_contrast={self.stretch_contrast}")
         if validation is not None and (not self.held_out or self.training == self.validation):
-            [first], [second] = (
-                _dealt(training, [self.training], skip_bad),
-                _dealt(validation, [self.validation], skip_bad),
-            )
+            [first] = _dealt(training, [self.training], skip_bad)
+            [second] = _dealt(validation, [self.validation], skip_bad)
         elif validation is not None or not self.held_out:
             raise JdlError("train: cannot resume, as the run began with a different validation set")
         elif self.training == self.validation:  # too few to hold any out
@@ -60,14 +58,14 @@ def _dealt(dataset: Dataset, lists: Sequence[list[str]], skip_bad: bool) -> list
     for example in reversed(dataset.examples):
         pool[_fingerprint(example)].append(example)
     parts = [[pool[key].pop() for key in keys if pool[key]] for keys in lists]
-    refusal = f"{dataset.source}: cannot resume, as the run began with a different set of pictures"
+    refusal = f"{dataset.source}: cannot resume, as the run began with a different set of images"
     if new := [example.image for examples in pool.values() for example in examples]:
         paths = some([image for image in new if not hasattr(image, "size")])
         raise JdlError(f"{refusal}: {len(new):,} are new, changed or labelled otherwise{paths and f' ({paths})'}")
     if lost := sum(map(len, lists)) - len(dataset):
         if not skip_bad:
             raise JdlError(f"{refusal}: it has lost {lost:,}. To go on without them, add --skip-bad (skip_bad=True)")
-        warn(dataset.source, f"the run goes on without {counted(lost, 'picture')} that it began with")
+        warn(dataset.source, f"the run goes on without {counted(lost, 'image')} that it began with")
     return [dataclasses.replace(dataset, examples=part) for part in parts]
 
 

@@ -62,7 +62,8 @@ class Loop:
             return json.dumps(found[1]["run"])
 
         if text := self.hosts.share(self.hosts.on_first(read) or ""):
-            self.record, (self._state, self._best) = Record(**json.loads(text)), self.hosts.share_arrays(arrays)
+            self.record = Record(**json.loads(text))
+            self._state, self._best = self.hosts.share_arrays(arrays)
             self.began -= self.record.seconds
             self.log(f"Resuming after step {self.record.step:,}")
             self.hosts.on_first(self._write_results)  # the checkpoint is written first, so they may be behind it
@@ -73,31 +74,37 @@ class Loop:
     def run(self, stream: Iterator[Batch], on_step: Callable[[int, float, float], None] | None) -> None:
         try:
             self._run(stream, on_step)
-        except DataError as error:  # a picture has been damaged since it was checked
+        except DataError as error:  # an image has been damaged since it was checked
             self._save()
             error.add_note(
-                f"The run is saved after step {self.record.step:,}. Put the picture back and go on with --resume, "
+                f"The run is saved after step {self.record.step:,}. Put the image back and go on with --resume, "
                 "or go on without it with --resume --skip-bad."
             )
             raise
 
     def _run(self, stream: Iterator[Batch], on_step: Callable[[int, float, float], None] | None) -> None:
-        record, length = self.record, [self.recipe.steps, self.settings.minutes]
+        record = self.record
+        length = [self.recipe.steps, self.settings.minutes]
         if record.finished == length or (record.best_map50 is not None and record.step >= (length[0] or math.inf)):
             if "map50" not in record.history[-1]:  # it stopped in its last validation
                 self._validate(1.0)
             return
-        self._state, record.finished = self.hosts.replicate(self._state), None
-        first_step, saved_at, share = record.step + 1, record.seconds, self._share(record.step)
+        self._state = self.hosts.replicate(self._state)
+        record.finished = None
+        first_step = record.step + 1
+        saved_at = record.seconds
+        share = self._share(record.step)
         with self._catching_signals():
             while record.finished is None:
                 rate = self.recipe.rate(record.step + 1, max(share, self._share(record.step + 1)))
                 parts = self.hosts.on_each(lambda: [next(stream) for _ in range(self.recipe.accumulate)])
                 terms = self._update(parts, rate)
-                before, stop = record.seconds, self._read_clock()
+                before = record.seconds
+                stop = self._read_clock()
                 if record.step == first_step:
                     record.setup_seconds += record.seconds - before
-                earlier, share = share, max(share, self._share(record.step))
+                earlier = share
+                share = max(share, self._share(record.step))
                 record.finished = length if share >= 1 else None
                 validate = share >= 1 or self._validation_is_due(share)
                 if validate or int(share * _ROWS) > int(earlier * _ROWS):
@@ -132,20 +139,22 @@ class Loop:
         return terms
 
     def _read_clock(self) -> bool:
-        """All hosts go by one time. Returns whether any was asked to stop."""
+        """Brings all hosts to the same elapsed time. Returns whether any was asked to stop."""
         self.record.seconds, stop = self.hosts.highest(time.monotonic() - self.began, self._stop_asked)
         return bool(stop)
 
     def _share(self, steps: int) -> float:
         """How much of the run is done. Time is kept back for the last validation."""
-        record, by_time = self.record, 0.0
+        record = self.record
+        by_time = 0.0
         if self.settings.minutes:
             room = 60 * self.settings.minutes - record.setup_seconds - record.validation_seconds
             by_time = (record.seconds - record.setup_seconds) / room if room > 0 else 1.0
         return min(max(by_time, steps / self.recipe.steps if self.recipe.steps else 0.0), 1.0)
 
     def _validation_is_due(self, share: float) -> bool:
-        count, record = self.settings.validations, self.record
+        count = self.settings.validations
+        record = self.record
         record.validated_at = min(record.validated_at, share)  # a finished run may have been made longer
         # Under a time limit, slow validation must not crowd out the training.
         since = 60 * (self.settings.minutes or math.inf) * (share - record.validated_at + 1e-9)
@@ -155,7 +164,8 @@ class Loop:
         )
 
     def _validate(self, share: float) -> None:
-        record, start = self.record, self.record.seconds
+        record = self.record
+        start = self.record.seconds
         predictor = for_inference(self.engine.model_with(self._state.average, self._state))
         examples = self.validation.examples[self.hosts.index :: self.hosts.count]
         rows = [np.zeros((0, 3), np.float32)]
@@ -172,7 +182,9 @@ class Loop:
         record.history[-1] |= {"map50": result.map50, "ap50": list(result.ap50)}
         improved = record.best_map50 is None or (result.map50 >= record.best_map50 and not failed)
         if improved:
-            record.best_map50, record.best_step, self._best = result.map50, record.step, self._state.average
+            record.best_map50 = result.map50
+            record.best_step = record.step
+            self._best = self._state.average
         record.validated_at = share
         self._read_clock()
         record.validation_seconds = record.seconds - start
@@ -192,7 +204,8 @@ class Loop:
         self.hosts.on_first(write)
 
     def _write_results(self) -> None:
-        record, batch_size = self.record, self.recipe.batch_size
+        record = self.record
+        batch_size = self.recipe.batch_size
         if record.best_map50 is not None:
             trainable(self.best_model()).write(self.folder.path, "best", record.best_step * batch_size)
         last = trainable(self.engine.model_with(self._state.average, self._state))

@@ -3,20 +3,25 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import optax
 from flax import nnx
 
+from jdl._base.detector import Detector
 from jdl._base.errors import JdlError
 from jdl._modules.trainable import Loss, Trainable, trainable
 from jdl.data import Augmentation
 from jdl.training._settings import Settings, with_changes
 
-_BATCH, _EPOCHS, _LEAST_STEPS, _WARM_UP_STEPS = 8, 100, 1000, 100
-_RATE, _DECAY, _MOST_AVERAGED = 2e-3, 0.05, 0.999
-_LEAST_VISIBLE = 0.4  # people seldom label an object that is mostly out of the picture
+_BATCH = 8
+_EPOCHS = 100
+_MIN_STEPS = 1000
+_WARM_UP_STEPS = 100
+_RATE = 2e-3
+_DECAY = 0.05
+_MAX_AVERAGED = 0.999
+_MIN_VISIBLE = 0.4  # people seldom label an object that is mostly out of the image
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,9 +37,9 @@ class Recipe:
     averaging: Callable[[int], float]  # how much of the old average that update keeps
 
 
-def recipe_for(model: Any, settings: Settings, pictures: int, devices: int) -> Recipe:
+def recipe_for(model: Detector, settings: Settings, images: int, devices: int) -> Recipe:
     recipe = (
-        _fine_tuning(trainable(model), settings, pictures, devices)
+        _fine_tuning(trainable(model), settings, images, devices)
         if settings.recipe == "finetune"
         else _own(trainable(model), settings)
     )
@@ -53,7 +58,7 @@ def recipe_for(model: Any, settings: Settings, pictures: int, devices: int) -> R
     return dataclasses.replace(recipe, steps=steps, augmentation=augmentation, rate=rate)
 
 
-def _fine_tuning(model: Trainable, settings: Settings, pictures: int, devices: int) -> Recipe:
+def _fine_tuning(model: Trainable, settings: Settings, images: int, devices: int) -> Recipe:
     accumulate = settings.accumulate or 1
     batch_size = settings.batch_size or accumulate * devices * math.ceil(_BATCH / devices)
     # Adam's steps have one size for all weights, and those of a wide network are small.
@@ -68,12 +73,12 @@ def _fine_tuning(model: Trainable, settings: Settings, pictures: int, devices: i
     return Recipe(
         batch_size=batch_size,
         accumulate=accumulate,
-        steps=max(_LEAST_STEPS, _EPOCHS * pictures // batch_size),
-        augmentation=dataclasses.replace(model.augmentation(Augmentation), least_visible=_LEAST_VISIBLE),
+        steps=max(_MIN_STEPS, _EPOCHS * images // batch_size),
+        augmentation=dataclasses.replace(model.augmentation(Augmentation), least_visible=_MIN_VISIBLE),
         loss=lambda outputs, boxes, labels, size, _: loss(outputs, boxes, labels, size),
         optimizer=lambda kernels: optax.chain(optax.scale_by_adam(b2=0.99), _decay(_DECAY, kernels), optax.scale(-1)),
         rate=rate,
-        averaging=lambda number: min((number - 1) / (number + 9), _MOST_AVERAGED),
+        averaging=lambda number: min((number - 1) / (number + 9), _MAX_AVERAGED),
     )
 
 

@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any
 
+from jdl._base.detector import Detector
 from jdl._base.errors import JdlError
 from jdl._modules.trainable import trainable
 from jdl.training._recipes import Recipe
@@ -42,7 +43,7 @@ class Record:
                 raise JdlError(f"{where}: cannot resume, as the run began with a different {name}{detail}")
 
 
-def identity_of(model: Any, names: Sequence[str], recipe: Recipe, settings: Settings) -> dict[str, str]:
+def identity_of(model: Detector, names: Sequence[str], recipe: Recipe, settings: Settings) -> dict[str, str]:
     facts = {
         "list of classes": hashed(names),
         "recipe": settings.recipe,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jdl._base import checks
-from jdl._base.detector import DetectorSpec, count_classes
+from jdl._base.detector import Detector, DetectorSpec, count_classes
 from jdl._base.errors import JdlError
 from jdl._images.resizing import letterboxed_size
 from jdl._modules.trainable import Refit, trainable
@@ -18,13 +18,13 @@ _MAX_MEASURED = 1000  # images
 
 
 def fitted(
-    model: Any,
+    model: Callable[..., Any],
     dataset: Dataset,
     settings: Settings,
     log: Callable[[str], None],
     anchors: Mapping[str, str] | None = None,
-) -> Any:
-    """`anchors` are those that were fitted before, to images of which some have since been lost."""
+) -> Detector:
+    """Returns a copy of the model that suits the data set. A resumed run passes the `anchors` that it fitted."""
     size = None if settings.input_size is None else checks.per_axis("train", "input_size", settings.input_size, 2)
     box_sizes = functools.cache(functools.partial(_box_sizes, dataset))
 
@@ -39,8 +39,9 @@ def fitted(
 
 
 def _box_sizes(dataset: Dataset, canvas: tuple[int, int], letterbox: bool) -> np.ndarray:
-    """In fractions of the network's input."""
-    examples, sizes = [each for each in dataset.examples if len(each.labels)], []
+    """Returns the sizes of the data set's boxes, in fractions of the network's input."""
+    examples = [each for each in dataset.examples if len(each.labels)]
+    sizes = []
     for example in examples[:: -(-len(examples) // _MAX_MEASURED)]:
         filled = letterboxed_size(pixels_of(example, dataset).shape[:2], canvas) if letterbox else canvas
         sizes.append((example.boxes[:, 2:] - example.boxes[:, :2]) * np.divide(filled, canvas)[::-1])

@@ -7,9 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import optax
+from flax import nnx
 
 from jdl._base import checks
 from jdl._base.errors import JdlError
+from jdl.data import Augmentation
+
+Frozen = int | nnx.filterlib.Filter | Sequence[int | nnx.filterlib.Filter]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -17,13 +21,13 @@ class Settings:
     """The keyword arguments of `train`. Where one is None, the recipe decides.
 
     Attributes:
-        recipe: "finetune" suits small data sets: AdamW with warm-up and cosine decay, a true CIoU loss and an
-            average of the weights. "darknet" follows the cfg's batch, loss, SGD and schedule.
-        minutes, steps: the schedule is fitted to end after this time, set-up and validation included, or after
-            this many updates; whichever comes first.
-        batch_size: pictures in one update, over all devices and hosts.
+        recipe: "finetune" suits small data sets: AdamW with warm-up and cosine decay, a true CIoU loss and an average
+            of the weights. "darknet" follows the cfg's batch, loss, SGD and schedule.
+        minutes, steps: the schedule is fitted to end after this time, set-up and validation included, or after this
+            many updates; whichever comes first.
+        batch_size: the number of images in one update, over all devices and hosts.
         accumulate: work through each batch in this many parts, to save memory.
-        learning_rate: at its peak.
+        learning_rate: the peak learning rate.
         optimizer: an optax optimiser of your own, with its own rate. It gets the `nnx.State` of what is trained.
         augmentation: a `jdl.data.Augmentation`, or a dict of the fields to change in the recipe's.
         input_size: (height, width), in place of the cfg's.
@@ -31,9 +35,10 @@ class Settings:
         freeze: what stays as it is: the number of first layers, as `jdl.summarize` lists them; a submodule's path,
             such as "backbone"; an NNX filter; or a list of these. Their batch norms keep their statistics too.
         bfloat16: compute in bfloat16, with float32 weights. This is for accelerators.
-        low_memory: as `jdl.nn.LowMemory`.
-        devices: use only this many.
+        low_memory: recompute activations instead of storing them.
+        devices: the number of devices to use; by default all.
         validations: how often to validate, evenly spaced and the last at the end.
+        seed: the seed of the batches.
 
     Example:
         >>> jdl.training.Settings(minutes=10).recipe
@@ -47,10 +52,10 @@ class Settings:
     accumulate: int | None = None
     learning_rate: float | None = None
     optimizer: optax.GradientTransformation | None = None
-    augmentation: Any = None
+    augmentation: Augmentation | Mapping[str, float] | None = None
     input_size: int | Sequence[int] | None = None
     anchors: str = "auto"
-    freeze: Any = None
+    freeze: Frozen = None
     bfloat16: bool = False
     low_memory: bool = False
     devices: int | None = None

@@ -11,7 +11,8 @@ from jdl.data import Dataset, Labels, are_numbers, describe, report_overlap, spl
 from jdl.evaluation import require_objects
 from jdl.training._inputs import HELD_OUT, Inputs
 
-_HELD_OUT_ONE_IN, _MOST_HELD_OUT = 10, 2000
+_HELD_OUT_ONE_IN = 10
+_MAX_HELD_OUT = 2000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Sources:
 
 
 def training_and_validation(sources: Sources, log: Callable[[str], None], earlier: Inputs) -> tuple[Dataset, Dataset]:
-    """Says what it found. For a run that resumes, `earlier` is what that began with."""
+    """Loads the two sets and logs what they hold. `earlier` is the data that a resumed run began with."""
     training, labels = _training(sources, earlier)
     require_objects(training)
     own_split = sources.validation is None and labels and labels.split == "train" and "val" in labels.splits
@@ -44,20 +45,20 @@ def training_and_validation(sources: Sources, log: Callable[[str], None], earlie
         log(line)
     if validation is not training:
         report_overlap(validation, {"the training set": [each.image for each in training.examples]}, log)
-    report_overlap(training, labels.other_pictures("val") if labels else {}, log)
+    report_overlap(training, labels.other_images("val") if labels else {}, log)
     return training, validation
 
 
 def _sets_of_first_release(
     training: Dataset, validation: Dataset | None, earlier: Inputs, skip_bad: bool
 ) -> tuple[Dataset, Dataset]:
-    """That release did not read every spelling of the validation key, and then held pictures out instead."""
+    """Finds the sets of a run from the first release, which held images out if it missed the validation key."""
     if validation is not None and earlier.has_labels_of([training, validation]):
         return training, validation
     held_out = _held_out(training)
     if earlier.has_labels_of(held_out):
         return held_out
-    change = "its pictures or labels are not those that the run began with"
+    change = "its images or labels are not those that the run began with"
     if not skip_bad:
         raise JdlError(
             f"{training.source}: cannot resume, as {change}. To go on with them, add --skip-bad (skip_bad=True)"
@@ -67,7 +68,8 @@ def _sets_of_first_release(
 
 
 def _training(sources: Sources, earlier: Inputs) -> tuple[Dataset, Labels | None]:
-    data, names = sources.data, sources.names
+    data = sources.data
+    names = sources.names
     if isinstance(data, Dataset):
         if names is not None:
             raise JdlError("train: names go to jdl.data.load; a Dataset has been read already")
@@ -104,11 +106,12 @@ def _stretched(dataset: Dataset, sources: Sources) -> Dataset:
 def _held_out(dataset: Dataset) -> tuple[Dataset, Dataset]:
     labelled = [index for index, example in enumerate(dataset.examples) if len(example.labels)]
     if len(labelled) < _HELD_OUT_ONE_IN:
-        warn(dataset.source, "too few pictures to hold any out, so the validation mAP is on training pictures")
+        warn(dataset.source, "too few images to hold any out, so the validation mAP is on training images")
         return dataset, dataset
-    random, held = np.random.default_rng(0), set()
+    random = np.random.default_rng(0)
+    held = set()
     for group in (labelled, sorted(set(range(len(dataset))) - set(labelled))):
-        held.update(random.permutation(group)[: min(len(group) // _HELD_OUT_ONE_IN, _MOST_HELD_OUT)].tolist())
+        held.update(random.permutation(group)[: min(len(group) // _HELD_OUT_ONE_IN, _MAX_HELD_OUT)].tolist())
     training = [example for index, example in enumerate(dataset.examples) if index not in held]
     return (
         dataclasses.replace(dataset, examples=training),

@@ -14,6 +14,7 @@ from typing import Any
 import jax
 from PIL import Image
 
+from jdl._base.detector import Detector
 from jdl._base.errors import JdlError, JdlWarning, counted
 from jdl._base.files import PathLike
 from jdl._modules.trainable import trainable
@@ -29,7 +30,7 @@ from jdl.training._refitting import fitted
 from jdl.training._settings import Settings, with_changes
 from jdl.training._splits import Sources, training_and_validation
 
-_PREVIEWED = 16  # pictures
+_PREVIEWED = 16  # images
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,7 +65,7 @@ def _silent(line: str) -> None:
 
 
 def train(
-    model: Any,
+    model: Callable[..., Any],
     data: PathLike | Dataset,
     out: PathLike,
     *,
@@ -86,10 +87,12 @@ def train(
         model: a detector that `jdl.load` returned, or any NNX module whose `detector_spec` has a `loss`.
         data: a `Dataset`, or a path as in `jdl.data.load`, of which the split "train" is read.
         out: a folder for best.cfg and best.weights (or best.safetensors), names.txt, metrics and checkpoints.
-        validation: by default the split "val" of `data`, or else a tenth of the training pictures, held out.
-        names, skip_bad, stretch_contrast: as in `jdl.data.load`.
-        resume: go on from the last whole checkpoint in `out`, if there is one. The pictures and their labels
-            must be those that the run began with, but with `skip_bad` some may have been damaged or lost.
+        validation: by default the split "val" of `data`, or else a tenth of the training images, held out.
+        names: the classes in order, in place of the data set's own.
+        skip_bad: leave out the images that have a fault, with a warning, instead of raising.
+        stretch_contrast: spread a 16-bit image's values, from its lowest to its highest, over the whole range.
+        resume: go on from the last whole checkpoint in `out`, if there is one. The images and their labels must be
+            those that the run began with, but with `skip_bad` some may have been damaged or lost.
         overwrite: replace a run in `out`.
         log: takes each line of progress; None shows none.
         on_step: is called after each update with its number, the share of the run that is done, and the loss.
@@ -106,10 +109,12 @@ def train(
         >>> jdl.train(jdl.darknet.load(cfg), cats, tmp_path / "run", steps=1, devices=1).model.classes
         1
     """
-    began, chosen = time.monotonic(), with_changes(Settings(), settings, "setting")
+    began = time.monotonic()
+    chosen = with_changes(Settings(), settings, "setting")
     if resume and overwrite:
         raise JdlError("train: choose either resume or overwrite")
-    hosts, folder = Hosts(chosen.devices), Folder(Path(out))
+    hosts = Hosts(chosen.devices)
+    folder = Folder(Path(out))
     say = log if log and hosts.index == 0 else _silent
     hosts.on_first(lambda: folder.check(None, resume, overwrite))
     earlier = (
@@ -118,7 +123,8 @@ def train(
     sources = Sources(data, validation, names, skip_bad, stretch_contrast)
     model, sets, recipe = _prepare(model, sources, chosen, len(hosts.devices), say, earlier)
     inputs = earlier if earlier.training else Inputs.of(*sets, trainable(model).anchors())
-    record, engine = Record(identity_of(model, sets[0].names, recipe, chosen)), Engine(model, recipe, chosen, hosts)
+    record = Record(identity_of(model, sets[0].names, recipe, chosen))
+    engine = Engine(model, recipe, chosen, hosts)
     facts = str((record.identity, inputs))
     if hosts.highest(hosts.share(facts) != facts)[0]:
         raise JdlError("train: the hosts were given different data, models or settings")
@@ -134,7 +140,8 @@ def train(
             loop.resume()
         hosts.on_first(lambda: folder.write_start(sets[0].names, draw_batch(next(stream(_PREVIEWED)), sets[0].names)))
         say(_plan(recipe, chosen, hosts))
-        start, shard = loop.record.step * recipe.accumulate, (hosts.index, hosts.count)
+        start = loop.record.step * recipe.accumulate
+        shard = (hosts.index, hosts.count)
         parts = stream(recipe.batch_size // recipe.accumulate, start=start, shard=shard)
         loop.run(stack.enter_context(contextlib.closing(parts)), on_step)
 
@@ -152,7 +159,7 @@ def train(
 
 
 def preview(
-    model: Any,
+    model: Callable[..., Any],
     data: PathLike | Dataset,
     *,
     names: Sequence[str] | None = None,
@@ -161,7 +168,16 @@ def preview(
     log: Callable[[str], None] | None = None,
     **settings: Any,
 ) -> Image.Image:
-    """Checks the data and draws 16 pictures, augmented as `train` would with these arguments.
+    """Checks the data and draws 16 images, augmented as `train` would with these arguments.
+
+    Args:
+        model: the detector to train.
+        data: a `Dataset`, or a path that `jdl.data.load` reads.
+        names: the classes in order, in place of the data set's own.
+        skip_bad: leave out the images that have a fault, with a warning, instead of raising.
+        stretch_contrast: spread a 16-bit image's values, from its lowest to its highest, over the whole range.
+        log: takes the lines that say what was found.
+        settings: the fields of `jdl.training.Settings`.
 
     Example:
         >>> example = jdl.data.Example(np.zeros((48, 64, 3), np.uint8), [[0.1, 0.2, 0.5, 0.9]], [0])
@@ -175,8 +191,13 @@ def preview(
 
 
 def _prepare(
-    model: Any, sources: Sources, settings: Settings, devices: int, log: Callable[[str], None], earlier: Inputs
-) -> tuple[Any, tuple[Dataset, Dataset], Recipe]:
+    model: Callable[..., Any],
+    sources: Sources,
+    settings: Settings,
+    devices: int,
+    log: Callable[[str], None],
+    earlier: Inputs,
+) -> tuple[Detector, tuple[Dataset, Dataset], Recipe]:
     log("Checking the data")
     sets = training_and_validation(sources, log, earlier)
     model = fitted(model, sets[0], settings, log, earlier.anchors if len(sets[0]) != len(earlier.training) else None)
@@ -184,9 +205,10 @@ def _prepare(
 
 
 def _stream(
-    model: Any, dataset: Dataset, recipe: Recipe, settings: Settings, size: int, **options: Any
+    model: Detector, dataset: Dataset, recipe: Recipe, settings: Settings, size: int, **options: Any
 ) -> Generator[Batch, None, None]:
-    spec, options = model.detector_spec, options | {"augmentation": recipe.augmentation, "seed": settings.seed}
+    spec = model.detector_spec
+    options = options | {"augmentation": recipe.augmentation, "seed": settings.seed}
     return batches(dataset, spec.input_shape, size, letterbox=spec.letterbox, **options)
 
 

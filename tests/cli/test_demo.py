@@ -25,11 +25,11 @@ def test_the_small_shipped_detector_finds_the_shapes_in_new_scenes(tmp_path):
 
 
 def test_detections_draw_themselves_but_keep_no_pixels_alive():
-    picture = jdl.demo.scene(1).image.copy()
-    found = jdl.detect(jdl.for_inference(jdl.pretrained("demo")), picture)
-    assert np.array_equal(Image.open(io.BytesIO(found._repr_png_())), jdl.draw(picture, found, jdl.demo.NAMES))
+    image = jdl.demo.scene(1).image.copy()
+    found = jdl.detect(jdl.for_inference(jdl.pretrained("demo")), image)
+    assert np.array_equal(Image.open(io.BytesIO(found._repr_png_())), jdl.draw(image, found, jdl.demo.NAMES))
     assert len(pickle.dumps(found)) < 2000
-    del picture
+    del image
     gc.collect()
     assert found._repr_png_() is None
 

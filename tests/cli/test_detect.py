@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import jdl
-from jdl.cli._pictures import output_paths
+from jdl.cli._images import output_paths
 from tests.cli.running import run
 from tests.support import DATA, FAULTS, assert_close
 
@@ -47,8 +47,8 @@ def test_json_holds_what_python_returns(folder):
     )
 
 
-def test_a_bad_picture_is_reported_and_the_others_are_still_drawn(folder, tmp_path):
-    (folder / "0.jpg").write_text("not a picture")
+def test_a_bad_image_is_reported_and_the_others_are_still_drawn(folder, tmp_path):
+    (folder / "0.jpg").write_text("not an image")
     (tmp_path / "x.names").write_text("[bold]\x1b[2J\n" * jdl.darknet.load(*MODEL).classes)
     result = run(
         "detect",
@@ -63,7 +63,7 @@ def test_a_bad_picture_is_reported_and_the_others_are_still_drawn(folder, tmp_pa
         0.2,
     )
     assert result.exit_code == 2
-    assert "0.jpg: not a picture" in result.stderr
+    assert "0.jpg: not an image" in result.stderr
     assert "gone.jpg: cannot be read" in result.stderr
     assert "b [red].PNG: " in result.stdout
     assert r"  [bold]\x1b[2J  0." in result.stdout
@@ -72,7 +72,7 @@ def test_a_bad_picture_is_reported_and_the_others_are_still_drawn(folder, tmp_pa
     assert 0 < np.mean(drawn != original) < 1
 
 
-def test_out_never_writes_over_a_picture(folder):
+def test_out_never_writes_over_an_image(folder):
     before = (folder / "a.png").read_bytes()
     result = run("detect", *MODEL, folder, "--out", folder)
     assert (result.exit_code, (folder / "a.png").read_bytes()) == (2, before)
@@ -98,13 +98,13 @@ def test_many_equal_names_are_numbered(tmp_path):
     assert [path.name for path in (*paths[:4], paths[-1])] == ["x-3.jpg", "x.jpg", "x-2.jpg", "x-4.jpg", "x-50001.jpg"]
 
 
-def test_what_a_folder_holds_besides_pictures_is_counted():
+def test_what_a_folder_holds_besides_images_is_counted():
     result = run("detect", "demo", FAULTS / "files-skipped-silently/b", "--json")
     assert (result.exit_code, len(result.stdout.splitlines())) == (0, 1)
     assert "passed over 1 folder, 1 video, 1 other file: day2, four.mp4, three.heic" in result.stderr
 
 
-def test_a_narrow_16_bit_picture_is_reported_once_and_can_be_stretched():
+def test_a_narrow_16_bit_image_is_reported_once_and_can_be_stretched():
     path = FAULTS / "narrow-16-bit/b.png"
     assert run("detect", "demo", path).stderr.count("warning: ") == 1
     result = run("detect", "demo", path, "--stretch-contrast")
@@ -115,7 +115,7 @@ def test_bad_input_gives_one_line_and_status_2(folder, tmp_path):
     classifier = DATA / "layers" / "softmax"
     for arguments, message in [
         ([*MODEL[::-1], folder], "right order"),
-        ([*MODEL, tmp_path], "no pictures in this folder"),
+        ([*MODEL, tmp_path], "no images in this folder"),
         ([classifier / "net.cfg", classifier / "net.weights", folder], "has no [yolo]"),
         ([*MODEL, folder, "--out", folder / "a.txt"], "cannot make this folder"),
     ]:

@@ -37,10 +37,10 @@ def test_what_was_resolved_is_printed_first_with_any_overlap(tmp_path):
     data = shutil.copytree(FAULTS / "validation-key-ignored/a", tmp_path / "data")
     lines = run("eval", "demo", data).stderr.splitlines()
     assert lines == [
-        f"Scoring {data} (YOLO, val): 1 picture, 4 objects, 3 classes",
+        f"Scoring {data} (YOLO, val): 1 image, 4 objects, 3 classes",
         f"  folders: {data / 'images/validation'} (1)",
         "  objects: circle (1), square (2), triangle (1)",
         "  overlap: none with the split train",
     ]
     shutil.copy(data / "images/validation/validation0.jpg", data / "images/train/train1.jpg")
-    assert "1 of its 1 picture can also be found in the split train" in run("eval", "demo", data).stderr
+    assert "1 of its 1 image can also be found in the split train" in run("eval", "demo", data).stderr

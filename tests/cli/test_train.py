@@ -22,7 +22,7 @@ def task(tmp_path):
     return write_cfg(tmp_path), write_scenes(tmp_path / "data", train=40, val=6, test=10)
 
 
-def test_from_fresh_weights_to_a_detector_that_works_on_unseen_pictures(task, tmp_path):
+def test_from_fresh_weights_to_a_detector_that_works_on_unseen_images(task, tmp_path):
     (cfg, data), out = task, tmp_path / "run [1]"
     out.mkdir()
     for name in ("best.weights", "notes.txt"):
@@ -54,7 +54,7 @@ def test_every_fault_is_listed_before_training_starts(task, tmp_path):
     (data / "images/train/5.png").write_text("[bold]")
     result = run("train", cfg, data, "--out", tmp_path / "run")
     assert (result.exit_code, result.stdout) == (2, "")
-    for text in ("3.txt, line 2: these look like pixels", "4.txt, line 1: unknown class 7", "5.png: not a picture"):
+    for text in ("3.txt, line 2: these look like pixels", "4.txt, line 1: unknown class 7", "5.png: not an image"):
         assert text in result.stderr
     assert not (tmp_path / "run").exists()
 
@@ -65,7 +65,7 @@ def test_every_fault_is_listed_before_training_starts(task, tmp_path):
 
 
 @pytest.mark.parametrize("field", dataclasses.fields(jdl.data.Augmentation), ids=lambda field: field.name)
-def test_each_augmentation_can_be_set_and_changes_the_pictures(task, tmp_path, field):
+def test_each_augmentation_can_be_set_and_changes_the_images(task, tmp_path, field):
     def preview(value):
         changes = ["--augment", "jitter=0.4", "--augment", f"{field.name}={value}"]
         assert run("train", *task, "--out", tmp_path, "--preview", *changes).exit_code == 0
@@ -83,7 +83,7 @@ def test_the_other_options_reach_the_run(task, tmp_path):
     files = ["--out", out, "--names", tmp_path / "own.names", "--val", write_scenes(tmp_path / "other", val=3)]
     result = run("train", cfg, data, *files, *options.split())
     assert result.exit_code == 0, result.stderr
-    assert "other (YOLO): 3 pictures" in result.stderr and "2 steps in batches of 6" in result.stderr
+    assert "other (YOLO): 3 images" in result.stderr and "2 steps in batches of 6" in result.stderr
     assert (out / "names.txt").read_text().split() == ["green", "blue", "red"]
     assert json.loads((out / "metrics.json").read_text())["history"][-1]["rate"] == pytest.approx(1e-4)
     start = jdl.darknet.load(cfg, dialect="pjreddie", rngs=nnx.Rngs(7))
@@ -131,7 +131,7 @@ def test_what_was_resolved_is_printed_first_with_any_overlap(task, tmp_path):
     errors = run("train", cfg, data, "--out", tmp_path / "run", "--preview").stderr
     red, blue = np.bincount(np.concatenate([each.labels for each in scenes(40).examples]))
     assert f"  folders: {data / 'images/train'} (40)\n  objects: red ({red}), blue ({blue})\nValidating on" in errors
-    assert f"1 of its 6 pictures can also be found in the training set: {data / 'images/val/2.png'}" in errors
+    assert f"1 of its 6 images can also be found in the training set: {data / 'images/val/2.png'}" in errors
     assert "  overlap: none with the split test" in errors
 
 

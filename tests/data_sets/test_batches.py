@@ -64,7 +64,7 @@ def test_the_stream_depends_on_the_seed_alone():
     assert not np.array_equal(first(1, 12, seed=1)[0], whole[0])
 
 
-def test_each_pass_shows_every_picture_once_and_mixup_keeps_both_pictures_boxes():
+def test_each_pass_shows_every_image_once_and_mixup_keeps_both_images_boxes():
     dataset = Dataset([Example(np.full((4, 6), 50 * i, np.uint16), [[0, 0, 1, 1]], [i]) for i in range(5)], "abcde")
     labels = next(jdl.data.batches(dataset, (4, 6, 1), 10)).labels.reshape(2, 5)
     assert np.sort(labels).tolist() == [[0, 1, 2, 3, 4]] * 2 != labels.tolist()

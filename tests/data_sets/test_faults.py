@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jdl
-from tests.data_sets.test_formats import coco_content, picture, voc_text, write
+from tests.data_sets.test_formats import coco_content, image, voc_text, write
 from tests.support import FAULTS, assert_close
 
 SHAPES = ("circle", "square", "triangle")
@@ -50,7 +50,7 @@ def test_keys_that_are_misspelt_or_given_twice(demo, tmp_path):
     with pytest.warns(jdl.JdlWarning) as caught:
         jdl.evaluate(demo, root)
     assert "line 2: the key 'vaild' is not read; did you mean 'valid'" in str(caught[0].message)
-    assert "so its training pictures are scored" in str(caught[1].message)
+    assert "so its training images are scored" in str(caught[1].message)
     for text, message in [
         ("val: images/train\nvalid: images/validation\nnames: [a]", "line 2: 'valid' is given again"),
         ("val: images/train\nnames:\n  0: a\n  0: b", "line 2: names gives one number twice"),
@@ -66,7 +66,7 @@ def test_an_empty_parent_category_is_no_class(tmp_path):
     content = coco_content("val")  # as COCO's "person" is its own parent, and may be absent from a split
     content["categories"] = [each | {"supercategory": "cat"} for each in content["categories"]]
     write(tmp_path / "coco.json", json.dumps(content))
-    picture(tmp_path / "d.jpg")
+    image(tmp_path / "d.jpg")
     assert jdl.data.load(tmp_path).names == ("cat", "dög", "no")
 
 
@@ -105,7 +105,7 @@ def test_names_that_are_digits_are_matched_as_names(tmp_path):
     result = jdl.evaluate(finder(4, names), data)
     assert result.objects == (0, 1, 1, 1) and [ap > 0 for ap in result.ap50] == [False, False, True, False]
 
-    picture(tmp_path / "a.jpg")
+    image(tmp_path / "a.jpg")
     write(tmp_path / "a.txt", "1 .5 .5 .5 .5")
     assert labels_of(jdl.data.load(tmp_path, names=["1", "0"])) == [[1]]  # no file names its classes
     write(tmp_path / "classes.txt", "0\n1")
@@ -126,7 +126,7 @@ def test_an_order_of_classes_that_no_file_gives_is_reported():
 
 def test_a_turned_box_gives_its_bounds(tmp_path):
     assert_close(jdl.data.load(FAULTS / "rotated-boxes/a").examples[0].boxes, [[28 / 64, 4 / 48, 36 / 64, 44 / 48]])
-    picture(tmp_path / "a.jpg")
+    image(tmp_path / "a.jpg")
     turn = "<attributes><attribute><name>rotation</name><value>30.0</value></attribute></attributes>"
     write(tmp_path / "a.xml", voc_text([(0, 30, 15, 50, 25)], extra=turn))
     corners = np.array([10 + 5j, 10 - 5j, -10 + 5j, -10 - 5j]) * np.exp(1j * np.pi / 6) + (40 + 20j)
@@ -134,7 +134,7 @@ def test_a_turned_box_gives_its_bounds(tmp_path):
     assert_close(jdl.data.load(tmp_path).examples[0].boxes, [want])
 
 
-def test_pictures_that_share_a_stem(tmp_path):
+def test_images_that_share_a_stem(tmp_path):
     root = copied("voc-same-stem/a", tmp_path)
     with pytest.warns(jdl.JdlWarning, match=r"a\.png: is left out"):
         [example] = jdl.data.load(root).examples
@@ -143,7 +143,7 @@ def test_pictures_that_share_a_stem(tmp_path):
     with pytest.raises(jdl.DataError, match=r"could mean any of .*a\.jpg, .*a\.png"):
         jdl.data.load(root)
     write(root / "JPEGImages/a.txt", "0 .5 .5 .5 .5")
-    with pytest.warns(jdl.JdlWarning, match=r"a\.txt: belongs to several pictures"):
+    with pytest.warns(jdl.JdlWarning, match=r"a\.txt: belongs to several images"):
         jdl.data.load(root / "JPEGImages")
 
 
@@ -160,7 +160,7 @@ def test_outlines_keypoints_and_a_sixth_column(tmp_path):
     assert box(FAULTS / "polygon-lines/a") == want
     with pytest.warns(jdl.JdlWarning, match=r"a\.txt, line 1: has a sixth column"):
         assert box(FAULTS / "polygon-lines/b") == want
-    picture(tmp_path / "a.jpg")
+    image(tmp_path / "a.jpg")
     write(tmp_path / "a.txt", "0 .5 .5 .5 .5 .3 .4 2 0 0 0")
     assert box(tmp_path) == want
     write(tmp_path / "a.txt", "0 .5 .5 .5 .5 .3 .4 .6 .6")
@@ -175,16 +175,16 @@ def test_files_that_are_passed_over_are_counted(tmp_path):
     with pytest.warns(jdl.JdlWarning, match=r"passed over 3 files .*: b\.txt, c\.txt, b\.heic") as caught:
         assert (len(jdl.data.load(root)), len(caught)) == (1, 1)
     root = copied("class-lists-differ/a", tmp_path / "other")
-    picture(root / "images/holdout/a.jpg")
-    with pytest.warns(jdl.JdlWarning, match="holdout: its pictures belong to no split"):
+    image(root / "images/holdout/a.jpg")
+    with pytest.warns(jdl.JdlWarning, match="holdout: its images belong to no split"):
         jdl.data.load(root, "val")
 
 
-def test_pictures_are_found_at_any_depth_and_a_loop_of_links_ends(tmp_path):
+def test_images_are_found_at_any_depth_and_a_loop_of_links_ends(tmp_path):
     for kind, name in (("images", "a.jpg"), ("labels", "a.txt")):
         (tmp_path / kind / "1/2/3/4/5/6").mkdir(parents=True)
         write(tmp_path / kind / "1/2/3/4/5/6" / name, "")
-    picture(tmp_path / "images/1/2/3/4/5/6/a.jpg")
+    image(tmp_path / "images/1/2/3/4/5/6/a.jpg")
     (tmp_path / "images/1/up").symlink_to(tmp_path / "images")
     assert len(jdl.data.load(tmp_path)) == 1
 
@@ -192,21 +192,21 @@ def test_pictures_are_found_at_any_depth_and_a_loop_of_links_ends(tmp_path):
 @pytest.mark.parametrize(("encoding", "declared"), [("cp1252", ""), ("cp1252", "UTF-8"), ("gbk", "GBK")])
 def test_xml_in_a_legacy_code_page_loads_with_a_warning(encoding, declared, tmp_path):
     name, start = "dög" if encoding == "cp1252" else "狗", declared and f"<?xml version='1.0' encoding='{declared}'?>"
-    picture(tmp_path / "a.jpg")
+    image(tmp_path / "a.jpg")
     write(tmp_path / "a.xml", (start + voc_text([(0, 1, 1, 9, 9)]).replace("cat", name)).encode(encoding))
     with pytest.warns(jdl.JdlWarning, match=r"a\.xml, line 2: is not Unicode.*save the file as UTF-8"):
         assert jdl.data.load(tmp_path).names == (name,)
 
 
 def test_xml_that_is_utf_8_against_its_declaration_is_reported(tmp_path):
-    picture(tmp_path / "a.jpg")
+    image(tmp_path / "a.jpg")
     write(tmp_path / "a.xml", "<?xml version='1.0' encoding='GBK'?>" + voc_text([(1, 1, 1, 9, 9)]))
     with pytest.warns(jdl.JdlWarning, match="is read as UTF-8, though it declares GBK"):
         assert jdl.data.load(tmp_path).names == ("dög",)
 
 
 def tiny(folder, *lines):
-    picture(folder / "images/a.jpg")
+    image(folder / "images/a.jpg")
     write(folder / "labels/a.txt", "\n".join(lines))
 
 
@@ -222,7 +222,7 @@ def test_lists_of_classes_count_where_a_yaml_gives_only_their_number(place, tmp_
 
 def test_files_and_keys_that_are_not_needed_stop_nothing(tmp_path):
     tiny(tmp_path, "0 .5 .5 .5 .5")
-    picture(tmp_path / "images/names.jpg")
+    image(tmp_path / "images/names.jpg")
     write(tmp_path / "labels/names.txt", "1 .5 .5 .5 .5")
     text = "train: images\ntraining:\n  epochs: 3\nvalidation: true\nTrain: ./images/\nnames: [nut, bolt]"
     write(tmp_path / "data.yaml", text)
@@ -242,16 +242,16 @@ def test_a_track_and_keypoints_with_plain_flags_are_no_outline(rest, tmp_path):
 def test_a_folder_that_is_no_split_is_counted(tmp_path):
     for split in ("train", "dev"):
         tiny(tmp_path / split, "0 .5 .5 .5 .5")
-    with pytest.warns(jdl.JdlWarning, match="dev: its pictures belong to no split"):
+    with pytest.warns(jdl.JdlWarning, match="dev: its images belong to no split"):
         jdl.data.load(tmp_path)
 
 
-def test_voc_boxes_never_land_on_another_picture(tmp_path):
-    picture(tmp_path / "JPEGImages/a.jpg")
+def test_voc_boxes_never_land_on_another_image(tmp_path):
+    image(tmp_path / "JPEGImages/a.jpg")
     text = voc_text([(0, 10, 10, 30, 30)]).replace("<size>", "<filename>a.jpg</filename><size>")
     for stem in "ab":
         write(tmp_path / f"Annotations/{stem}.xml", text)
-    with pytest.raises(jdl.DataError, match=r"b\.xml: has no picture of its own name, and its <filename> a\.jpg"):
+    with pytest.raises(jdl.DataError, match=r"b\.xml: has no image of its own name, and its <filename> a\.jpg"):
         jdl.data.load(tmp_path)
     write(tmp_path / "ImageSets/Main/val.txt", "holdout/a")
     with pytest.raises(jdl.DataError, match="has no folder 'holdout'"):

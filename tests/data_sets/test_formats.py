@@ -11,7 +11,7 @@ import jdl
 from tests.support import REFERENCE, assert_close, needs_reference
 
 NAMES = ["cat", "dög", "no"]
-# For each split and picture of 80x40, rows of (class, x1, y1, x2, y2) in pixels. Only val has the last class.
+# For each split and image of 80x40, rows of (class, x1, y1, x2, y2) in pixels. Only val has the last class.
 TRUTH = {
     "train": {"a b": [(1, 8, 4, 40, 30), (0, 0, 10, 80, 40)], "b.1": [], "c": [(0, 20, 20, 30, 24)]},
     "val": {"d": [(2, 10, 0, 50, 20)]},
@@ -23,7 +23,7 @@ def write(path, content):
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
 
 
-def picture(path, **options):
+def image(path, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.new("RGB", (80, 40)).save(path, **options)
 
@@ -53,10 +53,10 @@ def coco_content(split):
     }
 
 
-def fill(root, pictures, labels=None, text=yolo_text):
+def fill(root, images, labels=None, text=yolo_text):
     for split, examples in TRUTH.items():
         for stem, rows in examples.items():
-            picture(root / pictures.format(split=split, stem=stem))
+            image(root / images.format(split=split, stem=stem))
             if labels:
                 write(root / labels.format(split=split, stem=stem), text(rows))
 
@@ -196,7 +196,7 @@ def messages(error):
         ("0 .5 .5 nan .1", "expected the five numbers"),
         ("0 .1 .1 .2 .1 .2 .2 .3", "expected the five numbers .* outline"),
         ("0 .5 .5 -.1 .1", "the box has a negative width"),
-        ("0 1.5 .5 .1 .1", "the box lies outside the picture"),
+        ("0 1.5 .5 .1 .1", "the box lies outside the image"),
     ],
 )
 def test_a_faulty_label_is_named_by_file_and_line(line, message, tmp_path):
@@ -217,15 +217,15 @@ def test_what_has_one_cure_is_cured_with_a_warning(tmp_path):
     assert_close(np.concatenate(rows_of(dataset)[1:]), [[1, 56, 10, 80, 30]])
 
 
-def test_missing_and_damaged_pictures(tmp_path):
+def test_missing_and_damaged_images(tmp_path):
     path = darknet(tmp_path)
     (tmp_path / "data/obj/c.jpg").unlink()
     damaged = tmp_path / "data/obj/a b.jpg"
     write(damaged, damaged.read_bytes()[:-30])
     with pytest.raises(jdl.DataError) as error:
         jdl.data.load(path, "train")
-    assert "train.txt, line 3: cannot find the picture 'data/obj/c.jpg'" in messages(error)
-    assert "a b.jpg: the picture is damaged" in messages(error)
+    assert "train.txt, line 3: cannot find the image 'data/obj/c.jpg'" in messages(error)
+    assert "a b.jpg: the image is damaged" in messages(error)
 
 
 def test_many_faults_are_abridged(tmp_path):
@@ -242,7 +242,7 @@ def test_many_faults_are_abridged(tmp_path):
         ('<!DOCTYPE a [<!ENTITY e SYSTEM "a b.xml">]><annotation>&e;</annotation>', "XML entities"),
         ("<annotation>\n<object></annotation>", "d.xml, line 2: is not valid XML"),
         ("<annotation>\n\n<object><name>cat</name></object></annotation>", "d.xml, line 3: an <object> needs"),
-        (voc_text([(0, 1, 1, 9, 9)], size=(40, 80)), "is for a picture of 40x80, but .* is 80x40"),
+        (voc_text([(0, 1, 1, 9, 9)], size=(40, 80)), "is for an image of 40x80, but .* is 80x40"),
     ],
 )
 def test_faulty_xml(text, message, tmp_path):
@@ -263,15 +263,15 @@ def test_voc_sizes_and_difficult_objects(tmp_path):
 
 
 def test_a_label_file_is_not_taken_for_a_list(tmp_path):
-    picture(tmp_path / "test1.jpg")
+    image(tmp_path / "test1.jpg")
     write(tmp_path / "test1.txt", "0 .5 .5 .5 .5")
     assert_close(jdl.data.load(tmp_path).examples[0].boxes, [[0.25, 0.25, 0.75, 0.75]])
 
 
-def test_boxes_belong_to_the_upright_picture(tmp_path):
+def test_boxes_belong_to_the_upright_image(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
-    picture(tmp_path / "a.jpg", exif=exif)
+    image(tmp_path / "a.jpg", exif=exif)
     write(tmp_path / "a.xml", voc_text([(0, 10, 20, 20, 80)], size=(40, 80)))
     assert_close(jdl.data.load(tmp_path).examples[0].boxes, [[0.25, 0.25, 0.5, 1]])
 
@@ -307,7 +307,7 @@ def test_what_is_no_data_set(tmp_path):
         with pytest.raises(jdl.DataError, match=message):
             jdl.data.load(yolo_folders(tmp_path), split)
     (tmp_path / "labels/val/d.txt").unlink()
-    with pytest.raises(jdl.DataError, match="none of its pictures has a file of labels"):
+    with pytest.raises(jdl.DataError, match="none of its images has a file of labels"):
         jdl.data.load(tmp_path, "val")
 
 

@@ -10,12 +10,12 @@ import pytest
 from PIL import Image, ImageFile
 
 import jdl
-from tests.data_sets.test_formats import coco_content, picture, write
+from tests.data_sets.test_formats import coco_content, image, write
 
 
 @pytest.fixture
 def folder(tmp_path):
-    picture(tmp_path / "images/d.jpg")
+    image(tmp_path / "images/d.jpg")
     write(tmp_path / "labels/d.txt", "0 .5 .5 .5 .5")
     return tmp_path
 
@@ -89,7 +89,7 @@ print(len(jdl.data.load(sys.argv[1])), peak() - before)
     assert count == 16 and growth < 8000 * 6000 * 3
 
 
-def test_a_lack_of_memory_is_not_blamed_on_the_picture(folder, monkeypatch):
+def test_a_lack_of_memory_is_not_blamed_on_the_image(folder, monkeypatch):
     def load(_):
         raise MemoryError
 

@@ -7,7 +7,6 @@ import shutil
 import nbformat
 import numpy as np
 import pytest
-from PIL import Image
 
 import jdl
 from jdl.models.catalogue import NAMES
@@ -30,14 +29,6 @@ def commands(page):
     return [["demo" if word in NAMES else word for word in line] for line in lines if "--coordinator" not in line]
 
 
-@pytest.fixture
-def among_a_users_files(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for path in jdl.fetch("demo"):
-        shutil.copy(path, f"model{path.suffix}")
-    Image.fromarray(jdl.demo.scene(0).image).save("photo.jpg")
-
-
 @pytest.mark.exhaustive
 @pytest.mark.usefixtures("among_a_users_files")
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
@@ -56,6 +47,10 @@ def test_the_commands_of_a_page_run_in_order(page):
 @pytest.mark.usefixtures("among_a_users_files")
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_the_python_of_a_page_runs_in_order(page):
+    run_examples(page)
+
+
+def run_examples(page):
     names = {"__name__": "__main__"}
     for example in examples(page):
         lines_before = "\n" * example.string.count("\n", 0, example.start(1))
@@ -75,7 +70,7 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_notebook_is_stored_small_and_with_its_pictures(path):
+def test_a_notebook_is_stored_small_and_with_its_images(path):
     assert any("image/png" in output.get("data", {}) for output in outputs_of(nbformat.read(path, 4)))
     assert path.stat().st_size < 400_000
 

@@ -1,8 +1,10 @@
 """Guards the public surface. Once released, it may only grow."""
 
 import inspect
+import re
 
 import pytest
+from flax import nnx
 
 from tests.docs import reference
 
@@ -14,5 +16,23 @@ def test_the_public_signatures_and_flags_are_those_on_record(page):
 
 
 def test_every_public_function_and_class_has_an_example():
-    things = [each for _, _, each in reference.public() if not (inspect.isclass(each) and issubclass(each, Exception))]
+    things = [each for _, _, each in reference.public() if not issubclass_of(each, Exception)]
     assert [each.__name__ for each in things if ">>>" not in (each.__doc__ or "")] == []
+
+
+def undocumented_arguments(thing):
+    text = inspect.getdoc(thing) + "\n"
+    blocks = "".join(re.findall(r"^(?:Args|Attributes):\n((?: .*\n)+)", text, re.M))
+    documented = re.findall(r"\w+", " ".join(re.findall(r"^    ([\w*][\w, *]*):", blocks, re.M)))
+    signature = inspect.signature(thing.__init__ if issubclass_of(thing, nnx.Module) else thing)
+    return [name for name in signature.parameters if name not in (*documented, "self") and name[0] != "_"]
+
+
+def issubclass_of(thing, base):
+    return inspect.isclass(thing) and issubclass(thing, base)
+
+
+def test_every_public_argument_is_documented():
+    things = [each for _, name, each in reference.public() if name not in reference.RESULTS]
+    missing = {each.__name__: undocumented_arguments(each) for each in things if not issubclass_of(each, Exception)}
+    assert {name: arguments for name, arguments in missing.items() if arguments} == {}

@@ -12,11 +12,11 @@ from jdl.evaluation import _darknet, _evaluate
 from jdl.evaluation._evaluate import summarise
 from tests.support import REFERENCE, assert_close, needs_reference
 
-PICTURE = np.zeros((6, 10), np.uint8)
+IMAGE = np.zeros((6, 10), np.uint8)
 
 
 def detector(rows, classes):
-    """Finds these rows of (class, score, x1, y1, x2, y2) in any picture."""
+    """Finds these rows of (class, score, x1, y1, x2, y2) in any image."""
     rows = np.array(rows, np.float32)
     scores = rows[:, 1:2] * (rows[:, :1] == np.arange(classes)[None])
     spec = jdl.DetectorSpec(
@@ -27,7 +27,7 @@ def detector(rows, classes):
 
 def test_both_protocols_on_a_case_worked_by_hand():
     truths = [[0, 0, 0.2, 0.5], [0.4, 0, 0.6, 0.5], [0.8, 0, 1, 0.5]]
-    example = Example(PICTURE, truths, [0, 0, 0], ignored=[[0, 0.6, 0.2, 1]], ignored_labels=[0])
+    example = Example(IMAGE, truths, [0, 0, 0], ignored=[[0, 0.6, 0.2, 1]], ignored_labels=[0])
     rows = [
         (0, 0.95, 0, 0.6, 0.2, 1),  # ignored
         (0, 0.9, 0, 0, 0.2, 0.5),  # a hit at any IoU
@@ -46,13 +46,13 @@ def test_both_protocols_on_a_case_worked_by_hand():
 
 
 def test_coco_counts_weaker_scores_closer_boxes_and_clipped_ones_and_darknets_protocol_does_not():
-    example = Example(PICTURE, [[0, 0, 0.2, 0.5], [0.5, 0, 0.8, 1], [0.6, 0, 0.9, 1], [0.9, 0.9, 1, 1]], [0, 1, 1, 2])
+    example = Example(IMAGE, [[0, 0, 0.2, 0.5], [0.5, 0, 0.8, 1], [0.6, 0, 0.9, 1], [0.9, 0.9, 1, 1]], [0, 1, 1, 2])
     rows = [(0, 0.002, 0, 0, 0.2, 0.5), (1, 0.9, 0.5, 0, 0.8, 1), (1, 0.8, 0.6, 0, 0.9, 1), (2, 0.9, 0.9, 0.9, 1.2, 1)]
     result = jdl.evaluate(detector(rows, 3), Dataset([example], "abc"), coco=True)
     assert_close([result.ap50, result.coco.ap], [[0, 0.5, 0], [1, 1, 1]])
 
 
-def test_every_picture_runs_under_the_callers_settings():
+def test_every_image_runs_under_the_callers_settings():
     seen, device = [], jax.devices("cpu")[1]
 
     class Watched(jdl.Predictor):
@@ -67,19 +67,19 @@ def test_every_picture_runs_under_the_callers_settings():
         jax.default_device(device),
         jax.default_matmul_precision("highest"),
     ):
-        jdl.evaluate(predictor, Dataset([Example(PICTURE, [[0, 0, 1, 1]], [0])] * 5, ["a"]))
+        jdl.evaluate(predictor, Dataset([Example(IMAGE, [[0, 0, 1, 1]], [0])] * 5, ["a"]))
     assert seen == [(device, "highest")] * 5
 
 
 def test_a_second_claim_on_a_truth_has_no_second_choice():
-    example = Example(PICTURE, [[0, 0, 0.5, 1], [0.1, 0, 0.6, 1]], [0, 0])
+    example = Example(IMAGE, [[0, 0, 0.5, 1], [0.1, 0, 0.6, 1]], [0, 0])
     found = jdl.Detections(np.array([[0, 0, 0.5, 1], [0.02, 0, 0.52, 1]]), np.array([0.9, 0.8]), np.zeros(2, int))
     assert _darknet.judge(found, example)[:, 2].tolist() == [1, 0]
 
 
 def test_other_classes_than_the_models_are_refused():
     with pytest.raises(jdl.DataError, match="has 1 classes, but the model has 2"):
-        jdl.evaluate(detector([(0, 1, 0, 0, 1, 1)], 2), Dataset([Example(PICTURE, [[0, 0, 1, 1]], [0])], ["a"]))
+        jdl.evaluate(detector([(0, 1, 0, 0, 1, 1)], 2), Dataset([Example(IMAGE, [[0, 0, 1, 1]], [0])], ["a"]))
 
 
 def test_a_models_own_names_decide_the_order_of_the_classes(tmp_path):

@@ -23,7 +23,7 @@ KEYS = {name: list(fields_by_key(kind)) for name, kind in BUILT_IN.items()} | {"
 SMALL = "0 1 1 2 2 3 4 5 8 -1 -2 -1,-2 0,1".split()
 ODD = "-9 1000 65536 2147483647 -2147483647 1e30 1e-50 nan .5 -0.5 0,5 1,, 1,2,3,4 per_channel softmax \u0663".split()
 
-_MOST_FLOATS = 20_000  # a larger model is only summarised
+_MAX_FLOATS = 20_000  # a larger model is only summarised
 
 
 def mutated(cfg, random):
@@ -56,7 +56,7 @@ def exercise(cfg, start, surplus, dialect, folder):
     with warnings.catch_warnings(action="ignore", category=jdl.JdlWarning):
         try:
             floats = jdl.darknet.summarize(cfg_path, dialect=dialect).weights_floats
-            if floats > _MOST_FLOATS:
+            if floats > _MAX_FLOATS:
                 return None
             sound = struct.pack("<iiiq", 0, 2, 0, 0) + np.linspace(0, 1, floats, dtype="<f4").tobytes()
             weights = (start + sound[len(start) :] + bytes(max(surplus, 0)))[: max(len(sound) + surplus, 0)]

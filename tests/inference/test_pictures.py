@@ -7,7 +7,7 @@ from PIL import Image
 
 import jdl
 from jdl._images.jpeg import without_end_marker
-from jdl._images.reading import check_picture
+from jdl._images.reading import check_image
 from tests.support import DATA, FAULTS, assert_close
 
 RESIZES = np.load(DATA / "resize.npz")
@@ -103,7 +103,7 @@ def test_a_picture_with_all_its_pixels_is_read_whatever_its_metadata(name, turns
     data = (FAULTS / "pictures" / name).read_bytes()
     want = np.rot90(np.asarray(Image.open(io.BytesIO(data + b"\xff\xd9" * (name == "no_eoi.jpg")))), turns)
     assert_close(jdl.preprocess(FAULTS / "pictures" / name, want.shape), want / 255)
-    assert check_picture(FAULTS / "pictures" / name, False, pytest.fail) == want.shape[1::-1]
+    assert check_image(FAULTS / "pictures" / name, False, pytest.fail) == want.shape[1::-1]
 
 
 @pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_blocks": 2}])

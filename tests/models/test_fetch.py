@@ -106,5 +106,5 @@ def test_the_checksums_and_sizes_are_those_of_the_published_files():
         assert hashlib.sha256(path.read_bytes()).hexdigest() in cfg.sha256
         key = f"alexeyab/{cfg.name}"
         if entry := json.loads((REFERENCE / "cfg" / "index.json").read_text())["cfgs"].get(key):
-            assert weights.most_bytes - 4 * entry["weights_floats"] in (16, 20)
+            assert weights.max_bytes - 4 * entry["weights_floats"] in (16, 20)
     assert hashlib.sha256((fastest / "net.weights").read_bytes()).hexdigest() in PUBLISHED[fastest.name][1].sha256

@@ -38,9 +38,9 @@ def test_seeded_ssd300(tmp_path, variant, suffix):
         np.testing.assert_allclose(codes[0, want["index"]], want["loc"], 0, 3e-4)
         np.testing.assert_allclose(logits[0, want["index"]], want["conf"], 0, 3e-4)
 
-    # The picture that preprocessing turns into x.
-    picture = (x[0] + np.float32([123, 117, 104])) / 255
-    found, scores = jdl.detect(predictor, picture, score_threshold=0.9), np.array(jax.nn.softmax(logits[0]))[:, 1:]
+    # The image that preprocessing turns into x.
+    image = (x[0] + np.float32([123, 117, 104])) / 255
+    found, scores = jdl.detect(predictor, image, score_threshold=0.9), np.array(jax.nn.softmax(logits[0]))[:, 1:]
     assert_close(found.confidence[0], scores.max(), 1e-3)
     assert scores[:, found.class_id[0] - 1].max() > scores.max() - 1e-3
 

@@ -33,7 +33,7 @@ def scenes(count, seed=0):
 
 
 def write_scenes(folder, **counts):
-    """As a YOLO folder, with that many pictures in each split."""
+    """As a YOLO folder, with that many images in each split."""
     for seed, (split, count) in enumerate(counts.items()):
         for kind in ("images", "labels"):
             (folder / kind / split).mkdir(parents=True)

@@ -1,4 +1,4 @@
-"""Pictures that are damaged or swapped while a run is under way, or before it resumes."""
+"""Images that are damaged or swapped while a run is under way, or before it resumes."""
 
 import hashlib
 import json
@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import jdl
-from jdl.data import _pictures
+from jdl.data import _images
 from jdl.training._folder import Folder
 from jdl.training._splits import _held_out
 from tests.support import FAULTS
@@ -19,11 +19,11 @@ def train(folder, **options):
     return jdl.train(jdl.darknet.load(write_cfg(folder)), folder / "data", folder / "run", **options)
 
 
-def test_a_picture_that_is_damaged_in_mid_run_loses_no_step_and_moves_no_other(tmp_path, monkeypatch):
-    monkeypatch.setattr(_pictures, "_MOST_BYTES", 0)  # as in a data set that does not fit in memory
-    pictures = write_scenes(tmp_path / "data", train=20) / "images/train"
-    with pytest.raises(jdl.DataError, match=r"3\.png: not a picture") as error:
-        train(tmp_path, on_step=lambda *_: (pictures / "3.png").write_text("damaged"))
+def test_an_image_that_is_damaged_in_mid_run_loses_no_step_and_moves_no_other(tmp_path, monkeypatch):
+    monkeypatch.setattr(_images, "_MAX_BYTES", 0)  # as in a data set that does not fit in memory
+    images = write_scenes(tmp_path / "data", train=20) / "images/train"
+    with pytest.raises(jdl.DataError, match=r"3\.png: not an image") as error:
+        train(tmp_path, on_step=lambda *_: (images / "3.png").write_text("damaged"))
     saved = Folder(tmp_path / "run").checkpoints.latest()[1]
     assert f"saved after step {saved['run']['step']}" in error.value.__notes__[0] and 0 < saved["run"]["step"] < 8
     cfg, held_out = (tmp_path / "run/best.cfg").read_text(), saved["inputs"]["validation"]
@@ -31,32 +31,32 @@ def test_a_picture_that_is_damaged_in_mid_run_loses_no_step_and_moves_no_other(t
     scored, judge_all = [], jdl.training._loop.judge_all
     monkeypatch.setattr(jdl.training._loop, "judge_all", lambda *args: scored.extend(args[2]) or judge_all(*args))
     steps = []
-    with pytest.warns(jdl.JdlWarning, match="left out|goes on without 1 picture"):
+    with pytest.warns(jdl.JdlWarning, match="left out|goes on without 1 image"):
         train(tmp_path, resume=True, skip_bad=True, on_step=lambda step, *_: steps.append(step))
     assert steps == list(range(saved["run"]["step"] + 1, 9))
     assert list(map(jdl.training._inputs._fingerprint, scored)) == held_out
-    assert (tmp_path / "run/best.cfg").read_text() == cfg  # the anchors are still those of all the pictures
+    assert (tmp_path / "run/best.cfg").read_text() == cfg  # the anchors are still those of all the images
 
 
-def test_a_run_that_stopped_in_its_last_validation_finishes_it_and_other_pictures_are_refused(tmp_path):
-    pictures = write_scenes(tmp_path / "data", train=4, val=2) / "images"
-    whole = (pictures / "val/1.png").read_bytes()
-    with pytest.raises(jdl.DataError, match=r"1\.png: not a picture"):
-        train(tmp_path, steps=2, on_step=lambda *_: (pictures / "val/1.png").write_text("damaged"))
-    shutil.copy(pictures / "val/0.png", pictures / "val/1.png")
+def test_a_run_that_stopped_in_its_last_validation_finishes_it_and_other_images_are_refused(tmp_path):
+    images = write_scenes(tmp_path / "data", train=4, val=2) / "images"
+    whole = (images / "val/1.png").read_bytes()
+    with pytest.raises(jdl.DataError, match=r"1\.png: not an image"):
+        train(tmp_path, steps=2, on_step=lambda *_: (images / "val/1.png").write_text("damaged"))
+    shutil.copy(images / "val/0.png", images / "val/1.png")
     with pytest.raises(jdl.JdlError, match=r"cannot resume.*1 are new, changed or labelled otherwise \(.*val/1\.png"):
         train(tmp_path, steps=2, resume=True, skip_bad=True)
-    for path in (pictures / "val/1.png", tmp_path / "data/labels/val/1.txt"):
+    for path in (images / "val/1.png", tmp_path / "data/labels/val/1.txt"):
         path.rename(tmp_path / path.name)
     with pytest.raises(jdl.JdlError, match=r"it has lost 1\. To go on without them, add --skip-bad"):
         train(tmp_path, steps=2, resume=True)
-    (pictures / "val/1.png").write_bytes(whole)
+    (images / "val/1.png").write_bytes(whole)
     (tmp_path / "1.txt").rename(tmp_path / "data/labels/val/1.txt")
     result = train(tmp_path, steps=2, resume=True, on_step=pytest.fail)
     assert result.history[-1]["map50"] == result.map50 and (tmp_path / "run/best.weights").exists()
 
 
-@pytest.mark.filterwarnings("ignore:.*too few pictures")
+@pytest.mark.filterwarnings("ignore:.*too few images")
 def test_a_run_of_the_first_release_keeps_the_parent_category_that_it_counted(tmp_path):
     shutil.copytree(FAULTS / "roboflow-parent-category/a", tmp_path / "data")
     names = ("shapes", "circle", "square", "triangle")
@@ -75,7 +75,7 @@ def as_the_first_release_wrote(folder, training, validation):
     path.write_text(json.dumps(record))
 
 
-def test_a_run_of_the_first_release_keeps_its_held_out_pictures_and_goes_on_without_a_damaged_one(tmp_path):
+def test_a_run_of_the_first_release_keeps_its_held_out_images_and_goes_on_without_a_damaged_one(tmp_path):
     data = write_scenes(tmp_path / "data", train=20, val=2)
     (data / "data.yaml").write_text("train: images/train\nnames: [a, b]")
     train(tmp_path, steps=1)
@@ -83,7 +83,7 @@ def test_a_run_of_the_first_release_keeps_its_held_out_pictures_and_goes_on_with
     (data / "data.yaml").write_text("train: images/train\nvalidation: images/val\nnames: [a, b]")
     lines = []
     train(tmp_path, steps=1, resume=True, log=lines.append)
-    assert any(line.startswith("Validating on pictures held out") for line in lines)
+    assert any(line.startswith("Validating on images held out") for line in lines)
     for path in (data / "images/train/3.png", data / "labels/train/3.txt"):
         path.unlink()
     with pytest.raises(jdl.JdlError, match=r"not those that the run began with\. To go on with them, add --skip-bad"):

@@ -15,10 +15,10 @@ from jdl._base.errors import CfgError
 from jdl._modules.building import darknet_uniform
 from jdl.darknet._section import LOGISTIC, ActivationName, Section, Site, Weight, absolute, key, keys
 
-MOST_KERNEL_VALUES = 2**30
+MAX_KERNEL_VALUES = 2**30
 
 
-def fresh_kernel(key: jax.Array, shape: tuple[int, ...], dtype: Any = jnp.float32) -> jax.Array:
+def fresh_kernel(key: jax.Array, shape: tuple[int, ...], dtype: jax.typing.DTypeLike = jnp.float32) -> jax.Array:
     """`darknet_uniform`, drawn by NumPy where the key is known: XLA would compile a program for each shape."""
     if isinstance(key, jax.core.Tracer):
         return darknet_uniform(key, shape, dtype)
@@ -52,7 +52,7 @@ def norm_weights(norm: nn.BatchNorm | None) -> list[Weight]:
 
 
 def check_kernel_size(*sizes: int) -> None:
-    if np.prod(sizes, dtype=float) > MOST_KERNEL_VALUES:
+    if np.prod(sizes, dtype=float) > MAX_KERNEL_VALUES:
         raise CfgError(f"its kernel of {' x '.join(map(str, sizes))} values is over the limit of 2^30")
 
 
@@ -66,19 +66,19 @@ class _BlurredConvBlock(nn.ConvBlock):
 
 @dataclasses.dataclass(frozen=True)
 class Convolutional(Section):
-    filters: int = key(1, least=1)
-    size: int = key(1, least=1)
-    stride: int = key(1, least=1)
-    stride_x: int | None = key(None, least=1, dialect="alexeyab")
-    stride_y: int | None = key(None, least=1, dialect="alexeyab")
+    filters: int = key(1, minimum=1)
+    size: int = key(1, minimum=1)
+    stride: int = key(1, minimum=1)
+    stride_x: int | None = key(None, minimum=1, dialect="alexeyab")
+    stride_y: int | None = key(None, minimum=1, dialect="alexeyab")
     pad: bool = False
-    padding: int = key(0, least=0)
-    dilation: int = key(1, least=1, dialect="alexeyab")
-    groups: int = key(1, least=1)
+    padding: int = key(0, minimum=0)
+    dilation: int = key(1, minimum=1, dialect="alexeyab")
+    groups: int = key(1, minimum=1)
     batch_normalize: bool = False
     cbn: bool = key(False, dialect="alexeyab")
     activation: ActivationName = LOGISTIC
-    antialiasing: int = key(0, least=0, dialect="alexeyab")
+    antialiasing: int = key(0, minimum=0, dialect="alexeyab")
     share_index: int | None = key(None, dialect="alexeyab")
     flipped: bool = False
     xnor: bool = False
@@ -108,7 +108,8 @@ class Convolutional(Section):
             rngs=rngs,
         )
         if isinstance(block, _BlurredConvBlock):
-            block.antialiasing, block.blur_strides = self.antialiasing, strides
+            block.antialiasing = self.antialiasing
+            block.blur_strides = strides
         if self.share_index is not None:
             _share(block, site.earlier, absolute(self.share_index, site.index, "share_index"))
         return block
@@ -129,4 +130,6 @@ def _share(block: nn.ConvBlock, earlier: Any, index: int) -> None:
         raise CfgError(f"share_index names layer {index}, which is not convolutional")
     if owner.kernel.shape != block.kernel.shape or (owner.norm is None) != (block.norm is None):
         raise CfgError(f"share_index names layer {index}, whose size, channels, filters or batch_normalize differ")
-    block.kernel, block.bias, block.norm = owner.kernel, owner.bias, owner.norm
+    block.kernel = owner.kernel
+    block.bias = owner.bias
+    block.norm = owner.norm

@@ -28,7 +28,9 @@ def _require_shape(x: jax.Array, shape: tuple[int, ...]) -> None:
 
 class FullyConnected(nnx.Module):
     def __init__(self, site: Site, features: int, norm: nn.BatchNorm | None, activation: str, rngs: nnx.Rngs) -> None:
-        self.shape, self.norm, self.activation = site.shapes[0], norm, activation
+        self.shape = site.shapes[0]
+        self.norm = norm
+        self.activation = activation
         self.kernel = nnx.Param(fresh_kernel(rngs.params(), (math.prod(self.shape), features)))
         self.bias = nnx.Param(jnp.zeros(features, jnp.float32)) if norm is None else None
 
@@ -42,7 +44,7 @@ class FullyConnected(nnx.Module):
 
 @dataclasses.dataclass(frozen=True)
 class Connected(Section):
-    output: int = key(1, least=1)
+    output: int = key(1, minimum=1)
     batch_normalize: bool = False
     activation: ActivationName = LOGISTIC
 
@@ -59,7 +61,9 @@ class LocallyConnected(nnx.Module):
     """A convolution with its own kernel at each output pixel."""
 
     def __init__(self, site: Site, section: "Local", rngs: nnx.Rngs) -> None:
-        self.shape, self.window, self.activation = site.shapes[0], (section.size,) * 2, section.activation
+        self.shape = site.shapes[0]
+        self.window = (section.size,) * 2
+        self.activation = section.activation
         self.geometry = resolve_geometry("local", self.shape[:2], self.window, section.stride, int(section.pad))
         size = self.geometry.output_size(self.shape[:2], self.window)
         check_kernel_size(*self.window, site.channels, *size, section.filters)
@@ -77,9 +81,9 @@ class LocallyConnected(nnx.Module):
 
 @dataclasses.dataclass(frozen=True)
 class Local(Section):
-    filters: int = key(1, least=1)
-    size: int = key(1, least=1)
-    stride: int = key(1, least=1)
+    filters: int = key(1, minimum=1)
+    size: int = key(1, minimum=1)
+    stride: int = key(1, minimum=1)
     pad: bool = False
     activation: ActivationName = LOGISTIC
 

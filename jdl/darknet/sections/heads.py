@@ -15,13 +15,13 @@ from jdl.darknet.sections.stateless import Stateless
 
 Decoded = tuple[jax.Array, jax.Array]
 
-_MOST_ANCHORS = 4096
+_MAX_ANCHORS = 4096
 
 
 @dataclasses.dataclass(frozen=True)
 class Head(Stateless):
-    classes: int = key(20, least=1)
-    num: int = key(1, least=1)
+    classes: int = key(20, minimum=1)
+    num: int = key(1, minimum=1)
 
     ignored_keys = Section.ignored_keys | keys(
         """jitter resize random max ignore_thresh truth_thresh iou_thresh iou_thresh_kind iou_loss iou_normalizer
@@ -53,16 +53,18 @@ class _AnchorHead(Head):
         return pairs[list(self.slots())].astype(np.float32)
 
     def check(self, site: Site) -> None:
-        if self.num > _MOST_ANCHORS:
-            raise CfgError(f"num={self.num} is over the limit of {_MOST_ANCHORS}")
+        if self.num > _MAX_ANCHORS:
+            raise CfgError(f"num={self.num} is over the limit of {_MAX_ANCHORS}")
         if not all(0 <= slot < self.num for slot in self.slots()):
             raise CfgError(f"mask must name anchors from 0 to {self.num - 1}, as num={self.num}")
-        given, needed = len(self.anchors or ()), 2 * max(self.slots()) + 2
+        given = len(self.anchors or ())
+        needed = 2 * max(self.slots()) + 2
         if given and (given % 2 or given < needed or given > 2 * self.num):
             raise CfgError(
                 f"anchors has {given} numbers, but num={self.num} needs {2 * self.num}: a width and a height each"
             )
-        count, entries = len(self.slots()), self.box_entries + self.classes
+        count = len(self.slots())
+        entries = self.box_entries + self.classes
         if site.channels != count * entries:
             raise CfgError(
                 f"classes={self.classes} with {count} anchors needs filters={count * entries}, which is "
@@ -160,14 +162,15 @@ class Region(_AnchorHead):
 class Detection(Head):
     """YOLOv1's flat vector: the classes of every cell, then every objectness, then every box."""
 
-    classes: int = key(1, least=1)
+    classes: int = key(1, minimum=1)
     coords: int = 4
-    side: int = key(7, least=1)
+    side: int = key(7, minimum=1)
     softmax: bool = False
     sqrt: bool = False
 
     def _parts(self, raw: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        flat, cells = jax.lax.collapse(raw.transpose(0, 3, 1, 2), 1), self.side**2
+        flat = jax.lax.collapse(raw.transpose(0, 3, 1, 2), 1)
+        cells = self.side**2
         if self.coords != 4 or flat.shape[1] != cells * (self.classes + 5 * self.num):
             raise ShapeError(
                 f"side={self.side}, classes={self.classes} and num={self.num} need coords=4 and "

@@ -16,8 +16,8 @@ from jdl.darknet.sections.stateless import Stateless
 @dataclasses.dataclass(frozen=True)
 class Route(Stateless):
     layers: tuple[int, ...]
-    groups: int = key(1, least=1, dialect="alexeyab")
-    group_id: int = key(0, least=0, dialect="alexeyab")
+    groups: int = key(1, minimum=1, dialect="alexeyab")
+    group_id: int = key(0, minimum=0, dialect="alexeyab")
 
     def sources(self) -> tuple[int, ...]:
         return self.layers
@@ -70,14 +70,16 @@ class ShortcutSum(nnx.Module):
     """The previous layer plus its sources, on the leading channels that they have in common."""
 
     def __init__(self, section: Shortcut, site: Site) -> None:
-        self.section, self.dialect = section, site.dialect
+        self.section = section
+        self.dialect = site.dialect
         shape = (len(site.shapes), site.channels) if section.weights_type == "per_channel" else (len(site.shapes),)
         self.weights = None if section.weights_type == "none" else nnx.Param(jnp.ones(shape, jnp.float32))
         # A size that only this call's input makes unequal is a mistake, even in pjreddie's Darknet.
         self.resamples = site.dialect == "pjreddie" and site.shapes[0][:2] != site.shapes[-1][:2]
 
     def __call__(self, *inputs: jax.Array) -> jax.Array:
-        previous, section = inputs[0], self.section
+        previous = inputs[0]
+        section = self.section
         if len({x.shape[1:3] for x in inputs}) > 1 and not self.resamples:
             cure = "; only pjreddie's Darknet allows that: use dialect='pjreddie' (--dialect pjreddie)"
             raise _unequal_sizes(inputs, cure if self.dialect == "alexeyab" else "")
@@ -103,7 +105,8 @@ def _fit_channels(x: jax.Array, channels: int) -> jax.Array:
 def _strided_sum(previous: jax.Array, source: jax.Array, alpha: float, beta: float) -> jax.Array:
     """pjreddie's shortcut: the larger map takes part with every n-th pixel, and the rest is left as it is."""
     _, height, width, channels = map(min, previous.shape, source.shape)
-    up, down = previous.shape[2] // width, source.shape[2] // width
+    up = previous.shape[2] // width
+    down = source.shape[2] // width
     if (up, down) != (previous.shape[1] // height, source.shape[1] // height):
         raise _unequal_sizes((previous, source), ", and not by one ratio")
     taken = jax.lax.slice(

@@ -7,9 +7,9 @@ from jdl.darknet._section import Section, key, keys
 
 @dataclasses.dataclass(frozen=True)
 class Net(Section):
-    height: int = key(least=1)
-    width: int = key(least=1)
-    channels: int = key(least=1)
+    height: int = key(minimum=1)
+    width: int = key(minimum=1)
+    channels: int = key(minimum=1)
     letter_box: bool = False
 
     ignored_keys = keys(

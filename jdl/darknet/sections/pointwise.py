@@ -56,7 +56,7 @@ class BatchNorm(Section):
 class Softmax(Stateless):
     """Over equal runs of the whole C, H, W buffer, and not pixel by pixel."""
 
-    groups: int = key(1, least=1)
+    groups: int = key(1, minimum=1)
     temperature: float = 1.0
     tree: str | None = None
 

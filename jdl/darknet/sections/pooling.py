@@ -11,16 +11,16 @@ from jdl.darknet._section import Site, key
 from jdl.darknet.sections.convolutional import blur
 from jdl.darknet.sections.stateless import Stateless
 
-_MOST_WINDOW = 1024
+_MAX_WINDOW = 1024
 
 
 @dataclasses.dataclass(frozen=True)
 class _Pool(Stateless):
-    stride: int = key(1, least=1, most=_MOST_WINDOW)
-    stride_x: int | None = key(None, least=1, dialect="alexeyab")
-    stride_y: int | None = key(None, least=1, dialect="alexeyab")
-    size: int | None = key(None, least=1, most=_MOST_WINDOW)
-    padding: int | None = key(None, least=0, most=_MOST_WINDOW)
+    stride: int = key(1, minimum=1, maximum=_MAX_WINDOW)
+    stride_x: int | None = key(None, minimum=1, dialect="alexeyab")
+    stride_y: int | None = key(None, minimum=1, dialect="alexeyab")
+    size: int | None = key(None, minimum=1, maximum=_MAX_WINDOW)
+    padding: int | None = key(None, minimum=0, maximum=_MAX_WINDOW)
 
     @property
     def window(self) -> int:
@@ -40,8 +40,8 @@ class _Pool(Stateless):
 @dataclasses.dataclass(frozen=True)
 class MaxPool(_Pool):
     maxpool_depth: bool = key(False, dialect="alexeyab")
-    out_channels: int = key(1, least=1, dialect="alexeyab")
-    antialiasing: int = key(0, least=0, dialect="alexeyab")
+    out_channels: int = key(1, minimum=1, dialect="alexeyab")
+    antialiasing: int = key(0, minimum=0, dialect="alexeyab")
 
     def check(self, site: Site) -> None:
         if self.maxpool_depth and self.out_channels > site.channels:

@@ -14,7 +14,7 @@ from jdl.darknet.sections.stateless import Stateless
 
 @dataclasses.dataclass(frozen=True)
 class Reorg3d(Stateless):
-    stride: int = key(1, least=1)
+    stride: int = key(1, minimum=1)
     reverse: bool = False
 
     def apply(self, inputs: tuple[jax.Array, ...], dialect: str) -> jax.Array:
@@ -24,7 +24,7 @@ class Reorg3d(Stateless):
 
 @dataclasses.dataclass(frozen=True)
 class Reorg(Stateless):
-    stride: int = key(1, least=1)
+    stride: int = key(1, minimum=1)
     reverse: bool = False
     flatten: bool = key(False, dialect="pjreddie")
 
@@ -35,7 +35,8 @@ class Reorg(Stateless):
             raise CfgError("jdl does not support flatten=1 together with reverse=1")
 
     def apply(self, inputs: tuple[jax.Array, ...], dialect: str) -> jax.Array:
-        [x], s = inputs, self.stride
+        [x] = inputs
+        s = self.stride
         n, h, w, c = x.shape
         if self.flatten:
             ops.space_to_depth(x, s)  # checks the sizes
@@ -82,8 +83,8 @@ class Upsample(Stateless):
 
 @dataclasses.dataclass(frozen=True)
 class Crop(Stateless):
-    crop_height: int = key(1, least=1)
-    crop_width: int = key(1, least=1)
+    crop_height: int = key(1, minimum=1)
+    crop_width: int = key(1, minimum=1)
     noadjust: bool = False
 
     ignored_keys = Section.ignored_keys | keys("flip angle saturation exposure shift")

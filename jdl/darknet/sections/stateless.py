@@ -24,7 +24,8 @@ class Stateless(Section):
 
 class StatelessLayer(nnx.Module):
     def __init__(self, section: Stateless, dialect: str) -> None:
-        self.section, self.dialect = section, dialect
+        self.section = section
+        self.dialect = dialect
 
     def __call__(self, *inputs: jax.Array) -> jax.Array:
         return self.section.apply(inputs, self.dialect)

@@ -1,4 +1,4 @@
-"""Finds the pictures that a command is given, and names and writes their annotated copies."""
+"""Finds the images that a command is given, and names and writes their annotated copies."""
 
 import collections
 from collections.abc import Sequence
@@ -10,31 +10,32 @@ from jdl._base.files import writing
 from jdl._images.video import is_video
 from jdl.cli._terminal import report, say
 
-# It marks the files that jdl may replace: as a picture's comment, and in a box at the end of a video.
+# It marks the files that jdl may replace: as an image's comment, and in a box at the end of a video.
 MARK = b"Annotated by jdl"
 _LABEL_SUFFIXES = (".txt", ".xml", ".json")
 
 
 def expand(arguments: Sequence[str]) -> tuple[list[str], bool]:
-    """Replaces each folder by the pictures directly in it. Also says whether every folder had some."""
+    """Replaces each folder by the images directly in it. Also says whether every folder had some."""
     from jdl._images.reading import SUFFIXES
 
-    pictures, complete = [], True
+    images = []
+    complete = True
     for argument in arguments:
         try:
             entries = sorted(path for path in Path(argument).iterdir() if not path.name.startswith("."))
         except OSError:  # a file, or something that will be reported when it is read
-            pictures.append(argument)
+            images.append(argument)
             continue
         found = [path for path in entries if path.suffix.lower() in SUFFIXES]
         known = {*found, *(path.with_suffix(suffix) for path in found for suffix in _LABEL_SUFFIXES)}
         if not found:
-            report("error", f"{argument}: no pictures in this folder (videos and folders in it must be named)")
+            report("error", f"{argument}: no images in this folder (videos and folders in it must be named)")
         elif others := [path for path in entries if path not in known]:
             report("warning", f"{argument}: passed over {_kinds(others)}: {some([path.name for path in others])}")
-        pictures += map(str, found)
+        images += map(str, found)
         complete &= bool(found)
-    return pictures, complete
+    return images, complete
 
 
 def _kinds(paths: Sequence[Path]) -> str:
@@ -44,20 +45,22 @@ def _kinds(paths: Sequence[Path]) -> str:
     return ", ".join(counted(count, kind) for kind, count in kinds.items())
 
 
-def output_paths(pictures: Sequence[str], folder: Path) -> list[Path]:
-    """One name for each picture, all different. Only jdl's own earlier copies may be replaced."""
-    taken, uses, paths = set[str](), collections.Counter[str](), []
-    for picture in map(Path, pictures):
-        suffix = picture.suffix if picture.suffix.lower() in (".jpg", ".jpeg", ".png") else ".png"
-        suffix = ".mp4" if is_video(str(picture)) else suffix
-        name = plain = picture.stem + suffix
+def output_paths(images: Sequence[str], folder: Path) -> list[Path]:
+    """One name for each image, all different. Only jdl's own earlier copies may be replaced."""
+    taken = set[str]()
+    uses = collections.Counter[str]()
+    paths = []
+    for image in map(Path, images):
+        suffix = image.suffix if image.suffix.lower() in (".jpg", ".jpeg", ".png") else ".png"
+        suffix = ".mp4" if is_video(str(image)) else suffix
+        name = plain = image.stem + suffix
         while name.casefold() in taken:
             uses[plain.casefold()] += 1
-            name = f"{picture.stem}-{uses[plain.casefold()] + 1}{suffix}"
+            name = f"{image.stem}-{uses[plain.casefold()] + 1}{suffix}"
         taken.add(name.casefold())
         paths.append(folder / name)
     if existing := [path for path in paths if path.exists()]:
-        originals = {Path(picture).resolve() for picture in pictures}
+        originals = {Path(image).resolve() for image in images}
         if kept := [path for path in existing if path.resolve() in originals or not _is_marked(path)]:
             raise JdlError(
                 f"--out would write over {some(kept)}, which jdl reads or has not marked as its own copy. "
@@ -84,13 +87,13 @@ def make_folder(folder: Path) -> None:
         raise JdlError(f"{folder}: cannot make this folder: {error.strerror}") from None
 
 
-def save(picture: Any, path: Path) -> None:
+def save(image: Any, path: Path) -> None:
     from PIL.PngImagePlugin import PngInfo
 
     text = PngInfo()
     text.add_text("Comment", MARK)
     with writing(path) as file:
         if path.suffix.lower() in (".jpg", ".jpeg"):
-            picture.save(file, "JPEG", quality=92, comment=MARK)
+            image.save(file, "JPEG", quality=92, comment=MARK)
         else:
-            picture.save(file, "PNG", pnginfo=text)
+            image.save(file, "PNG", pnginfo=text)

@@ -1,0 +1,14 @@
+import shutil
+
+import pytest
+from PIL import Image
+
+import jdl
+
+
+@pytest.fixture
+def among_a_users_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for path in jdl.fetch("demo"):
+        shutil.copy(path, f"model{path.suffix}")
+    Image.fromarray(jdl.demo.scene(0).image).save("photo.jpg")
