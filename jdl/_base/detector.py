@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import jax
 import numpy as np
 
+Letterbox = bool | Literal["centred", "top_left"]
 PerChannel = float | tuple[float, ...]
 
 
@@ -20,7 +21,10 @@ class DetectorSpec:
         input_shape: (height, width, channels) of the input that images are resized to.
         decode: `decode(model(x), (height, width))` gives boxes [N, K, 4], as (x1, y1, x2, y2) in fractions of the
             input, and scores [N, K, classes].
-        letterbox: keep the image's proportions and pad with grey, instead of stretching it.
+        letterbox: False stretches the image. The others keep its proportions and pad it: True as Darknet does,
+            "centred" as Ultralytics does, and "top_left" as YOLOX does.
+        pad_value: the letterbox's grey, from 0 to 1.
+        bgr: the model takes blue, green and red. `mean` and `std` are then in that order too.
         align_corners: True resizes as Darknet does, and False as OpenCV and PyTorch do.
         mean: is subtracted from pixels in [0, 1]: one number, or one per channel.
         std: then divides them: one number, or one per channel.
@@ -38,7 +42,9 @@ class DetectorSpec:
 
     input_shape: tuple[int, int, int]
     decode: Callable[[Any, tuple[int, int]], tuple[jax.Array, jax.Array]]
-    letterbox: bool = False
+    letterbox: Letterbox = False
+    pad_value: float = 0.5
+    bgr: bool = False
     align_corners: bool = True
     mean: PerChannel = 0.0
     std: PerChannel = 1.0
@@ -62,7 +68,8 @@ def count_classes(model: Callable[[jax.Array], Any], spec: DetectorSpec) -> int:
 
 
 def normalized(x: Any, spec: DetectorSpec) -> Any:
-    """Applies the mean and the standard deviation to float32 pixels [..., C], in NumPy or in JAX."""
+    """Turns float32 RGB pixels [..., C] in [0, 1] into the model's input, in NumPy or in JAX."""
+    x = x[..., ::-1] if spec.bgr else x
     if (spec.mean, spec.std) == (0, 1):
         return x
     mean, std = (np.array(each, np.float32, ndmin=x.ndim) for each in (spec.mean, spec.std))

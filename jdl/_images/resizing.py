@@ -1,10 +1,11 @@
 """Darknet's resize and letterbox. They run in NumPy, so that a new image size compiles nothing."""
 
 from collections.abc import Sequence
+from fractions import Fraction
 
 import numpy as np
 
-from jdl._base.errors import ShapeError
+from jdl._base.errors import JdlError, ShapeError
 from jdl._images.reading import ImageLike, read_pixels, to_fractions, with_channels
 
 
@@ -12,7 +13,8 @@ def preprocess(
     image: ImageLike,
     shape: Sequence[int],
     *,
-    letterbox: bool = False,
+    letterbox: bool | str = False,
+    pad_value: float = 0.5,
     align_corners: bool = True,
     stretch_contrast: bool = False,
 ) -> np.ndarray:
@@ -22,12 +24,14 @@ def preprocess(
     never comes out black.
 
     Args:
-        image: a path, a PIL image, or an array [H, W] or [H, W, C] of uint8, uint16 or floats in [0, 1].
-            EXIF rotation is applied, and alpha is dropped.
+        image: a path, a PIL image, or an array [H, W] or [H, W, C] of uint8, uint16 or floats in [0, 1]. EXIF
+            rotation is applied, and alpha is dropped.
         shape: (height, width, channels).
-        letterbox: keep the proportions and centre the image on grey, instead of stretching it.
-        align_corners: False lines up the outer edges of the pixels instead of the centres of the corner
-            pixels, as OpenCV and PyTorch do.
+        letterbox: False stretches the image. The others keep its proportions and pad it: True as Darknet does,
+            "centred" as Ultralytics does, and "top_left" as YOLOX does.
+        pad_value: the letterbox's grey, from 0 to 1.
+        align_corners: False lines up the outer edges of the pixels instead of the centres of the corner pixels, as
+            OpenCV and PyTorch do.
         stretch_contrast: spread the values of a 16-bit image, from its lowest to its highest, over [0, 1].
 
     Example:
@@ -36,24 +40,42 @@ def preprocess(
     """
     if len(shape) != 3 or min(shape) < 1 or shape[2] > 4:
         raise ShapeError(f"preprocess: shape must be (height, width, channels) with 1 to 4 channels, not {shape}")
+    if not 0 <= pad_value <= 1:
+        raise JdlError(f"preprocess: pad_value is a fraction from 0 to 1, such as 114 / 255, not {pad_value!r}")
     pixels = read_pixels(image, stretch_contrast)
-    height, width = letterboxed_size(pixels.shape[:2], shape[:2]) if letterbox else shape[:2]
+    top, left, height, width = placement(pixels.shape[:2], shape[:2], letterbox)
     resized = with_channels(to_fractions(_resize(pixels, height, width, align_corners), pixels), shape[2])
     if not letterbox:
         return resized
-    canvas = np.full(shape, 0.5, np.float32)
-    top = (shape[0] - height) // 2
-    left = (shape[1] - width) // 2
+    canvas = np.full(shape, pad_value, np.float32)
     canvas[top : top + height, left : left + width] = resized
     return canvas
 
 
-def letterboxed_size(image: Sequence[int], canvas: Sequence[int]) -> tuple[int, int]:
-    height, width = image
-    room_down, room_across = canvas
-    if room_across * height < room_down * width:
-        return max(1, height * room_across // width), room_across
-    return room_down, max(1, width * room_down // height)
+def placement(image: Sequence[int], canvas: Sequence[int], letterbox: bool | str) -> tuple[int, int, int, int]:
+    """Returns the (top, left, height, width) that an image of this (height, width) takes on the canvas."""
+    if letterbox not in (False, True, None, "centred", "top_left"):
+        raise JdlError(f'letterbox must be False, True, "centred" or "top_left", not {letterbox!r}')
+    if not letterbox:
+        return 0, 0, canvas[0], canvas[1]
+    scale = min(Fraction(room, side) for room, side in zip(canvas, image, strict=True))
+    height, width = (max(1, round(side * scale) if letterbox == "centred" else int(side * scale)) for side in image)
+    if letterbox == "top_left":
+        return 0, 0, height, width
+    return (canvas[0] - height) // 2, (canvas[1] - width) // 2, height, width
+
+
+def to_image_fractions(
+    boxes: np.ndarray, image: Sequence[int], canvas: Sequence[int], letterbox: bool | str
+) -> np.ndarray:
+    """Takes boxes [K, 4] from fractions of the canvas to fractions of the image on it."""
+    if not letterbox:
+        return boxes
+    top, left, height, width = np.divide(placement(image, canvas, letterbox), [*canvas, *canvas])
+    filled = np.array([width, height] * 2, np.float32)
+    # Darknet does not round the margin here, so an odd one shifts its boxes by half an input pixel.
+    corner = np.array([left, top] * 2, np.float32) if isinstance(letterbox, str) else (1 - filled) / 2
+    return (boxes - corner) / filled
 
 
 def _resize(pixels: np.ndarray, height: int, width: int, align_corners: bool) -> np.ndarray:

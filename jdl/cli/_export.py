@@ -29,7 +29,8 @@ def export(
 ) -> None:
     """Write a model as ONNX, once it matches jdl in ONNX Runtime.
 
-    Its input is float32 NCHW: RGB from 0 to 1, with any mean and standard deviation applied.
+    Its input is float32 NCHW: pixels from 0 to 1 in the model's channel order, with any mean and standard
+    deviation applied.
     """
     given, out = arguments
     model = given.load(dialect)
@@ -42,7 +43,8 @@ def export(
     height, width, channels = (spec or model).input_shape
     height, width = size or (height, width)
     scaling = f", less the mean {spec.mean}, over {spec.std}" if spec and (spec.mean, spec.std) != (0, 1) else ""
-    print(f"  input   [{'N' if dynamic_batch else 1}, {channels}, {height}, {width}], from 0 to 1{scaling}")
+    order = "BGR " if spec and spec.bgr else ""
+    print(f"  input   [{'N' if dynamic_batch else 1}, {channels}, {height}, {width}], {order}from 0 to 1{scaling}")
     if outputs != "raw" and spec:
         print("  boxes   x1, y1, x2, y2 in fractions of the input, before NMS")
         detail = "with the background first" if spec.background else "objectness included"

@@ -67,6 +67,7 @@ class Sampler:
     size: tuple[int, int]  # (width, height)
     letterbox: bool
     capacity: int  # of boxes
+    grey: int  # of the letterbox, from 0 to 255
 
     def __call__(self, source: Decoded, another: Callable[[], Decoded], random: np.random.Generator) -> Sample:
         whole = (0, 0, *self.size)
@@ -102,7 +103,7 @@ class Sampler:
 
         across, down = step * source.image.size
         left, top = start * source.image.size
-        fill = (128,) * len(source.mean) if self.letterbox else source.mean
+        fill = (self.grey,) * len(source.mean) if self.letterbox else source.mean
         # Not antialiased, like the resize that the model will meet in `detect`.
         affine = Image.Transform.AFFINE
         bilinear = Image.Resampling.BILINEAR

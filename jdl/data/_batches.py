@@ -44,6 +44,7 @@ def batches(
     *,
     augmentation: Augmentation | None = None,
     letterbox: bool = False,
+    pad_value: float = 0.5,
     seed: int = 0,
     start: int = 0,
     shard: tuple[int, int] = (0, 1),
@@ -59,6 +60,7 @@ def batches(
         batch_size: the number of images in a batch, over all shards.
         augmentation: how the images are varied; by default not at all.
         letterbox: keep the images' proportions and pad with grey, instead of stretching them.
+        pad_value: that grey, from 0 to 1.
         seed: the seed of the order and of the augmentation.
         start: the number of batches to skip, at no cost.
         shard: (index, count). Only that part of each batch is made, as each of several hosts needs.
@@ -74,11 +76,13 @@ def batches(
     height, width = checks.per_axis("data.batches", "input_shape", tuple(input_shape[:2]), 2)
     if not 0 <= shard[0] < shard[1] or checks.positive("data.batches", "batch_size", batch_size) % shard[1]:
         raise JdlError(f"data.batches: a batch of {batch_size} has no equal shard {shard[0]} of {shard[1]}")
+    if not 0 <= pad_value <= 1:
+        raise JdlError(f"data.batches: pad_value is a fraction from 0 to 1, such as 114 / 255, not {pad_value!r}")
     augmentation = augmentation or Augmentation()
     share = batch_size // shard[1]
     most = max(1, *(len(example.labels) for example in dataset.examples))
     capacity = max(2 * most, min(4 * most, 32)) if augmentation.mosaic or augmentation.mixup else most
-    sampler = Sampler(augmentation, (width, height), letterbox, capacity)
+    sampler = Sampler(augmentation, (width, height), letterbox, capacity, round(255 * pad_value))
     cache = ImageCache(dataset, (height, width, input_shape[2]))
 
     @functools.lru_cache(4)

@@ -132,6 +132,6 @@ def _random_images(batch: int, shape: tuple[int, ...], spec: DetectorSpec | None
 def _metadata(outputs: str, spec: DetectorSpec | None) -> dict[str, str]:
     """What a program needs to prepare images and to suppress boxes as `jdl.detect` does."""
     facts: dict[str, Any] = {"version": _METADATA_VERSION, "outputs": outputs}
-    for name in ("letterbox", "align_corners", "mean", "std", "distance_exponent") if spec else ():
+    for name in ("letterbox", "pad_value", "bgr", "align_corners", "mean", "std", "distance_exponent") if spec else ():
         facts[name] = np.asarray(getattr(spec, name)).tolist()
     return {"jdl": json.dumps(facts)}

@@ -17,7 +17,7 @@ from jdl._base.detector import DetectorSpec, normalized
 from jdl._base.errors import JdlError, ShapeError
 from jdl._images.drawing import draw
 from jdl._images.reading import ImageLike, read_pixels
-from jdl._images.resizing import letterboxed_size, preprocess
+from jdl._images.resizing import preprocess, to_image_fractions
 from jdl.inference._nms import nms_on_host
 from jdl.inference._predictor import Predictor
 
@@ -106,7 +106,9 @@ def detect(
 
 
 def network_input(pixels: np.ndarray, spec: DetectorSpec) -> np.ndarray:
-    x = preprocess(pixels, spec.input_shape, letterbox=spec.letterbox, align_corners=spec.align_corners)
+    x = preprocess(
+        pixels, spec.input_shape, letterbox=spec.letterbox, pad_value=spec.pad_value, align_corners=spec.align_corners
+    )
     return normalized(x, spec)
 
 
@@ -145,8 +147,7 @@ def candidates(predictor: Predictor, x: np.ndarray, size: tuple[int, ...]) -> Ca
         )
     if not sound:
         raise NotFiniteError
-    if spec.letterbox:
-        boxes = _undo_letterbox(boxes, size, spec.input_shape[:2])
+    boxes = to_image_fractions(boxes, size, spec.input_shape[:2], spec.letterbox)
     return Candidates(boxes, scores, spec.distance_exponent, predictor.names)
 
 
@@ -174,9 +175,3 @@ def _decoder(predictor: Predictor, spec: DetectorSpec) -> Callable[..., Any]:
     if predictor not in _decoders:
         _decoders[predictor] = jax.jit(decode)
     return _decoders[predictor]
-
-
-def _undo_letterbox(boxes: np.ndarray, picture: tuple[int, ...], canvas: tuple[int, ...]) -> np.ndarray:
-    """As Darknet does, with the margin not rounded: an odd one shifts boxes by half an input pixel."""
-    filled = np.tile(np.divide(letterboxed_size(picture, canvas), canvas)[::-1], 2).astype(np.float32)
-    return (boxes - (1 - filled) / 2) / filled

@@ -9,7 +9,7 @@ import numpy as np
 from jdl._base import checks
 from jdl._base.detector import Detector, DetectorSpec, count_classes
 from jdl._base.errors import JdlError
-from jdl._images.resizing import letterboxed_size
+from jdl._images.resizing import placement
 from jdl._modules.trainable import Refit, trainable
 from jdl.data import Dataset, fit_anchors, pixels_of
 from jdl.training._settings import Settings
@@ -38,11 +38,11 @@ def fitted(
     return result
 
 
-def _box_sizes(dataset: Dataset, canvas: tuple[int, int], letterbox: bool) -> np.ndarray:
+def _box_sizes(dataset: Dataset, canvas: tuple[int, int], letterbox: bool | str) -> np.ndarray:
     """Returns the sizes of the data set's boxes, in fractions of the network's input."""
     examples = [each for each in dataset.examples if len(each.labels)]
     sizes = []
     for example in examples[:: -(-len(examples) // _MAX_MEASURED)]:
-        filled = letterboxed_size(pixels_of(example, dataset).shape[:2], canvas) if letterbox else canvas
+        filled = placement(pixels_of(example, dataset).shape[:2], canvas, letterbox)[2:] if letterbox else canvas
         sizes.append((example.boxes[:, 2:] - example.boxes[:, :2]) * np.divide(filled, canvas)[::-1])
     return np.concatenate(sizes)
