@@ -123,3 +123,37 @@ def decode(raw, anchors, unit, scale=1.0, softmax=False):
         classes = np.exp(e[5:]) / np.exp(e[5:]).sum() if softmax else sigmoid(e[5:])
         rows.append([*(centre - half), *(centre + half), *(sigmoid(e[4]) * classes)])
     return np.reshape(rows, (len(raw), -1, len(rows[0])))
+
+
+def conv_transpose(x, kernel, bias, strides, padding, output_padding, dilation, groups, activation="linear"):
+    size = [(x.shape[1 + a] - 1) * strides[a] + (kernel.shape[a] - 1) * dilation[a] + 1 for a in (0, 1)]
+    out = np.zeros((len(x), *np.add(size, output_padding), kernel.shape[3]))
+    inputs, filters = kernel.shape[2], kernel.shape[3] // groups
+    for i, j, group in np.ndindex(*kernel.shape[:2], groups):
+        rows, columns = (np.arange(x.shape[1 + a]) * strides[a] + (i, j)[a] * dilation[a] for a in (0, 1))
+        these = slice(group * filters, (group + 1) * filters)
+        pixels = np.asarray(x, float)[..., group * inputs : (group + 1) * inputs]
+        out[:, *np.ix_(rows, columns), these] += pixels @ kernel[i, j, :, these]
+    (top, bottom), (left, right) = padding
+    return ACTIVATIONS[activation](out[:, top : out.shape[1] - bottom, left : out.shape[2] - right] + bias)
+
+
+def bilinear(image, y, x):
+    """One point of an image [H, W, C] that is surrounded by zeros."""
+    value = np.zeros(image.shape[2])
+    for row, column in itertools.product(*((math.floor(at), math.floor(at) + 1) for at in (y, x))):
+        if 0 <= row < image.shape[0] and 0 <= column < image.shape[1]:
+            value += (1 - abs(y - row)) * (1 - abs(x - column)) * image[row, column].astype(float)
+    return value
+
+
+def resize(x, size, method):
+    """PyTorch's rule, in exact arithmetic."""
+    out = np.zeros((len(x), *size, x.shape[3]))
+    for n, *pixel in np.ndindex(*out.shape[:3]):
+        axes = list(zip(pixel, x.shape[1:3], size, strict=True))
+        if method == "nearest":
+            out[n, *pixel] = x[n, *(i * old // new for i, old, new in axes)]
+        else:
+            out[n, *pixel] = bilinear(x[n], *(np.clip((i + 0.5) * old / new - 0.5, 0, old - 1) for i, old, new in axes))
+    return out

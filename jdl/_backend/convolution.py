@@ -35,7 +35,7 @@ def convolve(
     x = checks.floats(op, "x", x, f"N{spatial}C")
     kernel = checks.floats(op, "kernel", kernel, f"{spatial}IO").astype(x.dtype)
     groups = checks.positive(op, "feature_group_count", groups)
-    _check_channels(op, x, kernel, groups)
+    check_channels(op, x, kernel, groups)
     if bias is not None:
         bias = checks.per_channel(op, "bias", bias, kernel.shape[-1]).astype(x.dtype)
     activation, precision = resolve_activation(op, activation), precision_in_force(precision)
@@ -71,7 +71,7 @@ def convolve(
     return sum(residual, apply_activation(y, activation))
 
 
-def _check_channels(op: str, x: jax.Array, kernel: jax.Array, groups: int) -> None:
+def check_channels(op: str, x: jax.Array, kernel: jax.Array, groups: int) -> None:
     channels, (per_group, filters) = x.shape[-1], kernel.shape[-2:]
     if channels % groups or filters % groups:
         raise ShapeError(

@@ -20,11 +20,7 @@ def resolve_geometry(
     """Turns a caller's options into explicit numbers, and checks that the window fits."""
     strides = checks.per_axis(op, "strides", strides, len(size))
     dilation = checks.per_axis(op, "kernel_dilation", dilation, len(size))
-    if isinstance(padding, str):
-        checks.choice(op, "padding", padding, ("HALF", "SAME", "VALID"))
-        pairs = tuple(_named(padding, *axis) for axis in zip(size, window, strides, dilation, strict=True))
-    else:
-        pairs = _explicit(op, padding, len(size))
+    pairs = resolve_padding(op, size, window, strides, padding, dilation)
     if ceil_mode:
         pairs = tuple(_rounded_up(*axis) for axis in zip(size, window, strides, pairs, strict=True))
     geometry = Geometry(strides, pairs, dilation)
@@ -34,6 +30,16 @@ def resolve_geometry(
             f"with padding {pairs}"
         )
     return geometry
+
+
+def resolve_padding(
+    op: str, size: Shape, window: Shape, strides: Shape, padding: Padding, dilation: Shape
+) -> tuple[tuple[int, int], ...]:
+    """Returns a (before, after) pair for each axis."""
+    if not isinstance(padding, str):
+        return explicit_padding(op, padding, len(size))
+    checks.choice(op, "padding", padding, ("HALF", "SAME", "VALID"))
+    return tuple(_named(padding, *axis) for axis in zip(size, window, strides, dilation, strict=True))
 
 
 def assert_output_shape(y: jax.Array, shape: Shape) -> None:
@@ -49,13 +55,13 @@ def _named(name: str, length: int, window: int, stride: int, dilation: int) -> t
     return total // 2, total - total // 2
 
 
-def _explicit(op: str, padding: int | Sequence[int | Sequence[int]], rank: int) -> tuple[tuple[int, int], ...]:
+def explicit_padding(op: str, padding: int | Sequence[int | Sequence[int]], rank: int) -> tuple[tuple[int, int], ...]:
     axes = padding if isinstance(padding, Sequence) else [padding] * rank
     pairs = [tuple(axis) if isinstance(axis, Sequence) else (axis, axis) for axis in axes]
     sides_valid = all(isinstance(side, numbers.Integral) and side >= 0 for pair in pairs for side in pair)
     if len(pairs) != rank or any(len(pair) != 2 for pair in pairs) or not sides_valid:
         raise JdlError(
-            f"{op}: padding must be a name, an integer of at least 0, or {rank} integers or "
+            f"{op}: padding must be, in pixels, an integer of at least 0, or {rank} integers or "
             f"(before, after) pairs, not {padding!r}"
         )
     return tuple((int(before), int(after)) for before, after in pairs)

@@ -77,8 +77,10 @@ class AvgPool(_Pool):
         window_shape: the window's size: one integer, or (height, width).
         strides: the step between windows; `window_shape` if None.
         padding: an int, an int or a (before, after) pair for each axis, "VALID", "SAME", or "HALF", which is half the
-            window on both sides. Padded cells are ignored.
+            window on both sides.
         ceil_mode: keep a last, partial window, as PyTorch and Caffe do.
+        count_padding: count padded cells as zeros, as Caffe does and PyTorch does by default. It is the
+            `count_include_pad` of PyTorch and ONNX. What `ceil_mode` adds beyond the padding never counts.
         rngs: unused; `nnx.bridge.to_linen` passes it.
 
     Example:
@@ -86,8 +88,28 @@ class AvgPool(_Pool):
         (1, 2, 4, 3)
     """
 
+    def __init__(
+        self,
+        window_shape: Size,
+        *,
+        strides: Size | None = None,
+        padding: Padding = "VALID",
+        ceil_mode: bool = False,
+        count_padding: bool = False,
+        rngs: nnx.Rngs | None = None,
+    ) -> None:
+        super().__init__(window_shape, strides=strides, padding=padding, ceil_mode=ceil_mode)
+        self.count_padding = count_padding
+
     def __call__(self, x: jax.Array) -> jax.Array:
-        return ops.avg_pool(x, self.window_shape, strides=self.strides, padding=self.padding, ceil_mode=self.ceil_mode)
+        return ops.avg_pool(
+            x,
+            self.window_shape,
+            strides=self.strides,
+            padding=self.padding,
+            ceil_mode=self.ceil_mode,
+            count_padding=self.count_padding,
+        )
 
 
 class Upsample(nnx.Module):

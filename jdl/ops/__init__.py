@@ -11,6 +11,8 @@ from jdl.ops._pooling import avg_pool, max_pool
 from jdl.ops._region_loss import RegionOptions, region_loss
 from jdl.ops._reorg import depth_to_space, reorg, space_to_depth
 from jdl.ops._resample import crop, upsample
+from jdl.ops._resize import resize
+from jdl.ops._transposed_convolution import conv_transpose2d
 from jdl.ops._yolo_loss import YoloOptions, yolo_loss
 
 __all__ = [
@@ -24,6 +26,7 @@ __all__ = [
     "concat",
     "conv2d",
     "conv3d",
+    "conv_transpose2d",
     "convert_boxes",
     "crop",
     "decode_region",
@@ -35,6 +38,7 @@ __all__ = [
     "nms",
     "region_loss",
     "reorg",
+    "resize",
     "space_to_depth",
     "upsample",
     "yolo_loss",

@@ -63,6 +63,19 @@ def conv3d(draw, implementation):
     return convolution(draw, 3, implementation)
 
 
+def conv_transpose2d(draw):
+    window, strides, dilation = several(draw, 2, 2, 4), several(draw, 2, 1, 3), several(draw, 2, 1, 2)
+    padding, extra = [several(draw, 2, 0, 1) for _ in range(2)], several(draw, 2, 0, 1)
+    groups, inputs, filters = several(draw, 3, 1, 3)
+    activation = draw(st.sampled_from(list(oracles.ACTIVATIONS)))
+    options = {"strides": strides, "padding": padding, "kernel_dilation": dilation, "feature_group_count": groups}
+    return Case(
+        lambda *args: ops.conv_transpose2d(*args, **options, output_padding=extra, activation=activation),
+        lambda *args: oracles.conv_transpose(*args, strides, padding, extra, dilation, groups, activation),
+        arrays(draw, image_shape(draw, 2, groups * inputs), (*window, inputs, groups * filters), (groups * filters,)),
+    )
+
+
 def reorg(draw, implementation):
     s, layout, inverse = (draw(st.integers(2, 3)), draw(st.sampled_from(["reorg", "reorg3d"])), draw(st.booleans()))
     rows, depth = several(draw, 2, 1, 2)
@@ -108,6 +121,15 @@ def upsample(draw):
     factor = several(draw, 2, 1, 3)
     x = arrays(draw, image_shape(draw))
     return Case(lambda x: ops.upsample(x, factor), lambda x: x.repeat(factor[0], 1).repeat(factor[1], 2), x)
+
+
+def resize(draw):
+    size, method = several(draw, 2, 2, 9), draw(st.sampled_from(["bilinear", "nearest"]))
+    return Case(
+        lambda x: ops.resize(x, size, method=method, rule="pytorch"),
+        lambda x: oracles.resize(x, size, method),
+        arrays(draw, image_shape(draw, 2)),
+    )
 
 
 def crop(draw):
