@@ -157,3 +157,39 @@ def resize(x, size, method):
         else:
             out[n, *pixel] = bilinear(x[n], *(np.clip((i + 0.5) * old / new - 0.5, 0, old - 1) for i, old, new in axes))
     return out
+
+
+def roi_align(x, boxes, bins, scale, ratio, aligned):
+    out = np.zeros((*boxes.shape[:2], *bins, x.shape[3]))
+    extent = np.array(x.shape[1:3])
+    for n, k, *cell in np.ndindex(*out.shape[:4]):
+        start, end = boxes[n, k].astype(float).reshape(2, 2)[:, ::-1] * scale - 0.5 * aligned
+        size = (end - start if aligned else np.maximum(end - start, 1)) / bins
+        counts = [ratio if ratio > 0 else max(math.ceil(each), 0) for each in size]
+        for sample in np.ndindex(*counts):
+            point = start + size * (cell + (np.array(sample) + 0.5) / counts)
+            if (point >= -1).all() and (point <= extent).all():
+                out[n, k, *cell] += bilinear(x[n], *np.clip(point, 0, extent - 1)) / math.prod(counts)
+    return out
+
+
+def deform_conv(x, offset, mask, kernel, bias, strides, padding, dilation, groups):
+    window = kernel.shape[:2]
+    offset = offset.astype(float).reshape(*offset.shape[:3], -1, *window, 2)
+    mask = mask.reshape(offset.shape[:-1])
+    parts = np.split(x, offset.shape[3], 3)
+    out = np.zeros((*offset.shape[:3], kernel.shape[3]))
+    for n, i, j, a, b in np.ndindex(*offset.shape[:3], *window):
+        point = np.multiply((i, j), strides) + np.multiply((a, b), dilation) - np.array(padding)[:, 0]
+        moved = zip(parts, offset[n, i, j, :, a, b], mask[n, i, j, :, a, b], strict=True)
+        pixel = np.concatenate([bilinear(part[n], *(point + shift)) * factor for part, shift, factor in moved])
+        pairs = zip(np.split(pixel, groups), np.split(kernel[a, b], groups, 1), strict=True)
+        out[n, i, j] += np.concatenate([channels @ weights for channels, weights in pairs])
+    return out + bias
+
+
+def focal_loss(logits, targets, alpha, gamma):
+    p = 1 / (1 + np.exp(-np.asarray(logits, float)))
+    entropy = -targets * np.log(p) - (1 - targets) * np.log(1 - p)
+    weight = 1 if alpha is None else alpha * targets + (1 - alpha) * (1 - targets)
+    return weight * (1 - p * targets - (1 - p) * (1 - targets)) ** gamma * entropy

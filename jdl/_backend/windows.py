@@ -42,6 +42,11 @@ def resolve_padding(
     return tuple(_named(padding, *axis) for axis in zip(size, window, strides, dilation, strict=True))
 
 
+def check_crop(op: str, size: object, offset: object, margins: object) -> None:
+    if (size is None) == (margins is None) or (offset is not None and size is None):
+        raise JdlError(f"{op}: pass either a size, with an optional offset, or margins")
+
+
 def assert_output_shape(y: jax.Array, shape: Shape) -> None:
     """Symbolic sizes are left out: JAX writes them in a form of its own, as max(h - 2, 0) for h - 2."""
     chex.assert_shape(y, [None if jax.export.is_symbolic_dim(length) else length for length in shape])
@@ -55,13 +60,15 @@ def _named(name: str, length: int, window: int, stride: int, dilation: int) -> t
     return total // 2, total - total // 2
 
 
-def explicit_padding(op: str, padding: int | Sequence[int | Sequence[int]], rank: int) -> tuple[tuple[int, int], ...]:
+def explicit_padding(
+    op: str, padding: int | Sequence[int | Sequence[int]], rank: int, name: str = "padding"
+) -> tuple[tuple[int, int], ...]:
     axes = padding if isinstance(padding, Sequence) else [padding] * rank
     pairs = [tuple(axis) if isinstance(axis, Sequence) else (axis, axis) for axis in axes]
     sides_valid = all(isinstance(side, numbers.Integral) and side >= 0 for pair in pairs for side in pair)
     if len(pairs) != rank or any(len(pair) != 2 for pair in pairs) or not sides_valid:
         raise JdlError(
-            f"{op}: padding must be, in pixels, an integer of at least 0, or {rank} integers or "
+            f"{op}: {name} must be, in pixels, an integer of at least 0, or {rank} integers or "
             f"(before, after) pairs, not {padding!r}"
         )
     return tuple((int(before), int(after)) for before, after in pairs)

@@ -8,6 +8,7 @@ from jdl.nn._convolution import ConvBlock
 from jdl.nn._memory import LowMemory
 from jdl.nn._merge import Concat, MergeSum
 from jdl.nn._normalization import BatchNorm, L2Normalize
+from jdl.nn._sampling import ConvTranspose, DeformConv, Resize
 from jdl.nn._stateless import AvgPool, Crop, MaxPool, Reorg, Upsample
 
 __all__ = [
@@ -17,7 +18,9 @@ __all__ = [
     "BatchNorm",
     "Concat",
     "ConvBlock",
+    "ConvTranspose",
     "Crop",
+    "DeformConv",
     "L2Normalize",
     "LowMemory",
     "MaxPool",
@@ -25,5 +28,6 @@ __all__ = [
     "Passthrough",
     "Reorg",
     "Residual",
+    "Resize",
     "Upsample",
 ]

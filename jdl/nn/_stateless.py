@@ -7,7 +7,7 @@ from flax import nnx
 
 from jdl import ops
 from jdl._backend.reorg_xla import LAYOUTS
-from jdl._backend.windows import Padding, Size
+from jdl._backend.windows import Padding, Size, check_crop
 from jdl._base import checks
 from jdl._modules.building import frozen
 
@@ -132,11 +132,13 @@ class Upsample(nnx.Module):
 
 
 class Crop(nnx.Module):
-    """`jdl.ops.crop`: [N, H, W, C] to [N, *size, C].
+    """`jdl.ops.crop`: [N, H, W, C] to [N, *size, C], or to what the margins leave.
 
     Args:
         size: the window's size: one integer, or (height, width).
         offset: the window's (top, left). None centres it, rounding towards the top left.
+        margins: in place of `size` and `offset`, what to cut off: one integer for all sides, (rows, columns), or
+            ((top, bottom), (left, right)).
         rngs: unused; `nnx.bridge.to_linen` passes it.
 
     Example:
@@ -144,8 +146,18 @@ class Crop(nnx.Module):
         (1, 2, 4, 3)
     """
 
-    def __init__(self, size: Size, *, offset: Sequence[int] | None = None, rngs: nnx.Rngs | None = None) -> None:
-        self.size, self.offset = frozen((size, offset))
+    def __init__(
+        self,
+        size: Size | None = None,
+        *,
+        offset: Sequence[int] | None = None,
+        margins: int | Sequence[int | Sequence[int]] | None = None,
+        rngs: nnx.Rngs | None = None,
+    ) -> None:
+        check_crop("Crop", size, offset, margins)
+        self.size = frozen(size)
+        self.offset = frozen(offset)
+        self.margins = frozen(margins)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return ops.crop(x, self.size, offset=self.offset)
+        return ops.crop(x, self.size, offset=self.offset, margins=self.margins)

@@ -1,8 +1,10 @@
 """Pure functions for detectors. Images are NHWC, kernels HWIO, boxes (x1, y1, x2, y2)."""
 
 from jdl.ops._activations import activate
-from jdl.ops._boxes import box_iou, convert_boxes
+from jdl.ops._boxes import box_area, box_iou, clip_boxes, convert_boxes
 from jdl.ops._convolution import conv2d, conv3d
+from jdl.ops._deformable_convolution import deform_conv2d
+from jdl.ops._focal_loss import sigmoid_focal_loss
 from jdl.ops._heads import decode_region, decode_yolo
 from jdl.ops._merge import concat, merge_sum
 from jdl.ops._nms import nms
@@ -12,6 +14,7 @@ from jdl.ops._region_loss import RegionOptions, region_loss
 from jdl.ops._reorg import depth_to_space, reorg, space_to_depth
 from jdl.ops._resample import crop, upsample
 from jdl.ops._resize import resize
+from jdl.ops._roi_align import roi_align
 from jdl.ops._transposed_convolution import conv_transpose2d
 from jdl.ops._yolo_loss import YoloOptions, yolo_loss
 
@@ -22,7 +25,9 @@ __all__ = [
     "avg_pool",
     "batch_norm",
     "batch_statistics",
+    "box_area",
     "box_iou",
+    "clip_boxes",
     "concat",
     "conv2d",
     "conv3d",
@@ -31,6 +36,7 @@ __all__ = [
     "crop",
     "decode_region",
     "decode_yolo",
+    "deform_conv2d",
     "depth_to_space",
     "l2_normalize",
     "max_pool",
@@ -39,6 +45,8 @@ __all__ = [
     "region_loss",
     "reorg",
     "resize",
+    "roi_align",
+    "sigmoid_focal_loss",
     "space_to_depth",
     "upsample",
     "yolo_loss",

@@ -1,6 +1,7 @@
-"""Box formats and overlaps."""
+"""Box formats, areas and overlaps."""
 
 import math
+from collections.abc import Sequence
 
 import chex
 import jax
@@ -39,6 +40,52 @@ def convert_boxes(boxes: jax.Array, source: str, target: str) -> jax.Array:
     converted = jnp.concatenate(halves[target], -1)
     chex.assert_equal_shape([boxes, converted])
     return converted
+
+
+def box_area(boxes: jax.Array) -> jax.Array:
+    """Computes max(x2 - x1, 0) * max(y2 - y1, 0). An inverted box has no area, unlike in torchvision.
+
+    Args:
+        boxes: [..., 4], as (x1, y1, x2, y2).
+
+    Returns:
+        [...], in at least float32.
+
+    Example:
+        >>> print(jdl.ops.box_area(jnp.array([[1, 1, 4, 3], [4, 3, 1, 1]])))
+        [6. 0.]
+    """
+    boxes = checks.boxes("box_area", "boxes", boxes)
+    areas = area(boxes[..., 2:] - boxes[..., :2])
+    chex.assert_shape(areas, boxes.shape[:-1])
+    return areas
+
+
+def clip_boxes(boxes: jax.Array, size: jax.Array | float | Sequence[float]) -> jax.Array:
+    """Clips boxes to an image: x to [0, width], and y to [0, height]. A box outside it is left with no area.
+
+    Args:
+        boxes: [..., 4], as (x1, y1, x2, y2).
+        size: the image's (height, width), or one number for both: 1 for boxes in fractions. It may be traced, so
+            `jax.vmap` gives each image its own.
+
+    Returns:
+        [..., 4], in at least float32.
+
+    Example:
+        >>> print(jdl.ops.clip_boxes(jnp.array([-2, 1, 9, 9]), (4, 6)))
+        [0. 1. 6. 4.]
+    """
+    boxes = checks.boxes("clip_boxes", "boxes", boxes)
+    sides = checks.array("clip_boxes", "size", size).astype(boxes.dtype)
+    if sides.shape not in ((), (2,)):
+        raise ShapeError(f"clip_boxes: size must be one number or (height, width), but its shape is {sides.shape}")
+    height, width = jnp.broadcast_to(sides, (2,))
+    limits = jnp.expand_dims(jnp.stack([width, height, width, height]), range(boxes.ndim - 1))
+    # Unlike `jnp.clip`, this leaves a coordinate that lies on the edge its whole gradient.
+    clipped = jnp.where(boxes < 0, 0, jnp.where(boxes > limits, limits, boxes))
+    chex.assert_equal_shape([boxes, clipped])
+    return clipped
 
 
 def box_iou(a: jax.Array, b: jax.Array, *, kind: str = "iou") -> jax.Array:

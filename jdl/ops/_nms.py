@@ -1,4 +1,4 @@
-"""Greedy non-maximum suppression, class by class, with a result of fixed size for jit."""
+"""Greedy non-maximum suppression, with a result of fixed size for jit."""
 
 import functools
 
@@ -15,19 +15,25 @@ def nms(
     boxes: jax.Array,
     scores: jax.Array,
     *,
+    labels: jax.Array | None = None,
+    across_classes: bool = False,
     max_detections: int = 100,
     score_threshold: float = 0.25,
     iou_threshold: float = 0.45,
     distance_exponent: float | None = None,
 ) -> Selection:
-    """Per-class greedy NMS with a fixed-size result, for use under jit and vmap.
+    """Greedy non-maximum suppression with a result of fixed size, for use under jit and vmap.
 
     The result is exactly the best `max_detections` of a full NMS: no candidates are dropped beforehand.
-    One box may be reported under several classes. Ties go to the lower class, then the lower box.
+    With a score for each class, one box may be reported under several classes, and ties go to the lower class and
+    then the lower box. With `labels` or `across_classes`, a box is reported at most once, and ties go to the lower box.
 
     Args:
         boxes: [..., K, 4], with any batch axes.
-        scores: [..., K, classes].
+        scores: [..., K, classes], or [..., K] for one score a box.
+        labels: [..., K], the class of each box when it has one score. A negative one marks padding, which is never
+            kept. None puts such boxes in class 0.
+        across_classes: let a box suppress those of other classes too. Each box then takes only its best class.
         max_detections: the length of the result.
         score_threshold: only scores above this count.
         iou_threshold: a box is suppressed if it overlaps a better one of its class by more than this.
@@ -42,28 +48,63 @@ def nms(
         >>> boxes = jnp.array([[0, 0, 10, 10], [1, 0, 10, 10], [20, 0, 30, 10]])
         >>> print(jdl.ops.nms(boxes, jnp.array([[0.8], [0.9], [0.5]]), max_detections=3).box_index)
         [ 1  2 -1]
+        >>> scores = jnp.array([0.8, 0.9, 0.5])
+        >>> print(jdl.ops.nms(boxes, scores, labels=jnp.array([7, 2, 2]), max_detections=3).class_id)
+        [2 7 2]
     """
     boxes = checks.boxes("nms", "boxes", boxes)
     scores = checks.floats("nms", "scores", scores)
-    if boxes.ndim < 2 or scores.shape[:-1] != boxes.shape[:-1] or scores.shape[-1] == 0:
+    one_score = scores.shape == boxes.shape[:-1]
+    if boxes.ndim < 2 or not (one_score or (scores.shape[:-1] == boxes.shape[:-1] and scores.shape[-1] != 0)):
         raise ShapeError(
-            f"nms: boxes must be [..., K, 4] and scores [..., K, classes], not {boxes.shape} and {scores.shape}"
+            f"nms: boxes must be [..., K, 4] and scores [..., K, classes] or [..., K], not {boxes.shape} and "
+            f"{scores.shape}"
         )
+    if labels is not None:
+        labels = checks.array("nms", "labels", labels)
+        if not one_score or labels.shape != scores.shape or not jnp.issubdtype(labels.dtype, jnp.integer):
+            raise ShapeError(
+                f"nms: boxes of shape {boxes.shape} need scores and integer labels of shape {boxes.shape[:-1]}, not "
+                f"scores {scores.shape} and {labels.dtype} labels {labels.shape}"
+            )
+        labels = labels.astype(jnp.int32)
+    if one_score:
+        scores = scores[..., None]
+    elif across_classes:
+        scores, labels = _best_class(scores)
     count = checks.positive("nms", "max_detections", max_detections)
-    selection = _select(boxes, scores, score_threshold, iou_threshold, count, distance_exponent)
+    selection = _select(boxes, scores, labels, score_threshold, iou_threshold, count, distance_exponent, across_classes)
     chex.assert_shape(selection.boxes, (*boxes.shape[:-2], count, 4))
     return selection
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
+def _best_class(scores: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns each box's best score, [..., K, 1], and its class. A NaN must not hide the box's other scores."""
+    scores = jnp.where(jnp.isnan(scores), -jnp.inf, scores)
+    return scores.max(-1, keepdims=True), scores.argmax(-1)
+
+
+@functools.partial(jax.jit, static_argnums=(5, 6, 7))
 def _select(
-    boxes: jax.Array, scores: jax.Array, min_score: float, overlap: float, count: int, exponent: float | None
+    boxes: jax.Array,
+    scores: jax.Array,
+    labels: jax.Array | None,
+    min_score: float,
+    overlap: float,
+    count: int,
+    exponent: float | None,
+    across_classes: bool,
 ) -> Selection:
+    """With labels, `scores` has one column, and the labels say which boxes compete and what they are reported as."""
     if boxes.ndim > 2:
-        return jax.vmap(lambda b, s: _select(b, s, min_score, overlap, count, exponent))(boxes, scores)
+        options = (min_score, overlap, count, exponent, across_classes)
+        return jax.vmap(lambda *arrays: _select(*arrays, *options))(boxes, scores, labels)
     # A candidate that is never chosen, so that K = 0 needs no case of its own.
     boxes = jnp.pad(boxes, ((0, 1), (0, 0)))
     scores = jnp.pad(scores, ((0, 1), (0, 0)), constant_values=-jnp.inf)
+    if labels is not None:
+        labels = jnp.pad(labels, (0, 1))
+        scores = jnp.where(labels[:, None] < 0, -jnp.inf, scores)
     fixed_boxes, fixed_scores = jax.lax.stop_gradient((boxes, scores))
 
     def pick(state: tuple[jax.Array, jax.Array], _: None) -> tuple[tuple[jax.Array, jax.Array], tuple[jax.Array, ...]]:
@@ -72,6 +113,8 @@ def _select(
         row = remaining[class_id]
         index = row.argmax()
         suppressed = suppresses(fixed_boxes[index][None], fixed_boxes, overlap, exponent)
+        if labels is not None and not across_classes:
+            suppressed &= labels == labels[index]
         rest = jnp.where(suppressed | (jnp.arange(row.size) == index), -jnp.inf, row)
         state = remaining.at[class_id].set(rest), best_of_class.at[class_id].set(rest.max())
         return state, (class_id, index, row[index] > -jnp.inf)
@@ -81,7 +124,7 @@ def _select(
     return Selection(
         jnp.where(valid[:, None], boxes[index], 0),
         jnp.where(valid, scores[index, class_id], 0),
-        jnp.where(valid, class_id, -1),
+        jnp.where(valid, class_id if labels is None else labels[index], -1),
         jnp.where(valid, index, -1),
         valid,
     )

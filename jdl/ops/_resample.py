@@ -7,7 +7,7 @@ import jax
 
 from jdl._backend.marks import marked
 from jdl._backend.sharding import reshape_images
-from jdl._backend.windows import Size
+from jdl._backend.windows import Size, assert_output_shape, check_crop, explicit_padding
 from jdl._base import checks
 from jdl._base.errors import ShapeError
 
@@ -40,19 +40,33 @@ def upsample(x: jax.Array, factor: Size = 2) -> jax.Array:
     return y
 
 
-def crop(x: jax.Array, size: Size, *, offset: Sequence[int] | None = None) -> jax.Array:
-    """Cuts a window out of each image.
+def crop(
+    x: jax.Array,
+    size: Size | None = None,
+    *,
+    offset: Sequence[int] | None = None,
+    margins: int | Sequence[int | Sequence[int]] | None = None,
+) -> jax.Array:
+    """Cuts a window out of each image, given either its size or the margins around it.
 
     Args:
         x: the input, [N, H, W, C].
         size: the window's size: one integer, or (height, width).
         offset: the window's (top, left). None centres it, rounding towards the top left.
+        margins: in place of `size` and `offset`, what to cut off: one integer for all sides, (rows, columns), or
+            ((top, bottom), (left, right)).
 
     Example:
         >>> print(jdl.ops.crop(jnp.arange(5).reshape(1, 1, 5, 1), (1, 2)).ravel())
         [1 2]
+        >>> print(jdl.ops.crop(jnp.arange(5).reshape(1, 1, 5, 1), margins=(0, (2, 1))).ravel())
+        [2 3]
     """
     x = checks.array("crop", "x", x, "NHWC")
+    check_crop("crop", size, offset, margins)
+    if margins is not None:
+        return _without_margins(x, explicit_padding("crop", margins, 2, "margins"))
+    assert size is not None
     height, width = checks.per_axis("crop", "size", size, 2)
     spare = (x.shape[1] - height, x.shape[2] - width)
     start = (spare[0] // 2, spare[1] // 2) if offset is None else offset
@@ -62,4 +76,14 @@ def crop(x: jax.Array, size: Size, *, offset: Sequence[int] | None = None) -> ja
         raise ShapeError(f"crop: a window of {(height, width)}{where} does not fit x of shape {x.shape}")
     y = x[:, start[0] : start[0] + height, start[1] : start[1] + width]
     chex.assert_shape(y, (x.shape[0], height, width, x.shape[3]))
+    return y
+
+
+def _without_margins(x: jax.Array, margins: Sequence[tuple[int, int]]) -> jax.Array:
+    (top, bottom), (left, right) = margins
+    size = (x.shape[1] - top - bottom, x.shape[2] - left - right)
+    if any(isinstance(length, int) and length < 1 for length in size):
+        raise ShapeError(f"crop: margins of {margins} leave nothing of x of shape {x.shape}")
+    y = x[:, top : top + size[0], left : left + size[1]]
+    assert_output_shape(y, (x.shape[0], *size, x.shape[3]))
     return y

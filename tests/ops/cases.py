@@ -76,6 +76,21 @@ def conv_transpose2d(draw):
     )
 
 
+def deform_conv2d(draw):
+    window, strides, dilation = several(draw, 2, 1, 2), several(draw, 2, 1, 2), several(draw, 2, 1, 2)
+    padding, (groups, offset_groups) = [several(draw, 2, 0, 1) for _ in range(2)], several(draw, 2, 1, 2)
+    shape, kernel = (BATCH, 3, 4, 4), (*window, 4 // groups, 2 * groups)
+    grid = oracles.conv(np.zeros(shape), np.zeros(kernel), None, strides, padding, dilation, groups).shape[:3]
+    taps = offset_groups * window[0] * window[1]
+    options = {"strides": strides, "padding": padding, "kernel_dilation": dilation, "feature_group_count": groups}
+    return Case(
+        lambda x, offset, mask, *weights: ops.deform_conv2d(x, offset, *weights, mask=mask, **options),
+        lambda *args: oracles.deform_conv(*args, strides, padding, dilation, groups),
+        arrays(draw, shape, (*grid, 2 * taps), (*grid, taps), kernel, kernel[3:]),
+        3,
+    )
+
+
 def reorg(draw, implementation):
     s, layout, inverse = (draw(st.integers(2, 3)), draw(st.sampled_from(["reorg", "reorg3d"])), draw(st.booleans()))
     rows, depth = several(draw, 2, 1, 2)
@@ -198,6 +213,39 @@ def convert_boxes(draw):
         lambda b: ops.convert_boxes(ops.convert_boxes(b, "xyxy", "xywh"), "xywh", "cxcywh"),
         lambda b: np.concatenate([(b[..., :2] + b[..., 2:]) / 2, b[..., 2:] - b[..., :2]], -1),
         boxes(draw, draw(st.integers(1, 5))),
+    )
+
+
+def box_area(draw):
+    return Case(ops.box_area, lambda b: (b[..., 2:] - b[..., :2]).prod(-1), boxes(draw, draw(st.integers(1, 5))))
+
+
+def clip_boxes(draw):
+    return Case(
+        ops.clip_boxes,
+        lambda b, size: np.clip(b, 0, size[[1, 0, 1, 0]]),
+        (*boxes(draw, draw(st.integers(1, 5))), np.array([0.7, 1.1], np.float32)),
+    )
+
+
+def roi_align(draw):
+    bins, ratio, aligned = several(draw, 2, 1, 2), draw(st.sampled_from([2, -1])), draw(st.booleans())
+    return Case(
+        lambda x, b: ops.roi_align(x, b, bins, spatial_scale=2.5, sampling_ratio=ratio, aligned=aligned),
+        lambda x, b: oracles.roi_align(x, b, bins, 2.5, ratio, aligned),
+        (*arrays(draw, image_shape(draw, 3)), *boxes(draw, 2)),
+        2,
+    )
+
+
+def sigmoid_focal_loss(draw):
+    alpha, gamma = draw(st.sampled_from([0.25, None])), draw(st.sampled_from([2.0, 0.5]))
+    logits, targets = arrays(draw, *[(BATCH, 3, 5)] * 2)
+    return Case(
+        lambda *args: ops.sigmoid_focal_loss(*args, alpha=alpha, gamma=gamma),
+        lambda *args: oracles.focal_loss(*args, alpha, gamma),
+        (logits, 0.4 + 0.39 * np.tanh(targets)),
+        2,
     )
 
 

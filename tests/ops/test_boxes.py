@@ -79,6 +79,6 @@ def test_mistakes_are_named():
     with pytest.raises(jdl.ShapeError, match=r"pass a\[:, None\]"):
         ops.box_iou(np.zeros((3, 4)), np.zeros((5, 4)))
     with pytest.raises(jdl.ShapeError, match=r"scores \[..., K, classes\]"):
-        ops.nms(np.zeros((3, 4)), np.zeros(3))
+        ops.nms(np.zeros((3, 4)), np.zeros(4))
     with pytest.raises(jdl.ShapeError, match=r"2 anchors need 2 \* \(5 \+ classes\) channels, not 15"):
         ops.decode_yolo(np.zeros((1, 2, 2, 15)), [(1, 1), (2, 2)], 32)

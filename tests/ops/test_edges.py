@@ -45,6 +45,24 @@ def test_ceil_mode_takes_ssd_from_75_to_38():
     assert ops.max_pool(np.zeros((1, 75, 74, 1)), 2, ceil_mode=True).shape == (1, 38, 37, 1)
 
 
+def test_crop_takes_a_size_or_margins():
+    x = normal(0, 1, 6, 9, 2)
+    assert_close(ops.crop(x, margins=1), x[:, 1:-1, 1:-1])
+    assert_close(jdl.nn.Crop(margins=[[2, 0], 3])(x), x[:, 2:, 3:-3])
+    for options in ({}, {"size": 2, "margins": 1}, {"offset": (0, 0), "margins": 1}):
+        with pytest.raises(jdl.JdlError, match="either a size"):
+            ops.crop(x, **options)
+    with pytest.raises(jdl.JdlError, match="margins must be"):
+        ops.crop(x, margins=-1)
+
+
+def test_clipping_and_areas_at_the_edges():
+    boxes = np.array([[0, 0, 600, 400], [700, 10, 800, 20], [5, 5, 1, 1]], np.float16)
+    assert_close(ops.box_area(ops.clip_boxes(boxes, (400, 600))), [240_000, 0, 0])
+    assert_close(jax.grad(lambda box: ops.clip_boxes(box, 1).sum())(jnp.array([0, -0.1, 1, 1.1])), [1, 0, 1, 0])
+    assert ops.box_area(ops.clip_boxes(boxes[:0], 1)).shape == (0,)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -55,6 +73,8 @@ def test_ceil_mode_takes_ssd_from_75_to_38():
         (lambda: ops.concat(X, X[:, :2]), "only the channels may differ"),
         (lambda: ops.crop(X, 5), "does not fit"),
         (lambda: ops.crop(X, 2, offset=(3, 0)), "does not fit"),
+        (lambda: ops.crop(X, margins=2), "leave nothing"),
+        (lambda: ops.clip_boxes(np.ones((3, 4)), (1, 2, 3)), r"one number or \(height, width\)"),
         (lambda: ops.max_pool(X, 2, padding=2), "only padding"),
         (lambda: ops.batch_norm(X, np.zeros(1), np.ones(3)), r"mean must have shape \(3,\)"),
         (lambda: ops.l2_normalize(X, np.ones(2)), r"scale must have shape \(3,\)"),
