@@ -73,6 +73,12 @@ def boxes(op: str, name: str, value: Any) -> jax.Array:
     return value if value.dtype == jnp.float64 else value.astype(jnp.float32)
 
 
+def maps(op: str, value: Sequence[jax.Array], count: int) -> list[jax.Array]:
+    if not isinstance(value, Sequence) or len(value) != count:
+        raise ShapeError(f"{op}: needs a list of {count} feature maps")
+    return [array(op, f"map {index}", each, "NHWC") for index, each in enumerate(value)]
+
+
 def image_shape(what: str, shape: Sequence[int]) -> None:
     """Checks a (height, width, channels) against jdl's limits."""
     size = "x".join(map(str, shape))

@@ -28,6 +28,7 @@ class DetectorSpec:
         align_corners: True resizes as Darknet does, and False as OpenCV and PyTorch do.
         mean: is subtracted from pixels in [0, 1]: one number, or one per channel.
         std: then divides them: one number, or one per channel.
+        nms: False for a head that predicts each object once, such as YOLO26's. No box is then suppressed.
         distance_exponent: None for plain NMS, or the exponent of DIoU NMS's distance term.
         background: class 0 is the background, as in an SSD, so a data set's class 0 is the model's class 1.
         loss: what `jdl.train` needs for a module of your own. `loss(model(x), boxes, labels, (height, width))` takes
@@ -48,6 +49,7 @@ class DetectorSpec:
     align_corners: bool = True
     mean: PerChannel = 0.0
     std: PerChannel = 1.0
+    nms: bool = True
     distance_exponent: float | None = None
     background: bool = False
     loss: Callable[[Any, jax.Array, jax.Array, tuple[int, int]], dict[str, jax.Array]] | None = None

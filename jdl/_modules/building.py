@@ -1,7 +1,8 @@
-"""What the constructors of modules share: the initial kernel, and checks of their arguments."""
+"""What jdl's modules share: the initial kernel, checks of their arguments, and the layout of a head's cells."""
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -37,3 +38,8 @@ def frozen(option: Any) -> Any:
 def check_rngs(op: str, rngs: object) -> None:
     if not isinstance(rngs, nnx.Rngs):
         raise JdlError(f"{op}: rngs must be an nnx.Rngs, as in rngs=nnx.Rngs(0), not {type(rngs).__name__}")
+
+
+def cells_of(maps: Sequence[jax.Array], entries: int) -> jax.Array:
+    """Lays a head's maps out as [N, K, entries], ordered by map, row and column."""
+    return jnp.concatenate([y.reshape(y.shape[0], math.prod(y.shape[1:]) // entries, entries) for y in maps], 1)

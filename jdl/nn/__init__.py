@@ -9,8 +9,27 @@ from jdl.nn._memory import LowMemory
 from jdl.nn._merge import Concat, MergeSum
 from jdl.nn._normalization import BatchNorm, L2Normalize
 from jdl.nn._stateless import AvgPool, Crop, MaxPool, Reorg, Upsample
+from jdl.nn._mobile import InvertedResidual, SeparableConv, SqueezeExcite
+from jdl.nn._stages import C3, SPPF, Bottleneck, C2f, Focus
+from jdl.nn._attention import AttentionBlock
+from jdl.nn._reparameterised import RepConv
+from jdl.nn._necks import FPN, PAN
+from jdl.nn._head import DecoupledHead
 
 __all__ = [
+    "InvertedResidual",
+    "SeparableConv",
+    "SqueezeExcite",
+    "C3",
+    "SPPF",
+    "Bottleneck",
+    "C2f",
+    "Focus",
+    "AttentionBlock",
+    "RepConv",
+    "FPN",
+    "PAN",
+    "DecoupledHead",
     "CSP",
     "SPP",
     "AvgPool",

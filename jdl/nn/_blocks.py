@@ -1,4 +1,4 @@
-"""The blocks of the YOLO networks, with their parts in the order of the cfgs."""
+"""The blocks of Darknet's YOLO networks, with their parts in the order of the cfgs."""
 
 import functools
 from collections.abc import Sequence
@@ -10,10 +10,11 @@ from jdl import ops
 from jdl._backend.activations import Activation
 from jdl._base import checks
 from jdl.nn._convolution import ConvBlock
+from jdl.nn._stages import Bottleneck
 from jdl.nn._stateless import Reorg
 
 
-class Residual(nnx.Module):
+class Residual(Bottleneck):
     """Darknet-53's residual block, x + 3x3(1x1(x)) (Redmon and Farhadi, 2018, arXiv:1804.02767).
 
     Args:
@@ -31,11 +32,7 @@ class Residual(nnx.Module):
         self, features: int, *, hidden_features: int | None = None, activation: Activation = "leaky", rngs: nnx.Rngs
     ) -> None:
         hidden = max(1, features // 2) if hidden_features is None else hidden_features
-        self.reduce = ConvBlock(features, hidden, 1, activation=activation, rngs=rngs)
-        self.expand = ConvBlock(hidden, features, 3, activation=activation, rngs=rngs)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return ops.merge_sum(self.expand(self.reduce(x)), x)
+        super().__init__(features, hidden_features=hidden, kernel_sizes=(1, 3), activation=activation, rngs=rngs)
 
 
 class CSP(nnx.Module):

@@ -10,15 +10,13 @@ from jdl import ops
 from jdl._backend.activations import Activation, resolve_activation
 from jdl._backend.windows import Padding, Size
 from jdl._base import checks
-from jdl._base.errors import ShapeError
+from jdl._base.errors import JdlError, ShapeError
 from jdl._modules.building import check_rngs, darknet_uniform, frozen
 from jdl.nn._normalization import BatchNorm
 
 
 class ConvBlock(nnx.Module):
     """Convolution, then batch norm or a bias, then an activation: [N, H, W, in] to [N, H', W', out].
-
-    It computes in the dtype of its input and keeps float32 parameters.
 
     Args:
         in_features: the input's channels.
@@ -30,9 +28,15 @@ class ConvBlock(nnx.Module):
         kernel_dilation: the step between the kernel's taps: one integer, or one for each axis.
         feature_group_count: the number of groups of neighbouring channels and filters. One for each channel is
             depthwise.
-        batch_norm: True for a default `BatchNorm`, False for a bias instead, or a module of your own.
+        batch_norm: True for a `BatchNorm`, False for none, or a module of your own.
+        use_bias: add a bias to the convolution. By default it has one only without batch norm.
+        epsilon: is added to the batch norm's variance. Ultralytics, Keras and SSDLite have 1e-3.
+        momentum: the share of the running statistics that each update keeps: 1 minus PyTorch's momentum.
         activation: a name that `jdl.ops.activate` knows, or a callable.
         kernel_init: the kernel's initialiser; by default Darknet's.
+        bias_init: the bias's initialiser.
+        dtype: the dtype that it computes in and returns; by default the input's.
+        param_dtype: the dtype of the kernel and the bias. Batch norm keeps float32.
         precision: the precision of the products; by default JAX's setting. "highest" also avoids Winograd's algorithm
             on a CPU.
         implementation: "xla", "native" or "pallas". None chooses for the device.
@@ -40,7 +44,7 @@ class ConvBlock(nnx.Module):
 
     Attributes:
         kernel: [height, width, in_features / feature_group_count, out_features].
-        bias: [out_features], or None with batch norm.
+        bias: [out_features], or None.
         norm: the batch norm, or None.
 
     Example:
@@ -60,8 +64,14 @@ class ConvBlock(nnx.Module):
         kernel_dilation: Size = 1,
         feature_group_count: int = 1,
         batch_norm: bool | nnx.Module = True,
+        use_bias: bool | None = None,
+        epsilon: float = 1e-5,
+        momentum: float = 0.9,
         activation: Activation = "leaky",
         kernel_init: nnx.Initializer = darknet_uniform,
+        bias_init: nnx.Initializer = nnx.initializers.zeros,
+        dtype: jax.typing.DTypeLike | None = None,
+        param_dtype: jax.typing.DTypeLike = jnp.float32,
         precision: jax.lax.PrecisionLike = None,
         implementation: str | None = None,
         rngs: nnx.Rngs,
@@ -75,9 +85,17 @@ class ConvBlock(nnx.Module):
         check_rngs("ConvBlock", rngs)
         rank = 3 if isinstance(kernel_size, list | tuple) and len(kernel_size) == 3 else 2
         shape = (*checks.per_axis("ConvBlock", "kernel_size", kernel_size, rank), in_features // groups, out_features)
-        self.kernel = nnx.Param(kernel_init(rngs.params(), shape, jnp.float32))
-        self.norm: Any = batch_norm if callable(batch_norm) else BatchNorm(out_features) if batch_norm else None
-        self.bias = nnx.Param(jnp.zeros(out_features, jnp.float32)) if self.norm is None else None
+        key = rngs.params()
+        self.kernel = nnx.Param(kernel_init(key, shape, param_dtype))
+        if not callable(batch_norm):
+            self.norm: Any = BatchNorm(out_features, momentum=momentum, epsilon=epsilon) if batch_norm else None
+        elif (epsilon, momentum) == (1e-5, 0.9):
+            self.norm = batch_norm
+        else:
+            raise JdlError("ConvBlock: epsilon and momentum are for its own batch norm; give them to the one you pass")
+        has_bias = self.norm is None if use_bias is None else use_bias
+        self.bias = nnx.Param(bias_init(key, (out_features,), param_dtype)) if has_bias else None
+        self.dtype = None if dtype is None else jnp.dtype(dtype).name
         self.strides, self.padding, self.kernel_dilation = frozen((strides, padding, kernel_dilation))
         self.feature_group_count = groups
         self.activation = activation
@@ -86,7 +104,7 @@ class ConvBlock(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         y = (ops.conv3d if self.kernel.ndim == 5 else ops.conv2d)(
-            x,
+            x if self.dtype is None else checks.floats("ConvBlock", "x", x).astype(self.dtype),
             self.kernel[...],
             None if self.bias is None else self.bias[...],
             strides=self.strides,

@@ -12,8 +12,20 @@ from jdl.ops._region_loss import RegionOptions, region_loss
 from jdl.ops._reorg import depth_to_space, reorg, space_to_depth
 from jdl.ops._resample import crop, upsample
 from jdl.ops._yolo_loss import YoloOptions, yolo_loss
+from jdl.ops._anchor_free import boxes_to_distances, decode_anchor_free, decode_distribution, distances_to_boxes, grid_points
+from jdl.ops._top import top_detections
+from jdl.ops._aligned_assignment import task_aligned_assignment
+from jdl.ops._aligned_loss import task_aligned_loss
 
 __all__ = [
+    "boxes_to_distances",
+    "decode_anchor_free",
+    "decode_distribution",
+    "distances_to_boxes",
+    "grid_points",
+    "top_detections",
+    "task_aligned_assignment",
+    "task_aligned_loss",
     "RegionOptions",
     "YoloOptions",
     "activate",

@@ -74,13 +74,13 @@ def box_iou(a: jax.Array, b: jax.Array, *, kind: str = "iou") -> jax.Array:
     if kind in ("diou", "ciou"):
         result = iou - centre_distance(a, b)
     if kind == "ciou":
-        mismatch = 4 / math.pi**2 * (_aspect_angle(a) - _aspect_angle(b)) ** 2
+        mismatch = 4 / math.pi**2 * (aspect_angle(a) - aspect_angle(b)) ** 2
         result -= jax.lax.stop_gradient(ratio(mismatch, 1 - iou + mismatch)) * mismatch
     chex.assert_shape(result, a.shape[:-1])
     return result
 
 
-def _aspect_angle(box: jax.Array) -> jax.Array:
+def aspect_angle(box: jax.Array) -> jax.Array:
     size = jnp.maximum(box[..., 2:] - box[..., :2], 0)
     point = size.sum(-1) < 1e-9
     return jnp.arctan2(size[..., 0], jnp.where(point, 1, size[..., 1]))

@@ -1,4 +1,4 @@
-"""What the [yolo] and [region] losses share: one image's truths, and how they meet a head's slots."""
+"""What the losses share: one image's truths, and how they meet a head's slots."""
 
 import functools
 from collections.abc import Callable
@@ -41,13 +41,10 @@ class Truths(NamedTuple):
         return overlaps.max(0).reshape(predicted.shape[:-1])
 
 
-def sum_over_images(
-    op: str, loss: Callable[..., HeadLoss], entries: jax.Array, boxes: jax.Array, labels: jax.Array, *shared: Any
-) -> HeadLoss:
-    """Sums `loss(an image's entries, its Truths, *shared)`. `loss` may close over no JAX array."""
+def checked_truths(op: str, images: int, boxes: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns boxes [N, T, 4] and labels [N, T], with one row of padding if there are no truths."""
     boxes = checks.boxes(op, "boxes", boxes)
     labels = checks.array(op, "labels", labels, "NT")
-    images = entries.shape[0]
     if boxes.shape != (*labels.shape, 4) or labels.shape[0] != images or labels.dtype.kind != "i":
         raise ShapeError(
             f"{op}: {images} images need boxes [{images}, T, 4] and signed integer labels "
@@ -56,6 +53,14 @@ def sum_over_images(
     if labels.shape[1] == 0:
         boxes = jnp.zeros((images, 1, 4))
         labels = jnp.full((images, 1), -1)
+    return boxes, labels
+
+
+def sum_over_images(
+    op: str, loss: Callable[..., HeadLoss], entries: jax.Array, boxes: jax.Array, labels: jax.Array, *shared: Any
+) -> HeadLoss:
+    """Sums `loss(an image's entries, its Truths, *shared)`. `loss` may close over no JAX array."""
+    boxes, labels = checked_truths(op, entries.shape[0], boxes, labels)
     return replicated_result(functools.partial(_summed, loss), entries, boxes, labels, *map(jnp.asarray, shared))
 
 

@@ -1,6 +1,9 @@
 """The convolutions that predict a code and class logits for every prior."""
 
-import math
+import functools
+from typing import Any
+from jdl._base import checks
+from jdl._modules.building import cells_of
 from collections.abc import Sequence
 
 import jax
@@ -21,10 +24,13 @@ class MultiBoxHead(nnx.Module):
         in_features: each map's channels.
         priors_per_cell: each map's number of priors in a cell.
         num_classes: the number of classes, including the background.
+        separable: in place of a 3x3 convolution, use a depthwise one with batch norm and ReLU6 and then a 1x1 one, as
+            SSDLite does.
         rngs: the source of the initial weights.
+        options: further arguments for every `ConvBlock`, such as `epsilon`.
 
     Attributes:
-        code_layers, class_layers: a 3x3 convolution for each map. Its channels are prior major.
+        code_layers, class_layers: the layer for each map. Its channels are prior major.
 
     Example:
         >>> head = jdl.ssd.MultiBoxHead([8, 16], [4, 6], num_classes=3, rngs=nnx.Rngs(0))
@@ -33,32 +39,37 @@ class MultiBoxHead(nnx.Module):
     """
 
     def __init__(
-        self, in_features: Sequence[int], priors_per_cell: Sequence[int], num_classes: int, *, rngs: nnx.Rngs
+        self,
+        in_features: Sequence[int],
+        priors_per_cell: Sequence[int],
+        num_classes: int,
+        *,
+        separable: bool = False,
+        rngs: nnx.Rngs,
+        **options: Any,
     ) -> None:
         if len(in_features) != len(priors_per_cell) or not in_features:
             raise ShapeError(
                 f"MultiBoxHead: {len(in_features)} in_features, but {len(priors_per_cell)} priors_per_cell"
             )
 
-        def layers(entries: int) -> nnx.List:
-            return nnx.List(
-                nn.ConvBlock(features, priors * entries, 3, batch_norm=False, activation="linear", rngs=rngs)
-                for features, priors in zip(in_features, priors_per_cell, strict=True)
-            )
+        def layer(features: int, outputs: int) -> nnx.Module:
+            linear = functools.partial(nn.ConvBlock, rngs=rngs, **options | {"batch_norm": False, "activation": "linear"})
+            if not separable:
+                return linear(features, outputs, 3)
+            depthwise = {"activation": "relu6", "feature_group_count": features} | options
+            return nnx.Sequential(nn.ConvBlock(features, features, 3, rngs=rngs, **depthwise), linear(features, outputs, 1))
 
-        self.code_layers = layers(4)
-        self.class_layers = layers(num_classes)
+        pairs = list(zip(in_features, priors_per_cell, strict=True))
+        self.code_layers = nnx.List(layer(features, priors * 4) for features, priors in pairs)
+        self.class_layers = nnx.List(layer(features, priors * num_classes) for features, priors in pairs)
         self.num_classes = num_classes
 
     def __call__(self, maps: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
-        if not isinstance(maps, Sequence) or len(maps) != len(self.code_layers):
-            raise ShapeError(f"MultiBoxHead: needs a list of {len(self.code_layers)} feature maps")
+        maps = checks.maps("MultiBoxHead", maps, len(self.code_layers))
 
         def predict(layers: nnx.List, entries: int) -> jax.Array:
-            outputs = [layer(x) for layer, x in zip(layers, maps, strict=True)]
-            return jnp.concatenate(
-                [y.reshape(y.shape[0], math.prod(y.shape[1:]) // entries, entries) for y in outputs], 1
-            )
+            return cells_of([layer(x) for layer, x in zip(layers, maps, strict=True)], entries)
 
         return predict(self.code_layers, 4), predict(self.class_layers, self.num_classes)
 
@@ -69,6 +80,7 @@ def _with_classes(head: MultiBoxHead, refit: Refit) -> None:
     if head.num_classes != entries:
         refit.log(f"Fitting the head to {counted(refit.classes, 'class', 'es')} in place of {head.num_classes - 1}")
         for layer in head.class_layers:
-            resize_entries(layer, layer, head.num_classes, entries, kept=0, bias=0)
-            set_bias(layer.bias, entries, 0, -RARE_OBJECT)
+            last = layer.layers[-1] if isinstance(layer, nnx.Sequential) else layer
+            resize_entries(last, last, head.num_classes, entries, kept=0, bias=0)
+            set_bias(last.bias, entries, 0, -RARE_OBJECT)
         head.num_classes = entries

@@ -1,0 +1,102 @@
+"""The head of an anchor-free detector."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jdl._backend.activations import Activation
+from jdl._base import checks
+from jdl._base.errors import counted
+from jdl._modules.building import cells_of
+from jdl._modules.trainable import Refit, refit_head, resize_entries
+from jdl.nn._convolution import ConvBlock
+from jdl.nn._mobile import SeparableConv
+
+
+class DecoupledHead(nnx.Module):
+    """Predicts a box and class logits for every cell, in separate branches (Ge et al., 2021, arXiv:2107.08430).
+
+    Each map has its own two branches, each of two 3x3 convolutions and a linear 1x1 one. It takes a list of
+    [N, H, W, C] maps, and returns box logits [N, K, 4 * bins + extra_outputs] and class logits [N, K, num_classes], as
+    `jdl.ops.decode_anchor_free` and `task_aligned_loss` take them. `jdl.train` changes its number of classes.
+
+    Args:
+        in_features: each map's channels, the finest first.
+        num_classes: the number of classes. There is no background class.
+        bins: the bins of each side's distribution. With 1 it predicts the distance itself.
+        box_features: the box branches' channels; by default the largest of 16, 4 * bins and a quarter of the first
+            map's.
+        class_features: the class branches' channels; by default the first map's, or up to 100 for more classes.
+        separable_boxes: build the box branches of `SeparableConv`s.
+        separable_classes: build the class branches of them, as YOLO11 does.
+        extra_outputs: further values for each cell from the box branches, such as an objectness.
+        activation: the 3x3 convolutions' activation.
+        rngs: the source of the initial weights.
+        options: further arguments for every `ConvBlock`, such as `epsilon`.
+
+    Attributes:
+        box_layers, class_layers: the branch for each map.
+
+    Example:
+        >>> head = jdl.nn.DecoupledHead([8, 16], num_classes=3, rngs=nnx.Rngs(0))
+        >>> [each.shape for each in head([jnp.ones((1, 4, 6, 8)), jnp.ones((1, 2, 3, 16))])]
+        [(1, 30, 64), (1, 30, 3)]
+    """
+
+    def __init__(
+        self,
+        in_features: Sequence[int],
+        num_classes: int,
+        *,
+        bins: int = 16,
+        box_features: int | None = None,
+        class_features: int | None = None,
+        separable_boxes: bool = False,
+        separable_classes: bool = False,
+        extra_outputs: int = 0,
+        activation: Activation = "silu",
+        rngs: nnx.Rngs,
+        **options: Any,
+    ) -> None:
+        self.num_classes = checks.positive("DecoupledHead", "num_classes", num_classes)
+        sides = 4 * checks.positive("DecoupledHead", "bins", bins)
+        self.class_features = class_features or max(in_features[0], min(num_classes, 100))
+        box_features = box_features or max(16, sides, in_features[0] // 4)
+
+        def branches(hidden: int, separable: bool, outputs: int, bias: float) -> nnx.List:
+            conv = functools.partial(SeparableConv if separable else ConvBlock, activation=activation, rngs=rngs, **options)
+            last = options | {"batch_norm": False, "activation": "linear", "bias_init": nnx.initializers.constant(bias)}
+            return nnx.List(
+                nnx.Sequential(conv(each, hidden, 3), conv(hidden, hidden, 3), ConvBlock(hidden, outputs, 1, rngs=rngs, **last))
+                for each in in_features
+            )
+
+        # Fresh boxes must have an area, or they would overlap no truth and get no weight.
+        self.box_layers = branches(box_features, separable_boxes, sides + extra_outputs, bias=1.0)
+        self.class_layers = branches(self.class_features, separable_classes, num_classes, _prior(num_classes))
+
+    def __call__(self, maps: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+        maps = checks.maps("DecoupledHead", maps, len(self.box_layers))
+        boxes, classes = (
+            [layer(x) for layer, x in zip(layers, maps, strict=True)] for layers in (self.box_layers, self.class_layers)
+        )
+        return cells_of(boxes, boxes[0].shape[3]), cells_of(classes, self.num_classes)
+
+
+def _prior(classes: int) -> float:
+    """The logit at which about one cell in 300 holds an object. A fresh head would spend its first steps finding it."""
+    return -math.log(300 * classes)
+
+
+@refit_head.register
+def _with_classes(head: DecoupledHead, refit: Refit) -> None:
+    if head.num_classes != refit.classes:
+        refit.log(f"Fitting the head to {counted(refit.classes, 'class', 'es')} in place of {head.num_classes}")
+        for branch in head.class_layers:
+            last = branch.layers[-1]
+            resize_entries(last, last, head.num_classes, refit.classes, kept=0, bias=_prior(refit.classes))
+        head.num_classes = refit.classes

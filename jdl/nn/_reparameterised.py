@@ -1,0 +1,78 @@
+"""A convolution that trains as several branches and runs as one."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jdl import ops
+from jdl._backend.activations import Activation, resolve_activation
+from jdl._modules.linen import statistics_are_fixed
+from jdl.nn._convolution import ConvBlock
+from jdl.nn._normalization import BatchNorm
+
+
+class RepConv(nnx.Module):
+    """The re-parameterisable convolution of RepVGG, YOLOv6 and YOLOv7 (Ding et al., 2021, arXiv:2101.03697).
+
+    y = activation(dense(x) + pointwise(x) + identity(x)): a 3x3 convolution, a 1x1 convolution and the input, each
+    with its batch norm. In eval mode the three are added into one 3x3 kernel, which `jdl.for_inference` and
+    `jdl.export_onnx` compute once. The weights stay apart, so it can be trained further.
+
+    Args:
+        in_features: the input's channels.
+        out_features: the output's channels.
+        strides: the stride of both convolutions.
+        feature_group_count: their number of groups.
+        identity: include the input's branch. It exists only if the stride is 1 and the channels agree.
+        activation: the activation after the sum.
+        epsilon: is added to each batch norm's variance.
+        momentum: the share of the running statistics that each update keeps.
+        rngs: the source of the initial weights.
+
+    Example:
+        >>> block = jdl.nn.RepConv(8, 8, rngs=nnx.Rngs(0))
+        >>> print(jdl.for_inference(block).explain((1, 4, 6, 8)).count("conv"))
+        1
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        strides: int = 1,
+        feature_group_count: int = 1,
+        identity: bool = True,
+        activation: Activation = "silu",
+        epsilon: float = 1e-5,
+        momentum: float = 0.9,
+        rngs: nnx.Rngs,
+    ) -> None:
+        norm: dict[str, Any] = {"epsilon": epsilon, "momentum": momentum}
+        options = norm | {"strides": strides, "feature_group_count": feature_group_count, "activation": "linear"}
+        self.dense = ConvBlock(in_features, out_features, 3, rngs=rngs, **options)
+        self.pointwise = ConvBlock(in_features, out_features, 1, rngs=rngs, **options)
+        has_identity = identity and strides == 1 and in_features == out_features
+        self.identity = BatchNorm(out_features, **norm) if has_identity else None
+        self.activation = resolve_activation("RepConv", activation)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        norms = [self.dense.norm, self.pointwise.norm, *[self.identity] * (self.identity is not None)]
+        if not (statistics_are_fixed() or all(norm.use_running_average for norm in norms)):
+            branches = [self.dense, self.pointwise, *norms[2:]]
+            return ops.activate(ops.merge_sum(*(branch(x) for branch in branches)), self.activation)
+        _, _, inputs, outputs = self.dense.kernel.shape
+        unit = np.tile(np.eye(inputs, dtype=np.float32), (1, 1, 1, max(outputs // inputs, 1)))
+        centred = (jnp.pad(each, [(1, 1), (1, 1), (0, 0), (0, 0)]) for each in (self.pointwise.kernel[...], unit))
+        kernels, biases = zip(*map(_folded, norms, [self.dense.kernel[...], *centred]), strict=True)
+        geometry = {"strides": self.dense.strides, "feature_group_count": self.dense.feature_group_count}
+        return ops.conv2d(x, ops.merge_sum(*kernels), ops.merge_sum(*biases), activation=self.activation, **geometry)
+
+
+def _folded(norm: BatchNorm, kernel: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the kernel and the bias of a convolution that includes this batch norm."""
+    factor = norm.scale[...] * jax.lax.rsqrt(norm.var[...] + norm.epsilon)
+    return kernel * factor[None, None, None], (0 if norm.bias is None else norm.bias[...]) - norm.mean[...] * factor
