@@ -55,6 +55,12 @@ class DetectorSpec:
     loss: Callable[[Any, jax.Array, jax.Array, tuple[int, int]], dict[str, jax.Array]] | None = None
 
 
+def conventions(spec: DetectorSpec) -> dict[str, Any]:
+    """Returns the spec's fields other than its functions, as JSON holds them."""
+    values = {field.name: getattr(spec, field.name) for field in dataclasses.fields(spec)}
+    return {name: np.asarray(value).tolist() for name, value in values.items() if name not in ("decode", "loss")}
+
+
 class Detector(Protocol):
     """A model that says how it detects."""
 

@@ -120,6 +120,7 @@ class Submodules(Layers):
 
     def number_of(self, key: str, where: str) -> int | None:
         numbers = {str(layer.name): layer.number for layer in self.layers}
+        key = getattr(self._model, "layer_aliases", {}).get(key, key)
         if key not in numbers:
             near = closest(key, numbers)
             warn(

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -26,6 +26,12 @@ _NOT_STRUCTURE = ("use_running_average", "deterministic", "class_names", "fresh_
 def architecture_of(model: Any) -> dict[str, Any] | None:
     """What `jdl.load` needs to build the model again, as JSON. Each of jdl's own architectures registers here."""
     return None
+
+
+def described(model: nnx.Module, kind: Callable[..., nnx.Module], **options: Any) -> dict[str, Any] | None:
+    """Returns the architecture `kind(**options)`, or None if the model has been changed from that."""
+    fresh = nnx.eval_shape(lambda: kind(**options, rngs=nnx.Rngs(0)))
+    return {"kind": kind.__name__, **options} if same_structure(model, fresh) else None
 
 
 def same_structure(model: nnx.Module, fresh: nnx.Module) -> bool:

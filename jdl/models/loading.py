@@ -5,17 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from flax import nnx
-
-from jdl import darknet, ssd
+from jdl import darknet
 from jdl._base import checks
 from jdl._base.detector import count_classes
 from jdl._base.dialects import DIALECTS
-from jdl._base.errors import DataError, JdlError, WeightsError
+from jdl._base.errors import DataError, JdlError
 from jdl._base.files import PathLike
 from jdl._modules import tensors
 from jdl._modules.wrapping import as_module
-from jdl.darknet.interfaces import rebuilt
+from jdl.models._rebuilding import from_tensors
 from jdl.models.fetching import fetch
 from jdl.models.sources import Files, files_of
 
@@ -32,7 +30,7 @@ def load(
 
     Args:
         source: a published name, as in `fetch`; a run's folder; a Darknet cfg; a .safetensors file from `save` or
-            from a run; or an SSD300's state dict, as in `jdl.ssd.load_ssd300`.
+            from a run; or a PyTorch state dict of YOLOv8, YOLO11, YOLO26, SSD300 or SSDLite, as .safetensors or .npz.
         weights: a cfg's weights file. A cfg without one gets fresh weights.
         family: the head's convention, for formats whose files do not say. jdl reads no such format yet.
         dialect: the fork of Darknet that a cfg is for. A run's folder and a .safetensors file record their own.
@@ -56,31 +54,11 @@ def load(
 def from_files(files: Files, dialect: str, names: Sequence[str] | PathLike | None = None, **options: Any) -> Any:
     """Builds the model that these files hold. `options` go to `jdl.darknet.load`."""
     if files.cfg is None:
-        model = _from_tensors(str(files.weights))
+        model = from_tensors(str(files.weights))
     else:
         model = darknet.load(files.cfg, files.weights, dialect=files.dialect or dialect, **options)
     if (names := files.names if names is None else names) is not None:
         model.class_names = _class_names(model, names)
-    return model
-
-
-def _from_tensors(path: str) -> Any:
-    if (stored := tensors.stored_model(path)) is None:
-        return ssd.load_ssd300(path)
-    model: Any
-    match stored["architecture"]:
-        case {"kind": "Darknet", "cfg": str(cfg), "dialect": str(dialect)}:
-            model = rebuilt(path, cfg, dialect)
-        case {"kind": "SSD300", "num_classes": int(classes), "variant": str(variant)}:
-            model = nnx.eval_shape(lambda: ssd.SSD300(classes, variant=variant, rngs=nnx.Rngs(0)))
-        case _:
-            raise WeightsError(
-                f"{path}: holds weights, but no architecture that this jdl can build. "
-                "Build the model in Python, and fill it with jdl.training.restore"
-            )
-    tensors.restore(model, path)
-    model.class_names = tuple(map(str, stored["names"])) if isinstance(stored["names"], list) else None
-    model.eval()
     return model
 
 

@@ -46,7 +46,9 @@ class AttentionBlock(nnx.Module):
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
-        heads = max(1, features // 64) if num_heads is None else checks.positive("AttentionBlock", "num_heads", num_heads)
+        heads = (
+            max(1, features // 64) if num_heads is None else checks.positive("AttentionBlock", "num_heads", num_heads)
+        )
         if features % (2 * heads):
             raise ShapeError(f"AttentionBlock: features={features} must be a multiple of twice its {heads} heads")
         linear = functools.partial(ConvBlock, activation="linear", rngs=rngs, **options)

@@ -33,7 +33,14 @@ class SeparableConv(nnx.Module):
     """
 
     def __init__(
-        self, in_features: int, out_features: int, kernel_size: Size, *, strides: Size = 1, rngs: nnx.Rngs, **options: Any
+        self,
+        in_features: int,
+        out_features: int,
+        kernel_size: Size,
+        *,
+        strides: Size = 1,
+        rngs: nnx.Rngs,
+        **options: Any,
     ) -> None:
         conv = functools.partial(ConvBlock, rngs=rngs, **options)
         self.depthwise = conv(in_features, in_features, kernel_size, strides=strides, feature_group_count=in_features)

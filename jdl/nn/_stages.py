@@ -134,7 +134,9 @@ class C3(nnx.Module):
         options |= {"activation": activation, "rngs": rngs}
         self.enter = ConvBlock(in_features, hidden, 1, **options)
         self.bypass = ConvBlock(in_features, hidden, 1, **options)
-        self.blocks = _blocks("C3", block or functools.partial(Bottleneck, kernel_sizes=(1, 3), **options), hidden, depth)
+        self.blocks = _blocks(
+            "C3", block or functools.partial(Bottleneck, kernel_sizes=(1, 3), **options), hidden, depth
+        )
         self.join = ConvBlock(2 * hidden, out_features, 1, **options)
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -239,7 +241,9 @@ class SPPF(nnx.Module):
         **options: Any,
     ) -> None:
         hidden = max(1, in_features // 2)
-        self.reduce = ConvBlock(in_features, hidden, 1, activation=reduce_activation or activation, rngs=rngs, **options)
+        self.reduce = ConvBlock(
+            in_features, hidden, 1, activation=reduce_activation or activation, rngs=rngs, **options
+        )
         self.join = ConvBlock(4 * hidden, out_features, 1, activation=activation, rngs=rngs, **options)
         self.window = checks.positive("SPPF", "window", window)
         self.shortcut = shortcut

@@ -1,6 +1,15 @@
 """Pure functions for detectors. Images are NHWC, kernels HWIO, boxes (x1, y1, x2, y2)."""
 
 from jdl.ops._activations import activate
+from jdl.ops._aligned_assignment import task_aligned_assignment
+from jdl.ops._aligned_loss import task_aligned_loss
+from jdl.ops._anchor_free import (
+    boxes_to_distances,
+    decode_anchor_free,
+    decode_distribution,
+    distances_to_boxes,
+    grid_points,
+)
 from jdl.ops._boxes import box_iou, convert_boxes
 from jdl.ops._convolution import conv2d, conv3d
 from jdl.ops._heads import decode_region, decode_yolo
@@ -11,21 +20,10 @@ from jdl.ops._pooling import avg_pool, max_pool
 from jdl.ops._region_loss import RegionOptions, region_loss
 from jdl.ops._reorg import depth_to_space, reorg, space_to_depth
 from jdl.ops._resample import crop, upsample
-from jdl.ops._yolo_loss import YoloOptions, yolo_loss
-from jdl.ops._anchor_free import boxes_to_distances, decode_anchor_free, decode_distribution, distances_to_boxes, grid_points
 from jdl.ops._top import top_detections
-from jdl.ops._aligned_assignment import task_aligned_assignment
-from jdl.ops._aligned_loss import task_aligned_loss
+from jdl.ops._yolo_loss import YoloOptions, yolo_loss
 
 __all__ = [
-    "boxes_to_distances",
-    "decode_anchor_free",
-    "decode_distribution",
-    "distances_to_boxes",
-    "grid_points",
-    "top_detections",
-    "task_aligned_assignment",
-    "task_aligned_loss",
     "RegionOptions",
     "YoloOptions",
     "activate",
@@ -33,14 +31,19 @@ __all__ = [
     "batch_norm",
     "batch_statistics",
     "box_iou",
+    "boxes_to_distances",
     "concat",
     "conv2d",
     "conv3d",
     "convert_boxes",
     "crop",
+    "decode_anchor_free",
+    "decode_distribution",
     "decode_region",
     "decode_yolo",
     "depth_to_space",
+    "distances_to_boxes",
+    "grid_points",
     "l2_normalize",
     "max_pool",
     "merge_sum",
@@ -48,6 +51,9 @@ __all__ = [
     "region_loss",
     "reorg",
     "space_to_depth",
+    "task_aligned_assignment",
+    "task_aligned_loss",
+    "top_detections",
     "upsample",
     "yolo_loss",
 ]

@@ -131,6 +131,8 @@ def _pairwise_ciou(truths: jax.Array, predicted: jax.Array) -> jax.Array:
     shared *= jnp.maximum(jnp.minimum(ay2, by2) - jnp.maximum(ay1, by1), 0)
     iou = ratio(shared, (ax2 - ax1) * (ay2 - ay1) + (bx2 - bx1) * (by2 - by1) - shared)
     distance = ((ax1 + ax2 - bx1 - bx2) ** 2 + (ay1 + ay2 - by1 - by2) ** 2) / 4
-    diagonal = (jnp.maximum(ax2, bx2) - jnp.minimum(ax1, bx1)) ** 2 + (jnp.maximum(ay2, by2) - jnp.minimum(ay1, by1)) ** 2
+    diagonal = (jnp.maximum(ax2, bx2) - jnp.minimum(ax1, bx1)) ** 2 + (
+        jnp.maximum(ay2, by2) - jnp.minimum(ay1, by1)
+    ) ** 2
     mismatch = 4 / math.pi**2 * (aspect_angle(truths)[:, None] - aspect_angle(predicted)[None]) ** 2
     return iou - ratio(distance, diagonal) - ratio(mismatch**2, 1 - iou + mismatch)

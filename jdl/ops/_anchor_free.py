@@ -135,7 +135,9 @@ def decode_anchor_free(
     box_logits, class_logits, extent = checked_head("decode_anchor_free", box_logits, class_logits, input_size, strides)
     points, steps = grid_points(input_size, strides)
     distances = decode_distribution(box_logits)
-    boxes = distances_to_boxes(distances * (steps[None, :, None] / extent).astype(distances.dtype), points / extent[0, :, :2])
+    boxes = distances_to_boxes(
+        distances * (steps[None, :, None] / extent).astype(distances.dtype), points / extent[0, :, :2]
+    )
     return boxes, jax.nn.sigmoid(class_logits)
 
 

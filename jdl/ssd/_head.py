@@ -1,17 +1,16 @@
 """The convolutions that predict a code and class logits for every prior."""
 
 import functools
-from typing import Any
-from jdl._base import checks
-from jdl._modules.building import cells_of
 from collections.abc import Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from jdl import nn
+from jdl._base import checks
 from jdl._base.errors import ShapeError, counted
+from jdl._modules.building import cells_of
 from jdl._modules.trainable import RARE_OBJECT, Refit, refit_head, resize_entries, set_bias
 
 
@@ -54,11 +53,15 @@ class MultiBoxHead(nnx.Module):
             )
 
         def layer(features: int, outputs: int) -> nnx.Module:
-            linear = functools.partial(nn.ConvBlock, rngs=rngs, **options | {"batch_norm": False, "activation": "linear"})
+            linear = functools.partial(
+                nn.ConvBlock, rngs=rngs, **options | {"batch_norm": False, "activation": "linear"}
+            )
             if not separable:
                 return linear(features, outputs, 3)
             depthwise = {"activation": "relu6", "feature_group_count": features} | options
-            return nnx.Sequential(nn.ConvBlock(features, features, 3, rngs=rngs, **depthwise), linear(features, outputs, 1))
+            return nnx.Sequential(
+                nn.ConvBlock(features, features, 3, rngs=rngs, **depthwise), linear(features, outputs, 1)
+            )
 
         pairs = list(zip(in_features, priors_per_cell, strict=True))
         self.code_layers = nnx.List(layer(features, priors * 4) for features, priors in pairs)

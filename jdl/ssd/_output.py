@@ -66,6 +66,7 @@ class Decoder:
     variances: Variances = VARIANCES
     max_growth: float | None = None
     clip: bool = False
+    has_fixed_size = True  # Its priors suit one input size.
 
     def __call__(self, outputs: tuple[jax.Array, jax.Array], size: tuple[int, int]) -> tuple[jax.Array, jax.Array]:
         codes, logits = outputs

@@ -1,0 +1,60 @@
+"""Builds the model that a file of tensors holds: one that jdl saved, or a PyTorch state dict."""
+
+import dataclasses
+from typing import Any
+
+from flax import nnx
+
+from jdl import ssd, yolo
+from jdl._base.errors import WeightsError, some
+from jdl._modules import tensors
+from jdl._modules.building import frozen
+from jdl._modules.state_dicts import read_tensors
+from jdl.darknet.interfaces import rebuilt
+from jdl.ssd import state_dicts as ssd_state_dicts
+from jdl.yolo import state_dicts as yolo_state_dicts
+
+_KINDS = {kind.__name__: kind for kind in (ssd.SSD300, ssd.SSDLite, yolo.YOLOX, yolo.YOLOv8, yolo.YOLO11, yolo.YOLO26)}
+
+
+def from_tensors(path: str) -> Any:
+    if (stored := tensors.stored_model(path)) is None:
+        return _from_state_dict(path)
+    model: Any
+    match stored["architecture"]:
+        case {"kind": "Darknet", "cfg": str(cfg), "dialect": str(dialect)}:
+            model = rebuilt(path, cfg, dialect)
+        case {"kind": str(kind), **options} if kind in _KINDS:
+            model = _abstract(kind, options, path)
+        case _:
+            raise WeightsError(
+                f"{path}: holds weights, but no architecture that this jdl can build. "
+                "Build the model in Python, and fill it with jdl.training.restore"
+            )
+    tensors.restore(model, path)
+    model.class_names = tuple(map(str, stored["names"])) if isinstance(stored["names"], list) else None
+    model.eval()
+    return model
+
+
+def _abstract(kind: str, options: dict[str, Any], path: str) -> Any:
+    """Builds the architecture with weights that are still to be filled."""
+    spec = options.pop("spec", None)
+    try:
+        model: Any = nnx.eval_shape(lambda: _KINDS[kind](**options, rngs=nnx.Rngs(0)))
+        if spec is not None:
+            model.detector_spec = dataclasses.replace(model.detector_spec, **{key: frozen(spec[key]) for key in spec})
+    except (TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise WeightsError(f"{path}: its description of the model is damaged: {error}") from None
+    return model
+
+
+def _from_state_dict(path: str) -> Any:
+    stored = read_tensors(path)
+    model = ssd_state_dicts.from_state_dict(stored, path) or yolo_state_dicts.from_state_dict(stored, path)
+    if model is None:
+        raise WeightsError(
+            f"{path}: is not a state dict of YOLOv8, YOLO11, YOLO26, SSD300 or SSDLite; its names are "
+            f"{some(list(stored)) or 'none'}. Build the model in Python, and fill it with jdl.load_state_dict"
+        )
+    return model
