@@ -5,6 +5,7 @@ from . import nn as nn
 from . import ops as ops
 from . import ssd as ssd
 from . import training as training
+from . import yolo as yolo
 from ._base.detector import DetectorSpec as DetectorSpec
 from ._base.errors import CfgError as CfgError
 from ._base.errors import DataError as DataError
@@ -12,6 +13,7 @@ from ._base.errors import JdlError as JdlError
 from ._base.errors import JdlWarning as JdlWarning
 from ._base.errors import ShapeError as ShapeError
 from ._base.errors import WeightsError as WeightsError
+from ._modules.state_dicts import load_state_dict as load_state_dict
 from .comparison import Comparison as Comparison
 from .comparison import compare as compare
 from .comparison import save_dump as save_dump

@@ -1,5 +1,6 @@
 """What the trainer asks of a model: how it is refitted to a data set, how it trains, and which files hold it."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -56,9 +57,13 @@ class Trainable:
                 "train: model must be a detector that jdl.load returned, or an NNX module whose detector_spec has a "
                 f"loss; this is a {type(self.model).__name__}"
             )
-        if refit.input_size is not None or refit.anchors == "fit":
-            raise JdlError("train: input_size and anchors='fit' need a Darknet network")
-        model = nnx.clone(self.model)
+        if refit.anchors == "fit":
+            raise JdlError("train: anchors='fit' needs a Darknet network")
+        model: Any = nnx.clone(self.model)
+        if refit.input_size not in (None, tuple(spec.input_shape[:2])):
+            if getattr(spec.decode, "has_fixed_size", False) or "detector_spec" not in vars(model):
+                raise JdlError("train: input_size cannot change, as this model's priors or its detector_spec fix it")
+            model.detector_spec = dataclasses.replace(spec, input_shape=(*refit.input_size, spec.input_shape[2]))
         for _, node in list(nnx.iter_graph(model)):
             refit_head(node, refit)
         model.eval()

@@ -3,31 +3,50 @@
 Every module takes `rngs`, since `nnx.bridge.to_linen` passes it. Those that draw no weights ignore it.
 """
 
+from jdl.nn._attention import AttentionBlock
 from jdl.nn._blocks import CSP, SPP, Passthrough, Residual
 from jdl.nn._convolution import ConvBlock
+from jdl.nn._head import DecoupledHead
 from jdl.nn._memory import LowMemory
 from jdl.nn._merge import Concat, MergeSum
+from jdl.nn._mobile import InvertedResidual, SeparableConv, SqueezeExcite
+from jdl.nn._necks import FPN, PAN
 from jdl.nn._normalization import BatchNorm, L2Normalize
+from jdl.nn._reparameterised import RepConv
 from jdl.nn._sampling import ConvTranspose, DeformConv, Resize
+from jdl.nn._stages import C3, SPPF, Bottleneck, C2f, Focus
 from jdl.nn._stateless import AvgPool, Crop, MaxPool, Reorg, Upsample
 
 __all__ = [
+    "C3",
     "CSP",
+    "FPN",
+    "PAN",
     "SPP",
+    "SPPF",
+    "AttentionBlock",
     "AvgPool",
     "BatchNorm",
+    "Bottleneck",
+    "C2f",
     "Concat",
     "ConvBlock",
     "ConvTranspose",
     "Crop",
+    "DecoupledHead",
     "DeformConv",
+    "Focus",
+    "InvertedResidual",
     "L2Normalize",
     "LowMemory",
     "MaxPool",
     "MergeSum",
     "Passthrough",
     "Reorg",
+    "RepConv",
     "Residual",
     "Resize",
+    "SeparableConv",
+    "SqueezeExcite",
     "Upsample",
 ]

@@ -1,6 +1,15 @@
 """Pure functions for detectors. Images are NHWC, kernels HWIO, boxes (x1, y1, x2, y2)."""
 
 from jdl.ops._activations import activate
+from jdl.ops._aligned_assignment import task_aligned_assignment
+from jdl.ops._aligned_loss import task_aligned_loss
+from jdl.ops._anchor_free import (
+    boxes_to_distances,
+    decode_anchor_free,
+    decode_distribution,
+    distances_to_boxes,
+    grid_points,
+)
 from jdl.ops._boxes import box_area, box_iou, clip_boxes, convert_boxes
 from jdl.ops._convolution import conv2d, conv3d
 from jdl.ops._deformable_convolution import deform_conv2d
@@ -15,6 +24,7 @@ from jdl.ops._reorg import depth_to_space, reorg, space_to_depth
 from jdl.ops._resample import crop, upsample
 from jdl.ops._resize import resize
 from jdl.ops._roi_align import roi_align
+from jdl.ops._top import top_detections
 from jdl.ops._transposed_convolution import conv_transpose2d
 from jdl.ops._yolo_loss import YoloOptions, yolo_loss
 
@@ -27,6 +37,7 @@ __all__ = [
     "batch_statistics",
     "box_area",
     "box_iou",
+    "boxes_to_distances",
     "clip_boxes",
     "concat",
     "conv2d",
@@ -34,10 +45,14 @@ __all__ = [
     "conv_transpose2d",
     "convert_boxes",
     "crop",
+    "decode_anchor_free",
+    "decode_distribution",
     "decode_region",
     "decode_yolo",
     "deform_conv2d",
     "depth_to_space",
+    "distances_to_boxes",
+    "grid_points",
     "l2_normalize",
     "max_pool",
     "merge_sum",
@@ -48,6 +63,9 @@ __all__ = [
     "roi_align",
     "sigmoid_focal_loss",
     "space_to_depth",
+    "task_aligned_assignment",
+    "task_aligned_loss",
+    "top_detections",
     "upsample",
     "yolo_loss",
 ]

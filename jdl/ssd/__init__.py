@@ -2,17 +2,19 @@
 
 from jdl.ssd._coding import decode_boxes, encode_boxes
 from jdl.ssd._head import MultiBoxHead
-from jdl.ssd._loading import load_ssd300
 from jdl.ssd._loss import multibox_loss
 from jdl.ssd._matching import match_priors
 from jdl.ssd._output import detection_output, detector_spec
 from jdl.ssd._priors import PriorMap, prior_boxes, ssd300_priors
 from jdl.ssd._ssd300 import SSD300
+from jdl.ssd._ssdlite import SSDLite
+from jdl.ssd.state_dicts import load_ssd300
 
 __all__ = [
     "SSD300",
     "MultiBoxHead",
     "PriorMap",
+    "SSDLite",
     "decode_boxes",
     "detection_output",
     "detector_spec",

@@ -5,14 +5,14 @@ import jax.numpy as jnp
 
 from jdl_kernels.cpu import library
 from jdl_kernels.cpu.algorithms import convolution_layer
-from jdl_kernels.cpu.steps import Layer, Place, Role, View, max_pool_layer
+from jdl_kernels.cpu.steps import Layer, Place, Role, View, pool_layer
 from jdl_kernels.geometry import Geometry, Shape
 
 
 def input_gradient(
     kernel: jax.Array, cotangent: jax.Array, *, shape: Shape, geometry: Geometry, direct: bool = False
 ) -> jax.Array:
-    """The gradient of conv(x, kernel) for an x of this shape."""
+    """Returns the gradient of conv(x, kernel) for an x of this shape."""
     layer = convolution_layer(shape, kernel.shape, geometry, direct=direct, role=Role.INPUT)
     return _run(layer, kernel, cotangent, shape)
 
@@ -20,13 +20,13 @@ def input_gradient(
 def kernel_gradient(
     x: jax.Array, cotangent: jax.Array, *, shape: Shape, geometry: Geometry, direct: bool = False
 ) -> jax.Array:
-    """The gradient of conv(x, kernel) for a kernel of this shape."""
+    """Returns the gradient of conv(x, kernel) for a kernel of this shape."""
     return _run(convolution_layer(x.shape, shape, geometry, direct=direct, role=Role.KERNEL), x, cotangent, shape)
 
 
 def max_pool_gradient(x: jax.Array, cotangent: jax.Array, *, window: Shape, geometry: Geometry) -> jax.Array:
-    """Each window's cotangent goes to the first of its maxima."""
-    return _run(max_pool_layer(x.shape, window, geometry)._replace(role=Role.INPUT), x, cotangent, x.shape)
+    """Returns the gradient of max_pool(x). Each window's cotangent goes to the first of its maxima."""
+    return _run(pool_layer("max_pool", x.shape, window, geometry)._replace(role=Role.INPUT), x, cotangent, x.shape)
 
 
 def _run(layer: Layer, known: jax.Array, cotangent: jax.Array, shape: Shape) -> jax.Array:

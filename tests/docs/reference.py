@@ -11,7 +11,7 @@ import click
 from jdl.cli import main
 
 DOCS = Path(__file__).parents[2] / "docs"
-PACKAGES = "jdl jdl.ops jdl.nn jdl.darknet jdl.ssd jdl.data jdl.training jdl.demo".split()
+PACKAGES = "jdl jdl.ops jdl.nn jdl.darknet jdl.ssd jdl.yolo jdl.data jdl.training jdl.demo".split()
 # jdl makes these, so their constructors are free to change.
 RESULTS = "Comparison Evaluation Network Predictor Result Site".split()
 

@@ -1,0 +1,168 @@
+"""Fills a module from a PyTorch state dict."""
+
+import zipfile
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+from flax import nnx
+
+from jdl._base.errors import JdlError, WeightsError, closest, some
+from jdl._base.files import PathLike, describe_impostor, reading
+from jdl._modules.wrapping import variables_of
+
+MAX_BYTES = 2 << 30
+
+Tensors = Mapping[str, np.ndarray]
+
+# PyTorch's name for a variable, and those that jdl and Flax have for it.
+_VARIABLES = {"weight": ("kernel", "scale"), "running_mean": ("mean",), "running_var": ("var",)}
+_COUNTER = "num_batches_tracked"  # It counts batch norm's updates, and changes no result.
+
+
+def load_state_dict(
+    model: nnx.Module,
+    source: PathLike | Mapping[str, Any],
+    names: Mapping[str, str | None] | None = None,
+    *,
+    fresh: Collection[str] = (),
+) -> None:
+    """Fills a module of your own from a PyTorch state dict, and puts it in eval mode.
+
+    A tensor goes to the variable at the same path, after `names` has replaced the start of that path. `weight` becomes
+    `kernel` or `scale`, `running_mean` becomes `mean`, and `running_var` becomes `var`. Kernels are transposed from
+    [out, in, ...] to [..., in, out]. `num_batches_tracked` is not needed.
+
+    Every other tensor must be used, and every parameter and statistic filled. If not, one error lists what is left
+    over on both sides, and the model stays as it was. A state dict does not hold epsilons, paddings or activations:
+    check those with `jdl.compare`.
+
+    Args:
+        model: is changed in place.
+        source: a .safetensors or .npz file, or a mapping of arrays. A .pt or .pth file is a pickle, which jdl never
+            opens; the error says how to convert it.
+        names: from the path of a PyTorch module or tensor to the path of yours, as in {"stem.bn": "stem.norm"}. The
+            longest match counts, "" is the whole model, and None leaves those tensors out.
+        fresh: the paths of submodules that keep their present values where the file has none, such as a new head.
+
+    Example:
+        >>> block = jdl.nn.ConvBlock(3, 2, 1, rngs=nnx.Rngs(0))
+        >>> tensors = {f"1.{name}": np.full(2, 3.0) for name in ("weight", "bias", "running_mean", "running_var")}
+        >>> jdl.load_state_dict(block, {"0.weight": np.ones((2, 3, 1, 1)), **tensors}, {"0": "", "1": "norm"})
+        >>> print(block.kernel.shape, block.norm.var[...])
+        (1, 1, 3, 2) [3. 3.]
+    """
+    if not isinstance(model, nnx.Module):
+        raise JdlError(f"load_state_dict: model must be an NNX module, not a {type(model).__name__}")
+    if isinstance(fresh, str):
+        raise JdlError(f"load_state_dict: fresh must be a list of paths, as in [{fresh!r}]")
+    if isinstance(source, Mapping):
+        fill(model, {name: np.asarray(value) for name, value in source.items()}, names or {}, "the state dict", fresh)
+    else:
+        fill(model, read_tensors(source), names or {}, source, fresh)
+
+
+def fill(
+    model: nnx.Module, tensors: Tensors, names: Mapping[str, str | None], where: object, fresh: Collection[str] = ()
+) -> None:
+    variables = {".".join(map(str, path)): variable for path, variable in variables_of(model).items()}
+    owners = {".".join(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Module)}
+    sources: dict[str, str] = {}
+    unknown = []
+    for name in tensors:
+        if name.rpartition(".")[2] == _COUNTER or (renamed := _renamed(name, names)) is None:
+            continue
+        owner, dot, last = renamed.rpartition(".")
+        paths = (owner + dot + each for each in (last, *_VARIABLES.get(last, ())))
+        if (path := next(filter(variables.__contains__, paths), None)) is None:
+            unknown.append(name)
+        elif sources.setdefault(path, name) != name:
+            raise WeightsError(f"{where}: {sources[path]} and {name} would both fill {path}")
+    needed = [path for path, variable in variables.items() if isinstance(variable, nnx.Param | nnx.BatchStat)]
+    lacking = [path for path in needed if path not in sources and _renamed(path, dict.fromkeys(fresh)) is not None]
+    if unknown or lacking:
+        raise WeightsError(f"{where}: {_misfit(unknown, lacking)}")
+    arrays = {
+        path: _converted(tensors[name], path, variables[path], owners.get(path.rpartition(".")[0]), f"{where}: {name}")
+        for path, name in sources.items()
+    }
+    for path, array in arrays.items():
+        variables[path].set_value(jax.device_put(array))
+    model.eval()
+
+
+def _renamed(name: str, names: Mapping[str, str | None]) -> str | None:
+    parts = name.split(".")
+    for length in reversed(range(len(parts) + 1)):
+        if (start := ".".join(parts[:length])) in names:
+            replacement = names[start]
+            return None if replacement is None else ".".join(filter(None, [replacement, *parts[length:]]))
+    return name
+
+
+def _misfit(unknown: list[str], lacking: list[str]) -> str:
+    findings = [f"has unknown tensors ({len(unknown)}): {some(unknown, 5)}"] if unknown else []
+    findings += [f"lacks tensors ({len(lacking)}) for the model's {some(lacking, 5)}"] if lacking else []
+    if unknown and (near := closest(unknown[0], lacking)):
+        findings.append(f"should {unknown[0]} fill {near}?")
+    return "; ".join(findings)
+
+
+def _converted(array: np.ndarray, path: str, variable: nnx.Variable, owner: object, where: str) -> np.ndarray:
+    axes = tuple(range(len(variable.shape)))
+    if path.rpartition(".")[2] == "kernel" and len(axes) > 1:
+        if isinstance(owner, nnx.ConvTranspose):  # A kernel with equal channels would fit, and give wrong values.
+            raise WeightsError(f"{where} is for nnx.ConvTranspose, which reads kernels in another way than PyTorch")
+        axes = (axes[-1], axes[-2], *axes[:-2])
+    if array.shape != (needed := tuple(variable.shape[axis] for axis in axes)):
+        raise WeightsError(f"{where} has shape {array.shape}, but must have {needed}")
+    if jnp.issubdtype(variable.dtype, np.floating):
+        if not jnp.issubdtype(array.dtype, np.floating) or not np.isfinite(array).all():
+            raise WeightsError(f"{where} must hold finite floats")
+    return array.astype(variable.dtype).transpose(np.argsort(axes))
+
+
+def without_prefix(tensors: Tensors, name: str) -> Tensors | None:
+    """If a tensor has this name after a prefix, such as DataParallel's "module.", returns all without that prefix."""
+    prefix = next((each.removesuffix(name) for each in tensors if f".{each}".endswith(f".{name}")), None)
+    return None if prefix is None else {each.removeprefix(prefix): array for each, array in tensors.items()}
+
+
+def read_tensors(path: PathLike) -> dict[str, np.ndarray]:
+    with reading(path, WeightsError) as file:
+        start = file.read(256)
+    if impostor := describe_impostor(start):
+        raise WeightsError(f"{path}: this is not a weights file but {impostor}")
+    try:
+        members = []
+        if start.startswith(b"PK"):
+            with zipfile.ZipFile(path) as archive:
+                members = archive.infolist()
+        if start.startswith(b"\x80\x02\x8a") or any(member.filename.endswith(".pkl") for member in members):
+            raise _pickle_error(path)
+        if max(Path(path).stat().st_size, sum(member.file_size for member in members)) > MAX_BYTES:
+            raise WeightsError(f"{path}: holds over {MAX_BYTES >> 30} GiB, which is jdl's limit for a state dict")
+        if not members:
+            return safetensors.numpy.load_file(path)
+        with np.load(path, allow_pickle=False) as arrays:
+            return {name: np.asarray(arrays[name]) for name in arrays}
+    except WeightsError:
+        raise
+    except Exception as error:  # both libraries raise many kinds for a damaged file
+        raise WeightsError(f"{path}: is not a whole .npz or safetensors file: {error}") from None
+
+
+def _pickle_error(path: PathLike) -> WeightsError:
+    error = WeightsError(
+        f"{path}: is a PyTorch pickle, which jdl never opens. If you trust it, convert it where PyTorch is installed:"
+    )
+    error.add_note(
+        f"state = torch.load({str(path)!r}, 'cpu', weights_only=True)"
+        f"  # from Ultralytics: ultralytics.YOLO({str(path)!r}).model.state_dict()"
+    )
+    error.add_note(f"numpy.savez({str(Path(path).with_suffix('.npz'))!r}, **state)")
+    return error
