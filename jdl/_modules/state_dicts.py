@@ -120,9 +120,9 @@ def _converted(array: np.ndarray, path: str, variable: nnx.Variable, owner: obje
         axes = (axes[-1], axes[-2], *axes[:-2])
     if array.shape != (needed := tuple(variable.shape[axis] for axis in axes)):
         raise WeightsError(f"{where} has shape {array.shape}, but must have {needed}")
-    if jnp.issubdtype(variable.dtype, np.floating):
-        if not jnp.issubdtype(array.dtype, np.floating) or not np.isfinite(array).all():
-            raise WeightsError(f"{where} must hold finite floats")
+    has_finite_floats = jnp.issubdtype(array.dtype, np.floating) and np.isfinite(array).all()
+    if jnp.issubdtype(variable.dtype, np.floating) and not has_finite_floats:
+        raise WeightsError(f"{where} must hold finite floats")
     return array.astype(variable.dtype).transpose(np.argsort(axes))
 
 

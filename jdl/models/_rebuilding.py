@@ -37,7 +37,7 @@ def from_tensors(path: str) -> Any:
     return model
 
 
-def _abstract(kind: str, options: dict[str, Any], path: str) -> Any:
+def _abstract(kind: str, options: dict[Any, Any], path: str) -> Any:
     """Builds the architecture with weights that are still to be filled."""
     spec = options.pop("spec", None)
     try:

@@ -1,6 +1,7 @@
 """Self-attention over the pixels of a map."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -51,7 +52,7 @@ class AttentionBlock(nnx.Module):
         )
         if features % (2 * heads):
             raise ShapeError(f"AttentionBlock: features={features} must be a multiple of twice its {heads} heads")
-        linear = functools.partial(ConvBlock, activation="linear", rngs=rngs, **options)
+        linear: Callable[..., Any] = functools.partial(ConvBlock, activation="linear", rngs=rngs, **options)
         self.qkv = linear(features, 2 * features, 1)
         self.position = linear(features, features, 3, feature_group_count=features)
         self.project = linear(features, features, 1)

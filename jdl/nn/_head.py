@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -68,10 +68,14 @@ class DecoupledHead(nnx.Module):
         box_features = box_features or max(16, sides, in_features[0] // 4)
 
         def branches(hidden: int, separable: bool, outputs: int, bias: float) -> nnx.List:
-            conv = functools.partial(
+            conv: Callable[..., Any] = functools.partial(
                 SeparableConv if separable else ConvBlock, activation=activation, rngs=rngs, **options
             )
-            last = options | {"batch_norm": False, "activation": "linear", "bias_init": nnx.initializers.constant(bias)}
+            last: dict[str, Any] = options | {
+                "batch_norm": False,
+                "activation": "linear",
+                "bias_init": nnx.initializers.constant(bias),
+            }
             return nnx.List(
                 nnx.Sequential(
                     conv(each, hidden, 3), conv(hidden, hidden, 3), ConvBlock(hidden, outputs, 1, rngs=rngs, **last)

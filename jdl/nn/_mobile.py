@@ -1,6 +1,7 @@
 """The blocks of networks for small devices."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -42,7 +43,7 @@ class SeparableConv(nnx.Module):
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
-        conv = functools.partial(ConvBlock, rngs=rngs, **options)
+        conv: Callable[..., Any] = functools.partial(ConvBlock, rngs=rngs, **options)
         self.depthwise = conv(in_features, in_features, kernel_size, strides=strides, feature_group_count=in_features)
         self.pointwise = conv(in_features, out_features, 1, kernel_dilation=1, padding=0)
 
@@ -78,7 +79,8 @@ class SqueezeExcite(nnx.Module):
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
-        conv = functools.partial(ConvBlock, kernel_size=1, rngs=rngs, **options | {"batch_norm": False})
+        options["batch_norm"] = False
+        conv: Callable[..., Any] = functools.partial(ConvBlock, kernel_size=1, rngs=rngs, **options)
         self.reduce = conv(features, hidden_features, activation=activation)
         self.expand = conv(hidden_features, features, activation=gate)
 
@@ -124,7 +126,7 @@ class InvertedResidual(nnx.Module):
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
-        conv = functools.partial(ConvBlock, activation=activation, rngs=rngs, **options)
+        conv: Callable[..., Any] = functools.partial(ConvBlock, activation=activation, rngs=rngs, **options)
         hidden = hidden_features
         self.expand = None if hidden == in_features else conv(in_features, hidden, 1)
         self.depthwise = conv(hidden, hidden, kernel_size, strides=strides, feature_group_count=hidden)

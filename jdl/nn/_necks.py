@@ -50,7 +50,9 @@ class FPN(nnx.Module):
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
-        conv = functools.partial(ConvBlock, batch_norm=batch_norm, activation=activation, rngs=rngs, **options)
+        conv: Callable[..., Any] = functools.partial(
+            ConvBlock, batch_norm=batch_norm, activation=activation, rngs=rngs, **options
+        )
         self.laterals = nnx.List(conv(each, features, 1) for each in in_features)
         self.outputs = nnx.List(conv(features, features, 3) for _ in in_features)
 
@@ -106,14 +108,14 @@ class PAN(nnx.Module):
         if len(out) < 2:
             raise ShapeError(f"PAN: needs at least two maps, but in_features is {in_features}")
         options |= {"activation": activation, "rngs": rngs}
-        block = block or functools.partial(C2f, **options)
+        stage: Callable[..., Path] = block or functools.partial(C2f, **options)
         gaps = range(len(out) - 1)
         coarser = [*out[1:-1], in_features[-1]]  # the channels that the top-down path brings to each gap
         passed = out if lateral else coarser
-        blocks = [*[block] * (len(gaps) - 1), last_block or block]
+        blocks = [*[stage] * (len(gaps) - 1), last_block or stage]
         downsample = SeparableConv if separable else ConvBlock
         self.laterals = nnx.List(ConvBlock(coarser[i], out[i], 1, **options) for i in gaps if lateral)
-        self.top_down = nnx.List(as_trainable_module(block(passed[i] + in_features[i], out[i]), "PAN") for i in gaps)
+        self.top_down = nnx.List(as_trainable_module(stage(passed[i] + in_features[i], out[i]), "PAN") for i in gaps)
         self.downsamples = nnx.List(downsample(out[i], out[i], 3, strides=2, **options) for i in gaps)
         self.bottom_up = nnx.List(as_trainable_module(blocks[i](out[i] + passed[i], out[i + 1]), "PAN") for i in gaps)
 

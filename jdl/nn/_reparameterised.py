@@ -52,7 +52,11 @@ class RepConv(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         norm: dict[str, Any] = {"epsilon": epsilon, "momentum": momentum}
-        options = norm | {"strides": strides, "feature_group_count": feature_group_count, "activation": "linear"}
+        options: dict[str, Any] = norm | {
+            "strides": strides,
+            "feature_group_count": feature_group_count,
+            "activation": "linear",
+        }
         self.dense = ConvBlock(in_features, out_features, 3, rngs=rngs, **options)
         self.pointwise = ConvBlock(in_features, out_features, 1, rngs=rngs, **options)
         has_identity = identity and strides == 1 and in_features == out_features
@@ -60,7 +64,7 @@ class RepConv(nnx.Module):
         self.activation = resolve_activation("RepConv", activation)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        norms = [self.dense.norm, self.pointwise.norm, *[self.identity] * (self.identity is not None)]
+        norms = [each for each in (self.dense.norm, self.pointwise.norm, self.identity) if each is not None]
         if not (statistics_are_fixed() or all(norm.use_running_average for norm in norms)):
             branches = [self.dense, self.pointwise, *norms[2:]]
             return ops.activate(ops.merge_sum(*(branch(x) for branch in branches)), self.activation)

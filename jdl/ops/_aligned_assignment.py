@@ -36,9 +36,10 @@ def task_aligned_assignment(
 ) -> Assignment:
     """Gives each truth the cells that both classify and locate it best (Feng et al., 2021, arXiv:2108.07755).
 
-    A truth's candidates are the points strictly inside it. Each has the metric sqrt(score) * max(CIoU, 0)^6, and the
-    truth takes the `top_k` best. A cell that several truths take goes to the one that it overlaps most. This needs only
-    decoded boxes and scores, so it can train any dense head. It passes no gradient, and its memory grows with T * K.
+    A truth's candidates are the points strictly inside it whose boxes have a CIoU above 0 with it. Each has the metric
+    sqrt(score) * CIoU^6, and the truth takes the `top_k` best. A cell that several truths take goes to the one that it
+    overlaps most. This needs only decoded boxes and scores, so it can train any dense head. It passes no gradient, and
+    its memory grows with T * K.
 
     Args:
         predicted_boxes: [N, K, 4], as (x1, y1, x2, y2). All boxes and points must be in pixels, or another unit that
@@ -98,7 +99,7 @@ def _assign(
     overlap = jnp.where(candidate, jnp.maximum(_pairwise_ciou(boxes, predicted), 0), 0)
     metric = jnp.sqrt(scores.T.at[labels].get(mode="clip")) * overlap**6
 
-    taken = _best(metric, candidate, top_k)
+    taken = _best(metric, overlap > 0, top_k)
     truth = jnp.where(taken.sum(0) > 1, overlap.argmax(0), taken.argmax(0))
     owned = taken.any(0)[None] & (truth[None] == jnp.arange(len(labels))[:, None])
     if keep < top_k:

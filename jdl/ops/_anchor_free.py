@@ -36,7 +36,7 @@ def grid_points(input_size: Size, strides: Sequence[int] = (8, 16, 32)) -> tuple
         raise ShapeError(f"grid_points: strides must be a list with one stride for each map, not {strides!r}")
     strides = [checks.positive("grid_points", "each stride", stride) for stride in strides]
     cells = [np.indices([-(-side // stride) for side in size])[::-1].reshape(2, -1).T for stride in strides]
-    steps = np.repeat(np.float32(strides), list(map(len, cells)))
+    steps = np.repeat(np.array(strides, np.float32), list(map(len, cells)))
     return (np.concatenate(cells, dtype=np.float32) + np.float32(0.5)) * steps[:, None], steps
 
 

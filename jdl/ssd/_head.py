@@ -1,7 +1,7 @@
 """The convolutions that predict a code and class logits for every prior."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -52,16 +52,15 @@ class MultiBoxHead(nnx.Module):
                 f"MultiBoxHead: {len(in_features)} in_features, but {len(priors_per_cell)} priors_per_cell"
             )
 
+        options.setdefault("activation", "relu6")
+        conv: Callable[..., Any] = functools.partial(nn.ConvBlock, rngs=rngs, **options)
+
         def layer(features: int, outputs: int) -> nnx.Module:
-            linear = functools.partial(
-                nn.ConvBlock, rngs=rngs, **options | {"batch_norm": False, "activation": "linear"}
-            )
+            linear = functools.partial(conv, batch_norm=False, activation="linear")
             if not separable:
                 return linear(features, outputs, 3)
-            depthwise = {"activation": "relu6", "feature_group_count": features} | options
-            return nnx.Sequential(
-                nn.ConvBlock(features, features, 3, rngs=rngs, **depthwise), linear(features, outputs, 1)
-            )
+            depthwise = conv(features, features, 3, feature_group_count=features)
+            return nnx.Sequential(depthwise, linear(features, outputs, 1))
 
         pairs = list(zip(in_features, priors_per_cell, strict=True))
         self.code_layers = nnx.List(layer(features, priors * 4) for features, priors in pairs)
@@ -83,7 +82,7 @@ def _with_classes(head: MultiBoxHead, refit: Refit) -> None:
     if head.num_classes != entries:
         refit.log(f"Fitting the head to {counted(refit.classes, 'class', 'es')} in place of {head.num_classes - 1}")
         for layer in head.class_layers:
-            last = layer.layers[-1] if isinstance(layer, nnx.Sequential) else layer
+            last: Any = layer.layers[-1] if isinstance(layer, nnx.Sequential) else layer
             resize_entries(last, last, head.num_classes, entries, kept=0, bias=0)
             set_bias(last.bias, entries, 0, -RARE_OBJECT)
         head.num_classes = entries

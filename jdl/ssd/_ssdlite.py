@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -74,11 +75,11 @@ class SSDLite(nnx.Module):
     def __init__(self, num_classes: int, *, width: float = 1.0, reduced_tail: bool = True, rngs: nnx.Rngs) -> None:
         if not 0 < width <= 100:
             raise JdlError(f"SSDLite: width is a factor above 0, such as 0.75, not {width!r}")
-        conv = functools.partial(nn.ConvBlock, rngs=rngs, **_NORM)
+        conv: Callable[..., Any] = functools.partial(nn.ConvBlock, rngs=rngs, **_NORM)
         blocks = mobilenet_blocks(width, reduced_tail)
         features = _rounded(16 * width)
         layers: list[nnx.Module] = [conv(3, features, 3, strides=2, activation="hard_swish")]
-        self.stages = nnx.List()
+        self.stages: nnx.List[nnx.Sequential] = nnx.List()
         for index, (kernel, hidden, out, stride, has_excite) in enumerate(blocks):
             if index == len(_LARGE):  # The head reads this block's widened map, before the stride.
                 self.stages.append(nnx.Sequential(*layers, conv(features, hidden, 1, activation="hard_swish")))

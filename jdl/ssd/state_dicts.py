@@ -91,7 +91,7 @@ def _ssdlite(stored: Tensors, where: object) -> SSDLite | None:
 
 
 def _ssdlite_names(model: SSDLite) -> Iterator[tuple[str, str]]:
-    def names(theirs: str, ours: str, module: nnx.Module) -> Iterator[tuple[str, str]]:
+    def names(theirs: str, ours: str, module: object) -> Iterator[tuple[str, str]]:
         if isinstance(module, nn.ConvBlock):
             yield from ((f"{theirs}.0", ours), (f"{theirs}.1", f"{ours}.norm")) if module.norm else [(theirs, ours)]
         elif isinstance(module, nn.SqueezeExcite):

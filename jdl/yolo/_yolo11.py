@@ -1,6 +1,7 @@
 """YOLO11, and YOLO26, which has nearly the same backbone and neck."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -27,10 +28,10 @@ class _Parts:
 
     def __init__(self, op: str, scale: str, rngs: nnx.Rngs) -> None:
         checks.choice(op, "scale", scale, SCALES)
-        self.options = CONV | {"rngs": rngs}
+        self.options: dict[str, Any] = CONV | {"rngs": rngs}
         self.depth = SCALES[scale].repeats(2)
         self.features = SCALES[scale].features
-        self.attention = functools.partial(nn.AttentionBlock, **self.options)
+        self.attention: Callable[..., Any] = functools.partial(nn.AttentionBlock, **self.options)
         self.light = self.bottleneck if scale in ("n", "s") else self.c3k
 
     def bottleneck(self, features: int) -> nnx.Module:
@@ -42,11 +43,12 @@ class _Parts:
         )
 
     def c3k2(self, **options: Any) -> functools.partial[nn.C2f]:
-        return functools.partial(nn.C2f, **{"depth": self.depth} | options | self.options)
+        options.setdefault("depth", self.depth)
+        return functools.partial(nn.C2f, **options, **self.options)
 
     def backbone(self, **pooling: Any) -> Backbone:
         c64, c128, c256, c512, c1024 = self.features(64, 128, 256, 512, 1024)
-        down = functools.partial(nn.ConvBlock, kernel_size=3, strides=2, **self.options)
+        down: Callable[..., Any] = functools.partial(nn.ConvBlock, kernel_size=3, strides=2, **self.options)
         layers = [
             down(3, c64),
             down(c64, c128),
@@ -89,8 +91,8 @@ class YOLO11(NumberedNetwork):
 
     Example:
         >>> model = nnx.eval_shape(lambda: jdl.yolo.YOLO11(80, input_size=(64, 96), rngs=nnx.Rngs(0)))
-        >>> jdl.summarize(model).layers[-1].shape
-        (126, 80)
+        >>> model.detector_spec.input_shape
+        (64, 96, 3)
     """
 
     def __init__(

@@ -1,7 +1,7 @@
 """YOLOv8."""
 
 import functools
-from typing import Literal
+from typing import Any, Literal
 
 from flax import nnx
 
@@ -38,8 +38,8 @@ class YOLOv8(NumberedNetwork):
 
     Example:
         >>> model = nnx.eval_shape(lambda: jdl.yolo.YOLOv8(80, rngs=nnx.Rngs(0)))
-        >>> round(jdl.summarize(model).flops / 1e9, 1)
-        8.7
+        >>> sum(leaf.size for leaf in jax.tree.leaves(nnx.state(model, nnx.Param)))
+        3157184
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class YOLOv8(NumberedNetwork):
         checks.choice("YOLOv8", "scale", scale, SCALES)
         features = SCALES[scale].features(64, 128, 256, 512, 1024)
         repeats = SCALES[scale].repeats
-        options = CONV | {"rngs": rngs}
+        options: dict[str, Any] = CONV | {"rngs": rngs}
 
         layers: list[nnx.Module] = [nn.ConvBlock(3, features[0], 3, strides=2, **options)]
         for before, after, depth in zip(features, features[1:], (3, 6, 6, 3), strict=False):

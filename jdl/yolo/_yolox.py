@@ -1,7 +1,8 @@
 """YOLOX."""
 
 import functools
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -61,7 +62,7 @@ class YOLOX(Network):
         features = _SCALES[scale].features(64, 128, 256, 512, 1024)
         depth = _SCALES[scale].repeats(3)
         separable = scale == "nano"
-        options = CONV | {"rngs": rngs}
+        options: dict[str, Any] = CONV | {"rngs": rngs}
 
         def c3(before: int, after: int, depth: int = depth, shortcut: bool = False) -> nn.C3:
             block = functools.partial(
@@ -69,7 +70,9 @@ class YOLOX(Network):
             )
             return nn.C3(before, after, depth=depth, block=block, **options)
 
-        down = functools.partial(nn.SeparableConv if separable else nn.ConvBlock, kernel_size=3, strides=2, **options)
+        down: Callable[..., Any] = functools.partial(
+            nn.SeparableConv if separable else nn.ConvBlock, kernel_size=3, strides=2, **options
+        )
         layers: list[nnx.Module] = [nn.Focus(3, features[0], **options)]
         for before, after, times in zip(features, features[1:], (1, 3, 3), strict=False):
             layers += [down(before, after), c3(after, after, times * depth, shortcut=True)]

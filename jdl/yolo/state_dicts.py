@@ -1,6 +1,7 @@
 """Recognises and loads the state dicts of YOLOv8, YOLO11 and YOLO26."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from flax import nnx
@@ -49,7 +50,7 @@ def from_state_dict(stored: Tensors, where: object) -> NumberedNetwork | None:
             f"{where}: has the names of {kind.__name__}, but none of its scales has a stem of {size[0]} channels and "
             f"{size[1]} inner blocks. Build the model from jdl.nn, and fill it with jdl.load_state_dict"
         )
-    options = {"scale": scale, "class_features": last.shape[1]}
+    options: dict[str, Any] = {"scale": scale, "class_features": last.shape[1]}
     model = nnx.eval_shape(lambda: kind(len(last), rngs=nnx.Rngs(0), **options))
 
     modules = {".".join(map(str, path)): node for path, node in nnx.iter_graph(model)}

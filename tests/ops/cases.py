@@ -220,3 +220,68 @@ def decode_yolo(draw):
 
 def decode_region(draw):
     return decoding(draw, ops.decode_region, lambda raw, a: oracles.decode(raw, a, raw.shape[1:3], softmax=True))
+
+
+def distances_to_boxes(draw):
+    count = draw(st.integers(1, 5))
+    return Case(
+        ops.distances_to_boxes,
+        lambda d, p: np.concatenate([p - d[..., :2], p + d[..., 2:]], -1),
+        arrays(draw, (BATCH, count, 4), (count, 2)),
+    )
+
+
+def boxes_to_distances(draw):
+    count = draw(st.integers(1, 5))
+    return Case(
+        ops.boxes_to_distances,
+        lambda b, p: np.concatenate([p - b[..., :2], b[..., 2:] - p], -1),
+        arrays(draw, (BATCH, count, 4), (count, 2)),
+    )
+
+
+def mean_bins(logits):
+    sides = [np.exp(side) for side in np.split(logits, 4, -1)]
+    means = [side @ np.arange(side.shape[-1]) / side.sum(-1) for side in sides]
+    return np.stack(means, -1) if logits.shape[-1] > 4 else logits
+
+
+def decode_distribution(draw):
+    return Case(ops.decode_distribution, mean_bins, arrays(draw, (BATCH, 3, 4 * draw(st.integers(1, 5)))))
+
+
+def decode_anchor_free(draw):
+    height, width = draw(st.integers(3, 6)), draw(st.integers(7, 9))
+    cells = np.array(
+        [(x + s / 2, y + s / 2, s) for s in (3, 6) for y in range(0, height, s) for x in range(0, width, s)]
+    )
+
+    def oracle(box_logits, class_logits):
+        reach = mean_bins(box_logits) * cells[:, 2:]
+        corners = [(cells[:, :2] - reach[..., :2]) / (width, height), (cells[:, :2] + reach[..., 2:]) / (width, height)]
+        return np.concatenate([*corners, 1 / (1 + np.exp(-class_logits))], -1)
+
+    return Case(
+        lambda *logits: jnp.concatenate(ops.decode_anchor_free(*logits, (height, width), strides=(3, 6)), -1),
+        oracle,
+        arrays(draw, (BATCH, len(cells), 4 * draw(st.integers(1, 3))), (BATCH, len(cells), 2)),
+        2,
+    )
+
+
+def top_detections(draw):
+    count, classes = draw(st.integers(1, 9)), draw(st.integers(1, 3))
+
+    def function(boxes, scores):
+        kept = ops.top_detections(boxes, scores, max_detections=5, score_threshold=-0.5)
+        return jnp.concatenate([kept.boxes, kept.scores[..., None], kept.class_id[..., None].astype("f4")], -1)
+
+    def oracle(boxes, scores):
+        out = np.tile([0.0, 0, 0, 0, 0, -1], (len(boxes), 5, 1))
+        for n in range(len(boxes)):
+            pairs = sorted(np.argwhere(scores[n] > -0.5).tolist(), key=lambda pair: -scores[n, *pair])
+            for row, (i, k) in enumerate(pairs[:5]):
+                out[n, row] = *boxes[n, i], scores[n, i, k], k
+        return out
+
+    return Case(function, oracle, (*boxes(draw, count), *arrays(draw, (BATCH, count, classes))), 2)

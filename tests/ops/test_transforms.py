@@ -18,6 +18,8 @@ IMPLEMENTED = {"conv2d": ["xla", "native", None, *PALLAS], "conv3d": ["xla"], "r
 SLOW_CHECKS = ("test_batch_sharding", "test_grad_of_grad")  # `make test` runs them for the core ops, CI for all
 # Their gradients are Darknet's and not those of their values, so tests/training/test_losses.py has them.
 LOSSES = {"yolo_loss", "region_loss", "YoloOptions", "RegionOptions"}
+# These hold parts constant to the gradient, or take no array. test_aligned_loss.py has them.
+LOSSES |= {"task_aligned_loss", "task_aligned_assignment", "grid_points"}
 
 
 def variants():
