@@ -7,6 +7,8 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jdl._base.errors import JdlError
+
 INPUT = -1  # the source that stands for the model's input
 
 Shape = tuple[int, ...]
@@ -49,6 +51,10 @@ class Layers:
     def key_of(self, layer: Layer, in_folder: bool) -> str:
         """The name of the layer's array in a dump."""
         return str(layer.name)
+
+    def reference(self) -> Mapping[str, np.ndarray]:
+        """An NHWC dump of a random image, from the format's own runtime."""
+        raise JdlError("compare: only a model from an ONNX file can be compared without a dump")
 
     def mistakes(self) -> Iterator[tuple[str, Change]]:
         """What ports of this format get wrong, besides what all ports do: each cause, and the change that tests it."""

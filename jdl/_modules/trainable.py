@@ -29,6 +29,7 @@ class Refit(NamedTuple):
     fit_anchors: Callable[[int, DetectorSpec], np.ndarray]  # that many sizes, in fractions of the input
     earlier_anchors: Mapping[str, str]  # what `Trainable.anchors` gave, to take in place of fitting them again
     log: Callable[[str], None]
+    inputs: Callable[[DetectorSpec, tuple[int, ...]], np.ndarray]  # a few of its images, as inputs of that size
 
 
 class OwnRecipe(NamedTuple):

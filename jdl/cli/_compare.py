@@ -10,7 +10,7 @@ import click
 
 import jdl
 from jdl._base.errors import some
-from jdl.cli._models import MODEL_HELP, Model, model_and
+from jdl.cli._models import MODEL_HELP, model_and
 from jdl.cli._options import dialect_option
 from jdl.cli._terminal import table, working
 
@@ -18,7 +18,7 @@ _DIFFERS = 1
 
 
 @click.command(epilog=MODEL_HELP)
-@model_and("DUMP")
+@model_and("[DUMP]")
 @click.option("--tolerance", type=float, default=1e-4, help="Largest |jdl - dump| / (1 + |dump|) that matches.")
 @click.option(
     "--layout",
@@ -27,17 +27,17 @@ _DIFFERS = 1
 )
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of the table.")
 @dialect_option
-def compare(arguments: tuple[Model, str], tolerance: float, layout: str | None, as_json: bool, dialect: str) -> None:
+def compare(arguments: Sequence[Any], tolerance: float, layout: str | None, as_json: bool, dialect: str) -> None:
     """Check each layer against another runtime's dump, and explain what differs.
 
     DUMP is a .npz with the arrays input, layer_0, layer_1 and so on, or a folder of raw float32 files named like
     input.bin and layer0_out.bin. Other models' layers have the names that jdl summary shows. Layers may be left
-    out. If a layer differs, the exit status is 1.
+    out. An ONNX file needs no DUMP: it is checked against ONNX Runtime. If a layer differs, the exit status is 1.
     """
-    given, dump = arguments
+    given, *dump = arguments
     model = given.load(dialect)
     with working("Comparing..."):
-        found = jdl.compare(model, dump, tolerance=tolerance, layout=layout)
+        found = jdl.compare(model, *dump, tolerance=tolerance, layout=layout)
     print(_as_json(found) if as_json else "\n".join(_as_text(found, len(jdl.summarize(model).layers), tolerance)))
     sys.exit(0 if found.matches else _DIFFERS)
 

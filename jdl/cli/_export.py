@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import click
+from click.core import ParameterSource
 
 import jdl
 from jdl.cli._models import MODEL_HELP, Model, model_and
@@ -19,12 +20,20 @@ from jdl.cli._terminal import printable, working
 )
 @click.option("--dynamic-batch", is_flag=True, help="Take any number of images, instead of one.")
 @click.option("--size", callback=height_and_width, metavar="WxH", help="Input size.  [default: the model's]")
+@click.option("--names", metavar="FILE", help="Class names for the file's metadata; by default the model's own.")
+@click.option("--nms", is_flag=True, help="End the boxes with NMS.")
+@click.option("--threshold", type=click.FloatRange(0, 1), default=0.25, help="With --nms, keep scores above this.")
+@click.option("--iou", type=click.FloatRange(0, 1), default=0.45, help="With --nms, the overlap that drops a box.")
 @dialect_option
 def export(
     arguments: tuple[Model, str],
     outputs: str | None,
     dynamic_batch: bool,
     size: tuple[int, int] | None,
+    names: str | None,
+    nms: bool,
+    threshold: float,
+    iou: float,
     dialect: str,
 ) -> None:
     """Write a model as ONNX, once it matches jdl in ONNX Runtime.
@@ -33,19 +42,46 @@ def export(
     deviation applied.
     """
     given, out = arguments
-    model = given.load(dialect)
+    context = click.get_current_context()
+    if not nms and any(
+        context.get_parameter_source(name) is not ParameterSource.DEFAULT for name in ("threshold", "iou")
+    ):
+        raise click.UsageError("--threshold and --iou need --nms")
+    model = given.named(names, dialect)
     if Path(out).exists() and any(map(Path(out).samefile, filter(None, given.files()[:2]))):
         raise jdl.JdlError(f"{out}: is one of the model's own files; choose another name")
     with working("Exporting and checking..."):
-        error = jdl.export_onnx(model, out, outputs=outputs, dynamic_batch=dynamic_batch, input_shape=size)
+        error = jdl.export_onnx(
+            model,
+            out,
+            outputs=outputs,
+            dynamic_batch=dynamic_batch,
+            input_shape=size,
+            nms=nms,
+            score_threshold=threshold,
+            iou_threshold=iou,
+        )
     print(f"Wrote {printable(out)}. ONNX Runtime matches jdl to {error:.0e}.")
     spec = model.detector_spec
     height, width, channels = (spec or model).input_shape
     height, width = size or (height, width)
-    scaling = f", less the mean {spec.mean}, over {spec.std}" if spec and (spec.mean, spec.std) != (0, 1) else ""
+    scaling = (
+        f", less the mean {_rounded(spec.mean)}, over {_rounded(spec.std)}"
+        if spec and (spec.mean, spec.std) != (0, 1)
+        else ""
+    )
     order = "BGR " if spec and spec.bgr else ""
-    print(f"  input   [{'N' if dynamic_batch else 1}, {channels}, {height}, {width}], {order}from 0 to 1{scaling}")
-    if outputs != "raw" and spec:
+    pixels = "as the original takes it" if getattr(model, "why_no_detector", None) else f"{order}from 0 to 1{scaling}"
+    print(f"  input   [{'N' if dynamic_batch else 1}, {channels}, {height}, {width}], {pixels}")
+    if nms:
+        print("  detections  a row for each: image, class, score, and x1, y1, x2, y2 in fractions of the input")
+    elif outputs is None and (reason := getattr(model, "why_no_detector", None)):
+        print(f"  The outputs are raw, because {printable(reason)}")
+    elif outputs != "raw" and spec:
         print("  boxes   x1, y1, x2, y2 in fractions of the input, before NMS")
         detail = "with the background first" if spec.background else "objectness included"
         print(f"  scores  of each class for each box, {detail}")
+
+
+def _rounded(numbers: float | tuple[float, ...]) -> str:
+    return f"({', '.join(map(_rounded, numbers))})" if isinstance(numbers, tuple) else f"{numbers:.6g}"

@@ -9,8 +9,8 @@ from jdl.cli._models import NAMES_HELP
 @click.command(epilog=NAMES_HELP)
 @click.argument("name")
 def fetch(name: str) -> None:
-    """Download a model, and print the paths of its cfg and its weights.
+    """Download a model, and print the paths of its cfg and its weights, or of its ONNX file.
 
     The other commands take a NAME too, so this is for working offline, or with the files themselves.
     """
-    print(*jdl.fetch(name)[:2], sep="\n")
+    print(*jdl.fetch(name)[:-1], sep="\n")

@@ -1,16 +1,21 @@
 """The arguments that give a command its model: any source of `jdl.load`."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import click
 
 from jdl._base.errors import CfgError, JdlError
+from jdl._base.families import FAMILIES
 from jdl.models.catalogue import NAMES
-from jdl.models.sources import Files, files_of, holds_weights
+from jdl.models.sources import WEIGHTS_SUFFIXES, Convention, Files, files_of, holds_weights
 
 NAMES_HELP = f"A NAME is one of {', '.join(NAMES)}."
-MODEL_HELP = f"{NAMES_HELP} A run's folder, or a .safetensors or .npz file, can stand in its place."
+MODEL_HELP = (
+    f"{NAMES_HELP} A run's folder, or a .onnx, .safetensors or .npz file, can stand in its place. "
+    "Caffe's prototxt and caffemodel can stand for CFG and WEIGHTS."
+)
 
 
 class Model(NamedTuple):
@@ -18,6 +23,7 @@ class Model(NamedTuple):
 
     source: str
     weights: str | None
+    convention: Convention
 
     def files(self) -> Files:
         return files_of(self.source, self.weights)
@@ -26,32 +32,69 @@ class Model(NamedTuple):
         """Loads it without class names, so that a faulty list does not stop a command that needs none."""
         from jdl.models.loading import from_files
 
-        return from_files(self.files()._replace(names=None), dialect)
+        return from_files(self.files()._replace(names=None), dialect, convention=self.convention)
+
+    def named(self, names: str | None, dialect: str) -> Any:
+        """Loads it with the class names in the file `names`, or else its own."""
+        from jdl.models.loading import from_files
+
+        return from_files(self.files(), dialect, names, self.convention)
 
     def detector(self, names: str | None, dialect: str) -> Any:
-        """Loads it as a detector, with the class names in the file `names`, or else its own."""
-        from jdl.models.loading import load
-
-        model = load(self.source, self.weights, dialect=dialect, names=names)
+        model = self.named(names, dialect)
+        if reason := getattr(model, "why_no_detector", None):
+            raise JdlError(reason)
         if model.detector_spec is None:
             raise CfgError(f"{self.source}: has no [yolo], [region] or other detection head")
         return model
 
 
+def _numbers(text: str) -> tuple[float, ...]:
+    try:
+        return tuple(map(float, text.split(",")))
+    except ValueError:
+        raise click.BadParameter("write one number, or three with commas between them") from None
+
+
+def _remember(context: click.Context, option: click.Parameter, value: Any) -> None:
+    context.meta[f"jdl.{option.name}"] = value
+
+
+def _convention_options(command: Any) -> Any:
+    """They are eager, so that they are known when the arguments become a `Model`."""
+    option = functools.partial(click.option, expose_value=False, is_eager=True, callback=_remember)
+    for declare in (
+        option("--bgr/--rgb", default=None, help="The order of the channels that a Caffe model takes."),
+        option("--std", type=_numbers, metavar="S", help="What a Caffe model then divides its pixels by."),
+        option("--mean", type=_numbers, metavar="B,G,R", help="What a Caffe model subtracts from pixels of 0 to 255."),
+        option(
+            "--family", type=click.Choice(FAMILIES), help="The convention of an ONNX file that does not give its own."
+        ),
+    ):
+        command = declare(command)
+    return command
+
+
 def model_and(rest: str = "", *, needs_weights: bool = True) -> Callable[[Any], Any]:
-    """Declares `arguments`: a `Model`, followed by the argument `rest`, if any. With "..." there may be several."""
+    """Declares `arguments`: a `Model`, followed by the argument `rest`, if any. With "..." there may be several.
+
+    One in brackets may be left out after an ONNX file.
+    """
     usage = f"(NAME | CFG {'WEIGHTS' if needs_weights else '[WEIGHTS]'}) {rest}".rstrip()
 
-    def split(_context: click.Context, _argument: click.Parameter, given: Sequence[str]) -> tuple[Any, ...]:
+    def split(context: click.Context, _argument: click.Parameter, given: Sequence[str]) -> tuple[Any, ...]:
         first, *others = given
         is_whole = holds_weights(first)
-        if is_whole and others and others[0].endswith(".weights"):
-            files_of(first, others[0])  # refuses them
+        if others and others[0].endswith(WEIGHTS_SUFFIXES) if is_whole else first.endswith(".caffemodel"):
+            files_of(first, *others[:1])  # refuses them
         has_weights = not is_whole and (needs_weights or len(others) > bool(rest))
         weights = others.pop(0) if has_weights and others else None
         fits = len(others) == bool(rest) or (others and rest.endswith("..."))
-        if not fits or (others and not weights and others[0].endswith(".weights")):  # what follows them was left out
+        fits = fits or (not others and rest.startswith("[") and is_whole)
+        if not fits or (others and not weights and others[0].endswith(WEIGHTS_SUFFIXES)):  # what follows was left out
             raise JdlError(f"the arguments must be {usage}, where a NAME is one of {', '.join(NAMES)}")
-        return Model(first, weights), *others
+        convention = Convention(*(context.meta.get(f"jdl.{name}") for name in Convention._fields))
+        return Model(first, weights, convention), *others
 
-    return click.argument("arguments", nargs=-1, required=True, metavar=usage, callback=split)
+    argument = click.argument("arguments", nargs=-1, required=True, metavar=usage, callback=split)
+    return lambda command: argument(_convention_options(command))

@@ -22,10 +22,12 @@ def summary(arguments: tuple[Model], as_json: bool, dialect: str) -> None:
 
     Shapes are height x width x channels. If the weights do not fit, the exit status is 2.
     """
-    cfg, weights, _, own_dialect = arguments[0].files()
-    if cfg is None:
+    files = arguments[0].files()
+    cfg, weights, _, own_dialect, _ = files
+    arguments[0].convention.check(files)
+    if cfg is None or files.format == "caffe":
         layers = jdl.summarize(arguments[0].load(dialect))
-        print(_as_json(layers, True) if as_json else _as_table(layers))
+        print(_as_json(layers, None if weights is None else True) if as_json else _as_table(layers))
         return
     found = jdl.darknet.summarize(cfg, weights, dialect=own_dialect or dialect)  # also of a cfg that cannot be loaded
     fits = None if weights is None else found.weights_fault is None

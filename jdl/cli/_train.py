@@ -17,9 +17,9 @@ from jdl.cli._allocator import keep_freed_memory
 from jdl.cli._models import MODEL_HELP, Model, model_and
 from jdl.cli._options import dialect_option, height_and_width, skip_bad_option, stretch_contrast_option
 from jdl.cli._terminal import errors, printable, say
-from jdl.models.sources import Files, holds_weights
+from jdl.models.sources import Convention, Files, holds_weights
 
-_MODEL_SUFFIXES = (".cfg", ".weights", ".safetensors")
+_MODEL_SUFFIXES = (".cfg", ".weights", ".safetensors", ".onnx")
 _COUNT = click.IntRange(1)
 _AMOUNT = click.FloatRange(0, min_open=True)
 
@@ -118,7 +118,7 @@ def train(
     for path in filter(None, files[:2]):
         if Path(path).resolve() in results and not preview:
             raise jdl.JdlError(f"{path}: the run would replace the file that it starts from; choose another --out")
-    model = _load(files, dialect, options["seed"])
+    model = _load(files, given.convention, dialect, options["seed"])
     options["names"] = None if names is None else jdl.darknet.read_names(names)
     if preview:
         kept = {key: value for key, value in options.items() if key not in ("resume", "overwrite", "validation")}
@@ -162,16 +162,15 @@ def _bind_address(coordinator: str) -> str:
     return coordinator
 
 
-def _load(files: Files, dialect: str, seed: int) -> Any:
-    from flax import nnx
-
+def _load(files: Files, convention: Convention, dialect: str, seed: int) -> Any:
     from jdl.models.loading import from_files
 
     weights = files.weights
-    model = from_files(files, dialect, partial=weights is not None, rngs=nnx.Rngs(seed))
-    if getattr(model, "fresh_layers", None):
-        backbone = f"{weights} ends before layer {model.fresh_layers[0]}: the rest start fresh"
-        say(backbone if weights else "Starting from fresh weights")
+    model = from_files(files, dialect, convention=convention, partial=weights is not None, seed=seed)
+    if getattr(model, "fresh_layers", None) and weights:
+        say(f"{weights} ends before layer {model.fresh_layers[0]}: the rest start fresh")
+    elif weights is None:
+        say("Starting from fresh weights")
     return model
 
 

@@ -64,7 +64,7 @@ class Comparison:
 
 
 def compare(
-    model: Callable[..., Any], dump: DumpLike, *, tolerance: float = 1e-4, layout: str | None = None
+    model: Callable[..., Any], dump: DumpLike | None = None, *, tolerance: float = 1e-4, layout: str | None = None
 ) -> Comparison:
     """Checks a model against another runtime's dump, and looks for the cause of each difference.
 
@@ -73,10 +73,11 @@ def compare(
     or kernel, and another activation.
 
     Args:
-        model: a Darknet network, or any NNX module that takes one NHWC array.
+        model: what `jdl.load` returned, or any NNX module that takes one NHWC array.
         dump: a .npz or a mapping that has "input", and any of the layers; or a folder of raw float32 or .npy files.
             Darknet's layers are named like "layer_0" or layer0_out.bin. Any other module's have the names that
-            `jdl.summarize` gives them, which are its submodules' paths, such as "backbone.stem".
+            `jdl.summarize` gives them, which are its submodules' paths, such as "backbone.stem", or the names of
+            an ONNX or Caffe file's nodes. With None, ONNX Runtime runs the model's own ONNX file on a random image.
         tolerance: a layer matches if |jdl - dump| <= tolerance * (1 + |dump|) everywhere.
         layout: "NHWC" or "NCHW", for arrays whose shape does not tell. None takes the one that matches more layers.
 
@@ -91,6 +92,9 @@ def compare(
         raise JdlError(f"compare: tolerance must be a number of at least 0, not {tolerance}")
     if layout is not None:
         checks.choice("compare", "layout", layout, LAYOUTS)
+    if dump is None:
+        dump = layers_of(model, (1, *own)).reference() if (own := own_input_shape(model)) else Layers().reference()
+        layout = "NHWC"
     with opened(dump) as found:
         reading = _likeliest(_readings(model, found, layout or found.layout), tolerance)
         rows = []

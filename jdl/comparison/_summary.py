@@ -29,11 +29,12 @@ class Summary(NamedTuple):
 def summarize(model: Callable[..., Any], input_shape: Sequence[int] | None = None) -> Summary:
     """Lists a model's layers in the order in which they end, with their shapes, weights and FLOPs.
 
-    A Darknet network's layers are its sections. Any other module's are the calls of its submodules, named by their
-    paths, and last its own result, "output". "#2" marks a submodule's second call, and "[1]" its second array.
+    A Darknet network's layers are its sections, and an ONNX or Caffe model's are its nodes. Any other
+    module's are the calls of its submodules, named by their paths,
+    and last its own result, "output". "#2" marks a submodule's second call, and "[1]" its second array.
 
     Args:
-        model: a Darknet network, or any NNX module that takes one NHWC array.
+        model: what `jdl.load` returned, or any NNX module that takes one NHWC array.
         input_shape: (height, width, channels); by default the model's own.
 
     Returns:

@@ -101,7 +101,7 @@ def evaluate(
         _coco.library()
     predictor = model if isinstance(model, Predictor) else for_inference(model)
     if predictor.detector_spec is None:
-        raise JdlError("evaluate: this model has no detection head, or no detector_spec")
+        raise JdlError(predictor.why_no_detector or "evaluate: this model has no detection head, or no detector_spec")
     classes = count_classes(predictor, predictor.detector_spec)
     background = predictor.detector_spec.background
     if isinstance(data, Dataset) and (split is not None or names is not None):

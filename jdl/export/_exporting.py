@@ -10,7 +10,7 @@ from flax import nnx
 
 from jdl._base import checks
 from jdl._base.detector import DetectorSpec, conventions
-from jdl._base.errors import JdlError
+from jdl._base.errors import JdlError, warn
 from jdl._base.extras import require
 from jdl._base.files import PathLike, writing
 from jdl._graph.onnx_graph import UntranslatableError
@@ -18,6 +18,7 @@ from jdl._graph.plan import Plan
 from jdl._graph.tracing import Model, Snapshot, trace
 from jdl._modules.wrapping import as_module
 from jdl.export._file import serialize
+from jdl.export._suppression import with_nms
 from jdl.export._translation import translate
 from jdl.export._verification import verify
 from jdl.inference import Predictor
@@ -33,14 +34,17 @@ def export_onnx(
     dynamic_batch: bool = False,
     input_shape: Sequence[int] | None = None,
     detector_spec: DetectorSpec | None = None,
+    nms: bool = False,
+    score_threshold: float = 0.25,
+    iou_threshold: float = 0.45,
 ) -> float:
     """Writes a model in eval mode as ONNX, whose one input, "input", is float32 [N, C, H, W].
 
     The file is written only once it has passed ONNX's full checker, and has matched the model in ONNX Runtime
-    on a random image. It needs the "export" extra.
+    on a random image. Its metadata holds the class names and the pixel convention. It needs the "export" extra.
 
     Args:
-        model: a Darknet network, an SSD, or any NNX module, Equinox module or function of one NHWC array.
+        model: what `jdl.load` returned, or any NNX module, Equinox module or function of one NHWC array.
         path: the file to write.
         outputs: "boxes" gives "boxes" [N, K, 4], as (x1, y1, x2, y2) in fractions of the input, and "scores"
             [N, K, classes], before any threshold or NMS. "raw" gives the arrays of `model(x)` as "output_0",
@@ -48,6 +52,10 @@ def export_onnx(
         dynamic_batch: let N be any number, instead of 1.
         input_shape: (height, width) or (height, width, channels); by default the model's own.
         detector_spec: how to decode boxes; by default the model's attribute of that name.
+        nms: end the boxes with per-class NMS. The one output is then "detections" [D, 7], whose rows hold the image's
+            index, the class, the score and the box.
+        score_threshold: with `nms`, keep only the boxes with a higher score than this.
+        iou_threshold: with `nms`, drop a box that overlaps a better one of its class by more than this.
 
     Returns:
         The largest relative error that ONNX Runtime made.
@@ -62,10 +70,15 @@ def export_onnx(
     if not callable(model) or isinstance(model, Predictor):
         raise JdlError(f"export_onnx: model must be a module or a function, not a {type(model).__name__}")
     spec = detector_spec or getattr(model, "detector_spec", None)
-    outputs = ("boxes" if spec else "raw") if outputs is None else outputs
+    outputs = ("boxes" if spec or nms else "raw") if outputs is None else outputs
     checks.choice("export_onnx", "outputs", outputs, ("boxes", "raw"))
     if outputs == "boxes" and spec is None:
-        raise JdlError("export_onnx: this model has no detection head, so its outputs can only be raw")
+        reason = getattr(model, "why_no_detector", None)
+        raise JdlError(reason or "export_onnx: this model has no detection head, so its outputs can only be raw")
+    if nms and (outputs != "boxes" or not (0 <= score_threshold <= 1 and 0 <= iou_threshold <= 1)):
+        raise JdlError("export_onnx: NMS needs the boxes as outputs, and thresholds from 0 to 1")
+    if nms and spec and spec.distance_exponent is not None:
+        warn(path, "ONNX has no DIoU NMS, which this model asks for, so the file suppresses by plain IoU")
     shape = _input_shape(input_shape, spec.input_shape if spec else getattr(model, "input_shape", None))
     for library in ("onnx", "onnxruntime"):
         require(library, "export")
@@ -77,14 +90,15 @@ def export_onnx(
         names = ["boxes", "scores"] if outputs == "boxes" else [f"output_{n}" for n in range(len(plan.outputs))]
         try:
             results = dict(zip(names, plan.outputs, strict=True))
-            data = serialize(translate(plan, batch), plan.input, results, _metadata(outputs, spec))
+            metadata = _metadata("detections" if nms else outputs, spec, shape, getattr(model, "class_names", None))
+            data = serialize(translate(plan, batch), plan.input, results, metadata)
         except UntranslatableError as error:
             raise JdlError(f"export_onnx: {error}") from None
         x = _random_images(2 if dynamic_batch else 1, shape, spec)
         with jax.default_matmul_precision("highest"):
             wanted = jax.device_get(nnx.jit(_Outputs.__call__)(module, jax.device_put(x)))
         largest_error = verify(data, x, dict(zip(names, wanted, strict=True)))
-        file.write(data)
+        file.write(with_nms(data, score_threshold, iou_threshold if spec.nms else 1) if nms and spec else data)
     return largest_error
 
 
@@ -95,6 +109,8 @@ class _Outputs(nnx.Module):
 
     def __call__(self, x: jax.Array) -> list[jax.Array]:
         raw = self.model(x)
+        if self.decode is None and getattr(self.model, "has_file_layout", False):
+            raw = [y.transpose(0, 2, 3, 1) if y.ndim == 4 else y for y in raw]  # the export turns them back
         return jax.tree.leaves(raw if self.decode is None else self.decode(raw, x.shape[1:3]))
 
 
@@ -128,7 +144,10 @@ def _random_images(batch: int, shape: tuple[int, ...], spec: DetectorSpec | None
     return (pixels if spec is None else (pixels - spec.mean) / spec.std).astype(np.float32)
 
 
-def _metadata(outputs: str, spec: DetectorSpec | None) -> dict[str, str]:
+def _metadata(
+    outputs: str, spec: DetectorSpec | None, shape: Sequence[int], names: Sequence[str] | None
+) -> dict[str, str]:
     """Returns what a program needs to prepare images and to suppress boxes as `jdl.detect` does."""
     facts: dict[str, object] = {"version": _METADATA_VERSION, "outputs": outputs}
-    return {"jdl": json.dumps(facts | (conventions(spec) if spec else {}))}
+    facts |= conventions(spec) | {"input_shape": shape} if spec else {}
+    return {"jdl": json.dumps(facts | ({"names": [*map(str, names)]} if names else {}))}

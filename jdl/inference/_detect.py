@@ -165,7 +165,8 @@ def spec_of(predictor: Predictor) -> DetectorSpec:
         raise JdlError(f"detect: takes jdl.for_inference(model), not a {type(predictor).__name__}")
     if predictor.detector_spec is None:
         raise JdlError(
-            "detect: this model has no detection head. For a module of your own, pass for_inference a detector_spec"
+            getattr(predictor, "why_no_detector", None)
+            or "detect: this model has no detection head. For a module of your own, pass for_inference a detector_spec"
         )
     return predictor.detector_spec
 

@@ -92,6 +92,7 @@ class Predictor:
         self._dtype = None if dtype is None else _float_dtype(dtype)
         self._named = implementation
         self._spec = detector_spec or getattr(model, "detector_spec", None)
+        self.why_no_detector: str | None = getattr(model, "why_no_detector", None)
         names = getattr(model, "class_names", None) if names is None else names
         if isinstance(names, str | os.PathLike):
             raise JdlError("for_inference: names must be a list; read a file of them with jdl.darknet.read_names")
@@ -107,7 +108,9 @@ class Predictor:
         self._compiled: dict[Hashable, functools.partial] = {}  # the most recently used comes last
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: vars(self)[name] for name in ("_snapshot", "_named", "_dtype", "_spec", "_names")}
+        return {
+            name: vars(self)[name] for name in ("_snapshot", "_named", "_dtype", "_spec", "_names", "why_no_detector")
+        }
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)

@@ -7,6 +7,7 @@ from flax import nnx
 
 from jdl import ssd, yolo
 from jdl._base.errors import WeightsError, some
+from jdl._imported import interfaces as imported
 from jdl._modules import tensors
 from jdl._modules.building import frozen
 from jdl._modules.state_dicts import read_tensors
@@ -24,6 +25,8 @@ def from_tensors(path: str) -> Any:
     match stored["architecture"]:
         case {"kind": "Darknet", "cfg": str(cfg), "dialect": str(dialect)}:
             model = rebuilt(path, cfg, dialect)
+        case {"kind": "Graph", "graph": dict(graph)}:
+            model = imported.rebuilt(path, graph)
         case {"kind": str(kind), **options} if kind in _KINDS:
             model = _abstract(kind, options, path)
         case _:

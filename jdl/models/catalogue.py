@@ -30,8 +30,8 @@ def _model(
     return {name: (Remote((f"{cfgs}/{name}.cfg",), (cfg_hash,)), weights, _COCO)}
 
 
-# Each has a cfg, weights and names. The authors give no checksums for the larger weights: those are the ones that
-# other projects pin, and two circulate for each YOLOv4.
+# Each has a cfg and weights, or an ONNX file, and then names. The authors give no checksums for the larger files:
+# those are the ones that other projects pin, and two circulate for each YOLOv4.
 PUBLISHED = {
     **_model(
         "yolo-fastest-1.1",
@@ -91,5 +91,14 @@ PUBLISHED = {
         24_967_560,
         "06be302b1564f2e2c3e1db1f5ec02477ac05d0ae82405a8c1b2b8e4111101b66",
     ),
+    "yolox-nano": (
+        Remote(
+            ("https://github.com/Megvii-BaseDetection/YOLOX/releases/download/0.1.1rc0/yolox_nano.onnx",),
+            ("c789161ed43c8269fcd4e67c67eeeb4e80c622da2eb296a20bc6007bd18a0b7d",),
+            3_659_407,
+        ),
+        _COCO,
+    ),
 }
+FAMILY_OF = {"yolox-nano": "yolox"}  # for each ONNX file
 NAMES = ("demo", *PUBLISHED)

@@ -9,14 +9,16 @@ from jdl.models.catalogue import NAMES, PUBLISHED
 DEMO = Path(__file__).parents[1] / "demo"
 
 
-def fetch(name: str) -> tuple[Path, Path, Path]:
+def fetch(name: str) -> tuple[Path, ...]:
     """Returns the paths of a model's cfg, weights and class names, after downloading any that are not in the cache.
 
-    Every file is checked against its SHA-256 each time. The cache is `$JDL_CACHE`, or else `~/.cache/jdl`.
+    A model in ONNX has that one file in place of the first two. Every file is checked against its SHA-256 each time.
+    The cache is `$JDL_CACHE`, or else `~/.cache/jdl`.
 
     Args:
-        name: "yolo-fastest-1.1", "yolov2", "yolov3", "yolov3-tiny", "yolov4", "yolov4-tiny" or "yolov7-tiny", all
-            trained on COCO; or "demo", which comes with jdl and finds the shapes in `jdl.demo.scene`.
+        name: "yolo-fastest-1.1", "yolov2", "yolov3", "yolov3-tiny", "yolov4", "yolov4-tiny", "yolov7-tiny" or
+            "yolox-nano", all trained on COCO; or "demo", which comes with jdl and finds the shapes in
+            `jdl.demo.scene`.
 
     Example:
         >>> [path.name for path in jdl.fetch("demo")]
@@ -28,5 +30,4 @@ def fetch(name: str) -> tuple[Path, Path, Path]:
         return DEMO / "demo.cfg", DEMO / "demo.weights", DEMO / "demo.names"
     from jdl.models._downloading import cached
 
-    cfg, weights, names = (cached(remote, cache_folder() / "models") for remote in PUBLISHED[name])
-    return cfg, weights, names
+    return tuple(cached(remote, cache_folder() / "models") for remote in PUBLISHED[name])

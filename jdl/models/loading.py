@@ -5,17 +5,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from flax import nnx
+
 from jdl import darknet
 from jdl._base import checks
 from jdl._base.detector import count_classes
 from jdl._base.dialects import DIALECTS
 from jdl._base.errors import DataError, JdlError
+from jdl._base.families import FAMILIES
 from jdl._base.files import PathLike
 from jdl._modules import tensors
 from jdl._modules.wrapping import as_module
+from jdl.caffe.loading import load_caffe
 from jdl.models._rebuilding import from_tensors
-from jdl.models.fetching import fetch
-from jdl.models.sources import Files, files_of
+from jdl.models.sources import Convention, Files, files_of, published
+from jdl.onnx.loading import load_onnx
 
 
 def load(
@@ -25,17 +29,29 @@ def load(
     family: str | None = None,
     dialect: str = "alexeyab",
     names: Sequence[str] | PathLike | None = None,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
+    bgr: bool | None = None,
 ) -> Any:
     """Loads any model that jdl knows, as an NNX module in eval mode.
 
+    It takes NHWC images. A model from an ONNX or a Caffe file returns a tuple of the file's outputs, in the file's own
+    order and layout, or else the inputs of the file's NMS. Both formats need the "export" extra.
+
     Args:
-        source: a published name, as in `fetch`; a run's folder; a Darknet cfg; a .safetensors file from `save` or
-            from a run; or a PyTorch state dict of YOLOv8, YOLO11, YOLO26, SSD300 or SSDLite, as .safetensors or .npz.
-        weights: a cfg's weights file. A cfg without one gets fresh weights.
-        family: the head's convention, for formats whose files do not say. jdl reads no such format yet.
+        source: a published name, as in `fetch`; a run's folder; a Darknet cfg; a .onnx file; a Caffe .prototxt; a
+            .safetensors file from `save` or from a run; or a PyTorch state dict of YOLOv8, YOLO11, YOLO26, SSD300 or
+            SSDLite, as .safetensors or .npz.
+        weights: a cfg's weights file, or a prototxt's caffemodel. Without one, they get fresh weights.
+        family: the convention of an ONNX file whose metadata has none: "ultralytics", "yolov5", "yolox", "nanodet",
+            "picodet" or "ultraface". With neither, the network runs, but it has no `detector_spec`.
         dialect: the fork of Darknet that a cfg is for. A run's folder and a .safetensors file record their own.
         names: of the classes, without an SSD's background, as a list or a file. By default those of a published
-            model, of a run, or of a .safetensors file. They become the model's `class_names`.
+            model, of a run, or of a .safetensors or ONNX file. They become the model's `class_names`.
+        mean: what a Caffe SSD subtracts from pixels of 0 to 255: one number, or (blue, green, red). Its files do not
+            say, so it has a `detector_spec` only if `mean`, `std` or `bgr` is given.
+        std: what a Caffe SSD then divides them by, in the same form. It is 1 over Caffe's `scale`.
+        bgr: True if a Caffe SSD takes blue, green and red, as most do, and False if it takes RGB.
 
     Example:
         >>> model = jdl.load("demo")
@@ -47,16 +63,33 @@ def load(
     if not isinstance(source, str | os.PathLike):
         raise JdlError(f"load: source must be a name or a path, not a {type(source).__name__}")
     if family is not None:
-        raise JdlError(f"load: {source} needs no family, as its format says how its outputs become boxes")
-    return from_files(files_of(source, weights), dialect, names)
+        checks.choice("load", "family", family, FAMILIES)
+    return from_files(files_of(source, weights), dialect, names, Convention(family, mean, std, bgr))
 
 
-def from_files(files: Files, dialect: str, names: Sequence[str] | PathLike | None = None, **options: Any) -> Any:
-    """Builds the model that these files hold. `options` go to `jdl.darknet.load`."""
-    if files.cfg is None:
+def from_files(
+    files: Files,
+    dialect: str,
+    names: Sequence[str] | PathLike | None = None,
+    convention: Convention | None = None,
+    *,
+    partial: bool = False,
+    seed: int = 0,
+) -> Any:
+    """Builds the model that these files hold. `partial` lets Darknet's weights end early."""
+    family, mean, std, bgr = convention = convention or Convention()
+    convention.check(files)
+    model: Any
+    if files.format == "onnx":
+        model = load_onnx(str(files.weights), family or files.family)
+    elif files.format == "caffe":
+        model = load_caffe(str(files.cfg), None if files.weights is None else str(files.weights), mean, std, bgr, seed)
+    elif files.cfg is None:
         model = from_tensors(str(files.weights))
     else:
-        model = darknet.load(files.cfg, files.weights, dialect=files.dialect or dialect, **options)
+        model = darknet.load(
+            files.cfg, files.weights, dialect=files.dialect or dialect, partial=partial, rngs=nnx.Rngs(seed)
+        )
     if (names := files.names if names is None else names) is not None:
         model.class_names = _class_names(model, names)
     return model
@@ -72,7 +105,7 @@ def _class_names(model: Any, names: Sequence[str] | PathLike) -> tuple[str, ...]
     return (*["background"] * bool(spec and spec.background), *map(str, names))
 
 
-def pretrained(name: str) -> darknet.Network:
+def pretrained(name: str) -> Any:
     """Loads a trained detector, with its class names.
 
     Args:
@@ -82,7 +115,7 @@ def pretrained(name: str) -> darknet.Network:
         >>> jdl.pretrained("demo").class_names
         ('circle', 'square', 'triangle')
     """
-    return from_files(Files(*fetch(name)), DIALECTS[0])
+    return from_files(published(name), DIALECTS[0])
 
 
 def save(model: Any, path: PathLike) -> None:

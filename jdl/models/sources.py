@@ -1,48 +1,92 @@
 """Tells what kind of model a name or a path stands for, and which files hold it."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from jdl._base.errors import JdlError, closest
 from jdl._base.files import PathLike, read_json
-from jdl.models.catalogue import NAMES
+from jdl.models.catalogue import FAMILY_OF, NAMES
 from jdl.models.fetching import fetch
 
 _TENSOR_SUFFIXES = (".safetensors", ".npz", ".pt", ".pth")  # the last two get the advice on converting them
+_WHOLE_SUFFIXES = (".onnx", *_TENSOR_SUFFIXES)
+CAFFE_SUFFIXES = (".prototxt", ".prototext")
+WEIGHTS_SUFFIXES = (".weights", ".caffemodel")
 
 
 class Files(NamedTuple):
-    """A Darknet model has a `cfg`. Any other has only `weights`."""
+    """A Darknet model has a `cfg`, and a Caffe model has its prototxt there. Any other has only `weights`."""
 
     cfg: PathLike | None
     weights: PathLike | None
     names: Path | None = None
     dialect: str | None = None  # if a run recorded it
+    family: str | None = None  # of a published ONNX file
+
+    @property
+    def format(self) -> str:
+        """One of "darknet", "caffe", "onnx" and "tensors"."""
+        if self.cfg is None:
+            return "onnx" if _suffix(self.weights) == ".onnx" else "tensors"
+        return "caffe" if _suffix(self.cfg) in CAFFE_SUFFIXES or _suffix(self.weights) == ".caffemodel" else "darknet"
+
+
+class Convention(NamedTuple):
+    """What the user says of a model whose files do not. The fields are arguments of `jdl.load`."""
+
+    family: str | None = None
+    mean: float | Sequence[float] | None = None
+    std: float | Sequence[float] | None = None
+    bgr: bool | None = None
+
+    def check(self, files: Files) -> None:
+        """Raises for anything that these files have no use for."""
+        source = files.cfg or files.weights
+        if self.family not in (None, files.family) and (files.format != "onnx" or files.family):
+            raise JdlError(f"load: {source} needs no family, as its format says how its outputs become boxes")
+        if files.format != "caffe" and any(each is not None for each in self[1:]):
+            raise JdlError(f"load: mean, std and bgr are for a Caffe model, and {source} is not one")
+
+
+def _suffix(path: PathLike | None) -> str:
+    return Path(path or "").suffix.lower()
 
 
 def is_name(source: PathLike) -> bool:
     """Tells whether this is a published model's name. A near miss counts, so that it gets a suggestion."""
-    if not isinstance(source, str) or source.endswith((".cfg", *_TENSOR_SUFFIXES)) or _is_file(source):
+    if not isinstance(source, str) or source.endswith((".cfg", ".caffemodel", *CAFFE_SUFFIXES, *_WHOLE_SUFFIXES)):
+        return False
+    if _is_file(source):
         return False
     return source in NAMES or (not _is_folder(source) and closest(source, NAMES) is not None)
 
 
 def holds_weights(source: PathLike) -> bool:
     """Tells whether the source includes its weights. A cfg does not."""
-    return is_name(source) or _is_folder(source) or Path(source).suffix.lower() in _TENSOR_SUFFIXES
+    return is_name(source) or _is_folder(source) or _suffix(source) in _WHOLE_SUFFIXES
 
 
 def files_of(source: PathLike, weights: PathLike | None = None) -> Files:
     """Returns the source's files, and downloads them if it is a published name."""
+    if _suffix(source) == ".caffemodel":
+        raise JdlError(f"{source}: holds only weights; give the path of its prototxt first")
     if weights is not None and holds_weights(source):
         raise JdlError(f"{source} has weights of its own; to use {weights}, give the path of its cfg first")
     if is_name(source):
-        return Files(*fetch(str(source)))
+        return published(str(source))
     if _is_folder(source):
         return _of_run(Path(source))
     cfg, weights = (None, source) if holds_weights(source) else (source, weights)
     return Files(cfg, weights, None if weights is None else _names_beside(Path(weights)))
+
+
+def published(name: str) -> Files:
+    *files, names = fetch(name)
+    return (
+        Files(None, files[0], names, family=FAMILY_OF[name]) if name in FAMILY_OF else Files(files[0], files[1], names)
+    )
 
 
 def _of_run(folder: Path) -> Files:

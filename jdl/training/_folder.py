@@ -21,6 +21,7 @@ from jdl.training._plot import plot
 
 _METRICS_FORMAT = 1
 _RESULTS = "best.cfg best.weights last.weights best.safetensors last.safetensors metrics.json metrics.png".split()
+_RESULTS += ["best.onnx"]
 
 
 class Folder:

@@ -1,5 +1,6 @@
 """Asks a model for a copy of itself that suits a data set."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,9 +13,11 @@ from jdl._base.errors import JdlError
 from jdl._images.resizing import placement
 from jdl._modules.trainable import Refit, trainable
 from jdl.data import Dataset, fit_anchors, pixels_of
+from jdl.inference import network_input
 from jdl.training._settings import Settings
 
 _MAX_MEASURED = 1000  # images
+_SAMPLED = 16  # images
 
 
 def fitted(
@@ -31,7 +34,13 @@ def fitted(
     def fit(count: int, spec: DetectorSpec) -> np.ndarray:
         return fit_anchors(box_sizes(spec.input_shape[:2], spec.letterbox), count)
 
-    result = trainable(model).refitted(Refit(len(dataset.names), size, settings.anchors, fit, anchors or {}, log))
+    def inputs(spec: DetectorSpec, size: tuple[int, ...]) -> np.ndarray:
+        spec = dataclasses.replace(spec, input_shape=(size[0], size[1], spec.input_shape[2]))
+        examples = dataset.examples[:: -(-len(dataset) // _SAMPLED)]
+        return np.stack([network_input(pixels_of(example, dataset), spec) for example in examples])
+
+    refit = Refit(len(dataset.names), size, settings.anchors, fit, anchors or {}, log, inputs)
+    result = trainable(model).refitted(refit)
     if (found := count_classes(result, result.detector_spec)) != len(dataset.names):
         raise JdlError(f"train: the model has {found} classes, but {dataset.source} has {len(dataset.names)}")
     result.class_names = (*["background"] * result.detector_spec.background, *dataset.names)

@@ -1,0 +1,60 @@
+"""What the operators share. Each is a function whose parameters have the names of ONNX's inputs and attributes.
+
+An attribute that a later opset made an input therefore needs no second version. An operator may also ask for
+`xp` (NumPy for constants, and else jax.numpy), `opset`, `output_count`, and `axis_of`, which says where one of the
+file's axes lies in the array that it was given.
+"""
+
+import enum
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jdl._base.errors import JdlError
+
+Array = Any  # of NumPy or of JAX
+AxisOf = Callable[[int], int]
+
+CONTEXT = ("xp", "opset", "output_count", "axis_of")
+
+
+class Kind(enum.Enum):
+    ELEMENTWISE = enum.auto()  # its inputs broadcast, so any layout will do
+    AXES = enum.auto()  # it works in any layout through `axis_of`
+    CHANNELS_LAST = enum.auto()  # its first input and its output are channels last
+    SHAPE = enum.auto()  # it takes the shape of its input in place of the input
+    OTHER = enum.auto()  # it needs the file's layout
+
+
+class Operator(NamedTuple):
+    function: Callable[..., Any]
+    kind: Kind
+
+
+class NeedsFileLayout(Exception):
+    """An operator of the kind AXES cannot do this to channels-last maps."""
+
+
+@functools.lru_cache(256)
+def parameters_of(function: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
+
+
+def fixed(name: str, value: Any) -> np.ndarray:
+    """An argument that decides a shape, which JAX must know before it runs."""
+    if isinstance(value, jax.Array):
+        raise JdlError(f"its {name} must be constant or follow from shapes, but it depends on the image")
+    return np.asarray(value)
+
+
+def integers(name: str, value: Any) -> list[int]:
+    return [int(each) for each in fixed(name, value).ravel()]
+
+
+def require(condition: object, what: str) -> None:
+    if not condition:
+        raise JdlError(f"jdl does not support {what}")

@@ -1,0 +1,92 @@
+"""Writes a graph as ONNX, with the names, the opset and the metadata of the file that it came from."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jdl._base.extras import require
+from jdl._base.files import PathLike, writing
+from jdl._imported.graph import Editor, Graph, Node
+from jdl._imported.running import traced_values
+from jdl._imported.unfolding import without_batch_norm
+
+METADATA_KEY = "jdl"
+METADATA_VERSION = 1
+
+
+def write_onnx(graph: Graph, class_names: Sequence[str] | None, path: PathLike) -> None:
+    onnx = require("onnx", "export")
+    helper = onnx.helper
+    graph = without_batch_norm(graph.replace(logits=()).pruned())
+    if any(node.op == "PriorBox" for node in graph.nodes):  # ONNX can hold priors only as constants
+        graph = graph.replace(input=graph.input._replace(batch=1, any_size=False))
+    values = traced_values(graph)
+    graph = _in_plain_onnx(graph, values)
+    height, width, channels = graph.input.shape
+    batch = graph.input.batch or "batch"
+    size = ("height", "width") if graph.input.any_size else (height, width)
+    shape = (batch, *size, channels) if graph.input.channels_last else (batch, channels, *size)
+
+    def described(name: str) -> Any:
+        lengths = [batch, *(None if graph.input.any_size else length for length in values[name].shape[1:])]
+        return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, lengths)
+
+    def attribute(value: Any) -> Any:
+        return onnx.numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
+
+    nodes = [
+        helper.make_node(op, inputs, outputs, name, **{key: attribute(each) for key, each in attributes.items()})
+        for name, op, inputs, outputs, attributes in graph.nodes
+    ]
+    image = helper.make_tensor_value_info(graph.input.name, onnx.TensorProto.FLOAT, shape)
+    constants = [onnx.numpy_helper.from_array(array, name) for name, array in graph.constants.items()]
+    model = helper.make_model_gen_version(
+        helper.make_graph(nodes, "jdl", [image], [*map(described, graph.outputs)], constants),
+        producer_name="jdl",
+        opset_imports=[helper.make_opsetid("", graph.opset)],
+    )
+    helper.set_model_props(model, _metadata(graph, class_names))
+    with writing(path) as file:
+        file.write(model.SerializeToString())
+
+
+def _in_plain_onnx(graph: Graph, values: Mapping[str, Any]) -> Graph:
+    """Spells out Caffe's Normalize. For one fixed shape, it also stores all that follows from shapes."""
+    editor = Editor(graph)
+    is_fixed = graph.input.batch is not None and not graph.input.any_size
+    for node in graph.nodes:
+        if is_fixed and all(isinstance(values[name], np.ndarray) for name in node.outputs):
+            editor.constants |= {name: values[name] for name in node.outputs}
+        elif node.op == "Normalize":
+            _add_normalize(editor, node)
+        else:
+            editor.nodes.append(node)
+    for name in graph.outputs:
+        if name in editor.constants:
+            editor.add("Identity", editor.constants.pop(name), output=name)
+    return editor.finished()
+
+
+def _add_normalize(editor: Editor, node: Node) -> None:
+    x, scale = node.inputs
+    sums = editor.add("ReduceSum", editor.add("Mul", x, x), [1, 2, 3] if node.attributes["across_spatial"] else [1])
+    length = editor.add("Sqrt", editor.add("Add", sums, np.float32(node.attributes["epsilon"])))
+    editor.add(
+        "Mul", editor.add("Div", x, length), editor.constants[scale].reshape(1, -1, 1, 1), output=node.outputs[0]
+    )
+
+
+def _metadata(graph: Graph, class_names: Sequence[str] | None) -> dict[str, str]:
+    metadata = dict(graph.metadata)
+    if "names" in metadata and class_names is not None:
+        metadata["names"] = repr(dict(enumerate(class_names)))
+    if "imgsz" in metadata:
+        metadata["imgsz"] = repr(list(graph.input.shape[:2]))
+    if graph.convention.get("cut"):
+        metadata.pop("args", None)  # they say that the file has NMS
+    facts = {"version": METADATA_VERSION, "outputs": "raw", **graph.convention.get("spec", {})}
+    facts |= {key: graph.convention[key] for key in ("family", "cut") if key in graph.convention}
+    facts |= {"names": class_names and list(class_names), "input_shape": graph.input.shape}
+    return metadata | {METADATA_KEY: json.dumps(facts)}

@@ -1,0 +1,1 @@
+"""Reads Caffe's prototxt and caffemodel files, with the layers of its SSD fork. `jdl.load` is the way in."""

@@ -1,0 +1,140 @@
+"""From a prototxt and a caffemodel to a model."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jdl._base import checks
+from jdl._base.errors import JdlError, warn
+from jdl._imported import interfaces  # noqa: F401, as it registers the model
+from jdl._imported.graph import Graph, Input, Node, blaming
+from jdl._imported.model import ImportedModel
+from jdl._imported.simplifying import simplified
+from jdl.caffe._blobs import Blobs
+from jdl.caffe._files import read_caffemodel, read_prototxt
+from jdl.caffe._layers import LAYERS, batch_norm
+from jdl.caffe._translation import Translation
+
+_OPSET = 13
+_NO_PIXELS = (
+    "does not say how to prepare pixels. Give --mean B,G,R, --std S and --bgr or --rgb, as its authors' code has "
+    "them (in Python, mean, std and bgr); the original SSDs take --mean 104,117,123 --bgr"
+)
+
+Numbers = float | Sequence[float] | None
+
+
+def load_caffe(
+    prototxt: str,
+    caffemodel: str | None,
+    mean: Numbers = None,
+    std: Numbers = None,
+    bgr: bool | None = None,
+    seed: int = 0,
+) -> ImportedModel:
+    net = read_prototxt(prototxt, LAYERS)
+    graph = Graph(prototxt, _OPSET, _input(prototxt, net), (), {}, ())
+    has_pixels = any(each is not None for each in (mean, std, bgr))
+    heads = [layer for layer in net.layer if layer.type == "DetectionOutput"]
+    if len(heads) > 1:
+        raise JdlError(f"{prototxt}: has {len(heads)} DetectionOutput layers, and jdl supports one")
+    if has_pixels and not heads:
+        raise JdlError(
+            f"{prototxt}: has no DetectionOutput layer, so jdl has no use for a mean, a std or a channel order"
+        )
+    convention: dict[str, Any] = {"refusal": _NO_PIXELS if heads else "has no DetectionOutput layer"}
+    if has_pixels:
+        convention = {"family": "caffe_ssd", "spec": _pixels(graph, mean, std, bgr)}
+    blobs = Blobs(caffemodel, {} if caffemodel is None else read_caffemodel(caffemodel), seed)
+    graphs = []
+    image = jax.ShapeDtypeStruct((1, *graph.input.shape), np.float32)
+    jax.eval_shape(lambda x: graphs.append(_translated(Translation(graph, blobs, x), list(net.layer))), image)
+    blobs.warn_of_unused()
+    return ImportedModel(simplified(graphs[0].replace(convention=convention)))
+
+
+def _input(path: str, net: Any) -> Input:
+    layers = [layer for layer in net.layer if layer.type == "Input"]
+    names = [*net.input, *(top for layer in layers for top in layer.top)]
+    shapes = [
+        list(each.dim) for each in (*net.input_shape, *(each for layer in layers for each in layer.input_param.shape))
+    ]
+    shapes += [list(net.input_dim)] if net.input_dim else []
+    if len(names) != 1 or [*map(len, shapes)] != [4]:
+        raise JdlError(f"{path}: must have one input with four axes, but it has {names} with the shapes {shapes}")
+    _, channels, height, width = shapes[0]
+    try:
+        checks.image_shape("its input", checks.per_axis("its input", "shape", (height, width, channels), 3))
+    except JdlError as error:
+        raise JdlError(f"{path}: {error}") from None
+    return Input(names[0], (height, width, channels), any_size=True)
+
+
+def _pixels(graph: Graph, mean: Numbers, std: Numbers, bgr: bool | None) -> dict[str, Any]:
+    """The fields of a DetectorSpec, from numbers that are in the order B, G, R and for pixels from 0 to 255."""
+    channels = graph.input.shape[2]
+    if bgr is None and channels == 3:
+        warn(graph.path, "is given RGB, but most Caffe models take BGR; choose with --bgr or --rgb (in Python, bgr)")
+    fields: dict[str, Any] = {"bgr": bool(bgr)}
+    for name, value in (("mean", 0 if mean is None else mean), ("std", 1 if std is None else std)):
+        array = np.ravel(value)
+        is_usable = array.dtype.kind in "fiu" and np.isfinite(array).all() and (name == "mean" or (array > 0).all())
+        if not is_usable or len(array) not in (1, channels):
+            sign = " positive" * (name == "std")
+            raise JdlError(f"{graph.path}: {name} must be one{sign} number, or one for each of its {channels} channels")
+        fields[name] = ((array if bgr else array[::-1]) / 255).tolist() if len(array) > 1 else array.item() / 255
+    return fields
+
+
+def _translated(net: Translation, layers: list[Any]) -> Graph:
+    path = net.editor.graph.path
+    unread: dict[str, None] = {}
+    outputs: dict[str, str] = {}
+    merged = None
+    for index, layer in enumerate(layers):
+        if index == merged:
+            continue
+        net.layer = layer
+        with blaming(path, Node(layer.name, layer.type, (), (), {}), "layer"):
+            bottoms = net.bottoms()
+            try:
+                inspect.signature(LAYERS[layer.type]).bind(net, *bottoms)
+            except TypeError:
+                raise JdlError(f"it cannot have {len(bottoms)} bottoms") from None
+            tops = layer.top
+            if _is_followed_by_its_scale(layers, index):
+                merged = index + 1
+                tops = layers[merged].top
+                results: str | Sequence[str] = batch_norm(net, bottoms[0], layers[merged])
+            else:
+                results = LAYERS[layer.type](net, *bottoms)
+            if layer.type == "DetectionOutput":
+                outputs = dict(zip(layer.bottom[:3], bottoms, strict=False))
+                continue
+            results = [results] if isinstance(results, str) else results
+            if len(results) != len(tops):
+                raise JdlError(f"it needs {len(results)} tops, not {len(tops)}")
+        net.tops |= zip(tops, results, strict=True)
+        unread = {name: None for name in unread if name not in layer.bottom} | dict.fromkeys(tops)
+    if not (outputs := outputs or {name: net.tops[name] for name in unread}):
+        raise JdlError(f"{path}: has no outputs")
+    return _with_outputs(net, outputs)
+
+
+def _is_followed_by_its_scale(layers: Sequence[Any], index: int) -> bool:
+    norm, *rest = layers[index : index + 2]
+    if norm.type != "BatchNorm" or not rest or rest[0].type != "Scale" or list(rest[0].bottom) != list(norm.top)[:1]:
+        return False
+    is_private = rest[0].top == norm.top or not any(norm.top[0] in later.bottom for later in layers[index + 2 :])
+    return is_private and (rest[0].scale_param.axis, rest[0].scale_param.num_axes, len(norm.top)) == (1, 1, 1)
+
+
+def _with_outputs(net: Translation, outputs: dict[str, str]) -> Graph:
+    """Values are named after their layers, but an output takes the name of its top where that is free."""
+    editor = net.editor
+    taken = {editor.graph.input.name, *editor.constants, *(name for node in editor.nodes for name in node.outputs)}
+    names = [value if top in taken else editor.add("Identity", value, output=top) for top, value in outputs.items()]
+    return editor.finished(outputs=tuple(names))
