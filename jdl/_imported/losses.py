@@ -9,7 +9,7 @@ import numpy as np
 from jdl import ops, ssd
 from jdl._imported.decoding import Outputs, Size
 
-_VARIANCES = np.float32([0.1, 0.1, 0.2, 0.2])
+_VARIANCES = np.array([0.1, 0.1, 0.2, 0.2], np.float32)
 _MAX_EXPONENT = 8.0  # of a size in strides, so that a wild box cannot overflow
 
 

@@ -63,7 +63,9 @@ def _add_normalized(editor: Editor, node: Node, mean: np.ndarray, variance: np.n
     scaled = variance * gain**2
     arrays = (np.sqrt(scaled + _EPSILON) / gain, mean, (mean - bias) * gain, scaled)
     name = f"{node.name}/norm"
-    editor.add("BatchNormalization", inner, *np.float32(arrays), name=name, output=node.outputs[0], epsilon=_EPSILON)
+    editor.add(
+        "BatchNormalization", inner, *np.array(arrays, np.float32), name=name, output=node.outputs[0], epsilon=_EPSILON
+    )
 
 
 def without_batch_norm(graph: Graph) -> Graph:

@@ -83,7 +83,8 @@ def batch_norm(net: Translation, x: str, scaling: Any = None) -> str:
     mean, variance, count = net.blobs.take(net.layer, Wanted(shape, 0), Wanted(shape, 1), Wanted((1,), 1))
     factor = 1 / count if count else np.float32(0)
     learned = _scale_weights(net, scaling, shape) if scaling else [np.ones(shape, np.float32)]
-    scale, bias, *_ = *learned, np.zeros(shape, np.float32)
+    scale = learned[0]
+    bias = learned[1] if len(learned) > 1 else np.zeros(shape, np.float32)
     return net.add("BatchNormalization", x, scale, bias, mean * factor, variance * factor, epsilon=options.eps)
 
 
@@ -178,7 +179,7 @@ def _reshape(net: Translation, x: str) -> str:
     shape = net.shape(x)
     start = options.axis if options.axis >= 0 else len(shape) + options.axis + 1
     kept = () if options.num_axes < 0 else shape[start + options.num_axes :]
-    return net.add("Reshape", x, np.int64([*[0] * min(start, len(shape)), *options.shape.dim, *kept]))
+    return net.add("Reshape", x, np.array([*[0] * min(start, len(shape)), *options.shape.dim, *kept], np.int64))
 
 
 def _permute(net: Translation, x: str) -> str:

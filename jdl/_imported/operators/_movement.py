@@ -85,6 +85,7 @@ def _pad(
     widths = [(0, 0)] * x.ndim
     for axis, (before, after) in zip(axes, np.reshape(integers("pads", pads), (2, -1)).T.tolist(), strict=True):
         if min(before, after) < 0:
+            require(min(before, 0) + min(after, 0) + x.shape[axis_of(axis)] >= 0, "cutting off more than there is")
             x = _sliced(x, axis_of(axis), slice(max(-before, 0), after if after < 0 else None))
         if max(before, after) > 0:
             widths[axis_of(axis)] = (max(before, 0), max(after, 0))
@@ -162,13 +163,17 @@ def _dequantize(x: Array, scale: Array, zero: Array = None, *, axis: int = 1, bl
     return (x.astype(np.float32) - offset) * scale.reshape(shape)
 
 
+def _shape(shape: Sequence[int], *, start: int = 0, end: int | None = None) -> Array:
+    return np.array(shape[start:end], np.int64)
+
+
 def _squeeze(x: Array, axes: Array = None, *, xp: Any) -> Array:
     return xp.squeeze(x, None if axes is None else tuple(integers("axes", axes)))
 
 
 ALONG_AXES: dict[str, Callable[..., Any]] = {"Concat": _concat, "Pad": _pad, "Slice": _slice, "Split": _split}
 OF_SHAPES: dict[str, Callable[..., Any]] = {
-    "Shape": lambda shape, *, start=0, end=None: np.array(shape[start:end], np.int64),
+    "Shape": _shape,
     "Size": lambda shape: np.array(math.prod(shape), np.int64),
 }
 IN_FILE_LAYOUT: dict[str, Callable[..., Any]] = {

@@ -55,6 +55,11 @@ def integers(name: str, value: Any) -> list[int]:
     return [int(each) for each in fixed(name, value).ravel()]
 
 
+def standardized(x: Array, axes: range, epsilon: float) -> Array:
+    centred = x - x.mean(tuple(axes), keepdims=True)
+    return centred * jax.lax.rsqrt((centred * centred).mean(tuple(axes), keepdims=True) + epsilon)
+
+
 def require(condition: object, what: str) -> None:
     if not condition:
         raise JdlError(f"jdl does not support {what}")

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jdl._imported.graph import check_size
-from jdl._imported.operators._operator import Array, AxisOf, NeedsFileLayout, integers
+from jdl._imported.operators._operator import Array, AxisOf, NeedsFileLayout, integers, standardized
 
 
 def _reduction(reduce: Callable[..., Array]) -> Callable[..., Array]:
@@ -61,14 +61,14 @@ def _gemm(
     transB: int = 0,
     xp: Any,
 ) -> Array:
-    y = alpha * _matrix_product(a.T if transA else a, b.T if transB else b, xp=xp)
+    y = alpha * _matrix_product(a.mT if transA else a, b.mT if transB else b, xp=xp)
     return y if c is None else y + beta * xp.broadcast_to(c, y.shape)
 
 
 def _layer_norm(
     x: Array, scale: Array, bias: Array = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Array:
-    y = jax.nn.standardize(x, tuple(range(x.ndim)[axis:]), epsilon=epsilon, algorithm="stable")
+    y = standardized(x, range(x.ndim)[axis:], epsilon)
     y = y * jnp.broadcast_to(scale, x.shape)
     return y if bias is None else y + jnp.broadcast_to(bias, x.shape)
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -12,7 +11,7 @@ from jdl import ops, ssd
 from jdl._base import checks
 from jdl._base.errors import JdlError
 from jdl._imported.graph import check_size
-from jdl._imported.operators._operator import Array, fixed, integers, require
+from jdl._imported.operators._operator import Array, fixed, integers, require, standardized
 
 _MAX_WINDOW = 2**12  # for a side of a pool's window, and for any stride or dilation
 
@@ -152,7 +151,7 @@ def _batch_norm(
 
 
 def _instance_norm(x: Array, scale: Array, bias: Array, *, epsilon: float = 1e-5) -> Array:
-    y = jax.nn.standardize(x, tuple(range(1, x.ndim - 1)), epsilon=epsilon, algorithm="stable")
+    y = standardized(x, range(1, x.ndim - 1), epsilon)
     return y * jnp.broadcast_to(scale, x.shape) + jnp.broadcast_to(bias, x.shape)
 
 
@@ -213,6 +212,13 @@ def _depth_to_space(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
     return ops.depth_to_space(x, blocksize)
 
 
+def _space_to_depth(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
+    y = ops.space_to_depth(x, blocksize)
+    if {"DCR": False, "CRD": True}[mode]:
+        return y.reshape(*y.shape[:3], blocksize**2, -1).swapaxes(3, 4).reshape(y.shape)
+    return y
+
+
 def _normalize(x: Array, scale: Array, *, across_spatial: int, epsilon: float) -> Array:
     return ops.l2_normalize(x, scale, across_spatial=bool(across_spatial), epsilon=epsilon)
 
@@ -228,7 +234,7 @@ def _prior_box(
     priors = ssd.prior_boxes(
         integers("shape", image_shape)[2:], maps, offset=offset, clip="corners" if clip else "none"
     )
-    return np.stack([priors, np.broadcast_to(np.float32(variances), priors.shape)]).reshape(1, 2, -1)
+    return np.stack([priors, np.broadcast_to(np.array(variances, np.float32), priors.shape)]).reshape(1, 2, -1)
 
 
 CHANNELS_LAST: dict[str, Callable[..., Any]] = {
@@ -243,7 +249,7 @@ CHANNELS_LAST: dict[str, Callable[..., Any]] = {
     "MaxPool": _pool(ops.max_pool),
     "Normalize": _normalize,
     "Resize": _resize,
-    "SpaceToDepth": lambda x, *, blocksize: ops.space_to_depth(x, blocksize),
+    "SpaceToDepth": _space_to_depth,
     "Upsample": _upsample,
 }
 OF_CAFFE: dict[str, Callable[..., Any]] = {"PriorBox": _prior_box}
