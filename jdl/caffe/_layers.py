@@ -215,11 +215,16 @@ def _detection_output(net: Translation, codes: str, scores: str, priors: str, im
     _require(options.share_location and not options.background_label_id, "boxes by class, or a background other than 0")
     _require(not options.variance_encoded_in_target, "variance_encoded_in_target")
     count = net.shape(priors)[2] // 4
-    sizes = [math.prod(net.shape(name)) for name in (codes, scores)]
-    if sizes != [4 * count, options.num_classes * count]:
+    boxes, rest = divmod(math.prod(net.shape(codes)), 4)
+    if rest or math.prod(net.shape(scores)) != options.num_classes * boxes:
         raise JdlError(
-            f"{count:,} priors and {options.num_classes} classes need {4 * count:,} codes and "
-            f"{options.num_classes * count:,} scores, not {sizes[0]:,} and {sizes[1]:,}"
+            f"{math.prod(net.shape(codes)):,} codes and {math.prod(net.shape(scores)):,} scores "
+            f"are not those of {options.num_classes} classes"
+        )
+    if boxes != count:
+        net.misfit = (
+            f"its PriorBox layers make {count:,} priors, but its head predicts {boxes:,} boxes, so jdl cannot decode "
+            "them. Some forks, such as FaceBoxes', add priors in their own code"
         )
     return []
 

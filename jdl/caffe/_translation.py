@@ -20,6 +20,7 @@ class Translation:
         self.editor = Editor(graph)
         self.blobs = blobs
         self.layer: Any = None  # the one that is being added
+        self.misfit: str | None = None  # why the boxes cannot be decoded, though the network runs
         self.tops = {graph.input.name: graph.input.name}  # the value that each of Caffe's names stands for now
         self._values: dict[str, Value] = {"": None, graph.input.name: input_value(x, graph.input)[0]}
 

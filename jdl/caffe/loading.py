@@ -53,6 +53,11 @@ def load_caffe(
     image = jax.ShapeDtypeStruct((1, *graph.input.shape), np.float32)
     jax.eval_shape(lambda x: graphs.append(_translated(Translation(graph, blobs, x), list(net.layer))), image)
     blobs.warn_of_unused()
+    if misfit := graphs[0].convention.get("refusal"):
+        if has_pixels:
+            raise JdlError(f"{prototxt}: {misfit}")
+        warn(prototxt, misfit)
+        convention = {"refusal": misfit}
     return ImportedModel(simplified(graphs[0].replace(convention=convention)))
 
 
@@ -137,4 +142,4 @@ def _with_outputs(net: Translation, outputs: dict[str, str]) -> Graph:
     editor = net.editor
     taken = {editor.graph.input.name, *editor.constants, *(name for node in editor.nodes for name in node.outputs)}
     names = [value if top in taken else editor.add("Identity", value, output=top) for top, value in outputs.items()]
-    return editor.finished(outputs=tuple(names))
+    return editor.finished(outputs=tuple(names), convention={"refusal": net.misfit})

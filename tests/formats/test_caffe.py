@@ -87,7 +87,7 @@ def test_slices_products_and_dense_layers(tmp_path):
         ('bottom: "sum"', 'bottom: "later"', "layer 'norm' .*its bottom 'later' is not the top of an earlier layer"),
         ("num_output: 8", "num_output: 12", r"layer 'loc' .*needs weights of \[12, 4, 1, 1\] .* has \[8, 4, 1, 1\]"),
         ("num_output: 4", "num_output: 4000000000", "over the limit of 536,870,912 values"),
-        ("num_classes: 3", "num_classes: 21", "48 priors and 21 classes need"),
+        ("num_classes: 3", "num_classes: 21", "144 scores are not those of 21 classes"),
         ("CENTER_SIZE", "CORNER", "a code_type other than CENTER_SIZE"),
         ("dim: 20", "dim: 200000", "over the limit of 65,536 a side"),
         ("layer {", "layers {", "upgrade_net_proto_text"),
@@ -107,6 +107,8 @@ def test_bad_weights_and_options(tmp_path):
         jdl.load(*write(tmp_path, weights=caffemodel(BLOBS | {"extra": [np.ones(2)]})))
     with pytest.warns(jdl.JdlWarning, match="choose with --bgr or --rgb"):
         jdl.load(*write(tmp_path), mean=127)
+    with pytest.raises(jdl.JdlError, match="make 24 priors, but its head predicts 48 boxes"):
+        jdl.load(*write(tmp_path, PROTOTXT.replace("max_size: 9", "")), bgr=True)
     with pytest.raises(jdl.JdlError, match="std must be one positive number"):
         jdl.load(*write(tmp_path), std=0, bgr=True)
     assert "are for a Caffe model" in run("summary", "demo", "--bgr").stderr

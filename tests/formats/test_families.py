@@ -12,7 +12,6 @@ import jdl
 from tests.cli.running import run
 from tests.formats import onnx_files
 from tests.formats.onnx_files import METADATA, Builder, cells, runtime
-from tests.support import assert_close
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (32, 48, 3), np.uint8)  # so a letterbox only pads it
 MEAN = np.array([123.675, 116.28, 103.53])
@@ -27,15 +26,25 @@ def corners(centres, sizes):
     return np.concatenate([centres - sizes / 2, centres + sizes / 2], -1)
 
 
+def rows_of(found):
+    return np.column_stack([found.class_id, found.confidence, found.xyxy])
+
+
+def assert_same_rows(got, want):
+    """Cells in the padding have equal scores, so the order cannot be compared."""
+    errors = (np.abs(got[:, None] - want) / (1 + np.abs(want))).max(2)
+    assert len(got) == len(want)
+    assert max(errors.min(0).max(), errors.min(1).max()) < 2e-4
+
+
 def assert_finds(model, image, boxes, scores, left=0):
     """With NMS all but off, every box of every class above the threshold must be there."""
     found = jdl.detect(jdl.for_inference(model), image, score_threshold=0.2, iou_threshold=1)
     index, labels = np.nonzero(scores > 0.2)
-    order = np.argsort(-scores[index, labels])
-    assert len(order) > 5
-    assert_close(found.confidence, scores[index, labels][order], 1e-4)
-    assert_close(found.xyxy, boxes[index[order]] - [left, 0, left, 0], 1e-3)
-    assert found.class_id.tolist() == labels[order].tolist()
+    assert len(index) > 5
+    assert_same_rows(
+        rows_of(found), np.column_stack([labels, scores[index, labels], boxes[index] - [left, 0, left, 0]])
+    )
     return found
 
 
@@ -138,10 +147,8 @@ def test_an_export_with_nms_runs_and_loads_again(tmp_path, v8):
     )
     assert result.exit_code == 0, result.output
     [rows] = runtime(path, np.float32([padded(0, 0), padded(8, 114)]) / 255, batch=2)
-    rows = rows[rows[:, 0] == 1]
-    rows = rows[np.argsort(-rows[:, 2])]
     assert 2 < len(want) < 60
-    assert_close(rows[:, 1:], np.column_stack([want.class_id, want.confidence, want.xyxy / [64, 32, 64, 32]]), 1e-4)
+    assert_same_rows(rows[rows[:, 0] == 1, 1:] * [1, 1, 64, 32, 64, 32], rows_of(want))
     assert json.loads(onnx.load(path).metadata_props[0].value)["names"] == ["cat", "dog's"]
     with pytest.warns(jdl.JdlWarning, match="is cut before its NMS"):
         again = jdl.load(path)

@@ -60,7 +60,7 @@ def test_gradients_reach_every_weight(path, model):
 @needs_kernels
 def test_layers_fuse_and_a_shuffle_stays_channels_last(model):
     text = jdl.for_inference(model).explain((1, 12, 20, 3))
-    assert "conv 3x3 + bias + hard_swish" in text
+    assert "conv 3x3 + scale + bias + hard_swish" in text
     assert "conv 1x3 + bias + relu" in text
     assert "[1, 8, 6, 10]" not in text.partition("conv 1x3")[0]
 
@@ -126,7 +126,7 @@ def test_summary(path, model):
 def test_compare_needs_no_dump_and_finds_a_changed_layer(path):
     result = run("compare", path)
     assert result.exit_code == 0
-    assert "19 of 19 layers match" in result.output
+    assert "21 of 21 layers match" in result.output
     model = jdl.load(path)
     model.layers["Conv_1"].norm.epsilon = 0.1
     [wrong] = [row for row in jdl.compare(model).layers if not row.matches]
