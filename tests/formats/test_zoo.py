@@ -1,0 +1,138 @@
+"""Other people's trained ONNX and Caffe models, against other runtimes' outputs."""
+
+import contextlib
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import jdl
+from jdl.models import catalogue
+from tests.support import REFERENCE, assert_close, needs_reference
+
+pytestmark = [needs_reference, pytest.mark.exhaustive]
+
+ZOO = REFERENCE / "zoo"
+CONVENTIONS = {
+    "yolox-nano": {"family": "yolox"},
+    "yolov5n": {"family": "yolov5"},
+    "yolov8n-w8": {},
+    "yolo11n-w8": {},
+    "yolo26n-w8": {},
+    "nanodet-m-416": {"family": "nanodet"},
+    "picodet-s-320": {"family": "picodet"},
+    "ultraface-rfb-320": {"family": "ultraface"},
+    "caffe-yuface-ssd": {"mean": (104, 117, 123), "bgr": True},
+    "caffe-wechat-qr-ssd": {"std": 255},
+}
+MAP = dict(zip(CONVENTIONS, [0.525, 0.465, 0.606, 0.468, 0.641, 0.451, 0.510], strict=False))
+OTHERS = ["fastestdet", "yunet", "yolo11n", "yolo11n-dynamic", "ssdlite320-mobilenet-v3"]
+PRIORS = {
+    "ssd300-voc": 8732,
+    "ssd512-coco": 24564,
+    "mobilenet-ssd-bn": 1917,
+    "mobilenet-ssd-folded": 1917,
+    "mobilenetv2-ssdlite-coco": 1917,
+    "res10-face-ssd": 8892,
+    "faceboxes": 6400,
+}
+
+
+def folder_of(name):
+    return next(ZOO.glob(f"*/{name}"))
+
+
+def loaded(name):
+    files = ["model.prototxt", "model.caffemodel"] if name.startswith("caffe") else ["model.onnx"]
+    return jdl.load(*(folder_of(name) / file for file in files), **CONVENTIONS.get(name, {}))
+
+
+def about(name):
+    return json.loads((folder_of(name) / "about.json").read_text())
+
+
+def matched(got, want):
+    """Puts rows with nearly equal scores in the order of `want`."""
+    return got[(np.abs(got[None] - want[:, None]) / (1 + np.abs(want[:, None]))).max(2).argmin(1)]
+
+
+def check_outputs(name, model, predictor):
+    given = about(name)["input"]
+    stored = np.load(folder_of(name) / "expected.npz")
+    x = (stored["pixels"][None].astype(np.float32) - np.float32(given["mean"])) / np.float32(given["std"])
+    for outputs in (jax.jit(lambda model, x: model(x))(model, x), predictor(x)):
+        for index, got in enumerate(map(np.asarray, outputs)):
+            want = stored[f"output_{index}"]
+            assert_close(matched(got[0], want[0])[None] if name == "yolo26n-w8" else got, want, 3e-4)
+    if name.startswith("caffe"):
+        rule = about(name)["decode"]
+        priors = outputs[2][0, 0].reshape(-1, 4)
+        found = jdl.ssd.detection_output(
+            outputs[0].reshape(-1, 4),
+            outputs[1].reshape(len(priors), -1),
+            priors,
+            iou_threshold=rule["iou_threshold"],
+            top_k=rule["top_k"],
+        )
+        want = stored["output_3"][0, 0]
+        want = want[want[:, 2] > rule["score_threshold"], 1:]
+        assert_close(matched(np.column_stack([found.class_id, found.scores, found.boxes]), want), want, 3e-4)
+
+
+def check_detections(name, predictor):
+    """Another JPEG decoder and resizer move scores a little, so boxes near the threshold may come or go."""
+    rule = about(name)["decode"]
+    image = about(name)["expected"]["image"].split()[0]
+    image = next(path for path in (folder_of(name) / image, REFERENCE / "images" / image) if path.exists())
+    threshold = rule["score_threshold"]
+    found = jdl.detect(predictor, image, score_threshold=threshold - 0.1, iou_threshold=rule["iou_threshold"] or 1)
+    wanted = json.loads((folder_of(name) / "detections.json").read_text())["detections"]
+    assert wanted
+    for each in wanted:
+        overlaps = np.asarray(jdl.ops.box_iou(found.xyxy, np.float32([each["box"]])))
+        overlaps = overlaps * (found.class_id == each["class"] + predictor.detector_spec.background)
+        assert overlaps.max() > 0.8, each
+        assert found.confidence[overlaps.argmax()] == pytest.approx(each["score"], abs=0.1)
+
+
+@pytest.mark.parametrize("name", [*CONVENTIONS, *OTHERS])
+def test_outputs_and_detections(name):
+    model = loaded(name)
+    predictor = jdl.for_inference(model)
+    check_outputs(name, model, predictor)
+    if name in CONVENTIONS:
+        check_detections(name, predictor)
+
+
+@pytest.mark.parametrize("name", PRIORS)
+def test_bare_prototxts(name):
+    # FaceBoxes' fork adds priors that its prototxt does not mention.
+    with pytest.warns(jdl.JdlWarning, match="1,000 priors") if name == "faceboxes" else contextlib.nullcontext():
+        model = jdl.load(ZOO / "caffe-prototxts" / f"{name}.prototxt")
+    x = np.random.default_rng(0).random((1, *model.input_shape), np.float32)
+    codes, scores, priors = jdl.for_inference(model)(x)
+    assert codes.shape == (1, 4 * PRIORS[name])
+    assert all(np.isfinite(y).all() for y in (codes, scores))
+    if name == "ssd300-voc":
+        assert_close(priors[0, 0].reshape(-1, 4), np.load(REFERENCE / "ssd" / "priors.npz")["caffe_ssd300"])
+
+
+@pytest.mark.parametrize("name", MAP)
+def test_map_on_coco(name):
+    result = jdl.evaluate(loaded(name), REFERENCE / "datasets" / "coco_val100")
+    print(name, result.map50_present)
+    assert result.map50_present == pytest.approx(MAP[name], abs=0.01)
+
+
+def test_yolox_nano_by_name(tmp_path, monkeypatch):
+    """The zoo's export of the same checkpoint stands in for the download."""
+    remote, _ = catalogue.PUBLISHED["yolox-nano"]
+    upstream = about("yolox-nano")["upstream"]
+    assert remote.urls == (upstream["download"],)
+    assert f"{remote.sha256[0]} ({remote.max_bytes:,} bytes)" in upstream["checksum"]
+    (tmp_path / "coco.names").write_text("".join(f"class {index}\n" for index in range(80)))
+    files = folder_of("yolox-nano") / "model.onnx", tmp_path / "coco.names"
+    monkeypatch.setattr("jdl.models.sources.fetch", lambda name: files)
+    model = jdl.load("yolox-nano")
+    assert (model.detector_spec.letterbox, model.class_names[79]) == ("top_left", "class 79")
