@@ -30,7 +30,7 @@ from jdl._graph.plan import Plan
 from jdl.cli._terminal import table
 from jdl.inference import plain_jax
 
-_TRAINED = ("yolo-fastest-1.1:320:8", "yolov4-tiny:320:8")
+_TRAINED = ("yolo-fastest-1.1:320:8", "yolov4-tiny:320:8", "yolov8n:320:8")
 
 Runners = dict[str, Callable[[], Any]]
 
@@ -54,13 +54,16 @@ def inference_runners(model: jdl.darknet.Network, plan: Plan, x: np.ndarray, fol
     return runners
 
 
-def training_runners(model: jdl.darknet.Network, plan: Plan, x: np.ndarray) -> Runners:
+def training_runners(name: str, x: np.ndarray) -> Runners:
     if not importlib.util.find_spec("torch"):
         raise jdl.JdlError("--train needs PyTorch: pip install torch")
-    runners: Runners = {
-        "jdl": training_steps.in_jdl(model, jax.device_put(x)),
-        "PyTorch": training_steps.in_torch(model, plan, x),
-    }
+    if name == "yolov8n":
+        ours, theirs = training_steps.yolov8_steps(x)
+    else:
+        model = DETECTORS[name].load()
+        ours = training_steps.in_jdl(model, jax.device_put(x))
+        theirs = training_steps.in_torch(model, plan_for_peers(model, x.shape), x)
+    runners: Runners = {"jdl": ours, "PyTorch": theirs}
     check("PyTorch", runners["PyTorch"](), runners["jdl"](), 2e-2)
     return runners
 
@@ -81,12 +84,13 @@ def median_ms(runners: Runners, rounds: int, seconds: float) -> dict[str, float]
     return {name: statistics.median(each) * 1e3 for name, each in times.items()}
 
 
-def prepared(network: str) -> tuple[jdl.darknet.Network, np.ndarray]:
+def parsed(network: str, train: bool) -> tuple[str, np.ndarray]:
+    sides = {name: each.size for name, each in DETECTORS.items()} | ({"yolov8n": 640} if train else {})
     name, *numbers = network.split(":")
-    if name not in DETECTORS or len(numbers) > 2 or not all(text.isdecimal() and int(text) for text in numbers):
-        raise jdl.JdlError(f"{network} is not NAME[:SIDE[:BATCH]] with one of {', '.join(DETECTORS)}")
-    side, batch = [*map(int, numbers), *(DETECTORS[name].size, 1)[len(numbers) :]]
-    return DETECTORS[name].load(), np.random.default_rng(0).random((batch, side, side, 3), np.float32)
+    if name not in sides or len(numbers) > 2 or not all(text.isdecimal() and int(text) for text in numbers):
+        raise jdl.JdlError(f"{network} is not NAME[:SIDE[:BATCH]] with one of {', '.join(sides)}")
+    side, batch = [*map(int, numbers), *(sides[name], 1)[len(numbers) :]]
+    return name, np.random.default_rng(0).random((batch, side, side, 3), np.float32)
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
@@ -103,10 +107,14 @@ def main(
     rows: list[dict[str, Any]] = []
     for network in networks or (_TRAINED if train else DETECTORS):
         click.echo(f"Timing {network}", err=True)
-        model, x = prepared(network)
-        plan = plan_for_peers(model, x.shape)
-        with tempfile.TemporaryDirectory() as folder:
-            runners = training_runners(model, plan, x) if train else inference_runners(model, plan, x, Path(folder))
+        name, x = parsed(network, train)
+        if train:
+            runners = training_runners(name, x)
+        else:
+            model = DETECTORS[name].load()
+            plan = plan_for_peers(model, x.shape)
+            with tempfile.TemporaryDirectory() as folder:
+                runners = inference_runners(model, plan, x, Path(folder))
         times = median_ms(runners, rounds, seconds)
         rows.append({"network": network, "ms": times, "ratio": times["jdl"] / min(list(times.values())[1:])})
         if not train:

@@ -1,6 +1,7 @@
-"""One gradient of a Darknet network under batch statistics, in jdl and in PyTorch.
+"""One gradient of a network under batch statistics, in jdl and in PyTorch.
 
-The loss is the heads' mean square. Each step returns it and the norm of its gradient.
+A Darknet network's loss is its heads' mean square, and YOLOv8's is its own. Each step returns the loss and the norm of
+its gradient.
 """
 
 import functools
@@ -18,19 +19,25 @@ from jdl._graph.nodes import Conv
 from jdl._graph.plan import Plan
 
 
-def in_jdl(model: nnx.Module, x: jax.Array) -> functools.partial:
+def mean_square(heads: Any) -> jax.Array | int:
+    return sum(jnp.mean(head**2) for head in jax.tree.leaves(heads))
+
+
+def in_jdl(
+    model: nnx.Module, x: jax.Array, loss_of: Callable[..., Any] = mean_square, *truths: jax.Array
+) -> functools.partial:
     model = nnx.clone(model)
     model.train()
     graph, parameters, rest = cast(Any, nnx.split(model, nnx.Param, ...))
 
-    def loss(parameters: nnx.State, rest: nnx.State, x: jax.Array) -> jax.Array | int:
-        return sum(jnp.mean(head**2) for head in jax.tree.leaves(nnx.merge(graph, parameters, rest, copy=True)(x)))
+    def loss(parameters: nnx.State, rest: nnx.State, x: jax.Array, *truths: jax.Array) -> jax.Array:
+        return loss_of(nnx.merge(graph, parameters, rest, copy=True)(x), *truths)
 
     def step(*arguments: Any) -> list[jax.Array]:
         value, gradients = jax.value_and_grad(loss)(*arguments)
         return [value, optax.tree.norm(gradients)]
 
-    return functools.partial(jax.jit(step), parameters, rest, x)
+    return functools.partial(jax.jit(step), parameters, rest, x, *truths)
 
 
 def in_torch(model: jdl.darknet.Network, plan: Plan, x: np.ndarray) -> Callable[[], list[float]]:
@@ -70,3 +77,20 @@ def in_torch(model: jdl.darknet.Network, plan: Plan, x: np.ndarray) -> Callable[
         return [loss.item(), norm.item()]
 
     return step
+
+
+def yolov8_steps(x: np.ndarray) -> tuple[functools.partial, Callable[[], list[float]]]:
+    """Returns the steps of a fresh YOLOv8n in jdl and in PyTorch, with 16 random truths in each image."""
+    import yolov8_in_torch
+
+    random = np.random.default_rng(0)
+    corners = random.uniform(0, 0.6, (len(x), 16, 2))
+    boxes = np.concatenate([corners, corners + random.uniform(0.03, 0.4, corners.shape)], 2, dtype=np.float32)
+    labels = random.integers(0, 80, (len(x), 16), np.int32)
+    model = jdl.yolo.YOLOv8(80, rngs=nnx.Rngs(0))
+
+    def loss(logits: tuple[jax.Array, jax.Array], boxes: jax.Array, labels: jax.Array) -> jax.Array | int:
+        return sum(jdl.ops.task_aligned_loss(*logits, boxes, labels, x.shape[1:3]))
+
+    images, *truths = jax.device_put([x, boxes, labels])
+    return in_jdl(model, images, loss, *truths), yolov8_in_torch.step(model, x, boxes, labels)

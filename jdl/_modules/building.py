@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jdl._backend.sharding import reshape_images
 from jdl._base.errors import JdlError
 
 
@@ -42,4 +43,4 @@ def check_rngs(op: str, rngs: object) -> None:
 
 def cells_of(maps: Sequence[jax.Array], entries: int) -> jax.Array:
     """Lays a head's maps out as [N, K, entries], ordered by map, row and column."""
-    return jnp.concatenate([y.reshape(y.shape[0], math.prod(y.shape[1:]) // entries, entries) for y in maps], 1)
+    return jnp.concatenate([reshape_images(y, math.prod(y.shape[1:]) // entries, entries) for y in maps], 1)

@@ -11,6 +11,7 @@ from flax import nnx
 from jdl import ops
 from jdl._backend.activations import Activation
 from jdl._backend.dtypes import widen
+from jdl._backend.sharding import reshape_images
 from jdl._base import checks
 from jdl._base.errors import ShapeError
 from jdl.nn._convolution import ConvBlock
@@ -62,13 +63,13 @@ class AttentionBlock(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         qkv = self.qkv(x)
-        images, height, width, features = x.shape
+        _, height, width, features = x.shape
         size = features // (2 * self.num_heads)
-        heads = qkv.reshape(images, height * width, self.num_heads, 4 * size)
+        heads = reshape_images(qkv, height * width, self.num_heads, 4 * size)
         queries, keys, values = jnp.split(heads, [size, 2 * size], 3)
         product = functools.partial(jnp.einsum, precision=self.qkv.precision)
         weights = jax.nn.softmax(widen(product("nqhd,nkhd->nhqk", queries * size**-0.5, keys)))
-        attended = product("nhqk,nkhd->nqhd", weights.astype(values.dtype), values).reshape(x.shape)
-        y = self.project(ops.merge_sum(self.position(values.reshape(x.shape)), attended))
+        attended = reshape_images(product("nhqk,nkhd->nqhd", weights.astype(values.dtype), values), *x.shape[1:])
+        y = self.project(ops.merge_sum(self.position(reshape_images(values, *x.shape[1:])), attended))
         y = ops.merge_sum(y, x.astype(y.dtype))
         return ops.merge_sum(self.contract(self.expand(y)), y)

@@ -185,25 +185,17 @@ def test_yolox_joins_its_objectness_to_its_classes_without_overflow():
 
 @pytest.mark.exhaustive
 def test_yolo26_trains_its_neck_through_the_one_to_many_head_alone():
-    model = nnx.eval_shape(lambda: yolo.YOLO26(3, rngs=nnx.Rngs(0)))
-    graph, state = nnx.split(model)
-    x = jax.ShapeDtypeStruct((1, 32, 64, 3), np.float32)
+    model = yolo.YOLO26(3, rngs=nnx.Rngs(0))
+    model.backbone, model.neck = nnx.Sequential(), nnx.Sequential()
+    maps = [normal(0, 2, 2, 3, features) for features in (64, 128, 256)]
 
-    def reads(output):
-        """The parts on which an output's derivative depends."""
-        traced = jax.make_jaxpr(
-            lambda s, t, x: jax.jvp(lambda s: nnx.merge(graph, s, copy=True)(x)[output], (s,), (t,))[1]
-        )
-        jaxpr = traced(state, state, x).jaxpr
-        needed = set(jaxpr.outvars)
-        for equation in reversed(jaxpr.eqns):
-            if needed & set(equation.outvars):
-                needed |= {var for var in equation.invars if not hasattr(var, "val")}
-        paths = [path[0].key for path, _ in jax.tree.leaves_with_path(state)]
-        return {path for path, var in zip(paths, jaxpr.invars[len(paths) :], strict=False) if var in needed}
+    @jax.jit
+    def gradient_norms(maps):
+        outputs, pull = jax.vjp(lambda maps: nnx.clone(model)(maps), maps)
+        picks = [tuple(y * (i == index) for i, y in enumerate(outputs)) for index in range(4)]
+        return [abs(pull(pick)[0][0]).sum() > 0 for pick in picks]
 
-    assert reads(1) == {"head"}
-    assert reads(3) == {"backbone", "neck", "one_to_many_head"}
+    assert gradient_norms(maps) == [False, False, True, True]
 
 
 def test_a_detector_that_needs_no_nms_keeps_overlapping_boxes():
