@@ -25,7 +25,8 @@ def step(model: jdl.yolo.YOLOv8, x: np.ndarray, boxes: np.ndarray, labels: np.nd
     truths = torch.from_numpy(boxes * np.array(x.shape[2:0:-1] * 2, np.float32))
 
     def run() -> list[float]:
-        loss = _loss(*network(images), truths, torch.from_numpy(labels).long(), points, strides[:, None])
+        box_logits, class_logits = network(images)
+        loss = _loss(box_logits, class_logits, truths, torch.from_numpy(labels).long(), points, strides[:, None])
         norm = torch.stack([gradient.norm() for gradient in torch.autograd.grad(loss, network.learned)]).norm()
         return [loss.item(), norm.item()]
 

@@ -140,12 +140,13 @@ def test_yolox_nano_with_the_kernels_of_its_export():
     got = np.concatenate([boxes[..., :4], jax.nn.sigmoid(boxes[..., 4:]), jax.nn.sigmoid(classes)], -1)
     assert_close(got, expected["output_0"], TOLERANCE)
 
-    want = json.loads((folder / "detections.json").read_text())["detections"]
-    found = jdl.detect(jdl.for_inference(model), REFERENCE / "images" / "dog.jpg", score_threshold=0.5)
-    best = [each for each in want if each["score"] > 0.5]
+    # The stored pixels are resized already, so cutting off their padding leaves no resizer to differ.
+    want = json.loads((folder / "detections.json").read_text())
+    found = jdl.detect(jdl.for_inference(model), expected["pixels"][:312, :, ::-1], score_threshold=0.5)
+    best = [each for each in want["detections"] if each["score"] > 0.5]
     assert found.class_id.tolist() == [each["class"] for each in best]
-    np.testing.assert_allclose(found.xyxy, [each["box"] for each in best], atol=2)
-    np.testing.assert_allclose(found.confidence, [each["score"] for each in best], atol=0.02)
+    assert_close(found.xyxy / np.tile(want["placement"]["scale_xy"], 2), [each["box"] for each in best], TOLERANCE)
+    assert_close(found.confidence, [each["score"] for each in best], TOLERANCE)
 
 
 @pytest.mark.exhaustive
