@@ -42,7 +42,7 @@ def convolve(
     geometry = resolve_geometry(op, x.shape[1:-1], kernel.shape[:-2], strides, padding, dilation)
     geometry = geometry._replace(groups=groups)
 
-    not_native = cpu.supports(x.shape, kernel.shape, x.dtype, geometry)
+    not_native = cpu.why_unsupported(x.shape, kernel.shape, x.dtype, geometry)
     if implementation is None and sharding.is_on_a_mesh(x, kernel):
         not_native = "the kernels split only the batch, and XLA any axis"
     chosen = dispatch.choose(op, implementation, not_native=not_native)

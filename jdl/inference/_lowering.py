@@ -109,9 +109,9 @@ def _has_kernel(node: Node) -> bool:
     if x.dtype != np.float32:
         return False
     if isinstance(op, Conv):
-        return cpu.supports(x.shape, op.kernel.shape, x.dtype, op.geometry) is None
+        return cpu.why_unsupported(x.shape, op.kernel.shape, x.dtype, op.geometry) is None
     if isinstance(op, MaxPool):
-        return cpu.supports(x.shape, op.window, x.dtype, op.geometry) is None
+        return cpu.why_unsupported(x.shape, op.window, x.dtype, op.geometry) is None
     return not isinstance(op, Activate) or op.name in cpu.ACTIVATIONS
 
 

@@ -43,7 +43,8 @@ def max_pool(
     x = checks.floats("max_pool", "x", x, "NHWC")
     window, geometry = _resolve("max_pool", x, window_shape, strides, padding, ceil_mode)
     op = MaxPool(window, geometry)
-    return op.formula([x])[0] if cpu.supports(x.shape, window, x.dtype, geometry) else fused_primitive.run(op, x)[0]
+    unsupported = cpu.why_unsupported(x.shape, window, x.dtype, geometry)
+    return op.formula([x])[0] if unsupported else fused_primitive.run(op, x)[0]
 
 
 def avg_pool(

@@ -1,7 +1,7 @@
 """Vectorised, threaded float32 kernels in C++, called through XLA's FFI."""
 
 from jdl_kernels.cpu.algorithms import convolution_layer
-from jdl_kernels.cpu.forward import conv2d, max_pool, supports
+from jdl_kernels.cpu.forward import conv2d, max_pool, why_unsupported
 from jdl_kernels.cpu.gradients import input_gradient, kernel_gradient, max_pool_gradient
 from jdl_kernels.cpu.library import build_name, release_scratch, unavailable
 from jdl_kernels.cpu.normalization import batch_norm
@@ -25,6 +25,6 @@ __all__ = [
     "max_pool_gradient",
     "pack",
     "release_scratch",
-    "supports",
     "unavailable",
+    "why_unsupported",
 ]

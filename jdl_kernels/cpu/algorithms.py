@@ -16,7 +16,7 @@ _GATHER = 1
 # No time, but a price on the memory of packed weights: the last tenth of speed would nearly double them.
 _KEEP_WEIGHT = 10
 # At stride 2 Winograd saves a quarter at best, which on a small map is not worth its weights. Gradients lack it.
-_LEAST_STRIDED_PIXELS = 1024
+_MIN_STRIDED_PIXELS = 1024
 
 
 def convolution_layer(
@@ -37,7 +37,7 @@ def convolution_layer(
     if 1 < geometry.groups == x[3] == filters and not pooled:
         return layer._replace(kind=Kind.DEPTHWISE)
     tiles = [tile for tile in tile_sizes(kernel, geometry) if not (direct or (pooled and tile % 2))]
-    if geometry.strides != (1, 1) and (role != Role.OUTPUT or batch * height * width < _LEAST_STRIDED_PIXELS):
+    if geometry.strides != (1, 1) and (role != Role.OUTPUT or batch * height * width < _MIN_STRIDED_PIXELS):
         return layer
     size, channels, filters = (x[:3], filters, x[3]) if role == Role.INPUT else ((batch, height, width), x[3], filters)
 

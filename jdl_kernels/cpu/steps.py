@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jdl_kernels.geometry import Geometry, Shape
 
 CACHE_LINE = 16  # floats
-ACTIVATIONS = ("linear", "leaky", "relu", "relu6", "logistic", "swish", "mish")
+ACTIVATIONS = ("linear", "leaky", "relu", "relu6", "logistic", "swish", "mish", "relie", "hard_swish")
 
 
 class Kind(enum.IntEnum):

@@ -12,7 +12,7 @@ using Doubles = std::vector<double>;
 
 std::mt19937 generator(1);
 
-Index between(Index least, Index most) { return least + generator() % (most - least + 1); }
+Index between(Index low, Index high) { return low + generator() % (high - low + 1); }
 Index one_of(std::vector<Index> choices) { return choices[between(0, choices.size() - 1)]; }
 Index channel_count() { return one_of({1, 3, 4, 8, 12, 15, 16, 17, 24, 33, 64, 70}); }
 
@@ -41,14 +41,18 @@ bool close(const Floats& got, const Doubles& want) {
 
 double activate(Activation activation, double x) {
   const double logistic = 1 / (1 + std::exp(-x));
-  const double all[] = {x,
-                        std::max(x, 0.1 * x),
-                        std::max(x, 0.),
-                        std::clamp(x, 0., 6.),
-                        logistic,
-                        x * logistic,
-                        x * std::tanh(std::log1p(std::exp(x)))};
-  return all[Index(activation)];
+  switch (activation) {
+    case Activation::kLinear: return x;
+    case Activation::kLeaky: return std::max(x, 0.1 * x);
+    case Activation::kRelu: return std::max(x, 0.);
+    case Activation::kRelu6: return std::clamp(x, 0., 6.);
+    case Activation::kLogistic: return logistic;
+    case Activation::kSwish: return x * logistic;
+    case Activation::kMish: return x * std::tanh(std::log1p(std::exp(x)));
+    case Activation::kRelie: return std::max(x, 0.01 * x);
+    case Activation::kHardSwish: return x * std::clamp(x + 3, 0., 6.) / 6;
+  }
+  return NAN;
 }
 
 // Buffers: 0 input, 1 kernel, 2 output, 3 bias, 4 residual. The map may come out empty.
@@ -65,7 +69,7 @@ Step random_step(Kind kind) {
   const Index stride = forward ? between(1, 2) : 1;
   o.pooled = forward && kind <= Kind::kWinograd && between(0, 3) == 0;
   o.tile = o.pooled ? 2 * between(1, stride == 1 ? 3 : 1) : between(1, stride == 1 ? 6 : 3);
-  o.activation = Activation(!forward || pool ? 0 : between(0, o.pooled ? 3 : 6));
+  o.activation = Activation(!forward || pool ? 0 : between(0, o.pooled ? 3 : 8));
   const Index sides[] = {between(1, deep ? 7 : 14), between(1, deep ? 9 : 40)};
   Index outputs[2];
   for (int i = 0; i < 2; ++i) {

@@ -78,14 +78,14 @@ inline std::vector<Index> window_sizes(const std::vector<Link>& links, Index row
 }
 
 inline void run(const std::vector<Link>& links, Team& team, Workspace& workspace) {
-  constexpr Index kMostFloats = 80 << 10;  // of all windows: most of a level 2 cache
+  constexpr Index kMaxFloats = 80 << 10;  // of all windows: most of a level 2 cache
   const Tensor& out = links.back().layer.out;
   const auto total = [&](Index rows) {
     const std::vector<Index> sizes = window_sizes(links, rows);
     return std::accumulate(sizes.begin(), sizes.end(), Index{0});
   };
   Index rows = 1;
-  while (rows < out.batch * out.height / (4 * team.size()) && rows < out.height && total(rows + 1) <= kMostFloats)
+  while (rows < out.batch * out.height / (4 * team.size()) && rows < out.height && total(rows + 1) <= kMaxFloats)
     ++rows;
   const Index bands = std::min(out.height, round_up(ceil_div(out.height, rows), out.batch > 1 ? 1 : team.size()));
   float* const memory = workspace.work.reserve(total(rows) * team.size());
@@ -94,7 +94,7 @@ inline void run(const std::vector<Link>& links, Team& team, Workspace& workspace
   for (Index member = 0; member < team.size(); ++member) {
     // Memory is taken here, where running out of it can be reported.
     for (const Link& link : links) {
-      if (!link.depthwise) workspace.members[member].reserve(direct::most_gathered(link.layer));
+      if (!link.depthwise) workspace.members[member].reserve(direct::max_gathered(link.layer));
     }
     workers.emplace_back(links, window_sizes(links, rows), memory + member * total(rows), workspace.members[member]);
   }

@@ -9,13 +9,13 @@
 
 namespace jdl::winograd {
 
-constexpr int kMostTile = 6, kMostPoints = kMostTile + 2;
+constexpr int kMaxTile = 6, kMaxPoints = kMaxTile + 2;
 constexpr int kInfinity = 1;  // its place in the list; from place 2 on, points come in +- pairs
 // Searched for the least rounding error: at tile 4, a third of that of the usual 1 and 2.
-constexpr double kPoints[kMostPoints] = {0, 0, 0.5625, -0.5625, 1.8125, -1.8125, 1, -1};
+constexpr double kPoints[kMaxPoints] = {0, 0, 0.5625, -0.5625, 1.8125, -1.8125, 1, -1};
 
 struct Table {
-  float at[kMostPoints][kMostPoints] = {};
+  float at[kMaxPoints][kMaxPoints] = {};
 };
 
 // Row p holds the coefficients of the polynomial that is 1 at point p and 0 at the other finite
@@ -23,7 +23,7 @@ struct Table {
 constexpr Table input_table(int points) {
   Table table;
   for (int p = 0; p < points; ++p) {
-    double polynomial[kMostPoints] = {1};
+    double polynomial[kMaxPoints] = {1};
     for (int q = 0; q < points; ++q) {
       if (q == p || q == kInfinity) continue;
       const double scale = p == kInfinity ? 1 : 1 / (kPoints[p] - kPoints[q]);
@@ -39,7 +39,7 @@ constexpr Table input_table(int points) {
 // Row p evaluates a polynomial of `terms` coefficients at point p.
 constexpr Table power_table(int terms) {
   Table table;
-  for (int p = 0; p < kMostPoints; ++p) {
+  for (int p = 0; p < kMaxPoints; ++p) {
     double power = 1;
     for (int i = 0; i < terms; ++i, power *= kPoints[p]) {
       table.at[p][i] = p == kInfinity ? i == terms - 1 : float(power);
@@ -132,7 +132,7 @@ using GradientTransform = TransposedEvaluation<3, Tile + 2>;
 // At stride 2 the outer taps meet the even inputs, which is F(m, 2) at the points 0, infinity, 1 and -1;
 // the middle tap meets each odd input once. That makes 2m + 1 products for m outputs instead of 3m.
 // In the order 0, infinity, odd, 1, odd, -1, odd, smaller tiles again use the first few.
-constexpr int kMostStridedTile = 3;
+constexpr int kMaxStridedTile = 3;
 
 template <int Tile>
 struct StridedInputTransform {
@@ -207,13 +207,13 @@ __attribute__((noinline)) void transform_lines(Lines from, Lines to, Index lines
 // Applies a transform for tiles of a run-time size to whole vectors of `channels`.
 template <template <int> class Transform>
 JDL_INLINE void transform(Index tile, Lines from, Lines to, Index lines, Index channels) {
-  with_constant<kMostTile>(tile, [&](auto n) { transform_lines<Transform<n()>>(from, to, lines, channels); });
+  with_constant<kMaxTile>(tile, [&](auto n) { transform_lines<Transform<n()>>(from, to, lines, channels); });
 }
 
 template <template <int> class Plain, template <int> class Strided>
 JDL_INLINE void transform(Index stride, Index tile, Lines from, Lines to, Index lines, Index channels) {
   if (stride == 1) return transform<Plain>(tile, from, to, lines, channels);
-  with_constant<kMostStridedTile>(tile, [&](auto n) { transform_lines<Strided<n()>>(from, to, lines, channels); });
+  with_constant<kMaxStridedTile>(tile, [&](auto n) { transform_lines<Strided<n()>>(from, to, lines, channels); });
 }
 
 }  // namespace jdl::winograd

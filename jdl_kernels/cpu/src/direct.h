@@ -65,7 +65,7 @@ inline void gather_runs(Matrix from, Index row_step, Index rows, Index run, Inde
       }
     }
   };
-  // A picture's 3x3 windows are so short that the loops would cost more than the copies.
+  // An image's 3x3 windows are so short that the loops would cost more than the copies.
   if (rows == 3 && round_up(run, kLanes) == round_up(9, kLanes)) {
     return gather(std::integral_constant<Index, 3>{}, std::integral_constant<Index, 9>{});
   }
@@ -108,11 +108,11 @@ void gather(const Layer& l, Index group, Index first, Index end, Matrix rows) {
 // The stride of gathered rows: room for that spare vector, in an odd number of vectors.
 constexpr Index gathered_stride(Index depth) { return (ceil_div(depth + kLanes - 1, kLanes) | 1) * kLanes; }
 
-inline Index most_gathered(const Layer& l) { return kMostRows * gathered_stride(depth(l)) + 2 * kCacheLine; }
+inline Index max_gathered(const Layer& l) { return kMaxRows * gathered_stride(depth(l)) + 2 * kCacheLine; }
 
 inline void multiply_pooled(Matrix left, const float* packed, Index pixels, Index depth, Index columns,
                             const Epilogue& epilogue) {
-  alignas(64) float buffer[kMostRows * kPanel];
+  alignas(64) float buffer[kMaxRows * kPanel];
   const Matrix sums{buffer, kPanel};
   for (Index column = 0; column < columns; column += kPanel) {
     const Index count = std::min(kPanel, columns - column), width = round_up(count, kLanes);
@@ -131,7 +131,7 @@ inline void run(const Layer& l, Team& team, Scratch& scratch) {
   const Index k = depth(l), count = columns(l), pixels = l.out.pixels(), per_pixel = l.pooled ? 4 : 1;
   const bool in_place = is_pointwise(l);
   // Enough rows to pay for streaming the weights, and few enough to stay in the level 2 cache.
-  const Index target = std::clamp<Index>(49152 / k, 48, kMostRows) / per_pixel;
+  const Index target = std::clamp<Index>(49152 / k, 48, kMaxRows) / per_pixel;
   // On a small map the members share out the columns instead, and each reads only its own weights.
   const Index panels = ceil_div(count, kPanel);
   const bool by_columns = panels >= 2 * team.size() && pixels < 24 * team.size();

@@ -8,7 +8,7 @@ namespace jdl {
 
 constexpr int kPanelVectors = kRegisters == 32 ? 4 : 2;
 constexpr Index kPanel = kPanelVectors * kLanes;
-constexpr Index kMostRows = 192;              // of one product
+constexpr Index kMaxRows = 192;               // of one product
 constexpr Index kDepthBlock = 8192 / kPanel;  // so much of a panel is reused by all rows before the next
 
 // Three quarters of the registers hold sums.
@@ -66,22 +66,22 @@ __attribute__((noinline)) void multiply_tiles(const Strip strip, Index first, In
 template <int Vectors>
 void multiply_strip(Strip strip, Index rows) {
   constexpr int kRows = tile_rows(Vectors);
-  constexpr Index kRowBytes = Vectors * sizeof(Vec), kLeastLead = 4096;
+  constexpr Index kRowBytes = Vectors * sizeof(Vec), kMinLead = 4096;
   const int tiles = (int(rows) + kRows - 1) / kRows, height = int(rows) / tiles;
   const Index tall = (rows - height * tiles) * (height + 1);
   // Deep layers wait for memory unless it is asked steadily, through all the tiles.
   strip.prefetch_step = (int(kRowBytes) + tiles - 1) / tiles;
-  uintptr_t ahead = reinterpret_cast<uintptr_t>(strip.panel) + std::max(strip.depth * kRowBytes, kLeastLead);
+  uintptr_t ahead = reinterpret_cast<uintptr_t>(strip.panel) + std::max(strip.depth * kRowBytes, kMinLead);
   if (tall) {
     with_constant<kRows>(height + 1, [&](auto n) { multiply_tiles<n(), Vectors>(strip, 0, tall, ahead); });
   }
   with_constant<kRows>(height, [&](auto n) { multiply_tiles<n(), Vectors>(strip, tall, rows, ahead); });
 }
 
-// epilogue(left[rows, depth] x packed[depth, columns]), for 1 to kMostRows rows.
+// epilogue(left[rows, depth] x packed[depth, columns]), for 1 to kMaxRows rows.
 inline void multiply(Matrix left, const float* packed, Index rows, Index depth, Index columns,
                      const Epilogue& epilogue) {
-  alignas(64) float bias[kPanel] = {}, partial[kMostRows * kPanel];
+  alignas(64) float bias[kPanel] = {}, partial[kMaxRows * kPanel];
   const Index block = depth <= kDepthBlock ? depth : ceil_div(depth, ceil_div(depth, kDepthBlock));
   for (Index column = 0; column < columns; column += kPanel) {
     const Index count = std::min(kPanel, columns - column), width = round_up(count, kLanes);
@@ -120,11 +120,11 @@ __attribute__((noinline)) void multiply_transposed_tiles(Matrix left, Matrix rig
   }
 }
 
-// epilogue(transpose(left[depth, rows]) x right[depth, columns]), for a depth of 1 to kMostRows. Neither
+// epilogue(transpose(left[depth, rows]) x right[depth, columns]), for a depth of 1 to kMaxRows. Neither
 // side is packed: this is the product of a kernel's gradient, where the depth runs over pixels.
 inline void multiply_transposed(Matrix left, Matrix right, Index depth, Index rows, Index columns,
                                 const Epilogue& epilogue) {
-  alignas(64) float copied[kMostRows * kPanel];
+  alignas(64) float copied[kMaxRows * kPanel];
   for (Index column = 0; column < columns; column += kPanel) {
     const Index count = std::min(kPanel, columns - column), width = round_up(count, kLanes);
     Matrix panel = right.at(0, column);

@@ -1,7 +1,6 @@
 // The gradient of a layer for its input: `out` holds the cotangent, and `in` is written.
 #pragma once
 
-#include <limits>
 #include <numeric>
 
 #include "depthwise.h"
@@ -53,7 +52,7 @@ inline void run_winograd(const Layer& l, Team& team, Workspace& workspace) {
 // Runs the convolution `r` of one phase, and spreads its pixels over the input of `l`.
 inline void run_phase(const Layer& l, const Layer& r, Index top, Index left, Team& team, Scratch& scratch) {
   const Index k = direct::depth(r), count = direct::columns(r), stride = direct::gathered_stride(k);
-  const Index target = std::clamp<Index>(49152 / (k + count), 48, kMostRows);
+  const Index target = std::clamp<Index>(49152 / (k + count), 48, kMaxRows);
   const Index own = round_up(target * (stride + count) + kLanes, kCacheLine);
   float* const memory = scratch.reserve(own * team.size());
   team.run_ranges(r.out.pixels(), target, [&](Index first, Index end, Index member) {
@@ -122,49 +121,6 @@ inline void run_depthwise(const Layer& l, Team& team, Workspace& workspace) {
                      {l.out.pixel(n, source, first), channels}, l.kernel + (i * l.x.size + j) * channels, end - first,
                      channels);
       }
-    }
-  });
-}
-
-// Gives the cotangent of one window to the first of its maxima. `l.kernel` holds the pool's input.
-inline void unpool_window(const Layer& l, Index n, Index y, Index x, Index first_channel, Index end_channel) {
-  const Index top = std::max<Index>(l.y.start(y), 0), bottom = std::min(l.y.start(y) + l.y.size, l.in.height);
-  const Index left = std::max<Index>(l.x.start(x), 0), right = std::min(l.x.start(x) + l.x.size, l.in.width);
-  const auto each_cell = [&](Index c, const auto& visit) {
-    for (Index i = top; i < bottom; ++i) {
-      for (Index j = left; j < right; ++j) visit(l.in.index(n, i, j) * l.in.channels + c);
-    }
-  };
-  for (Index c = first_channel; c < end_channel; c += kLanes) {
-    const Index count = end_channel - c;
-    Vec best = splat(-std::numeric_limits<float>::infinity()), unspent = load(l.out.pixel(n, y, x) + c, count);
-    each_cell(c, [&](Index at) { best = maximum(best, load(l.kernel + at, count)); });
-    each_cell(c, [&](Index at) {
-      const Vec value = load(l.kernel + at, count);
-      const auto wins = (value == best) | (value != value);
-      store(l.in.data + at, load(l.in.data + at, count) + (wins ? unspent : Vec{}), count);
-      unspent = wins ? Vec{} : unspent;
-    });
-  }
-}
-
-inline void run_max_pool(const Layer& l, Team& team) {
-  // No two jobs may write the same cell: they split the rows if windows allow it, and else the channels.
-  const bool by_rows = l.y.size <= l.y.stride;
-  const Index parts = by_rows ? l.out.height : ceil_div(l.in.channels, 4 * kCacheLine);
-  team.run(l.in.batch * parts, [&](Index job, Index) {
-    const Index n = job / parts, part = job % parts;
-    const Index first = by_rows ? part : 0, end = by_rows ? part + 1 : l.out.height;
-    const Index channel = by_rows ? 0 : part * 4 * kCacheLine;
-    const Index end_channel = by_rows ? l.in.channels : std::min(l.in.channels, channel + 4 * kCacheLine);
-    const auto boundary = [&](Index y) {
-      return y == l.out.height ? l.in.height : std::clamp<Index>(l.y.start(y), 0, l.in.height);
-    };
-    for (Index p = l.in.index(n, boundary(first), 0); p < l.in.index(n, boundary(end), 0); ++p) {
-      for (Index c = channel; c < end_channel; c += kLanes) store(l.in.row(p) + c, Vec{}, end_channel - c);
-    }
-    for (Index y = first; y < end; ++y) {
-      for (Index x = 0; x < l.out.width; ++x) unpool_window(l, n, y, x, channel, end_channel);
     }
   });
 }

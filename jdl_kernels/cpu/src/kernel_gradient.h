@@ -12,12 +12,12 @@ namespace jdl::kernel_gradient {
 // Every chunk has sums of its own, added in order at the end, so no result depends on who ran what.
 // job(piece, first item, end item, sums, member) adds to the sums.
 template <typename Job>
-void accumulate(const Layer& l, Index pieces, Index items, Index least_items, float* result, Team& team,
+void accumulate(const Layer& l, Index pieces, Index items, Index min_items, float* result, Team& team,
                 Scratch& scratch, const Job& job) {
   const Index size = direct::depth(l) * l.out.channels, step = round_up(size, kCacheLine);
   const bool balanced = pieces % team.size() == 0 || pieces >= 8 * team.size();
   const Index wanted = size <= 1 << 14 ? 4 * team.size() : balanced ? 1 : team.size() / std::gcd(pieces, team.size());
-  const Index chunks = std::min(wanted, ceil_div(items, least_items));
+  const Index chunks = std::min(wanted, ceil_div(items, min_items));
   float* const others = scratch.reserve((chunks - 1) * step);
   const auto sums_of = [&](Index chunk) { return chunk ? others + (chunk - 1) * step : result; };
 
@@ -37,10 +37,10 @@ void accumulate(const Layer& l, Index pieces, Index items, Index least_items, fl
   });
 }
 
-// Calls f(first, end) for equal blocks of at most `most` items.
+// Calls f(first, end) for equal blocks of at most `max_items` items.
 template <typename F>
-void in_blocks(Index first, Index end, Index most, const F& f) {
-  const Index blocks = ceil_div(end - first, most);
+void in_blocks(Index first, Index end, Index max_items, const F& f) {
+  const Index blocks = ceil_div(end - first, max_items);
   for (Index b = 0; b < blocks; ++b) {
     f(first + Team::cut(end - first, blocks, b), first + Team::cut(end - first, blocks, b + 1));
   }
@@ -49,12 +49,12 @@ void in_blocks(Index first, Index end, Index most, const F& f) {
 inline Epilogue adding_to(Matrix sums) { return {sums, nullptr, Activation::kLinear, sums}; }
 
 inline void run_direct(const Layer& l, float* result, Team& team, Workspace& workspace) {
-  constexpr Index kPixels = 128, kMostChannels = 256;
+  constexpr Index kPixels = 128, kMaxChannels = 256;
   const Index channels = l.in.channels / l.groups, count = direct::columns(l);
   // A piece is a whole window if that is small, and else some channels of one tap.
-  const bool whole = direct::depth(l) <= 2 * kMostChannels;
-  const Index taps = whole ? 1 : l.y.size * l.x.size, bands = whole ? 1 : ceil_div(channels, kMostChannels);
-  const Index stride = round_up(whole ? direct::depth(l) : kMostChannels, 2 * kCacheLine) + kCacheLine;
+  const bool whole = direct::depth(l) <= 2 * kMaxChannels;
+  const Index taps = whole ? 1 : l.y.size * l.x.size, bands = whole ? 1 : ceil_div(channels, kMaxChannels);
+  const Index stride = round_up(whole ? direct::depth(l) : kMaxChannels, 2 * kCacheLine) + kCacheLine;
   const Index own = kPixels * stride + kCacheLine;
   float* const memory = workspace.work.reserve(own * team.size());
 
@@ -110,12 +110,12 @@ inline void add_taps(const Layer& l, const winograd::Stack& products, Index row,
 
 inline void run_winograd(const Layer& l, float* result, Team& team, Workspace& workspace) {
   using namespace winograd;
-  constexpr Index kTiles = 96, kMostChannels = 256, kRows = 48;
+  constexpr Index kTiles = 96, kMaxChannels = 256, kRows = 48;
   const Tiling tiling(l);
   const Index channels = l.in.channels, side = l.tile + 2, width = std::min(kBand, l.out.channels);
   // Where tiles are few, the members share out the channels instead.
   const bool by_channels = tiling.count() < kTiles * team.size() && channels >= 64 * team.size();
-  const Index pieces = round_up(ceil_div(channels, kMostChannels), by_channels ? team.size() : 1);
+  const Index pieces = round_up(ceil_div(channels, kMaxChannels), by_channels ? team.size() : 1);
   const auto start = [&](Index piece) {
     return std::min(channels, Team::cut(ceil_div(channels, kCacheLine), pieces, piece) * kCacheLine);
   };

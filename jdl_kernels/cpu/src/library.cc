@@ -62,7 +62,7 @@ ffi::Error normalize(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::Remai
     const Index size = b[0].size, channels = b[1].size;
     require(size > 0 && channels > 0 && size % channels == 0, "batch norm: the channels do not fit the map");
     for (size_t i = 0; i < b.size(); ++i) require(b[i].size == (i % 3 ? channels : size), "batch norm: sizes differ");
-    require(jdl::within(activation, 0, Index(jdl::Activation::kCount) - 1), "unknown activation");
+    require(jdl::is_known(jdl::Activation(activation)), "unknown activation");
     const jdl::batch_norm::Problem problem{size / channels, channels,        jdl::Activation(activation),
                                            epsilon,         epsilon_outside, b[0].data,
                                            b[1].data,       b[2].data};

@@ -2,24 +2,12 @@
 // Nothing in it is trusted: every step is checked against the real buffers before any runs.
 #pragma once
 
-#include <stdexcept>
-#include <string>
 #include <vector>
 
 #include "chain.h"
-#include "depthwise.h"
-#include "direct.h"
-#include "input_gradient.h"
-#include "kernel_gradient.h"
-#include "resample.h"
-#include "winograd.h"
+#include "kinds.h"
 
 namespace jdl {
-
-enum class Kind : Index { kDirect, kWinograd, kDepthwise, kMaxPool, kUpsample, kCount };
-
-// What a step writes. For a gradient, `out` holds the cotangent and there is no epilogue.
-enum class Role : Index { kInput, kKernel, kOutput };
 
 struct Place {
   Index buffer, offset;  // buffer -1: absent
@@ -48,14 +36,6 @@ struct Buffer {
   bool writable;
 };
 
-inline void require(bool holds, const char* what) {
-  if (!holds) throw std::invalid_argument(std::string("jdl's CPU kernels: ") + what);
-}
-
-inline bool within(Index value, Index least, Index most = (Index{1} << 31) - 1) {
-  return value >= least && value <= most;
-}
-
 // The product of positive sizes, kept small enough that no offset made from it can overflow.
 inline Index product(std::initializer_list<Index> sizes) {
   Index result = 1;
@@ -66,13 +46,13 @@ inline Index product(std::initializer_list<Index> sizes) {
   return result;
 }
 
-inline bool is_convolution(Kind kind) { return kind <= Kind::kDepthwise; }
+inline bool is_convolution(Kind kind) { return describe(kind).packed_size != nullptr; }
 
 // Checks what does not depend on the buffers.
 inline Layer shapes_of(const Step& step) {
   const Options& o = step.options;
-  require(within(Index(step.kind), 0, Index(Kind::kCount) - 1), "unknown kind of step");
-  require(within(Index(o.activation), 0, Index(Activation::kCount) - 1), "unknown activation");
+  const StepKind& kind = describe(step.kind);
+  require(is_known(o.activation), "unknown activation");
   for (const Axis& a : {o.y, o.x}) {
     require(within(a.size, 1, 1 << 15) && within(a.stride, 1, 1 << 15) && within(a.dilation, 1, 1 << 15) &&
                 within(a.before, 0, 1 << 15),
@@ -92,22 +72,12 @@ inline Layer shapes_of(const Step& step) {
   }
   require(within(o.groups, 1) && l.in.channels % o.groups == 0 && l.out.channels % o.groups == 0,
           "groups do not divide the channels");
-  require(within(o.pooled, 0, step.kind <= Kind::kWinograd), "this step cannot pool");
+  require(within(o.pooled, 0, kind.can_pool), "this step cannot pool");
   if (is_convolution(step.kind)) product({o.y.size, o.x.size, l.in.channels / o.groups, l.out.channels});
-  if (step.kind >= Kind::kDepthwise) require(l.in.channels == l.out.channels, "channels differ");
-  if (step.kind == Kind::kDepthwise) require(o.groups == l.in.channels, "not depthwise");
-  if (step.kind == Kind::kWinograd) {
-    for (const Axis& a : {o.y, o.x}) require(a.size == 3 && a.dilation == 1, "not 3x3");
-    require(o.y.stride == o.x.stride && o.x.stride <= (step.role == Role::kOutput ? 2 : 1), "bad stride for Winograd");
-    const Index most = o.x.stride == 1 ? winograd::kMostTile : winograd::kMostStridedTile;
-    require(o.groups == 1 && within(o.tile, 1, most) && !(o.pooled && o.tile % 2), "bad tile");
-  }
-  if (step.kind == Kind::kUpsample) {
-    require(l.out.height == l.in.height * o.y.stride && l.out.width == l.in.width * o.x.stride, "bad upsample");
-  }
+  kind.check(l, step.role);
   if (step.role != Role::kOutput) {
-    const Kind last = step.role == Role::kInput ? Kind::kMaxPool : Kind::kDepthwise;
-    require(within(Index(step.role), 0, 1) && step.kind <= last, "this step has no such gradient");
+    require((step.role == Role::kInput && kind.input_gradient) || (step.role == Role::kKernel && kind.kernel_gradient),
+            "this step has no such gradient");
     require(o.activation == Activation::kLinear && !o.pooled && !step.packed && step.bias.buffer < 0 &&
                 step.residual.place.buffer < 0 && l.in.stride == l.in.channels && l.out.stride == l.out.channels,
             "a gradient takes whole tensors, an unpacked kernel and no epilogue");
@@ -115,16 +85,11 @@ inline Layer shapes_of(const Step& step) {
   return l;
 }
 
-inline Index kernel_size(const Layer& l) { return direct::depth(l) * l.out.channels; }
-
-inline Index packed_size(Kind kind, const Layer& l) {
-  if (kind == Kind::kDirect) return direct::packed_size(l);
-  return kind == Kind::kWinograd ? winograd::packed_size(l) : kernel_size(l);
-}
+// These two are for convolutions.
+inline Index packed_size(Kind kind, const Layer& l) { return describe(kind).packed_size(l); }
 
 inline void pack(Kind kind, const Layer& l, float* packed, Team& team) {
-  if (kind == Kind::kDirect) return direct::pack(l, KernelView(l), packed, team);
-  if (kind == Kind::kWinograd) return winograd::pack(l, KernelView(l), packed, team);
+  if (const auto run = describe(kind).pack) return run(l, KernelView(l), packed, team);
   std::copy_n(l.kernel, kernel_size(l), packed);
 }
 
@@ -161,36 +126,19 @@ inline Layer resolve(const Step& step, bool follows_link, const std::vector<Buff
   return l;
 }
 
-inline void run_gradient(const Step& step, const Layer& l, Team& team, Workspace& workspace) {
-  if (step.role == Role::kKernel) {
-    using namespace kernel_gradient;
-    const auto run = step.kind == Kind::kDirect     ? run_direct
-                     : step.kind == Kind::kWinograd ? run_winograd
-                                                    : run_depthwise;
-    return run(l, const_cast<float*>(l.kernel), team, workspace);
-  }
-  switch (step.kind) {
-    case Kind::kDirect: return input_gradient::run_direct(l, team, workspace);
-    case Kind::kWinograd: return input_gradient::run_winograd(l, team, workspace);
-    case Kind::kDepthwise: return input_gradient::run_depthwise(l, team, workspace);
-    default: return input_gradient::run_max_pool(l, team);
-  }
-}
-
 inline void run_step(const Step& step, Layer l, Team& team, Workspace& workspace) {
-  if (step.role != Role::kOutput) return run_gradient(step, l, team, workspace);
-  if (step.kind <= Kind::kWinograd && !step.packed) {
-    float* const packed = workspace.weights.reserve(packed_size(step.kind, l));
-    pack(step.kind, l, packed, team);
+  const StepKind& kind = describe(step.kind);
+  switch (step.role) {
+    case Role::kInput: return kind.input_gradient(l, team, workspace);
+    case Role::kKernel: return kind.kernel_gradient(l, const_cast<float*>(l.kernel), team, workspace);
+    case Role::kOutput: break;
+  }
+  if (kind.pack && !step.packed) {
+    float* const packed = workspace.weights.reserve(kind.packed_size(l));
+    kind.pack(l, KernelView(l), packed, team);
     l.kernel = packed;
   }
-  switch (step.kind) {
-    case Kind::kDirect: return direct::run(l, team, workspace.work);
-    case Kind::kWinograd: return winograd::run(l, team, workspace.work);
-    case Kind::kDepthwise: return depthwise::run(l, team);
-    case Kind::kMaxPool: return resample::max_pool(l, team);
-    default: return resample::upsample(l, team);
-  }
+  kind.run(l, team, workspace);
 }
 
 // Runs a step, or the chain that starts with it, and returns how many steps that was.

@@ -1,7 +1,5 @@
-// The layers between convolutions, so that a whole network runs in one call.
+// The loop of the steps between convolutions, which make each output pixel from a few input pixels.
 #pragma once
-
-#include <limits>
 
 #include "layer.h"
 #include "team.h"
@@ -21,27 +19,6 @@ void fill(const Layer& l, Team& team, const Value& value) {
         Cursor at(l.out, pixel);
         for (Index p = 0; p < pixels; ++p, at.advance(l.out)) value(at, channel, count, buffer[p]);
         l.epilogue().at(pixel, channel).write({buffer[0], kChannels}, pixels, count);
-      }
-    }
-  });
-}
-
-// Repeats each pixel `stride` times along each axis. At stride 1 this is the epilogue alone: a
-// copy, an activation or a sum.
-inline void upsample(const Layer& l, Team& team) {
-  fill(l, team, [&](const Cursor& at, Index channel, Index count, float* to) {
-    copy_padded(to, l.in.pixel(at.n, at.y / l.y.stride, at.x / l.x.stride) + channel, count);
-  });
-}
-
-inline void max_pool(const Layer& l, Team& team) {
-  fill(l, team, [&](const Cursor& at, Index channel, Index count, float* to) {
-    const Index top = l.y.start(at.y), left = l.x.start(at.x);
-    for (Index c = 0; c < count; c += kLanes) store(to + c, splat(-std::numeric_limits<float>::infinity()));
-    for (Index y = std::max<Index>(top, 0); y < std::min(top + l.y.size, l.in.height); ++y) {
-      for (Index x = std::max<Index>(left, 0); x < std::min(left + l.x.size, l.in.width); ++x) {
-        const float* from = l.in.pixel(at.n, y, x) + channel;
-        for (Index c = 0; c < count; c += kLanes) store(to + c, maximum(load(to + c), load(from + c, count - c)));
       }
     }
   });

@@ -96,13 +96,13 @@ JDL_INLINE void copy(float* to, const float* from, Index count) {
 // Unlike the hardware's maximum, this keeps a NaN from either side.
 JDL_INLINE Vec maximum(Vec a, Vec b) { return (a > b) | (a != a) ? a : b; }
 
-// Calls f(std::integral_constant<int, n>) for a run-time n in [1, Most].
-template <int Most, typename F>
+// Calls f(std::integral_constant<int, n>) for a run-time n in [1, Max].
+template <int Max, typename F>
 JDL_INLINE void with_constant(Index n, F&& f) {
-  if constexpr (Most > 1) {
-    if (n < Most) return with_constant<Most - 1>(n, f);
+  if constexpr (Max > 1) {
+    if (n < Max) return with_constant<Max - 1>(n, f);
   }
-  f(std::integral_constant<int, Most>{});
+  f(std::integral_constant<int, Max>{});
 }
 
 }  // namespace jdl

@@ -39,7 +39,7 @@ class Team {
       for (Index i = 0; i < count; ++i) job(i, 0);
       return;
     }
-    const Index batch = ceil_div(count, kMostClaims), claims = ceil_div(count, batch);
+    const Index batch = ceil_div(count, kMaxClaims), claims = ceil_div(count, batch);
     const auto run_batch = [&](Index claim, Index member) {
       for (Index i = claim * batch; i < std::min(count, (claim + 1) * batch); ++i) job(i, member);
     };
@@ -74,7 +74,7 @@ class Team {
   static Index cut(Index items, Index pieces, Index i) { return items / pieces * i + std::min(i, items % pieces); }
 
  private:
-  static constexpr Index kDismissed = -1, kMostClaims = 1 << 16;
+  static constexpr Index kDismissed = -1, kMaxClaims = 1 << 16;
 
   template <typename Condition>
   static void wait_until(const Condition& holds) {

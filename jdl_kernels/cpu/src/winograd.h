@@ -12,8 +12,8 @@ namespace jdl::winograd {
 
 // Channels are transformed, and output channels multiplied, this many at a time.
 constexpr Index kBand = 64;
-using Patch = float[kMostPoints][kMostPoints][kBand];
-constexpr Index kPatchRow = kMostPoints * kBand;
+using Patch = float[kMaxPoints][kMaxPoints][kBand];
+constexpr Index kPatchRow = kMaxPoints * kBand;
 
 // Packed weights lie in the order of their use: band, point, panel.
 inline Index side(const Layer& l, Index tile) { return points_along(tile, l.x.stride); }
@@ -180,8 +180,8 @@ inline void run(const Layer& l, Team& team, Scratch& scratch) {
   // the bands. Small weights stay in cache, and each member takes a few tiles all the way.
   const bool shared = bands >= team.size() && (packed_size(l) > (1 << 21) || tiles < 16 * team.size());
   const Index blocks = shared ? ceil_div(tiles, 96) : team.jobs(tiles, 72);
-  const Index most = ceil_div(tiles, blocks);
-  const Stack inputs(most, l.in.channels), sums(most, std::min(kBand, l.out.channels));
+  const Index max_tiles = ceil_div(tiles, blocks);
+  const Stack inputs(max_tiles, l.in.channels), sums(max_tiles, std::min(kBand, l.out.channels));
   const Index inputs_size = points(l) * inputs.point_step, sums_size = points(l) * sums.point_step;
   float* const memory = scratch.reserve(sums_size * team.size() + inputs_size * (shared ? 1 : team.size()));
   const auto sums_of = [&](Index member) { return sums.placed(memory + member * sums_size); };

@@ -77,7 +77,7 @@ class WorkspaceLease {
 
   ~WorkspaceLease() {
     for (Scratch* scratch : {&workspace_.tensors, &workspace_.weights, &workspace_.work}) {
-      if (scratch->capacity() > kMostKept) scratch->release();
+      if (scratch->capacity() > kMaxKept) scratch->release();
     }
     std::lock_guard<std::mutex> lock(shelf().mutex);
     shelf().idle.push_back(std::move(workspace_));
@@ -98,7 +98,7 @@ class WorkspaceLease {
   }
 
  private:
-  static constexpr Index kMostKept = Index{128} << 20;  // floats: 512 MiB
+  static constexpr Index kMaxKept = Index{128} << 20;  // floats: 512 MiB
 
   struct Shelf {
     std::mutex mutex;

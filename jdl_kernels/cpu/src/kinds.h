@@ -1,0 +1,26 @@
+// The table of the kinds of step. A Kind without its row is a compile error.
+#pragma once
+
+#include "step_depthwise.h"
+#include "step_direct.h"
+#include "step_max_pool.h"
+#include "step_upsample.h"
+#include "step_winograd.h"
+
+namespace jdl {
+
+// In the order of Kind in steps.py.
+enum class Kind : Index { kDirect, kWinograd, kDepthwise, kMaxPool, kUpsample };
+
+inline const StepKind& describe(Kind kind) {
+  switch (kind) {
+    case Kind::kDirect: return direct_step::kKind;
+    case Kind::kWinograd: return winograd_step::kKind;
+    case Kind::kDepthwise: return depthwise_step::kKind;
+    case Kind::kMaxPool: return max_pool_step::kKind;
+    case Kind::kUpsample: return upsample_step::kKind;
+  }
+  throw std::invalid_argument("jdl's CPU kernels: unknown kind of step");
+}
+
+}  // namespace jdl

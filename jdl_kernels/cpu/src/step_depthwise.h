@@ -1,0 +1,28 @@
+// A convolution with one filter per channel.
+#pragma once
+
+#include "depthwise.h"
+#include "input_gradient.h"
+#include "kernel_gradient.h"
+#include "step_kind.h"
+
+namespace jdl::depthwise_step {
+
+inline void check(const Layer& l, Role) {
+  require(l.in.channels == l.out.channels, "channels differ");
+  require(l.groups == l.in.channels, "not depthwise");
+}
+
+inline void run(const Layer& l, Team& team, Workspace&) { depthwise::run(l, team); }
+
+inline constexpr StepKind kKind = {
+    check,
+    run,
+    input_gradient::run_depthwise,
+    kernel_gradient::run_depthwise,
+    kernel_size,
+    /*pack=*/nullptr,
+    /*can_pool=*/false,
+};
+
+}  // namespace jdl::depthwise_step

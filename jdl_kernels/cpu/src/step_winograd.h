@@ -1,0 +1,30 @@
+// An ungrouped 3x3 convolution, by Winograd's method.
+#pragma once
+
+#include "input_gradient.h"
+#include "kernel_gradient.h"
+#include "step_kind.h"
+#include "winograd.h"
+
+namespace jdl::winograd_step {
+
+inline void check(const Layer& l, Role role) {
+  for (const Axis& a : {l.y, l.x}) require(a.size == 3 && a.dilation == 1, "not 3x3");
+  require(l.y.stride == l.x.stride && l.x.stride <= (role == Role::kOutput ? 2 : 1), "bad stride for Winograd");
+  const Index max_tile = l.x.stride == 1 ? winograd::kMaxTile : winograd::kMaxStridedTile;
+  require(l.groups == 1 && within(l.tile, 1, max_tile) && !(l.pooled && l.tile % 2), "bad tile");
+}
+
+inline void run(const Layer& l, Team& team, Workspace& workspace) { winograd::run(l, team, workspace.work); }
+
+inline constexpr StepKind kKind = {
+    check,
+    run,
+    input_gradient::run_winograd,
+    kernel_gradient::run_winograd,
+    winograd::packed_size,
+    winograd::pack,
+    /*can_pool=*/true,
+};
+
+}  // namespace jdl::winograd_step
