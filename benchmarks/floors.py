@@ -11,7 +11,7 @@ import numpy as np
 from measuring import sample
 
 import jdl
-from jdl._graph.operations import Conv
+from jdl._graph.nodes import Conv
 from jdl._graph.plan import Plan
 from jdl_kernels.cpu.algorithms import tile_sizes, work
 

@@ -14,7 +14,7 @@ import optax
 from flax import nnx
 
 import jdl
-from jdl._graph.operations import Conv
+from jdl._graph.nodes import Conv
 from jdl._graph.plan import Plan
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jdl._graph import operations
+from jdl._graph import nodes
 from jdl._graph.plan import Plan, Value
 
 Runner = Callable[[], list[np.ndarray]]
@@ -79,7 +79,7 @@ def write_ncnn(plan: Plan, path: Path) -> None:
             for kind, settings in _ncnn_layers(op, inputs[0].shape):
                 blob = add(kind, blob, settings)
             publish(output, blob)
-            if isinstance(op, operations.Conv):
+            if isinstance(op, nodes.Conv):
                 kernel = op.folded_kernel().transpose(3, 2, 0, 1)
                 weights.writelines([bytes(4), kernel.tobytes(), op.bias.astype(np.float32).tobytes()])
     path.write_text("\n".join(["7767517", f"{len(lines)} {blobs}", *lines, ""]))
@@ -87,25 +87,25 @@ def write_ncnn(plan: Plan, path: Path) -> None:
 
 def _ncnn_layers(op: Any, x: tuple[int, ...]) -> list[tuple[str, str]]:
     match op:
-        case operations.Conv(pooled=False):
+        case nodes.Conv(pooled=False):
             (stride, _), ((padding, _), _), _, groups = op.geometry
             window = f"0={op.bias.size} 1={len(op.kernel)} 3={stride} 4={padding} 5=1 6={op.kernel.size}"
             kind, extra = ("Convolution", "") if groups == 1 else ("ConvolutionDepthWise", f" 7={groups}")
             return [(kind, f"{window}{extra} {_NCNN_ACTIVATIONS[op.activation]}")]
-        case operations.MaxPool():
+        case nodes.MaxPool():
             (top, bottom), (left, right) = op.geometry.padding
             return [
                 ("Pooling", f"1={op.window[0]} 2={op.geometry.strides[0]} 3={left} 13={top} 14={right} 15={bottom} 5=1")
             ]
-        case operations.Add():
+        case nodes.Add():
             return [("BinaryOp", "0=0")]
-        case operations.Concat():
+        case nodes.Concat():
             return [("Concat", "0=0")]
-        case operations.SliceChannels():
+        case nodes.SliceChannels():
             return [("Crop", f"-23309=1,{op.first} -23310=1,{op.end} -23311=1,0")]
-        case operations.Upsample():
+        case nodes.Upsample():
             return [("Interp", f"0=1 1={op.factors[0]:.1f} 2={op.factors[1]:.1f}")]
-        case operations.Reorg(layout="reorg", inverse=False):
+        case nodes.Reorg(layout="reorg", inverse=False):
             (_, h, w, c), s = x, op.stride
             before, after = f"0={w * s} 1={h * s} 2={c // s**2}", f"0={w // s} 1={h // s} 2={c * s**2}"
             return [("Reshape", before), ("Reorg", f"0={s} 1=1"), ("Reshape", after)]

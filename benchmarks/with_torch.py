@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from jdl._graph import operations
+from jdl._graph import nodes
 from jdl._graph.plan import Node, Plan
 from jdl_kernels.layers import Convolution, Layer, Reorg
 
@@ -54,19 +54,19 @@ class Torch:
 
     def translate(self, op: Any) -> Callable[..., Any]:
         match op:
-            case operations.Conv():
+            case nodes.Conv():
                 return functools.partial(_convolve, op, op.pooled, *self._weights(op.folded_kernel(), op.bias))
-            case operations.MaxPool():
+            case nodes.MaxPool():
                 return functools.partial(_max_pool, op)
-            case operations.Upsample():
+            case nodes.Upsample():
                 return functools.partial(functional.interpolate, scale_factor=op.factors)
-            case operations.Add():
+            case nodes.Add():
                 return torch.add
-            case operations.Concat():
+            case nodes.Concat():
                 return lambda *xs: torch.cat(xs, 1)
-            case operations.SliceChannels():
+            case nodes.SliceChannels():
                 return lambda x: x[:, op.first : op.end]
-            case operations.Reorg(inverse=False):
+            case nodes.Reorg(inverse=False):
                 return functools.partial(_reorg, op.stride, op.layout)
         raise NotImplementedError(f"{op} has no PyTorch form here")
 
@@ -83,14 +83,14 @@ def run_plan(plan: Plan, x: Any) -> list[Any]:
     return [tensors[value] for value in plan.outputs]
 
 
-def _convolve(conv: Convolution | operations.Conv, pooled: bool, kernel: Any, bias: Any, x: Any, *residual: Any) -> Any:
+def _convolve(conv: Convolution | nodes.Conv, pooled: bool, kernel: Any, bias: Any, x: Any, *residual: Any) -> Any:
     strides, padding, dilation, groups = conv.geometry
     z = functional.conv2d(x, kernel, bias, strides, [before for before, _ in padding], dilation, groups)
     y = ACTIVATIONS[conv.activation](functional.max_pool2d(z, 2) if pooled else z)
     return y.add_(residual[0]) if residual else y
 
 
-def _max_pool(pool: operations.MaxPool, x: Any) -> Any:
+def _max_pool(pool: nodes.MaxPool, x: Any) -> Any:
     (top, bottom), (left, right) = pool.geometry.padding
     if (top, left) != (bottom, right):
         x, top, left = functional.pad(x, (left, right, top, bottom), value=-np.inf), 0, 0

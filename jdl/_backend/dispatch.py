@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from jax.extend.core import Primitive
 
+from jdl._backend import jax_internals
 from jdl._base import checks
 from jdl._base.errors import JdlError, JdlWarning
 from jdl_kernels import cpu
@@ -42,8 +43,7 @@ def choose(op: str, implementation: str | None, *, not_native: str | None) -> st
 
 def must_be_portable(context: Any) -> bool:
     """While lowering: XLA can split only its own ops over devices, and an exported program must not need jdl."""
-    module = context.module_context
-    return getattr(module.axis_context, "num_devices", 1) > 1 or module.lowering_parameters.for_export
+    return jax_internals.device_count(context) > 1 or jax_internals.is_for_export(context)
 
 
 def eager_rule(primitive: Primitive, *parameters: str) -> Callable[..., Any]:

@@ -11,6 +11,8 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from jdl._backend.jax_internals import is_for_export
+
 Function = Callable[..., Sequence[jax.Array]]
 
 stand_in_p = Primitive("jdl_stand_in")
@@ -23,8 +25,7 @@ def unless_exported(function: Function, stand_in: Function, *arrays: jax.Array) 
 
 
 def _lower(context: Any, *arrays: Any, function: Function, stand_in: Function) -> Any:
-    exporting = context.module_context.lowering_parameters.for_export
-    return mlir.lower_fun(stand_in if exporting else function)(context, *arrays)
+    return mlir.lower_fun(stand_in if is_for_export(context) else function)(context, *arrays)
 
 
 def _abstract(*avals: Any, function: Function, stand_in: Function) -> Any:

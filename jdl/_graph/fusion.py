@@ -5,27 +5,28 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jdl._graph.operations import Activate, Add, Conv, MaxPool, Opaque
-from jdl._graph.plan import Node, Plan, Value
+from jdl._graph.nodes import Activate, Add, Conv, MaxPool
+from jdl._graph.plan import ARITHMETIC, Node, Opaque, Plan, Value
 from jdl_kernels.cpu import ACTIVATIONS
 
 # Given a convolution, its node, and the only node that reads its output: their fused op, or None.
 Rule = Callable[[Conv, Node, Node], Conv | None]
 
-_RISING = ("linear", "leaky", "relu", "relu6")  # a maximum can be taken before these or after
+_RISING = ("linear", "leaky", "relie", "relu", "relu6")  # a maximum can be taken before these or after
 
 
 def fuse(plan: Plan) -> Plan:
-    return fuse_residuals(fuse_pools(fuse_activations(fold_batch_norm(plan))))
+    return fuse_residuals(fuse_pools(fuse_activations(plan)))
 
 
 def fold_batch_norm(plan: Plan) -> Plan:
     """Folds every per-channel shift and scale into the convolution before it."""
 
     def rule(conv: Conv, node: Node, reader: Node) -> Conv | None:
-        if not isinstance(reader.op, Opaque) or reader.op.name not in ("add", "sub", "mul", "div"):
+        if not isinstance(reader.op, Opaque) or reader.op.name not in ARITHMETIC:
             return None
-        [output], name = node.outputs, reader.op.name
+        [output] = node.outputs
+        name = reader.op.name
         first, second = reader.inputs if reader.inputs[0] is output or name in ("sub", "div") else reader.inputs[::-1]
         if first is not output or not _is_per_channel(second, output) or not _is_bare(conv, node):
             return None

@@ -3,9 +3,20 @@
 import collections
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
+import numpy as np
+from jax.extend.core import JaxprEqn
+
+from jdl._backend.jax_internals import evaluate
+
+Item = TypeVar("Item")
+Order = tuple[int, ...]  # of axes, as `transpose` takes it
+
+NHWC = (0, 1, 2, 3)
+NCHW = (0, 3, 1, 2)
+ARITHMETIC = ("add", "sub", "mul", "div")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -13,8 +24,26 @@ class Value:
     """An array in a plan. `constant` holds it if it does not depend on the input."""
 
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: np.dtype
     constant: Any = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Opaque:
+    """An equation of the traced model that runs as it is: part of a custom layer, say."""
+
+    equation: JaxprEqn
+    reason: str | None = None  # why a pattern that nearly matched it did not
+
+    @property
+    def name(self) -> str:
+        return self.equation.primitive.name
+
+    def __call__(self, *arrays: jax.typing.ArrayLike) -> list[jax.Array]:
+        return evaluate(self.equation, arrays)
+
+    def is_like(self, other: object) -> bool:
+        return isinstance(other, Opaque) and other.name == self.name and other.equation.params == self.equation.params
 
 
 class Node(NamedTuple):
@@ -27,9 +56,19 @@ class Plan(NamedTuple):
     input: Value
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
+    structure: jax.tree_util.PyTreeDef  # of the model's result
 
     def with_nodes(self, nodes: Sequence[Node]) -> "Plan":
         return self._replace(nodes=tuple(nodes))
+
+    def without_dead_nodes(self) -> "Plan":
+        needed = set(self.outputs)
+        kept = []
+        for node in reversed(self.nodes):
+            if needed.intersection(node.outputs) or (isinstance(node.op, Opaque) and node.op.equation.effects):
+                needed.update(node.inputs)
+                kept.append(node)
+        return self.with_nodes(kept[::-1])
 
     def uses(self) -> collections.Counter[Value]:
         return collections.Counter([*(value for node in self.nodes for value in node.inputs), *self.outputs])
@@ -51,5 +90,9 @@ def run_nodes(nodes: Sequence[Node], arrays: dict[Value, Any], wanted: Sequence[
     return [arrays[value] for value in wanted]
 
 
-def constant(array: Any) -> Value:
+def permuted(items: Sequence[Item], order: Order) -> tuple[Item, ...]:
+    return tuple(items[axis] for axis in order)
+
+
+def constant(array: np.ndarray) -> Value:
     return Value(array.shape, array.dtype, array)

@@ -1,123 +1,93 @@
-"""Finds the layers that jdl has kernels for among a traced model's equations."""
+"""Finds the fused ops among a traced model's equations, in whatever layout the model has."""
 
-from collections.abc import Callable
-from typing import Any
+import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jdl._backend import conv_primitive, marks, pallas
-from jdl._backend.reorg_xla import LAYOUTS
-from jdl._graph.operations import Activate, Add, Concat, Conv, MaxPool, Opaque, Reorg, SliceChannels, Upsample
-from jdl._graph.plan import Node, Plan, Value
-from jdl_kernels import layers
-from jdl_kernels.geometry import Geometry
-
-Match = tuple[Any, tuple[Value, ...]] | None
+from jdl._graph.flattening import Flattener
+from jdl._graph.matching import Answer, Match, Site, Wiring
+from jdl._graph.nodes import OPS
+from jdl._graph.plan import ARITHMETIC, NHWC, Node, Opaque, Order, Plan, Value, permuted
 
 
 def recognise(plan: Plan) -> Plan:
-    """Gives a meaning to the nodes on NHWC floats that have one. The others stay opaque."""
-    return plan.with_nodes([_recognise(node) for node in plan.nodes])
+    """Replaces the last equation of each pattern with its op. Its earlier equations are then dead, and are dropped."""
+    orders: dict[Value, Order] = {}
+    wiring = Wiring({value: node for node in plan.nodes for value in node.outputs}, plan.uses(), orders)
+    result = _Transposer()
+    for node in plan.nodes:
+        if not isinstance(node.op, Opaque) or [len(value.shape) for value in node.outputs] != [4]:
+            result.nodes.append(node)
+            continue
+        site = Site(node.op, node.inputs, node.outputs[0], wiring)
+        answer = _match(site)
+        if isinstance(answer, Match):
+            result.add(answer, site.output)
+        else:
+            result.keep(node._replace(op=dataclasses.replace(node.op, reason=answer)))
+        if order := _layout(site, answer):
+            orders[site.output] = order
+    return plan.with_nodes(result.nodes).without_dead_nodes()
 
 
-def _recognise(node: Node) -> Node:
-    if not isinstance(node.op, Opaque) or node.op.name not in _MATCHERS or len(node.outputs) != 1:
-        return node
-    [output] = node.outputs
-    if len(output.shape) != 4 or 0 in output.shape or not jnp.issubdtype(output.dtype, jnp.floating):
-        return node
-    if any(value.dtype != output.dtype or 0 in value.shape for value in node.inputs):
-        return node
-    match = _MATCHERS[node.op.name](node.op.equation.params, node.inputs, output)
-    return node if match is None else Node(*match, node.outputs)
-
-
-def _conv(inputs: tuple[Value, ...], geometry: Geometry, precision: Any, activation: str = "linear") -> Match:
-    x, kernel, *bias = inputs
-    if any(value.constant is None for value in inputs[1:]) or min(map(min, geometry.padding)) < 0:
+def _match(site: Site) -> Answer:
+    if not jnp.issubdtype(site.output.dtype, jnp.floating) or any(0 in v.shape for v in (site.output, *site.inputs)):
         return None
-    filters = kernel.shape[3]
-    offset = bias[0].constant.astype(float) if bias else np.zeros(filters)
-    return Conv(kernel.constant, np.ones(filters), offset, geometry, precision, activation), (x,)
+    answers = [answer for op in OPS if (answer := op.match(site))]
+    for answer in answers:
+        if isinstance(answer, Match) and all(value.dtype == site.output.dtype for value in answer.inputs):
+            return answer
+    reason = next((answer if isinstance(answer, str) else "it changes the dtype" for answer in answers), None)
+    if site.op.name in ARITHMETIC and any(value.constant is not None for value in site.inputs):
+        # It stays an equation, but moves to NHWC, where it may be folded into a convolution as batch norm.
+        return Match(dataclasses.replace(site.op, reason=reason), site.inputs, site.order)
+    return reason
 
 
-def _jdl_conv(params: Any, inputs: tuple[Value, ...], output: Value) -> Match:
-    call = params["call"]
-    return _conv(inputs, call.geometry, call.precision, call.activation) if call.role == conv_primitive.OUTPUT else None
-
-
-def _pallas_kernel(params: Any, inputs: tuple[Value, ...], output: Value) -> Match:
-    layer = params["call"].layer
-    if isinstance(layer, layers.Reorg):
-        return Reorg(layer.stride, layer.layout, layer.inverse), inputs
-    return None if layer.residual else _conv(inputs, layer.geometry, params["call"].precision, layer.activation)
-
-
-def _lax_conv(params: Any, inputs: tuple[Value, ...], output: Value) -> Match:
-    channels_last = tuple(map(tuple, params["dimension_numbers"])) == ((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))
-    if not channels_last or tuple(params["lhs_dilation"]) != (1, 1) or params["batch_group_count"] != 1:
+def _layout(site: Site, answer: Answer) -> Order | None:
+    """The layout of a site's output. It starts at a convolution, and lasts until a reshape or a matrix product."""
+    inputs = answer.inputs if isinstance(answer, Match) else site.inputs
+    known = any(value in site.wiring.orders for value in inputs)
+    if isinstance(answer, Match):
+        return answer.output_order or (answer.order if known else None)
+    if not known or site.op.name in ("reshape", "dot_general"):
         return None
-    padding = tuple((int(before), int(after)) for before, after in params["padding"])
-    strides, dilation = (tuple(map(int, params[name])) for name in ("window_strides", "rhs_dilation"))
-    return _conv(inputs, Geometry(strides, padding, dilation, params["feature_group_count"]), params["precision"])
+    return tuple(map(site.params["permutation"].index, site.order)) if site.op.name == "transpose" else site.order
 
 
-def _marked(params: Any, inputs: tuple[Value, ...], output: Value) -> Match:
-    name = params["name"].removeprefix(marks.PREFIX)
-    if len(inputs) != 1 or len(inputs[0].shape) != 4:
-        return None
-    [x] = inputs
-    factors = tuple(max(1, output.shape[axis] // x.shape[axis]) for axis in (1, 2))
-    op: Callable[[jax.Array], jax.Array]
-    if name in LAYOUTS:
-        op = Reorg(max(factors[0], x.shape[1] // output.shape[1]), name, inverse=factors[0] > 1)
-    else:
-        op = Upsample(factors) if name == "upsample" else Activate(name)
-    # A transform keeps the name of the function that it changes, and the derivative of leaky is not leaky.
-    # An untouched call has the very jaxpr that jit has cached for the op.
-    again = jax.make_jaxpr(op)(jax.ShapeDtypeStruct(x.shape, x.dtype)).eqns[-1]
-    return (op, inputs) if again.params["jaxpr"] is params["jaxpr"] else None
+class _Transposer(Flattener):
+    """Puts transposes around each op, and reads through those that undo each other."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._sources: dict[Value, tuple[Value, Order]] = {}  # value = source.transpose(axes)
+        self._copies: dict[tuple[Value, Order], Value] = {}
 
-def _relu(params: Any, inputs: tuple[Value, ...], output: Value) -> Match:
-    x, floor = inputs
-    return (Activate("relu"), (x,)) if floor.shape == () and floor.constant == 0 else None
+    def keep(self, node: Node) -> None:
+        if isinstance(node.op, Opaque) and node.op.name == "transpose":
+            self._sources[node.outputs[0]] = node.inputs[0], node.op.equation.params["permutation"]
+        self.nodes.append(node)
 
+    def add(self, match: Match, output: Value) -> None:
+        inputs = tuple(self._transposed(value, match.order) if value.shape else value for value in match.inputs)
+        order = match.output_order or match.order
+        moved = output if order == NHWC else Value(permuted(output.shape, order), output.dtype)
+        self.nodes.append(Node(match.op, inputs, (moved,)))
+        if moved is not output:
+            self._transpose(moved, tuple(map(order.index, NHWC)))
+            self.keep(self.nodes.pop()._replace(outputs=(output,)))
 
-def _add(params: Any, inputs: tuple[Value, ...], output: Value) -> Match:
-    return (Add(), inputs) if all(v.shape == output.shape and v.constant is None for v in inputs) else None
+    def _transposed(self, value: Value, axes: Order) -> Value:
+        while value in self._sources:
+            value, earlier = self._sources[value]
+            axes = permuted(earlier, axes)
+        if axes == NHWC:
+            return value
+        if (value, axes) not in self._copies:
+            self._copies[value, axes] = self._transpose(value, axes)
+        return self._copies[value, axes]
 
-
-def _max_pool(params: Any, inputs: tuple[Value, ...], output: Value) -> Match:
-    window, strides, padding = params["window_dimensions"], params["window_strides"], params["padding"]
-    spatial = all((window[axis], strides[axis], tuple(padding[axis])) == (1, 1, (0, 0)) for axis in (0, 3))
-    if not spatial or {*params["base_dilation"], *params["window_dilation"]} != {1}:
-        return None
-    if not all(0 <= side < window[axis] for axis in (1, 2) for side in padding[axis]):
-        return None
-    return MaxPool(tuple(window[1:3]), Geometry(tuple(strides[1:3]), tuple(padding[1:3]), (1, 1))), inputs
-
-
-def _concat(params: Any, inputs: tuple[Value, ...], output: Value) -> Match:
-    return (Concat(), inputs) if params["dimension"] == 3 else None
-
-
-def _slice(params: Any, inputs: tuple[Value, ...], output: Value) -> Match:
-    if output.shape[:3] != inputs[0].shape[:3] or set(params["strides"] or [1]) != {1}:
-        return None
-    return SliceChannels(params["start_indices"][3], params["limit_indices"][3]), inputs
-
-
-_MATCHERS: dict[str, Callable[[Any, tuple[Value, ...], Value], Match]] = {
-    conv_primitive.conv_p.name: _jdl_conv,
-    pallas.pallas_p.name: _pallas_kernel,
-    "conv_general_dilated": _lax_conv,
-    "jit": _marked,
-    "max": _relu,
-    "add": _add,
-    "reduce_window_max": _max_pool,
-    "concatenate": _concat,
-    "slice": _slice,
-}
+    def _transpose(self, value: Value, axes: Order) -> Value:
+        return self.call(functools.partial(jax.lax.transpose, permutation=axes), [value])[0]

@@ -7,18 +7,18 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, Var
 from jax.interpreters import ad
 
 from jdl._backend import dispatch
-from jdl._backend.equations import evaluate
+from jdl._backend.equations import Atom, interpret
+from jdl._backend.jax_internals import opened
 
 
 def call_in_segments(function: Callable[[Any, Any], Any], weights: Any, inputs: Any) -> Any:
     """`function(weights, inputs)`, for trees of arrays."""
     traced, result = jax.make_jaxpr(function, return_shape=True)(weights, inputs)
-    jaxpr = getattr(traced, "jaxpr", traced)
-    values = dict(zip(jaxpr.constvars, traced.consts, strict=True))
+    jaxpr, values = opened(traced)
     values |= zip(jaxpr.invars, jax.tree.leaves((weights, inputs)), strict=True)
     last_use = {var: time for time, equation in enumerate(jaxpr.eqns) for var in _variables(equation.invars)}
     last_use |= dict.fromkeys(_variables(jaxpr.outvars), len(jaxpr.eqns))
@@ -29,26 +29,18 @@ def call_in_segments(function: Callable[[Any, Any], Any], weights: Any, inputs: 
         writes = [var for each in equations for var in each.outvars if last_use.get(var, 0) >= end]
         segment = functools.partial(_run, equations, reads, writes)
         values |= zip(writes, _recomputed(segment, writes, [values[var] for var in reads]), strict=True)
-    return jax.tree.unflatten(jax.tree.structure(result), [_read(values, atom) for atom in jaxpr.outvars])
+    return jax.tree.unflatten(jax.tree.structure(result), interpret([], values, jaxpr.outvars))
 
 
-def _variables(atoms: Sequence[Any]) -> list[Any]:
+def _variables(atoms: Sequence[Atom]) -> list[Var]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
-def _read(values: dict[Any, Any], atom: Any) -> Any:
-    return atom.val if isinstance(atom, Literal) else values[atom]
+def _run(equations: Sequence[JaxprEqn], reads: list[Var], writes: list[Var], *arrays: jax.Array) -> list[jax.Array]:
+    return interpret(equations, dict(zip(reads, arrays, strict=True)), writes)
 
 
-def _run(equations: Sequence[JaxprEqn], reads: list[Any], writes: list[Any], *arrays: Any) -> list[Any]:
-    values = dict(zip(reads, arrays, strict=True))
-    for equation in equations:
-        results = evaluate(equation, [_read(values, atom) for atom in equation.invars])
-        values |= zip(equation.outvars, results, strict=True)
-    return [values[var] for var in writes]
-
-
-def _recomputed(segment: Callable[..., list[Any]], writes: list[Any], arrays: list[Any]) -> list[Any]:
+def _recomputed(segment: Callable[..., list[jax.Array]], writes: list[Var], arrays: list[jax.Array]) -> list[jax.Array]:
     if dispatch.default_platform() != "cpu":
         return jax.checkpoint(segment)(*arrays)
     # XLA's CPU backend may recompute every segment before it differentiates any, which saves nothing.
@@ -59,8 +51,8 @@ def _recomputed(segment: Callable[..., list[Any]], writes: list[Any], arrays: li
     )
 
 
-def _cuts(equations: Sequence[JaxprEqn], last_use: dict[Any, int]) -> list[int]:
-    """Where segments start, and the end. It aims at the least sum of all that is stored and the largest segment."""
+def _cuts(equations: Sequence[JaxprEqn], last_use: dict[Var, int]) -> list[int]:
+    """Where segments start, and the end. Minimises the stored activations plus the largest segment."""
     made, crossing = np.zeros((2, len(equations) + 1))
     for time, equation in enumerate(equations):
         for var in equation.outvars:
@@ -71,12 +63,12 @@ def _cuts(equations: Sequence[JaxprEqn], last_use: dict[Any, int]) -> list[int]:
     return min(plans, key=lambda cuts: crossing[cuts[1:-1]].sum() + np.diff(made[cuts]).max(initial=0))
 
 
-def _cheapest_cuts(made: np.ndarray, crossing: np.ndarray, most: float) -> list[int]:
-    """The cuts that store least, if no segment of several equations makes over `most` values."""
+def _cheapest_cuts(made: np.ndarray, crossing: np.ndarray, limit: float) -> list[int]:
+    """The cuts that store least, if no segment of several equations makes over `limit` values."""
     cost = np.zeros(len(made))
     previous = [0] * len(made)
     for end in range(1, len(made)):
-        earliest = min(int(np.searchsorted(made, made[end] - most)), end - 1)
+        earliest = min(int(np.searchsorted(made, made[end] - limit)), end - 1)
         previous[end] = earliest + int(cost[earliest:end].argmin())
         cost[end] = cost[previous[end]] + crossing[end] + 1
     cuts = [len(made) - 1]

@@ -15,7 +15,8 @@ from flax import nnx
 from jax.extend.core import JaxprEqn, Literal, get_opaque_trace_state
 
 from jdl._backend import dispatch
-from jdl._backend.equations import evaluate, flops
+from jdl._backend.equations import flops, interpret
+from jdl._backend.jax_internals import opened
 from jdl._base.errors import closest, warn
 from jdl._modules.layers import INPUT, Cost, Layer, Layers, Shape
 from jdl._modules.wrapping import as_module, variables_of
@@ -47,8 +48,7 @@ class Submodules(Layers):
 
         with dispatch.plain_convolutions(True):
             traced = jax.make_jaxpr(traced_arrays)(jax.ShapeDtypeStruct(input_shape, np.float32))
-        self._jaxpr = traced.jaxpr
-        self._constants = dict(zip(self._jaxpr.constvars, traced.consts, strict=True))
+        self._jaxpr, self._constants = opened(traced)
         self._makers = {var: index for index, each in enumerate(self._jaxpr.eqns) for var in each.outvars}
         self._producers = {self._jaxpr.invars[0]: INPUT}
         self._outputs: list[tuple[Any, list[int]]] = []  # each layer's variable, and the equations behind it
@@ -113,9 +113,7 @@ class Submodules(Layers):
                 if isinstance(each, nnx.Param | nnx.BatchStat) and id(each) not in counted_weights
             ]
             new = [self._jaxpr.eqns[index] for index in equations if index not in counted_equations]
-            costs.append(
-                Cost(var.aval.shape[1:], sum(each.size for each in weights), flops(self._jaxpr.replace(eqns=new)))
-            )
+            costs.append(Cost(var.aval.shape[1:], sum(each.size for each in weights), flops(new)))
             counted_weights.update(map(id, weights))
             counted_equations.update(equations)
         return costs
@@ -190,10 +188,4 @@ def _evaluated(
     *arrays: Any,
 ) -> list[Any]:
     values = constants | {var: array.astype(var.aval.dtype) for var, array in zip(sources, arrays, strict=True)}
-
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, Literal) else values[atom]
-
-    for equation in equations:
-        values |= zip(equation.outvars, evaluate(equation, list(map(read, equation.invars))), strict=True)
-    return list(map(read, wanted))
+    return interpret(equations, values, wanted)

@@ -83,7 +83,7 @@ def _trace(module: Any, shapes: Sequence[tuple[int, ...]]) -> tuple[tuple[int, .
         checks.image_shape("its output", output.shape[1:])
     except JdlError as error:
         raise CfgError(str(error)) from None
-    return output.shape[1:], flops(traced.jaxpr)
+    return output.shape[1:], flops(traced.eqns)
 
 
 def size_advice(config: Config, size: Sequence[int]) -> str:

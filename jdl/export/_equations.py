@@ -1,7 +1,6 @@
 """JAX's primitives in ONNX: as operators, or rewritten as other primitives."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jdl._graph.operations import Opaque
-from jdl._graph.plan import Node, Value
-from jdl.export._graph import Graph, UntranslatableError, permuted, plain
+from jdl._graph.onnx_graph import Graph, UntranslatableError, plain
+from jdl._graph.plan import Node, Opaque, Value, permuted
 from jdl.export._indexing import add_at, move
 
 Translation = Callable[[Graph, Node, Any], None]
@@ -167,7 +165,7 @@ def _convolution(graph: Graph, node: Node, params: Any) -> None:
         )
     else:
         reach = [(side - 1) * dilation for side, dilation in zip(size, dilations, strict=True)] * 2
-        pads = [most - pad for most, pad in zip(reach, before + after, strict=True)]
+        pads = [full - pad for full, pad in zip(reach, before + after, strict=True)]
         if kernel.constant is None or groups != 1 or set(strides) != {1} or min(pads) < 0:
             raise UntranslatableError("only an ungrouped transposed convolution with fixed weights can")
         flipped = np.flip(kernel.constant, numbers.rhs_spec[2:]).transpose(numbers.rhs_spec).swapaxes(0, 1)
@@ -230,11 +228,6 @@ def _remainder(op: Opaque, x: jax.Array, y: jax.Array) -> jax.Array:
     return x - quotient * y
 
 
-def _split(op: Opaque, x: jax.Array) -> list[jax.Array]:
-    ends = [0, *itertools.accumulate(map(int, op.equation.params["sizes"]))]
-    return [lax.slice_in_dim(x, *pair, axis=op.equation.params["axis"]) for pair in itertools.pairwise(ends)]
-
-
 def _stack(op: Opaque, *xs: jax.Array) -> jax.Array:
     axis = op.equation.params["axis"]
     return lax.concatenate([jnp.expand_dims(x, axis) for x in xs], axis)
@@ -258,7 +251,6 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "clamp": lambda _, low, x, high: lax.min(lax.max(x, low), high),
     "integer_pow": _power,
     "rem": _remainder,
-    "split": _split,
     "stack": _stack,
     "unstack": _unstack,
 }

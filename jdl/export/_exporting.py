@@ -9,19 +9,16 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jdl._backend import dispatch
 from jdl._base import checks
 from jdl._base.detector import DetectorSpec
 from jdl._base.errors import JdlError
 from jdl._base.extras import require
 from jdl._base.files import PathLike, writing
-from jdl._graph.fusion import fold_batch_norm
+from jdl._graph.onnx_graph import UntranslatableError
 from jdl._graph.plan import Plan
-from jdl._graph.recognition import recognise
-from jdl._graph.tracing import Snapshot
+from jdl._graph.tracing import Snapshot, trace
 from jdl._modules.wrapping import as_module
 from jdl.export._file import serialize
-from jdl.export._graph import UntranslatableError
 from jdl.export._translation import translate
 from jdl.export._verification import verify
 from jdl.inference import Predictor
@@ -41,10 +38,11 @@ def export_onnx(
     """Writes a model in eval mode as ONNX, whose one input, "input", is float32 [N, C, H, W].
 
     The file is written only once it has passed ONNX's full checker, and has matched the model in ONNX Runtime
-    on a random picture. It needs the "export" extra.
+    on a random image. It needs the "export" extra.
 
     Args:
         model: a Darknet network, an SSD, or any NNX module, Equinox module or function of one NHWC array.
+        path: the file to write.
         outputs: "boxes" gives "boxes" [N, K, 4], as (x1, y1, x2, y2) in fractions of the input, and "scores"
             [N, K, classes], before any threshold or NMS. "raw" gives the arrays of `model(x)` as "output_0",
             "output_1" and so on, with maps in NCHW. None means boxes for a detector, and raw for the rest.
@@ -83,7 +81,7 @@ def export_onnx(
             data = serialize(translate(plan, batch), plan.input, results, _metadata(outputs, spec))
         except UntranslatableError as error:
             raise JdlError(f"export_onnx: {error}") from None
-        x = _picture(2 if dynamic_batch else 1, shape, spec)
+        x = _random_images(2 if dynamic_batch else 1, shape, spec)
         with jax.default_matmul_precision("highest"):
             wanted = jax.device_get(nnx.jit(_Outputs.__call__)(module, jax.device_put(x)))
         error_ = verify(data, x, dict(zip(names, wanted, strict=True)))
@@ -117,27 +115,22 @@ def _input_shape(given: Sequence[int] | None, own: Sequence[int] | None) -> tupl
 
 def _trace(snapshot: Snapshot, shape: tuple[int, ...], dynamic_batch: bool) -> tuple[Plan, int | None]:
     """A dynamic batch is traced as a prime that divides no other length, and so can be told wherever it goes."""
-
-    def at(batch: int) -> Plan:
-        return snapshot.trace(jax.ShapeDtypeStruct((batch, *shape), np.float32))[0]
-
-    with dispatch.plain_convolutions(True):
-        plan, batch = at(1), None
-        if dynamic_batch:
-            lengths = {length for value in plan.uses() for length in value.shape if length}
-            primes = (n for n in itertools.count(3) if all(n % factor for factor in range(2, n)))
-            batch = next(prime for prime in primes if all(length % prime for length in lengths))
-            plan = at(batch)
-        return fold_batch_norm(recognise(plan)), batch
+    plan = trace(snapshot, (1, *shape))
+    if not dynamic_batch:
+        return plan, None
+    lengths = {length for value in plan.uses() for length in value.shape if length}
+    primes = (n for n in itertools.count(3) if all(n % factor for factor in range(2, n)))
+    batch = next(prime for prime in primes if all(length % prime for length in lengths))
+    return trace(snapshot, (batch, *shape)), batch
 
 
-def _picture(batch: int, shape: tuple[int, ...], spec: DetectorSpec | None) -> np.ndarray:
+def _random_images(batch: int, shape: tuple[int, ...], spec: DetectorSpec | None) -> np.ndarray:
     pixels = np.random.default_rng(0).random((batch, *shape))
     return (pixels if spec is None else (pixels - spec.mean) / spec.std).astype(np.float32)
 
 
 def _metadata(outputs: str, spec: DetectorSpec | None) -> dict[str, str]:
-    """What a program needs to prepare pictures and to suppress boxes as `jdl.detect` does."""
+    """What a program needs to prepare images and to suppress boxes as `jdl.detect` does."""
     facts: dict[str, Any] = {"version": _METADATA_VERSION, "outputs": outputs}
     for name in ("letterbox", "align_corners", "mean", "std", "distance_exponent") if spec else ():
         facts[name] = np.asarray(getattr(spec, name)).tolist()

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jdl._graph.onnx_graph import Graph, UntranslatableError, plain
 from jdl._graph.plan import Node, Value, constant
-from jdl.export._graph import Graph, UntranslatableError, plain
 
 _DIGIT = 2**16  # a cell's number is carried as two digits, since float32 holds only 24 bits
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from jdl._base.errors import JdlError
 from jdl._base.extras import require
-from jdl.export._graph import INPUT, NCHW
+from jdl._graph.onnx_graph import INPUT, NCHW
 
 TOLERANCE = 1e-3
 

@@ -1,34 +1,36 @@
 """What the demo and the benchmark compare with: the same network on bare `lax.conv_general_dilated`."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import jax
 
 from jdl import ops
 from jdl._backend import conv_xla
-from jdl._graph.fusion import fold_batch_norm
-from jdl._graph.operations import Conv
+from jdl._graph.nodes import Conv
 from jdl._graph.plan import Node
-from jdl._graph.recognition import recognise
-from jdl._graph.tracing import Snapshot
+from jdl._graph.tracing import Model, Snapshot, trace
+from jdl._graph.weights import WeightCache
 from jdl.inference._predictor import compile_plan
-from jdl.inference._weights import WeightCache
 
 
-def plain_jax(model: Callable[[jax.Array], Any], x: jax.Array) -> functools.partial:
-    """A jitted function for inputs like x, with batch norm folded as any careful port would have it."""
-    snapshot, weights = Snapshot(model), WeightCache()
-    plan, structure = snapshot.trace(jax.ShapeDtypeStruct(x.shape, x.dtype))
+def plain_jax(model: Model, x: jax.Array) -> functools.partial:
+    """A jitted function for inputs like x, with batch norm folded as any careful port would have it.
+
+    Args:
+        model: as `for_inference` takes it.
+        x: an example of the input, of which only the shape and dtype matter.
+    """
+    snapshot = Snapshot(model)
+    weights = WeightCache()
+    plan = trace(snapshot, x.shape, x.dtype)
 
     def lower(node: Node) -> Node:
         if not isinstance(node.op, Conv):
             return node
-        return Node(functools.partial(_convolve, node.op), (*weights.folded(node.op), *node.inputs), node.outputs)
+        inputs = (*node.op.folded(weights, node.inputs[0].dtype), *node.inputs)
+        return Node(functools.partial(_convolve, node.op), inputs, node.outputs)
 
-    plan = fold_batch_norm(recognise(plan))
-    return compile_plan(plan.with_nodes([lower(node) for node in plan.nodes]), structure, snapshot)
+    return compile_plan(plan.with_nodes([lower(node) for node in plan.nodes]), snapshot)
 
 
 def _convolve(conv: Conv, kernel: jax.Array, bias: jax.Array, x: jax.Array) -> jax.Array:

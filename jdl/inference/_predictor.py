@@ -3,7 +3,7 @@
 import functools
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,17 +16,17 @@ from jdl._base.detector import DetectorSpec
 from jdl._base.errors import JdlError
 from jdl._graph.fusion import fuse
 from jdl._graph.plan import Plan
-from jdl._graph.recognition import recognise
-from jdl._graph.tracing import Snapshot
-from jdl.inference._lowering import compute_in, lower_convolutions, lower_reorgs, lower_to_programs
-from jdl.inference._weights import WeightCache
+from jdl._graph.tracing import Model, Snapshot, trace
+from jdl._graph.weights import WeightCache
+from jdl.inference._explanation import explain
+from jdl.inference._lowering import compute_in, lower
 from jdl_kernels import cpu
 
 _MAX_SHAPES = 16
 
 
 def for_inference(
-    model: Callable[[jax.Array], Any],
+    model: Model,
     *,
     implementation: str | None = None,
     dtype: jax.typing.DTypeLike | None = None,
@@ -42,7 +42,8 @@ def for_inference(
 
     Args:
         model: an NNX module, an Equinox module or a function, from one NHWC array to any tree of arrays.
-        implementation: as in `jdl.ops.conv2d`. "pallas" runs the reorgs through their kernel too.
+        implementation: "native" for the CPU kernels, "pallas" for the GPU and TPU kernels, or "xla". None takes the
+            fastest that can run.
         dtype: float32, bfloat16 or float16, for the weights and maps of the layers that jdl knows; by default
             the model's own. Batch norm is folded before rounding. Other layers and the results keep their dtypes.
         detector_spec: what `jdl.detect` needs; by default the model's attribute of that name.
@@ -64,7 +65,7 @@ def for_inference(
 class Predictor:
     """What `for_inference` returns. `predictor(x)` equals `model(x)` to rounding, also under jit and vmap.
 
-    It can be pickled if its model can. The copy compiles again.
+    It takes the arguments of `for_inference`. It can be pickled if its model can. The copy compiles again.
 
     Example:
         >>> predictor = jdl.for_inference(jdl.pretrained("demo"), implementation="xla")
@@ -74,7 +75,7 @@ class Predictor:
 
     def __init__(
         self,
-        model: Callable[[jax.Array], Any],
+        model: Model,
         *,
         implementation: str | None = None,
         dtype: jax.typing.DTypeLike | None = None,
@@ -82,7 +83,8 @@ class Predictor:
         names: Sequence[str] | None = None,
     ) -> None:
         self._dtype = None if dtype is None else _float_dtype(dtype)
-        self._named, self._spec = implementation, detector_spec or getattr(model, "detector_spec", None)
+        self._named = implementation
+        self._spec = detector_spec or getattr(model, "detector_spec", None)
         names = getattr(model, "class_names", None) if names is None else names
         if isinstance(names, str | os.PathLike):
             raise JdlError("for_inference: names must be a list; read a file of them with jdl.darknet.read_names")
@@ -93,7 +95,8 @@ class Predictor:
     def _start(self) -> None:
         """Sets up what belongs to this process."""
         self._implementation = dispatch.choose("for_inference", self._named, not_native=cpu.unavailable())
-        self._weights, self._lock = WeightCache(), threading.RLock()
+        self._weights = WeightCache()
+        self._lock = threading.RLock()
         self._compiled: dict[tuple[Any, ...], functools.partial] = {}  # the last used comes last
 
     def __getstate__(self) -> dict[str, Any]:
@@ -105,7 +108,7 @@ class Predictor:
 
     @property
     def implementation(self) -> str:
-        """What runs its convolutions. Unless it was named, "xla" gives way to Pallas where that has won."""
+        """What runs its convolutions. By default, layers that benchmarked faster on Pallas use Pallas."""
         return self._implementation
 
     @property
@@ -122,31 +125,50 @@ class Predictor:
         x = x if isinstance(x, jax.Array) else checks.array("predictor", "x", x)
         return self._for_input(x)(x)
 
+    def explain(self, x: jax.Array | np.ndarray | jax.ShapeDtypeStruct | Sequence[int] | None = None) -> str:
+        """Lists the ops in the order they run: what was fused, and what was left to XLA and why. It runs nothing.
+
+        Args:
+            x: an input, or the whole shape of a float32 input. By default it is one image of the detector's size.
+
+        Example:
+            >>> print(jdl.for_inference(lambda x: jnp.sin(jax.nn.silu(x)), implementation="xla").explain((1, 4, 6, 3)))
+            Native calls: 0. Ops left to XLA: 2.
+            XLA:
+              swish -> [1, 4, 6, 3]: the predictor's implementation is 'xla'
+              sin -> [1, 4, 6, 3]: no fused op matches it
+        """
+        if x is None and self._spec is not None:
+            x = (1, *self._spec.input_shape)
+        if isinstance(x, tuple | list) and all(isinstance(size, int | np.integer) and size > 0 for size in x):
+            x = jax.ShapeDtypeStruct(x, np.float32)
+        if not isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
+            raise JdlError(f"explain: x must be an input or its shape, such as (1, 416, 416, 3), not {x!r}")
+        with self._lock:
+            plan = self._plan(jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)))
+            return explain(plan, self._implementation, self._named, self._weights)
+
     def __repr__(self) -> str:
         return f"<jdl.Predictor on {self._implementation}>"
 
     def _for_input(self, x: jax.Array) -> functools.partial:
         key = x.shape, x.dtype, jax.default_matmul_precision.value
         with self._lock:
-            compiled = self._compiled.pop(key, None) or self._compile(jax.ShapeDtypeStruct(x.shape, x.dtype))
+            compiled = self._compiled.pop(key, None) or self._compile(x)
             self._compiled[key] = compiled
             if len(self._compiled) > _MAX_SHAPES:
                 del self._compiled[next(iter(self._compiled))]
         return compiled
 
-    def _compile(self, x: jax.ShapeDtypeStruct) -> functools.partial:
-        with dispatch.plain_convolutions(self._named == "pallas" or self._dtype is not None):
-            plan, structure = self._snapshot.trace(x)
-            plan = fuse(recognise(plan))
-        if self._dtype is not None:
-            plan = compute_in(plan, self._dtype)
-        if self._implementation == "native":
-            plan = lower_to_programs(plan, self._weights, required=self._named is not None)
-        plan = lower_convolutions(lower_reorgs(plan, self._named), self._named, self._weights)
-        return compile_plan(plan, structure, self._snapshot)
+    def _plan(self, x: jax.Array | jax.ShapeDtypeStruct) -> Plan:
+        plan = fuse(trace(self._snapshot, x.shape, x.dtype))
+        return plan if self._dtype is None else compute_in(plan, self._dtype)
+
+    def _compile(self, x: jax.Array) -> functools.partial:
+        return compile_plan(lower(self._plan(x), self._implementation, self._named, self._weights), self._snapshot)
 
 
-def _float_dtype(dtype: Any) -> Any:
+def _float_dtype(dtype: jax.typing.DTypeLike) -> np.dtype:
     try:
         name = jnp.dtype(dtype).name
     except TypeError:
@@ -155,7 +177,7 @@ def _float_dtype(dtype: Any) -> Any:
     return jnp.dtype(name)
 
 
-def compile_plan(plan: Plan, structure: Any, model: Snapshot) -> functools.partial:
+def compile_plan(plan: Plan, model: Snapshot) -> functools.partial:
     """Returns a jitted function with the weights bound as arguments: XLA is slow to compile large constants."""
     values = [value for value in plan.constants() if value.shape]
     with jax.core.eval_context():
@@ -163,7 +185,7 @@ def compile_plan(plan: Plan, structure: Any, model: Snapshot) -> functools.parti
 
     @jax.custom_jvp
     def forward(arrays: list[jax.Array], x: jax.Array) -> Any:
-        return jax.tree.unflatten(structure, plan.run(x, dict(zip(values, arrays, strict=True))))
+        return jax.tree.unflatten(plan.structure, plan.run(x, dict(zip(values, arrays, strict=True))))
 
     # The plan has lost the model's own derivative rules, so derivatives come from the model.
     forward.defjvp(lambda primals, tangents: jax.jvp(model, primals[1:], tangents[1:]))

@@ -6,13 +6,14 @@ from jdl_kernels.cpu.gradients import input_gradient, kernel_gradient, max_pool_
 from jdl_kernels.cpu.library import build_name, release_scratch, unavailable
 from jdl_kernels.cpu.normalization import batch_norm
 from jdl_kernels.cpu.program import Program, Tensor
-from jdl_kernels.cpu.steps import ACTIVATIONS, CACHE_LINE, Layer
+from jdl_kernels.cpu.steps import ACTIVATIONS, CACHE_LINE, Layer, Place
 from jdl_kernels.cpu.weights import pack
 
 __all__ = [
     "ACTIVATIONS",
     "CACHE_LINE",
     "Layer",
+    "Place",
     "Program",
     "Tensor",
     "batch_norm",

@@ -8,7 +8,7 @@ from flax import nnx
 from jax import lax
 
 import jdl
-from jdl.export import _translation
+from jdl._graph.nodes import activate
 from tests.export.runtimes import in_onnx_runtime
 from tests.support import SMALL_CFG, assert_close, normal, randomised
 
@@ -96,7 +96,7 @@ def test_a_failure_says_why_and_leaves_the_old_file(tmp_path, function, options,
 
 
 def test_a_wrong_translation_is_caught(tmp_path, monkeypatch):
-    monkeypatch.setitem(_translation._ACTIVATIONS, "leaky", lambda graph, x: graph.add("LeakyRelu", x, alpha=0.09))
+    monkeypatch.setitem(activate._IN_ONNX, "leaky", lambda graph, x: graph.add("LeakyRelu", x, alpha=0.09))
     with pytest.raises(jdl.JdlError, match="nothing was written, as output_0 in ONNX Runtime differs"):
         jdl.export_onnx(jdl.darknet.load(SMALL_CFG), tmp_path / "a.onnx", outputs="raw", input_shape=(32, 48))
     assert not list(tmp_path.iterdir())

@@ -10,9 +10,10 @@ from flax import nnx
 import jdl
 from jdl import nn, ops
 from jdl._graph import fusion
-from jdl._graph.operations import Conv, Opaque
+from jdl._graph.nodes import Conv
+from jdl._graph.plan import Opaque
 from jdl._graph.recognition import recognise
-from jdl._graph.tracing import Snapshot
+from jdl._graph.tracing import Snapshot, trace
 from jdl.inference import _predictor
 from jdl.inference._baseline import plain_jax
 from jdl_kernels import cpu
@@ -37,7 +38,7 @@ def ready(*layers):
 
 
 def recognised(model):
-    return recognise(Snapshot(model).trace(jax.ShapeDtypeStruct(X.shape, X.dtype))[0])
+    return recognise(Snapshot(model).flatten(jax.ShapeDtypeStruct(X.shape, X.dtype)))
 
 
 def calls(predictor, x):
@@ -96,7 +97,7 @@ def test_plain_flax_layers_reach_the_kernels_and_custom_ones_pass_through():
     rngs = nnx.Rngs(0)
     start = [nnx.Conv(3, 8, (3, 3), 2, rngs=rngs), nnx.BatchNorm(8, rngs=rngs), nnx.relu, nnx.Dropout(0.5, rngs=rngs)]
     model = ready(*start, block(8, 8), nn.Upsample(2))
-    assert not any(isinstance(node.op, Opaque) for node in fusion.fuse(recognised(model)).nodes)
+    assert not any(isinstance(node.op, Opaque) for node in fusion.fuse(trace(model, X.shape)).nodes)
     custom = ready(model, nn.L2Normalize(8), block(8, 4, 1))
     for each, expected in ((model, 1), (custom, 2)):
         predictor = jdl.for_inference(each)

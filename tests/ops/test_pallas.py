@@ -16,8 +16,8 @@ import jdl
 from jdl import nn, ops
 from jdl._backend import dispatch, pallas, wins
 from jdl._backend.convolution import convolve
-from jdl._graph.fusion import fuse
-from jdl._graph.operations import Conv, Reorg
+from jdl._graph.fusion import fold_batch_norm, fuse
+from jdl._graph.nodes import Conv, Reorg
 from jdl._graph.recognition import recognise
 from jdl._graph.tracing import Snapshot
 from jdl.darknet._network import output_layers
@@ -159,9 +159,9 @@ def test_a_model_that_took_pallas_from_the_table_is_still_folded(winning, monkey
     model.eval()
     with monkeypatch.context() as patch:
         patch.setattr(dispatch, "default_platform", lambda: "gpu")
-        traced = Snapshot(model).trace(jax.ShapeDtypeStruct(X.shape, X.dtype))[0]
+        traced = Snapshot(model).flatten(jax.ShapeDtypeStruct(X.shape, X.dtype))
     assert [node.op.name for node in traced.nodes].count("jdl_pallas") == 2
-    plan = fuse(recognise(traced))
+    plan = fuse(fold_batch_norm(recognise(traced)))
     assert [type(node.op) for node in plan.nodes] == [Conv, Reorg]
     assert_close(plan.run(X)[0], model(X))
 

@@ -4,19 +4,19 @@ JAX's transposes and reshapes only change that record. A node is written once an
 a network that is NHWC in JAX comes out as NCHW with no transposes between its layers.
 """
 
+import abc
 import collections
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jdl._base.errors import JdlError
-from jdl._graph.plan import Value
-
-Order = tuple[int, ...]
+from jdl._graph.flattening import Flattener
+from jdl._graph.plan import NCHW, Node, Order, Value, permuted
+from jdl_kernels.geometry import Geometry, Shape
 
 INPUT = "input"
-NCHW = (0, 3, 1, 2)
 
 
 class UntranslatableError(JdlError):
@@ -38,8 +38,9 @@ class Operator(NamedTuple):
     attributes: dict[str, Any]
 
 
-def permuted(items: Sequence[int], order: Order) -> tuple[int, ...]:
-    return tuple(items[axis] for axis in order)
+def window_attributes(size: Shape, geometry: Geometry) -> dict[str, object]:
+    before, after = zip(*geometry.padding, strict=True)
+    return {"kernel_shape": size, "strides": geometry.strides, "pads": before + after}
 
 
 def plain(value: Value) -> Order:
@@ -59,15 +60,29 @@ def without_repeats(array: np.ndarray) -> np.ndarray:
     return array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
 
 
-class Graph:
+class Graph(abc.ABC):
     """`batch` stands for a dynamic batch: a prime that divides no other length of the plan. None if it is fixed."""
 
     def __init__(self, x: Value, batch: int | None) -> None:
         self.operators: list[Operator] = []
         self.constants: dict[str, np.ndarray] = {}
-        self._batch, self._counts = batch, collections.Counter[str]()
+        self._batch = batch
+        self._counts = collections.Counter[str]()
         self._tensors = {x: Tensor(INPUT, permuted(x.shape, NCHW), NCHW)}
         self._copies: dict[tuple[Value, Order], str] = {}
+
+    @abc.abstractmethod
+    def translate(self, node: Node) -> None:
+        """Appends the operators of any node."""
+
+    def expand(self, function: Callable[..., object], node: Node) -> None:
+        """Translates the equations that `function` is made of, in place of the node."""
+        flattener = Flattener()
+        results = flattener.call(function, node.inputs)
+        for part in flattener.nodes:
+            self.translate(part)
+        for result, output in zip(results, node.outputs, strict=True):
+            self.alias(result, output)
 
     def _name(self, kind: str) -> str:
         self._counts[kind] += 1

@@ -1,0 +1,94 @@
+"""Turns a jaxpr into a flat list of nodes, and computes everything in it that depends only on constants."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+
+from jdl._backend import fused_primitive, jax_internals
+from jdl._backend.equations import interpret
+from jdl._backend.marks import mark_of
+from jdl._graph.plan import Node, Opaque, Value, constant
+
+
+def _broadcast(x: np.ndarray, *, shape: Sequence[int], broadcast_dimensions: Sequence[int], **_: object) -> np.ndarray:
+    new_axes = [axis for axis in range(len(shape)) if axis not in broadcast_dimensions]
+    return np.broadcast_to(np.expand_dims(x, new_axes), shape)
+
+
+# What batch norm does to its vectors. JAX would compile a program for each of these at each shape.
+_IN_NUMPY: dict[str, Callable[..., np.ndarray]] = {
+    "add": lambda x, y, **_: x + y,
+    "mul": lambda x, y, **_: x * y,
+    "div": lambda x, y, **_: x / y,
+    "sqrt": lambda x, **_: np.sqrt(x),
+    "rsqrt": lambda x, **_: 1 / np.sqrt(x),
+    "convert_element_type": lambda x, **_: x,
+    "reshape": lambda x, *, new_sizes, dimensions, **_: x.transpose(dimensions or range(x.ndim)).reshape(new_sizes),
+    "transpose": lambda x, *, permutation, **_: x.transpose(permutation),
+    "broadcast_in_dim": _broadcast,
+}
+
+
+class Flattener:
+    """Collects `nodes`. With `keep_marks`, a call of one of jdl's marked ops stays one node."""
+
+    def __init__(self, keep_marks: bool = False) -> None:
+        self.nodes: list[Node] = []
+        self._keep_marks = keep_marks
+
+    def call(self, function: Callable[..., object], inputs: Sequence[Value]) -> list[Value]:
+        """Appends the nodes that `function` is made of, and returns its results."""
+        shapes = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in inputs]
+        return self.inline(jax.make_jaxpr(function)(*shapes), inputs)
+
+    def inline(self, traced: ClosedJaxpr | Jaxpr, inputs: Sequence[Value]) -> list[Value]:
+        """The same, for a function that is already traced."""
+        jaxpr, arrays = jax_internals.opened(traced)
+        known = {var: constant(on_host(array)) for var, array in arrays.items()}
+        known |= zip(jaxpr.invars, inputs, strict=True)
+        return interpret(
+            jaxpr.eqns, known, jaxpr.outvars, self._visit, lambda atom: constant(np.asarray(atom.val, atom.aval.dtype))
+        )
+
+    def _visit(self, equation: JaxprEqn, inputs: Sequence[Value]) -> Sequence[Value]:
+        name = equation.primitive.name
+        if name in jax_internals.IDENTITIES:
+            return inputs
+        if (called := jax_internals.called_by(equation)) and not (self._keep_marks and mark_of(equation)):
+            return self.inline(called, inputs)
+        if name == "cond" and inputs[0].constant is not None:
+            return self.inline(equation.params["branches"][int(inputs[0].constant)], inputs[1:])
+        if equation.primitive is fused_primitive.fused_p:
+            return self.call(functools.partial(fused_primitive.by_formula, **equation.params), inputs)
+        if not equation.effects and all(value.constant is not None for value in inputs):
+            return [constant(array) for array in _evaluate(equation, [value.constant for value in inputs])]
+        if name == "split":
+            return self.call(functools.partial(_split_into_slices, **equation.params), inputs)
+        outputs = tuple(Value(getattr(v.aval, "shape", ()), getattr(v.aval, "dtype", None)) for v in equation.outvars)
+        self.nodes.append(Node(Opaque(equation), tuple(inputs), outputs))
+        return outputs
+
+
+def _split_into_slices(x: jax.Array, *, sizes: Sequence[int], axis: int) -> list[jax.Array]:
+    ends = [0, *itertools.accumulate(map(int, sizes))]
+    return [jax.lax.slice_in_dim(x, *pair, axis=axis) for pair in itertools.pairwise(ends)]
+
+
+def _evaluate(equation: JaxprEqn, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    shortcut = _IN_NUMPY.get(equation.primitive.name)
+    if shortcut and all(getattr(v.aval, "dtype", None) == np.float32 for v in (*equation.invars, *equation.outvars)):
+        with np.errstate(all="ignore"):
+            return [np.asarray(shortcut(*arrays, **equation.params), np.float32)]
+    with jax.core.eval_context():
+        return [on_host(array) for array in jax_internals.evaluate(equation, arrays)]
+
+
+def on_host(array: Any) -> Any:
+    """A NumPy view costs no copy on a CPU, and outlives a training step that donates the array."""
+    is_key = hasattr(array, "dtype") and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return array if is_key else np.asarray(array)

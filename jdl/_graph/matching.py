@@ -1,0 +1,76 @@
+"""What a pattern sees of a traced model, and what it answers."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from jdl._backend.jax_internals import is_same_call
+from jdl._backend.marks import mark_of
+from jdl._graph.plan import NHWC, Node, Opaque, Order, Value
+
+
+class Match(NamedTuple):
+    """An op on NHWC maps that computes a site's output. It is transposed to and from the model's layout."""
+
+    op: Callable[..., jax.Array]
+    inputs: tuple[Value, ...]
+    order: Order  # the axes of the inputs that are N, H, W and C
+    output_order: Order | None = None  # if it is another
+
+
+# A string says why a site that nearly matches does not.
+Answer = Match | str | None
+
+
+class Wiring(NamedTuple):
+    """How the equations of a traced model are connected."""
+
+    makers: Mapping[Value, Node]
+    uses: Mapping[Value, int]
+    orders: Mapping[Value, Order]  # of the maps whose layout a convolution has shown
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """An equation at which a pattern may end."""
+
+    op: Opaque
+    inputs: tuple[Value, ...]
+    output: Value
+    wiring: Wiring
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        return self.op.equation.params
+
+    @property
+    def order(self) -> Order:
+        """Which axes of the inputs are N, H, W and C. A wrong guess costs a transpose and changes no value."""
+        return next((self.wiring.orders[value] for value in self.inputs if value in self.wiring.orders), NHWC)
+
+    def maker(self, value: Value) -> "Site | None":
+        """The equation that computes `value` and nothing else."""
+        node = self.wiring.makers.get(value)
+        if node is None or not isinstance(node.op, Opaque) or len(node.outputs) != 1:
+            return None
+        return Site(node.op, node.inputs, value, self.wiring)
+
+    def before(self, *primitives: str) -> "Site | None":
+        """The equation behind the first input, if it is one of these and nothing else reads its result."""
+        site = self.maker(self.inputs[0])
+        return site if site and site.op.name in primitives and self.wiring.uses[site.output] == 1 else None
+
+    def marked(self, op: Callable[[jax.Array], jax.Array], order: Order = NHWC) -> Answer:
+        """Matches a marked call to `op`. The name is not enough: the derivative of leaky is called leaky too."""
+        [x] = self.inputs
+        again = jax.make_jaxpr(op)(jax.ShapeDtypeStruct(x.shape, x.dtype)).eqns[-1]
+        if not is_same_call(again, self.op.equation):
+            return "a transform such as grad or vmap has changed it"
+        return Match(op, self.inputs, order)
+
+    @property
+    def mark(self) -> str | None:
+        """The name of the op of jdl's that this equation calls on one map, if any."""
+        return mark_of(self.op.equation) if [len(value.shape) for value in self.inputs] == [4] else None

@@ -1,0 +1,28 @@
+"""Joins maps along their channels. In a native call their makers write straight into the result."""
+
+import jax
+
+from jdl import ops
+from jdl._graph.matching import Answer, Match, Site
+from jdl._graph.native_call import NativeCall
+from jdl._graph.op import Op
+from jdl_kernels import cpu
+
+
+class Concat(Op):
+    @classmethod
+    def match(cls, site: Site) -> Answer:
+        if site.op.name != "concatenate":
+            return None
+        if site.params["dimension"] != site.order[3]:
+            return "it joins another axis than the channels"
+        return Match(cls(), site.inputs, site.order)
+
+    def __call__(self, *maps: jax.Array) -> jax.Array:
+        return ops.concat(*maps)
+
+    def lower(self, call: NativeCall, *maps: cpu.Tensor) -> cpu.Tensor:
+        return call.concat(maps)
+
+    def __str__(self) -> str:
+        return "concat"

@@ -1,0 +1,150 @@
+"""A convolution with fixed weights, and all that fusion.py merges into it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jdl import ops
+from jdl._backend import conv_primitive, pallas
+from jdl._backend.convolution import convolve
+from jdl._backend.dtypes import is_above_default
+from jdl._graph.matching import Answer, Match, Site
+from jdl._graph.native_call import NativeCall
+from jdl._graph.nodes.activate import Activate
+from jdl._graph.nodes.max_pool import MaxPool
+from jdl._graph.onnx_graph import Graph, window_attributes
+from jdl._graph.op import Op
+from jdl._graph.plan import NCHW, NHWC, Node, Value, permuted
+from jdl._graph.weights import WeightCache
+from jdl_kernels import cpu, layers
+from jdl_kernels.geometry import Geometry
+
+_HALVE = MaxPool((2, 2), Geometry((2, 2), ((0, 0), (0, 0)), (1, 1)))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Conv(Op):
+    """activation(pool(conv(x, kernel * scale)) + bias) + residual, where the pool is 2x2 at stride 2."""
+
+    kernel: np.ndarray  # HWIO
+    scale: np.ndarray  # kept apart until the end, so that each rewrite does not copy the kernel
+    bias: np.ndarray
+    geometry: Geometry
+    precision: jax.lax.PrecisionLike = None
+    activation: str = "linear"
+    pooled: bool = False
+
+    worth_a_call = True
+
+    @classmethod
+    def match(cls, site: Site) -> Answer:
+        if site.op.name == "conv_general_dilated":
+            return _lax_convolution(site)
+        call = site.params.get("call")
+        if site.op.name == conv_primitive.conv_p.name and call.role == conv_primitive.OUTPUT:
+            return _convolution(site, call.geometry, call.precision, call.activation)
+        if (
+            site.op.name == pallas.pallas_p.name
+            and isinstance(call.layer, layers.Convolution)
+            and not call.layer.residual
+        ):
+            return _convolution(site, call.layer.geometry, call.precision, call.layer.activation)
+        return None
+
+    def __call__(self, x: jax.Array, *residual: jax.Array) -> jax.Array:
+        return self._apply("xla", jnp.asarray(self.folded_kernel()), jnp.asarray(self.bias, x.dtype), x, *residual)
+
+    def _apply(
+        self, implementation: str | None, kernel: jax.Array, bias: jax.Array, x: jax.Array, *residual: jax.Array
+    ) -> jax.Array:
+        options = (*self.geometry, self.activation, self.precision, implementation)
+        if self.pooled:
+            return ops.merge_sum(_HALVE(convolve("conv2d", "HW", x, kernel, bias, *options)), *residual)
+        return convolve("conv2d", "HW", x, kernel, bias, *options, *residual)
+
+    def folded_kernel(self) -> np.ndarray:
+        dtype = np.promote_types(self.kernel.dtype, np.float32)
+        return (self.kernel * self.scale.astype(dtype)).astype(self.kernel.dtype, copy=False)
+
+    def folded(self, weights: WeightCache, dtype: np.dtype) -> list[Value]:
+        """The kernel and the bias, for XLA and Pallas. They are rounded to `dtype` after folding."""
+        return [
+            self._cached(weights, ("kernel", dtype), lambda: self.folded_kernel().astype(dtype, copy=False)),
+            self._cached(weights, ("bias", dtype), lambda: self.bias.astype(dtype)),
+        ]
+
+    def _cached(self, weights: WeightCache, form: Hashable, make: Callable[[], np.ndarray]) -> Value:
+        return weights.get(self.kernel, (self.scale.tobytes(), self.bias.tobytes(), form), make)
+
+    def why_not_native(self, x: Value) -> str | None:
+        return super().why_not_native(x) or cpu.why_unsupported(x.shape, self.kernel.shape, x.dtype, self.geometry)
+
+    def lower(self, call: NativeCall, x: cpu.Tensor, *residual: cpu.Tensor) -> cpu.Tensor:
+        direct = is_above_default(self.precision)
+        layer = cpu.convolution_layer(
+            x.shape, self.kernel.shape, self.geometry, self.activation, pooled=self.pooled, packed=True, direct=direct
+        )
+        form = layer.packing, self.geometry.groups
+        packed = self._cached(call.weights, form, lambda: cpu.pack(layer, self.folded_kernel(), self.bias))
+        return call.conv(layer, x, packed.shape[0], residual[0] if residual else None, call.place(packed))
+
+    def lower_alone(self, node: Node, implementation: str | None, weights: WeightCache) -> Node:
+        inputs = (*self.folded(weights, node.inputs[0].dtype), *node.inputs)
+        return Node(functools.partial(self._apply, implementation), inputs, node.outputs)
+
+    def to_onnx(self, graph: Graph, node: Node) -> None:
+        [x] = node.inputs  # an exported plan has no pool or residual fused
+        [y] = node.outputs
+        options = window_attributes(self.kernel.shape[:2], self.geometry)
+        options |= {"dilations": self.geometry.dilation, "group": self.geometry.groups}
+        weights = self.folded_kernel().transpose(3, 2, 0, 1), self.bias.astype(y.dtype)
+        linear = Value(y.shape, y.dtype)
+        graph.set(linear, graph.add("Conv", graph.get(x, NCHW), *weights, **options), NCHW)
+        activate = Activate(self.activation)
+        activate.to_onnx(graph, Node(activate, (linear,), (y,)))
+
+    def __str__(self) -> str:
+        parts = {
+            "conv {}x{}".format(*self.kernel.shape): True,
+            "scale": (self.scale != 1).any(),
+            "bias": self.bias.any(),
+            self.activation: self.activation != "linear",
+            str(_HALVE): self.pooled,
+        }
+        return " + ".join(part for part, present in parts.items() if present)
+
+
+def _convolution(site: Site, geometry: Geometry, precision: jax.lax.PrecisionLike, activation: str) -> Answer:
+    x, kernel, *bias = site.inputs
+    if any(value.constant is None for value in (kernel, *bias)):
+        return "its weights depend on the input"
+    filters = kernel.shape[3]
+    offset = bias[0].constant.astype(float) if bias else np.zeros(filters)
+    return Match(Conv(kernel.constant, np.ones(filters), offset, geometry, precision, activation), (x,), NHWC, NHWC)
+
+
+def _lax_convolution(site: Site) -> Answer:
+    x, kernel = site.inputs
+    numbers = site.params["dimension_numbers"]
+    padding = np.array(site.params["padding"])
+    if set(site.params["lhs_dilation"]) != {1} or site.params["batch_group_count"] != 1 or padding.min() < 0:
+        return "it is transposed, or has batch groups or negative padding"
+    if kernel.constant is None:
+        return "its weights depend on the input"
+    # Each spec lists its axes as N, C, H, W, or as O, I, H, W.
+    order, output_order = (permuted(spec, (0, 2, 3, 1)) for spec in (numbers.lhs_spec, numbers.out_spec))
+    weights = kernel.constant.transpose(permuted(numbers.rhs_spec, (2, 3, 1, 0)))
+    if (pad := site.before("pad")) and pad.inputs[1].constant == 0:
+        widths = np.array(permuted(pad.params["padding_config"], order))  # before, after and between, for N, H, W, C
+        if widths.min() >= 0 and not widths[[0, 3]].any() and not widths[:, 2].any():
+            x = pad.inputs[0]
+            padding = padding + widths[1:3, :2]
+    strides, dilation = (tuple(map(int, site.params[name])) for name in ("window_strides", "rhs_dilation"))
+    geometry = Geometry(strides, tuple(map(tuple, padding.tolist())), dilation, site.params["feature_group_count"])
+    filters = weights.shape[3]
+    op = Conv(weights, np.ones(filters), np.zeros(filters), geometry, site.params["precision"])
+    return Match(op, (x,), order, output_order)

@@ -1,0 +1,53 @@
+"""The maximum of each window of pixels."""
+
+import dataclasses
+
+import jax
+
+from jdl._backend import pooling
+from jdl._graph.matching import Answer, Match, Site
+from jdl._graph.native_call import NativeCall
+from jdl._graph.onnx_graph import Graph, window_attributes
+from jdl._graph.op import Op
+from jdl._graph.plan import NCHW, Node, Value, permuted
+from jdl_kernels import cpu
+from jdl_kernels.geometry import Geometry, Shape
+
+
+@dataclasses.dataclass(frozen=True)
+class MaxPool(Op):
+    window: Shape
+    geometry: Geometry
+
+    worth_a_call = True
+
+    @classmethod
+    def match(cls, site: Site) -> Answer:
+        if site.op.name != "reduce_window_max":
+            return None
+        window = permuted(site.params["window_dimensions"], site.order)
+        strides = permuted(site.params["window_strides"], site.order)
+        padding = permuted(site.params["padding"], site.order)
+        if any((window[axis], strides[axis], *padding[axis]) != (1, 1, 0, 0) for axis in (0, 3)):
+            return "its window spans images or channels"
+        if {*site.params["base_dilation"], *site.params["window_dilation"]} != {1}:
+            return "it is dilated"
+        if not all(0 <= side < window[axis] for axis in (1, 2) for side in padding[axis]):
+            return "its padding is negative, or as wide as its window"
+        return Match(cls(window[1:3], Geometry(strides[1:3], padding[1:3], (1, 1))), site.inputs, site.order)
+
+    def __call__(self, x: jax.Array, *_: jax.Array) -> jax.Array:
+        return pooling.MaxPool(self.window, self.geometry).formula([x])[0]
+
+    def why_not_native(self, x: Value) -> str | None:
+        return super().why_not_native(x) or cpu.why_unsupported(x.shape, self.window, x.dtype, self.geometry)
+
+    def lower(self, call: NativeCall, x: cpu.Tensor, *_: cpu.Tensor) -> cpu.Tensor:
+        return call.max_pool(x, self.window, self.geometry)
+
+    def to_onnx(self, graph: Graph, node: Node) -> None:
+        name = graph.add("MaxPool", graph.get(node.inputs[0], NCHW), **window_attributes(self.window, self.geometry))
+        graph.set(node.outputs[0], name, NCHW)
+
+    def __str__(self) -> str:
+        return "max pool {}x{}".format(*self.window)

@@ -1,0 +1,62 @@
+"""Moves blocks of pixels into the channels, or back. It has a Pallas kernel, and none for the CPU."""
+
+import dataclasses
+import functools
+
+import jax
+
+from jdl import ops
+from jdl._backend import pallas
+from jdl._backend.reorg_xla import LAYOUTS
+from jdl._graph.matching import Answer, Match, Site
+from jdl._graph.onnx_graph import Graph
+from jdl._graph.op import Op
+from jdl._graph.plan import NCHW, NHWC, Node, Value, permuted
+from jdl._graph.weights import WeightCache
+from jdl_kernels import layers
+
+
+@dataclasses.dataclass(frozen=True)
+class Reorg(Op):
+    stride: int
+    layout: str
+    inverse: bool
+
+    @classmethod
+    def match(cls, site: Site) -> Answer:
+        if site.op.name == pallas.pallas_p.name and isinstance(layer := site.params["call"].layer, layers.Reorg):
+            return Match(cls(layer.stride, layer.layout, layer.inverse), site.inputs, NHWC)
+        if site.mark is None or site.mark not in LAYOUTS:
+            return None
+        before = site.inputs[0].shape[1]
+        after = site.output.shape[1]
+        return site.marked(cls(max(before // after, after // before), site.mark, inverse=after > before))
+
+    def __call__(self, x: jax.Array, *_: jax.Array, implementation: str | None = "xla") -> jax.Array:
+        return ops.reorg(x, self.stride, layout=self.layout, inverse=self.inverse, implementation=implementation)
+
+    def why_not_native(self, x: Value) -> str | None:
+        return "it has no CPU kernel"
+
+    def lower_alone(self, node: Node, implementation: str | None, weights: WeightCache) -> Node:
+        return (
+            node
+            if implementation == "native"
+            else node._replace(op=functools.partial(self, implementation=implementation))
+        )
+
+    def to_onnx(self, graph: Graph, node: Node) -> None:
+        s = self.stride
+        name = graph.get(node.inputs[0], NCHW)
+        shape = permuted(node.inputs[0].shape, NCHW)
+        if self.layout == "reorg":  # YOLOv2's layout is the other one, applied to the same buffer in another shape
+            seen = (shape[0], shape[1] // s**2, shape[2] * s, shape[3] * s)
+            name = graph.reshaped(name, shape, seen)
+            shape = seen
+        n, c, h, w = shape
+        kind = "DepthToSpace" if self.inverse else "SpaceToDepth"
+        result = (n, c // s**2, h * s, w * s) if self.inverse else (n, c * s**2, h // s, w // s)
+        graph.set(node.outputs[0], graph.add(kind, name, blocksize=s), NCHW, result)
+
+    def __str__(self) -> str:
+        return f"{self.layout} by {self.stride}"

@@ -1,0 +1,36 @@
+"""Some neighbouring channels of a map: a slice, or a part of a split. In a native call it is only a view."""
+
+import dataclasses
+
+import jax
+
+from jdl._graph.matching import Answer, Match, Site
+from jdl._graph.native_call import NativeCall
+from jdl._graph.op import Op
+from jdl_kernels import cpu
+
+
+@dataclasses.dataclass(frozen=True)
+class SliceChannels(Op):
+    first: int
+    end: int
+
+    @classmethod
+    def match(cls, site: Site) -> Answer:
+        if site.op.name != "slice":
+            return None
+        *others, channels = site.order
+        whole = all(site.output.shape[axis] == site.inputs[0].shape[axis] for axis in others)
+        if not whole or set(site.params["strides"] or [1]) != {1}:
+            return "it has a step, or cuts another axis than the channels"
+        op = cls(site.params["start_indices"][channels], site.params["limit_indices"][channels])
+        return Match(op, site.inputs, site.order)
+
+    def __call__(self, x: jax.Array, *_: jax.Array) -> jax.Array:
+        return x[..., self.first : self.end]
+
+    def lower(self, call: NativeCall, x: cpu.Tensor, *_: cpu.Tensor) -> cpu.Tensor:
+        return x.slice_channels(self.first, self.end)
+
+    def __str__(self) -> str:
+        return f"channels {self.first}:{self.end}"

@@ -1,0 +1,36 @@
+"""Folded and packed weights, made once and shared by the plans of all input shapes."""
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Hashable
+
+import jax
+import numpy as np
+
+from jdl._graph.plan import Value
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Derived(Value):
+    source: object = None
+
+
+def derived(array: np.ndarray | jax.Array, source: object) -> Value:
+    """A constant that keeps alive what it was made from."""
+    return _Derived(array.shape, array.dtype, array, source)
+
+
+class WeightCache:
+    """An entry lives as long as a plan uses it."""
+
+    def __init__(self) -> None:
+        self._entries: weakref.WeakValueDictionary[Hashable, Value] = weakref.WeakValueDictionary()
+
+    def get(self, source: np.ndarray, recipe: Hashable, make: Callable[[], np.ndarray]) -> Value:
+        """The result of `make`, which depends only on `source` and `recipe`."""
+        # Each trace transposes an OIHW kernel again, but to a view of the same memory. The entry keeps that alive.
+        key = source.ctypes.data, source.shape, source.strides, source.dtype, recipe
+        if (value := self._entries.get(key)) is None:
+            with jax.core.eval_context():
+                value = self._entries[key] = derived(jax.device_put(make()), source)
+        return value

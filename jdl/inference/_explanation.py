@@ -1,0 +1,61 @@
+"""The text of `Predictor.explain`."""
+
+import jax
+
+from jdl._backend import conv_primitive, pallas
+from jdl._backend.equations import nested
+from jdl._backend.marks import mark_of
+from jdl._graph.nodes import Conv
+from jdl._graph.op import Op
+from jdl._graph.plan import ARITHMETIC, Node, Opaque, Plan
+from jdl._graph.weights import WeightCache
+from jdl.inference._lowering import lower_alone, schedule
+
+
+def explain(plan: Plan, implementation: str, named: str | None, weights: WeightCache) -> str:
+    """The arguments are those of `lower`."""
+    lines = []
+    calls = 0
+    left = 0
+    heading = None
+    for group in schedule(plan, implementation):
+        for node in group.nodes:
+            runner = "native" if group.native else _runner(lower_alone(node, named, weights))
+            starts_call = runner == "native" and (not group.native or node is group.nodes[0])
+            calls += starts_call
+            left += runner == "XLA"
+            if starts_call or runner != heading:
+                lines.append(f"native call {calls}:" if starts_call else f"{runner}:")
+            heading = runner
+            reason = "" if group.native or runner == "Pallas" else f": {_reason(node, implementation)}"
+            lines.append(f"  {_label(node)} -> {', '.join(str(list(y.shape)) for y in node.outputs)}{reason}")
+    return "\n".join([f"Native calls: {calls}. Ops left to XLA: {left}.", *lines])
+
+
+def _runner(node: Node) -> str:
+    """Outside a native call each layer picks its own kernel, which only a trace shows."""
+    if isinstance(node.op, Opaque):
+        equations = [node.op.equation]
+    else:
+        equations = jax.make_jaxpr(node.op)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in node.inputs)).eqns
+    primitives = {equation.primitive for equation in nested(equations)}
+    return "native" if conv_primitive.conv_p in primitives else "Pallas" if pallas.pallas_p in primitives else "XLA"
+
+
+def _label(node: Node) -> str:
+    if isinstance(node.op, Opaque):
+        return mark_of(node.op.equation) or node.op.name
+    residual = isinstance(node.op, Conv) and len(node.inputs) > 1
+    return f"{node.op}{' + residual' * residual}" if isinstance(node.op, Op) else "convert"
+
+
+def _reason(node: Node, implementation: str) -> str:
+    if isinstance(node.op, Opaque):
+        if node.op.name in ARITHMETIC and not node.op.reason and any(x.constant is not None for x in node.inputs):
+            return "only a per-channel constant straight after a convolution with no other reader is folded"
+        return node.op.reason or "no fused op matches it"
+    if not isinstance(node.op, Op):
+        return "the predictor's dtype is not the model's"
+    if implementation != "native":
+        return f"the predictor's implementation is {implementation!r}"
+    return node.op.why_not_native(node.inputs[0]) or "there is no convolution or pool beside it to share a call with"
