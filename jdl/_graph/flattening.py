@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -40,6 +41,7 @@ class Flattener:
     def __init__(self, keep_marks: bool = False) -> None:
         self.nodes: list[Node] = []
         self._keep_marks = keep_marks
+        self._origins: dict[Value, Value] = {}  # what each reshaped value was first
 
     def call(self, function: Callable[..., object], inputs: Sequence[Value]) -> list[Value]:
         """Appends the nodes that `function` is made of, and returns its results."""
@@ -70,8 +72,21 @@ class Flattener:
         if name == "split":
             return self.call(functools.partial(_split_into_slices, **equation.params), inputs)
         outputs = tuple(Value(getattr(v.aval, "shape", ()), getattr(v.aval, "dtype", None)) for v in equation.outvars)
+        if _only_reshapes(equation, inputs, outputs):
+            # Under vmap, layers for one image add an axis and remove it again around each convolution.
+            origin = self._origins[outputs[0]] = self._origins.get(inputs[0], inputs[0])
+            if origin.shape == outputs[0].shape:
+                return [origin]
         self.nodes.append(Node(Opaque(equation), tuple(inputs), outputs))
         return outputs
+
+
+def _only_reshapes(equation: JaxprEqn, inputs: Sequence[Value], outputs: Sequence[Value]) -> bool:
+    name = equation.primitive.name
+    if name not in ("reshape", "squeeze", "broadcast_in_dim") or equation.params.get("sharding") is not None:
+        return False
+    axes = equation.params.get("dimensions" if name == "reshape" else "broadcast_dimensions") or ()
+    return list(axes) == sorted(axes) and math.prod(inputs[0].shape) == math.prod(outputs[0].shape)
 
 
 def _split_into_slices(x: jax.Array, *, sizes: Sequence[int], axis: int) -> list[jax.Array]:

@@ -7,8 +7,8 @@ import numpy as np
 
 from jdl._base.errors import JdlError
 from jdl._base.extras import require
-from jdl._graph.onnx_graph import INPUT, Graph, channels_first, permuted
-from jdl._graph.plan import Value
+from jdl._graph.onnx_graph import INPUT, Graph, channels_first
+from jdl._graph.plan import Value, permuted
 
 OPSET = 13  # old enough for every runtime in use
 MOST_BYTES = 2**31 - 2**24  # of weights: protobuf holds 2 GiB in all
