@@ -13,7 +13,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 from jdl._backend import fused_primitive, jax_internals
 from jdl._backend.equations import interpret
 from jdl._backend.marks import mark_of
-from jdl._graph.plan import Node, Opaque, Value, constant
+from jdl._graph.plan import ARITHMETIC, Node, Opaque, Value, constant
 
 
 def _broadcast(x: np.ndarray, *, shape: Sequence[int], broadcast_dimensions: Sequence[int], **_: object) -> np.ndarray:
@@ -21,7 +21,7 @@ def _broadcast(x: np.ndarray, *, shape: Sequence[int], broadcast_dimensions: Seq
     return np.broadcast_to(np.expand_dims(x, new_axes), shape)
 
 
-# What batch norm does to its vectors. JAX would compile a program for each of these at each shape.
+# Batch norm applies these to its vectors. JAX would compile a program for each of them at each shape.
 _IN_NUMPY: dict[str, Callable[..., np.ndarray]] = {
     "add": lambda x, y, **_: x + y,
     "mul": lambda x, y, **_: x * y,
@@ -36,12 +36,12 @@ _IN_NUMPY: dict[str, Callable[..., np.ndarray]] = {
 
 
 class Flattener:
-    """Collects `nodes`. With `keep_marks`, a call of one of jdl's marked ops stays one node."""
+    """Collects the nodes in `nodes`. With `keep_marks`, a call of one of jdl's marked ops stays one node."""
 
     def __init__(self, keep_marks: bool = False) -> None:
         self.nodes: list[Node] = []
         self._keep_marks = keep_marks
-        self._origins: dict[Value, Value] = {}  # what each reshaped value was first
+        self._origins: dict[Value, Value] = {}  # the value that each chain of reshapes started from
 
     def call(self, function: Callable[..., object], inputs: Sequence[Value]) -> list[Value]:
         """Appends the nodes that `function` is made of, and returns its results."""
@@ -49,7 +49,7 @@ class Flattener:
         return self.inline(jax.make_jaxpr(function)(*shapes), inputs)
 
     def inline(self, traced: ClosedJaxpr | Jaxpr, inputs: Sequence[Value]) -> list[Value]:
-        """The same, for a function that is already traced."""
+        """Appends the nodes of a function that is already traced, and returns its results."""
         jaxpr, arrays = jax_internals.opened(traced)
         known = {var: constant(on_host(array)) for var, array in arrays.items()}
         known |= zip(jaxpr.invars, inputs, strict=True)
@@ -72,11 +72,14 @@ class Flattener:
         if name == "split":
             return self.call(functools.partial(_split_into_slices, **equation.params), inputs)
         outputs = tuple(Value(getattr(v.aval, "shape", ()), getattr(v.aval, "dtype", None)) for v in equation.outvars)
+        # A layer for one image adds a batch axis and removes it again. Under vmap that would hide the map.
+        origin = self._origins.get(inputs[0]) if inputs else None
         if _only_reshapes(equation, inputs, outputs):
-            # Under vmap, layers for one image add an axis and remove it again around each convolution.
-            origin = self._origins[outputs[0]] = self._origins.get(inputs[0], inputs[0])
-            if origin.shape == outputs[0].shape:
+            if origin and origin.shape == outputs[0].shape:
                 return [origin]
+            self._origins[outputs[0]] = origin or inputs[0]
+        elif origin and _ignores_added_axis(equation, origin, inputs, outputs):
+            return self.call(functools.partial(_before_adding_axis, equation), [origin, *inputs[1:]])
         self.nodes.append(Node(Opaque(equation), tuple(inputs), outputs))
         return outputs
 
@@ -87,6 +90,26 @@ def _only_reshapes(equation: JaxprEqn, inputs: Sequence[Value], outputs: Sequenc
         return False
     axes = equation.params.get("dimensions" if name == "reshape" else "broadcast_dimensions") or ()
     return list(axes) == sorted(axes) and math.prod(inputs[0].shape) == math.prod(outputs[0].shape)
+
+
+def _ignores_added_axis(equation: JaxprEqn, origin: Value, inputs: Sequence[Value], outputs: Sequence[Value]) -> bool:
+    """Whether this is a bias or a max pool on an [N, 1, ...] reshape of the map `origin`."""
+    name = equation.primitive.name
+    return (
+        (name in ARITHMETIC or (name == "reduce_window_max" and equation.params["padding"][1] == (0, 0)))
+        and len(origin.shape) == 4
+        and inputs[0].shape == (origin.shape[0], 1, *origin.shape[1:])
+        and outputs[0].shape[1] == 1
+        and all(value.constant is not None for value in inputs[1:])
+    )
+
+
+def _before_adding_axis(equation: JaxprEqn, x: jax.Array, *constants: jax.Array) -> jax.Array:
+    params = equation.params
+    if not constants:  # each parameter of a pool has an entry for each axis
+        params = {name: (entries[0], *entries[2:]) for name, entries in params.items()}
+    y = equation.primitive.bind(x, *(each.squeeze(1) if each.ndim else each for each in constants), **params)
+    return jax.lax.expand_dims(y, [1])
 
 
 def _split_into_slices(x: jax.Array, *, sizes: Sequence[int], axis: int) -> list[jax.Array]:
@@ -104,6 +127,6 @@ def _evaluate(equation: JaxprEqn, arrays: Sequence[np.ndarray]) -> list[np.ndarr
 
 
 def on_host(array: Any) -> Any:
-    """A NumPy view costs no copy on a CPU, and outlives a training step that donates the array."""
+    """Returns a NumPy view, which costs no copy on a CPU and outlives a training step that donates the array."""
     is_key = hasattr(array, "dtype") and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
     return array if is_key else np.asarray(array)

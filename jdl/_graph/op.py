@@ -31,7 +31,7 @@ class Op(abc.ABC):
 
     def why_not_native(self, x: Value) -> str | None:
         """Its support check: why `lower` cannot take this first input, or None if it can."""
-        return None if x.dtype == np.float32 else f"a native call computes in float32, not {np.dtype(x.dtype).name}"
+        return None if x.dtype == np.float32 else f"only float32 ops share a native call, and it is {x.dtype}"
 
     def lower(self, call: NativeCall, x: cpu.Tensor, *others: cpu.Tensor) -> cpu.Tensor:
         """Appends its steps to a call of the CPU kernels."""

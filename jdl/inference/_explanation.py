@@ -1,4 +1,4 @@
-"""The text of `Predictor.explain`."""
+"""Writes the text of `Predictor.explain`."""
 
 import jax
 
@@ -7,17 +7,18 @@ from jdl._backend.equations import nested
 from jdl._backend.marks import mark_of
 from jdl._graph.nodes import Conv
 from jdl._graph.op import Op
-from jdl._graph.plan import ARITHMETIC, Node, Opaque, Plan
+from jdl._graph.plan import ARITHMETIC, Node, Opaque, Plan, Value
 from jdl._graph.weights import WeightCache
 from jdl.inference._lowering import lower_alone, schedule
 
 
 def explain(plan: Plan, implementation: str, named: str | None, weights: WeightCache) -> str:
-    """The arguments are those of `lower`."""
+    """Describes what `lower` would make of the same arguments."""
     lines = []
     calls = 0
     left = 0
     heading = None
+    convolved = {node.outputs[0] for node in plan.nodes if isinstance(node.op, Conv)}
     for group in schedule(plan, implementation):
         for node in group.nodes:
             runner = "native" if group.native else _runner(lower_alone(node, named, weights))
@@ -27,7 +28,7 @@ def explain(plan: Plan, implementation: str, named: str | None, weights: WeightC
             if starts_call or runner != heading:
                 lines.append(f"native call {calls}:" if starts_call else f"{runner}:")
             heading = runner
-            reason = "" if group.native or runner == "Pallas" else f": {_reason(node, implementation)}"
+            reason = "" if group.native or runner == "Pallas" else f": {_reason(node, implementation, convolved)}"
             lines.append(f"  {_label(node)} -> {', '.join(str(list(y.shape)) for y in node.outputs)}{reason}")
     return "\n".join([f"Native calls: {calls}. Ops left to XLA: {left}.", *lines])
 
@@ -49,11 +50,14 @@ def _label(node: Node) -> str:
     return f"{node.op}{' + residual' * residual}" if isinstance(node.op, Op) else "convert"
 
 
-def _reason(node: Node, implementation: str) -> str:
+def _reason(node: Node, implementation: str, convolved: set[Value]) -> str:
     if isinstance(node.op, Opaque):
-        if node.op.name in ARITHMETIC and not node.op.reason and any(x.constant is not None for x in node.inputs):
-            return "only a per-channel constant straight after a convolution with no other reader is folded"
-        return node.op.reason or "no fused op matches it"
+        if node.op.reason:
+            return node.op.reason
+        scales = node.op.name in ARITHMETIC and any(x.constant is not None for x in node.inputs)
+        if scales and convolved.intersection(node.inputs):
+            return "a constant is folded only per channel, before any activation, and if nothing else reads the map"
+        return "it changes the layout" if node.op.name == "transpose" else "no fused op matches it"
     if not isinstance(node.op, Op):
         return "the predictor's dtype is not the model's"
     if implementation != "native":

@@ -1,5 +1,6 @@
 """One small YOLOv8, written once over a vocabulary of layers: jdl's, Flax's two, and plain channels-first JAX."""
 
+import equinox
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -152,12 +153,15 @@ class Linen(Words):
 class ChannelsFirst(Words):
     axis = 1
 
+    def per_channel(self, vector, x):
+        return vector.reshape((1, -1, 1, 1)[-x.ndim :])
+
     def convolve(self, x, kernel, bias, stride, pad):
         y = lax.conv_general_dilated(x, kernel.transpose(3, 2, 0, 1), (stride, stride), [(pad, pad)] * 2)
-        return y + bias[:, None, None]
+        return y + self.per_channel(bias, y)
 
     def norm(self, x, *vectors):
-        mean, var, scale, bias = (each[:, None, None] for each in vectors)
+        mean, var, scale, bias = (self.per_channel(each, x) for each in vectors)
         return (x - mean) / jnp.sqrt(var + EPSILON) * scale + bias
 
     def pool(self, x):
@@ -168,7 +172,7 @@ class ChannelsFirst(Words):
 
 
 class OneImage(ChannelsFirst):
-    """As Equinox has it: layers take one CHW image, and the model runs under vmap."""
+    """Layers take one CHW image, as in Equinox, and the model runs under vmap."""
 
     axis = 0
 
@@ -176,7 +180,7 @@ class OneImage(ChannelsFirst):
         return super().convolve(x[None], *options)[0]
 
     def pool(self, x):
-        return lax.reduce_window(x, -np.inf, lax.max, (1, 5, 5), (1, 1, 1), "SAME")
+        return equinox.nn.MaxPool2d(5, 1, 2)(x)
 
     def upsample(self, x):
         return jax.image.resize(x, np.multiply(x.shape, (1, 2, 2)), "nearest")

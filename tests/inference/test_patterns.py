@@ -24,8 +24,8 @@ KERNEL = normal(2, 3, 3, 3, 8)  # gives values on both sides of every activation
 MAP = oracles.conv(X.astype(float), KERNEL, None, (1, 1), [(1, 1)] * 2, (1, 1), 1, "linear")
 
 
-def conv(x, kernel=KERNEL, padding="SAME"):
-    return lax.conv_general_dilated(x, kernel, (1, 1), padding, dimension_numbers=("NHWC", "HWIO", "NHWC"))
+def conv(x, kernel=KERNEL, padding="SAME", **options):
+    return lax.conv_general_dilated(x, kernel, (1, 1), padding, dimension_numbers=("NHWC", "HWIO", "NHWC"), **options)
 
 
 def ops_of(model, x=X):
@@ -50,7 +50,7 @@ def test_every_spelling_of_yolov8_is_the_same_one_native_call(name, yolov8_refer
     assert native_calls(predictor, IMAGES) == 1
     found = ops_of(spellings.MODELS[name], IMAGES)
     assert sorted(each for each in found if each != "transpose") == sorted(steps)
-    # Not even a channels-first model is transposed, as these take and return NHWC.
+    # A channels-first model is transposed only at its two outputs, to its own layout and back.
     assert found.count("transpose") <= 4
 
 
@@ -155,11 +155,13 @@ def pad(y, filler, *widths):
     return conv(lax.pad(y, np.float32(filler), [(0, 0, 0), *widths, (0, 0, 0)]), normal(3, 3, 3, 8, 2) / 9, "VALID")
 
 
-# Each has what must not be found in it, and a part of the reason that `explain` gives.
+SLOPES = np.array([0.1] * 7 + [1], np.float32).reshape(1, 1, 1, 8)
+
+# Each entry has a function, the op that must not be found in it, and a part of the reason that `explain` gives.
 NEAR_MISSES = {
     "another slope": (lambda y: nn.leaky_relu(y, 0.2), "leaky", "other constants"),
     "a slope one bit off": (lambda y: nn.leaky_relu(y, np.nextafter(np.float32(0.1), 1)), "leaky", "other constants"),
-    "a slope for each channel": (lambda y: nn.leaky_relu(y, np.r_[[0.1] * 7, 1].astype("f")), "leaky", "other const"),
+    "a slope for each channel": (lambda y: nn.leaky_relu(y, SLOPES), "leaky", "other constants"),
     "another threshold": (lambda y: jnp.where(y > 1, y, 0.1 * y), "leaky", "other constants"),
     "swapped branches": (lambda y: jnp.where(y > 0, 0.1 * y, y), "leaky", "select_n"),
     "the smaller branch": (lambda y: jnp.minimum(y, 0.1 * y), "leaky", "min"),
@@ -209,6 +211,64 @@ def test_a_near_miss_keeps_its_value_and_is_explained(name):
     predictor = jdl.for_inference(model)
     assert reason in predictor.explain(X)
     jax.tree.map(assert_close, predictor(X), jax.jit(model)(X))
+
+
+def test_a_convolution_that_is_read_twice_keeps_both_values():
+    def model(x):
+        y = conv(x)
+        return [nn.silu(y * SLOPES), y]
+
+    assert ops_of(model) == ["conv 3x3", "mul", "swish"]
+    jax.tree.map(assert_close, jdl.for_inference(model)(X), [oracles.ACTIVATIONS["swish"](MAP * SLOPES), MAP])
+
+
+@pytest.mark.parametrize("how", ["argument", "setting"])
+def test_highest_precision_keeps_a_spike_inside_its_windows(how):
+    """Winograd's method would spread the spike's rounding error over its whole tile."""
+    x = normal(0, 1, 24, 36, 32)
+    x[0, 9, 14] = 1e7
+    kernel = normal(1, 3, 3, 32, 32) / 17
+    precision = "highest" if how == "argument" else None
+    predictor = jdl.for_inference(lambda x: nn.relu(conv(x, kernel, precision=precision)))
+    with jax.default_matmul_precision("highest" if how == "setting" else None):
+        got = np.array(predictor(x))
+    want = oracles.conv(x, kernel, padding=1, activation="relu")
+    outside = np.ones((24, 36), bool)
+    outside[8:11, 13:16] = False
+    assert_close(got[0, outside], want[0, outside])
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_a_narrow_convolution_with_a_float32_result_is_not_rounded(dtype):
+    x = X.astype(dtype)
+    kernel = KERNEL.astype(dtype)
+    predictor = jdl.for_inference(lambda x: nn.relu(conv(x, kernel, preferred_element_type=jnp.float32)))
+    assert "it changes the dtype" in predictor.explain(x)
+    assert_close(predictor(x), oracles.conv(x.astype(float), kernel.astype(float), padding=1, activation="relu"))
+
+
+def pool_of_added_axis(y, padding):
+    return lax.reduce_window(y, -np.inf, lax.max, (1, 1, 2, 3, 1), (1, 2, 2, 3, 1), [(0, 0), padding, *[(0, 0)] * 3])
+
+
+ON_AN_ADDED_AXIS = {
+    "a bias": (lambda y: y - SLOPES[None], MAP[:, None] - SLOPES),
+    "a pool": (
+        lambda y: pool_of_added_axis(y, (0, 0)),
+        oracles.pool(MAP, np.max, (2, 3), (2, 3), [(0, 0)] * 2)[:, None],
+    ),
+    "a pool of only padding": (lambda y: pool_of_added_axis(y, (1, 0)), np.full((2, 1, 2, 2, 8), -np.inf)),
+    "a constant that fills the axis": (
+        lambda y: y * SLOPES.reshape(1, 8, 1, 1, 1),
+        MAP[:, None] * SLOPES.reshape(1, 8, 1, 1, 1),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ON_AN_ADDED_AXIS)
+def test_an_op_on_the_axis_that_vmap_leaves(name):
+    function, want = ON_AN_ADDED_AXIS[name]
+    assert_close(jdl.for_inference(lambda x: function(conv(x)[:, None]))(X), want)
 
 
 def layouts():
@@ -280,7 +340,8 @@ def test_explain_lists_calls_and_reasons():
         "  conv 1x1 + scale + bias + swish + residual -> [2, 4, 6, 8]",
         "XLA:",
         "  ge -> [2, 4, 6, 8]: no fused op matches it",
-        "  mul -> [2, 4, 6, 8]: only a per-channel constant straight after a convolution with no other reader is folded",
+        "  mul -> [2, 4, 6, 8]: a constant is folded only per channel, before any activation, "
+        "and if nothing else reads the map",
         "  select_n -> [2, 4, 6, 8]: it has the form of leaky, with other constants",
         "native call 2:",
         "  max pool 2x2 -> [2, 2, 3, 8]",
