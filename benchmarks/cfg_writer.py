@@ -4,7 +4,7 @@ import dataclasses
 import math
 import struct
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,18 +12,18 @@ import numpy as np
 @dataclasses.dataclass
 class Filters:
     count: int
-    terms: int  # that each one sums
+    terms: int  # the number of products that each filter sums
     normalised: bool
     gain: float  # chosen so that the maps of a deep network neither vanish nor grow
 
 
 class Cfg:
     def __init__(self, size: int) -> None:
-        self.sections: list[tuple[str, dict[str, Any]]] = [("net", {"width": size, "height": size, "channels": 3})]
+        self.sections: list[tuple[str, dict[str, object]]] = [("net", {"width": size, "height": size, "channels": 3})]
         self.filters: list[Filters] = []
         self.input = Map(self, -1, 3)
 
-    def add(self, kind: str, channels: int, **options: Any) -> "Map":
+    def add(self, kind: str, channels: int, **options: object) -> "Map":
         self.sections.append((kind, options))
         return Map(self, len(self.sections) - 2, channels)
 
@@ -34,7 +34,7 @@ class Cfg:
         )
 
     def weights(self) -> Iterator[bytes]:
-        """The weights file, in pieces. It is the same every time."""
+        """Yields the weights file in pieces. It is the same every time."""
         generator = np.random.default_rng(0)
 
         def uniform(count: int, middle: float, width: float) -> bytes:
@@ -42,7 +42,7 @@ class Cfg:
 
         yield struct.pack("<iiiq", 0, 2, 0, 0)
         for filters in self.filters:
-            middles = (0, 1, 0, 1) if filters.normalised else (0,)  # of the bias, scale, mean and variance
+            middles = (0, 1, 0, 1) if filters.normalised else (0,)  # for the bias, scale, mean and variance
             yield from (uniform(filters.count, middle, 0.2) for middle in middles)
             yield uniform(filters.count * filters.terms, 0, filters.gain * math.sqrt(12 / filters.terms))
 
@@ -54,7 +54,7 @@ class Map(NamedTuple):
     layer: int
     channels: int
 
-    def then(self, kind: str, channels: int | None = None, **options: Any) -> "Map":
+    def then(self, kind: str, channels: int | None = None, **options: object) -> "Map":
         """Adds a layer that reads this map, after a route to it if it is not the latest."""
         if self.layer != len(self.cfg.sections) - 2:
             concat(self)
@@ -77,7 +77,7 @@ def conv(
 
 
 def shortcut(x: Map, branch: Map) -> Map:
-    """x plus a branch that ends in the latest convolution."""
+    """Adds x to a branch that ends in the latest convolution."""
     x.cfg.filters[-1].gain /= 3
     return branch.then("shortcut", None, **{"from": x.layer}, activation="linear")
 
@@ -103,7 +103,7 @@ def reorg(x: Map) -> Map:
 
 
 def head(x: Map, kind: str = "yolo", anchors: int = 3) -> None:
-    """For 80 classes. The anchors are arbitrary: they change no shape and no timing."""
+    """Adds a head for 80 classes. The anchors are arbitrary: they change no shape and no timing."""
     sizes = ",".join(str(4 * (index + 1)) for index in range(2 * anchors))
     options = {"softmax": 1} if kind == "region" else {}
     raw = conv(x, 85 * anchors, activation="linear", normalised=False)

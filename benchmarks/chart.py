@@ -15,7 +15,8 @@ def draw(rows: list[dict[str, Any]], threads: int, path: Path) -> None:
     figure = Figure((1 + 3 * columns, 0.4 + 1.9 * lines), layout="constrained")
     figure.suptitle(f"Milliseconds in float32 on {threads} CPU cores; shorter is faster")
     for index, row in enumerate(rows):
-        axes, (names, times) = figure.add_subplot(lines, columns, index + 1), zip(*row["ms"].items(), strict=True)
+        axes = figure.add_subplot(lines, columns, index + 1)
+        names, times = zip(*row["ms"].items(), strict=True)
         edge = 2.6 * min(times[1:])  # a far slower bar is cut here, so that the others can be told apart
         bars = axes.barh(names, [min(ms, edge) for ms in times], color=["#1b6ca8"] + ["#b9c0c7"] * (len(names) - 1))
         axes.bar_label(

@@ -1,4 +1,4 @@
-"""jdl beside ONNX Runtime, OpenVINO, ncnn and PyTorch on a CPU: the same weights and input, float32, one process.
+"""Times jdl beside ONNX Runtime, OpenVINO, ncnn and PyTorch on a CPU, in float32 and in one process.
 
 A NETWORK is NAME[:SIDE[:BATCH]]. Peers that are not installed are left out. The results must agree before
 anything is timed, and the runtimes then take turns.
@@ -35,8 +35,9 @@ _TRAINED = ("yolo-fastest-1.1:320:8", "yolov4-tiny:320:8")
 Runners = dict[str, Callable[[], Any]]
 
 
-def inference_runners(model: Any, plan: Plan, x: np.ndarray, folder: Path) -> Runners:
-    on_device, nchw = jax.device_put(x), np.ascontiguousarray(x.transpose(0, 3, 1, 2))
+def inference_runners(model: jdl.darknet.Network, plan: Plan, x: np.ndarray, folder: Path) -> Runners:
+    on_device = jax.device_put(x)
+    nchw = np.ascontiguousarray(x.transpose(0, 3, 1, 2))
     runners: Runners = {"jdl": functools.partial(jdl.for_inference(model), on_device)}
     jdl.export_onnx(model, folder / "net.onnx", outputs="raw", input_shape=x.shape[1:3], dynamic_batch=len(x) > 1)
     with_runtimes.write_ncnn(plan, folder / "net.param")
@@ -53,7 +54,7 @@ def inference_runners(model: Any, plan: Plan, x: np.ndarray, folder: Path) -> Ru
     return runners
 
 
-def training_runners(model: Any, plan: Plan, x: np.ndarray) -> Runners:
+def training_runners(model: jdl.darknet.Network, plan: Plan, x: np.ndarray) -> Runners:
     if not importlib.util.find_spec("torch"):
         raise jdl.JdlError("--train needs PyTorch: pip install torch")
     runners: Runners = {
@@ -64,7 +65,9 @@ def training_runners(model: Any, plan: Plan, x: np.ndarray) -> Runners:
     return runners
 
 
-def check(name: str, theirs: Sequence[Any], ours: Sequence[Any], tolerance: float) -> None:
+def check(
+    name: str, theirs: Sequence[jax.typing.ArrayLike], ours: Sequence[jax.typing.ArrayLike], tolerance: float
+) -> None:
     if not all(np.allclose(*pair, tolerance, tolerance) for pair in zip(theirs, ours, strict=True)):
         raise jdl.JdlError(f"{name} and jdl disagree")
 
@@ -78,7 +81,7 @@ def median_ms(runners: Runners, rounds: int, seconds: float) -> dict[str, float]
     return {name: statistics.median(each) * 1e3 for name, each in times.items()}
 
 
-def prepared(network: str) -> tuple[Any, np.ndarray]:
+def prepared(network: str) -> tuple[jdl.darknet.Network, np.ndarray]:
     name, *numbers = network.split(":")
     if name not in DETECTORS or len(numbers) > 2 or not all(text.isdecimal() and int(text) for text in numbers):
         raise jdl.JdlError(f"{network} is not NAME[:SIDE[:BATCH]] with one of {', '.join(DETECTORS)}")
@@ -89,10 +92,10 @@ def prepared(network: str) -> tuple[Any, np.ndarray]:
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.argument("networks", nargs=-1, metavar="[NETWORK]...")
 @click.option("--train", is_flag=True, help="Time the forward and backward pass, beside PyTorch.")
-@click.option("--rounds", type=click.IntRange(1), default=5)
-@click.option("--seconds", type=click.FloatRange(0), default=0.5, help="Of each runtime's turn.")
+@click.option("--rounds", type=click.IntRange(1), default=5, help="Number of turns for each runtime.")
+@click.option("--seconds", type=click.FloatRange(0), default=0.5, help="Length of each runtime's turn.")
 @click.option("--json", "json_path", type=click.Path(path_type=Path), help="Also write the rows to this file.")
-@click.option("--chart", type=click.Path(path_type=Path), help="Also draw them, as a PNG.")
+@click.option("--chart", type=click.Path(path_type=Path), help="Also draw the rows in this PNG file.")
 def main(
     networks: Sequence[str], train: bool, rounds: int, seconds: float, json_path: Path | None, chart: Path | None
 ) -> None:

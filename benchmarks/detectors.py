@@ -12,7 +12,7 @@ import jdl
 
 
 def alternate(x: Map, count: int, narrow: int, first: int = 1) -> Map:
-    """1x1 convolutions to `narrow` channels, by turns with 3x3 ones to twice as many."""
+    """Alternates 1x1 convolutions to `narrow` channels with 3x3 ones to twice as many."""
     for index in range(count):
         x = conv(x, narrow) if (index % 2 == 0) == (first == 1) else conv(x, 2 * narrow, 3)
     return x
@@ -53,11 +53,12 @@ def yolov4_tiny(x: Map) -> None:
     tiny_heads(conv(x, 512, 3), fine)
 
 
-STAGES = [(32, 1), (64, 2), (128, 8), (256, 8), (512, 4)]  # of Darknet-53: half the channels, and the blocks
+STAGES = [(32, 1), (64, 2), (128, 8), (256, 8), (512, 4)]  # Darknet-53: half the channels, and the block count
 
 
 def yolov3(x: Map) -> None:
-    x, stages = conv(x, 32, 3), []
+    x = conv(x, 32, 3)
+    stages = []
     for half, blocks in STAGES:
         x = conv(x, 2 * half, 3, 2)
         for _ in range(blocks):
@@ -70,10 +71,13 @@ def yolov3(x: Map) -> None:
 
 def yolov4(x: Map) -> None:
     mish = functools.partial(conv, activation="mish")
-    x, stages = mish(x, 32, 3), []
+    x = mish(x, 32, 3)
+    stages = []
     for half, blocks in STAGES:
-        x, width = mish(x, 2 * half, 3, 2), max(half, 64)
-        bypass, x = mish(x, width), mish(x, width)
+        x = mish(x, 2 * half, 3, 2)
+        width = max(half, 64)
+        bypass = mish(x, width)
+        x = mish(x, width)
         for _ in range(blocks):
             x = shortcut(x, mish(mish(x, half), width, 3))
         x = mish(concat(mish(x, width), bypass), 2 * half)
@@ -93,7 +97,9 @@ def yolo_fastest(x: Map) -> None:
     def separable(x: Map, filters: int, size: int, stride: int = 1) -> Map:
         return conv(conv(x, x.channels, size, stride, groups=x.channels), filters, activation="linear")
 
-    x, wide, stages = conv(x, 8, 3, 2), 8, []
+    x = conv(x, 8, 3, 2)
+    wide = 8
+    stages = []
     for stride, narrow, inner, blocks in [
         (1, 4, 8, 1), (2, 8, 32, 2), (2, 8, 48, 2), (1, 16, 96, 4), (2, 24, 136, 4), (2, 48, 224, 5)
     ]:  # fmt: skip
@@ -113,7 +119,8 @@ class Detector(NamedTuple):
 
     def write(self, folder: Path) -> tuple[Path, Path]:
         """Writes net.cfg and net.weights, and returns their paths."""
-        cfg, paths = Cfg(self.size), (folder / "net.cfg", folder / "net.weights")
+        cfg = Cfg(self.size)
+        paths = (folder / "net.cfg", folder / "net.weights")
         self.describe(cfg.input)
         paths[0].write_text(cfg.text(), "utf-8")
         with paths[1].open("wb") as file:

@@ -1,10 +1,10 @@
-"""What this processor can do at most, and so the least time that a network could take on it."""
+"""Measures the processor's peak rates, which give a lower bound on a network's time."""
 
 import functools
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -17,15 +17,16 @@ from jdl_kernels.cpu.algorithms import tile_sizes, work
 
 
 class Ceilings(NamedTuple):
-    flops: float  # each second
-    bytes: float  # read from main memory each second
+    flops: float  # per second
+    bytes: float  # read from main memory per second
 
 
 def measure_ceilings(threads: int, seconds: float) -> Ceilings:
-    """The best moments of a large matrix product, by NumPy or by jdl, and of reading 512 MiB."""
-    x, kernel = np.ones((1, 48, 48, 768), np.float32), np.ones((1, 1, 768, 768), np.float32)
+    """Takes the best times of a large matrix product, by NumPy or by jdl, and of reading 512 MiB."""
+    x = np.ones((1, 48, 48, 768), np.float32)
+    kernel = np.ones((1, 1, 768, 768), np.float32)
     predictor = jdl.for_inference(lambda x: jdl.ops.conv2d(x, jax.numpy.asarray(kernel)))
-    products: list[Callable[[], Any]] = [
+    products: list[Callable[[], object]] = [
         functools.partial(predictor, jax.device_put(x)),
         lambda: x.reshape(-1, 768) @ kernel[0, 0],
     ]
@@ -37,14 +38,15 @@ def measure_ceilings(threads: int, seconds: float) -> Ceilings:
 
 
 def floor_seconds(plan: Plan, ceilings: Ceilings) -> float:
-    """For each convolution's best algorithm, its multiplications or the reading of its weights, whichever is longer.
+    """Sums, for each convolution's best algorithm, the longer of its multiplications and the reading of its weights.
 
     Everything else counts as free: transforms, activations, pools, and moving the maps.
     """
     total = 0.0
     for op, inputs, _ in plan.nodes:
         if isinstance(op, Conv):
-            size, pairs = op.geometry.output_shape(inputs[0].shape, op.kernel.shape)[:3], math.prod(op.kernel.shape[2:])
+            size = op.geometry.output_shape(inputs[0].shape, op.kernel.shape)[:3]
+            pairs = math.prod(op.kernel.shape[2:])
             tiles = (0, *tile_sizes(op.kernel.shape, op.geometry))
             options = [work(tile, size, op.kernel.shape, op.geometry) for tile in tiles]
             total += pairs * min(

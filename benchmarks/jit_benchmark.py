@@ -1,4 +1,4 @@
-"""Compile time, steady-state time, throughput and memory of single ops and whole networks.
+"""Measures the compile time, steady-state time, throughput and memory of single ops and whole networks.
 
 Each implementation that can run on this device is checked against plain JAX, and timed beside it.
 """
@@ -25,7 +25,7 @@ from jdl.inference import plain_jax
 IMPLEMENTATIONS = ("xla", "native", "pallas")
 NETWORKS = ("yolov4-tiny", "yolo-fastest-1.1")  # one of dense convolutions, and one of depthwise ones
 
-# Name, the input's share of --size, channels, filters, window, stride, groups.
+# Each row holds a name, the divisor of --size, channels, filters, window, stride and groups.
 CONVOLUTIONS = [
     ("first layer", 1, 3, 32, 3, 1, 1),
     ("3x3", 8, 128, 256, 3, 1, 1),
@@ -49,7 +49,7 @@ def jitted(function: Callable[..., Any], *arguments: Any, **options: Any) -> Pre
 
 
 def runnable(function: Callable[..., Any], *arguments: Any) -> list[str]:
-    """The implementations that accept this call. Pallas is left out on a CPU, where it is only interpreted."""
+    """Returns the implementations that accept this call. Pallas is left out on a CPU, where it is only interpreted."""
     names = []
     for name in IMPLEMENTATIONS:
         try:
@@ -61,7 +61,8 @@ def runnable(function: Callable[..., Any], *arguments: Any) -> list[str]:
 
 
 def lax_convolution(x: jax.Array, kernel: jax.Array, bias: jax.Array, stride: int, groups: int) -> jax.Array:
-    padding, numbers = [(kernel.shape[0] // 2,) * 2] * 2, ("NHWC", "HWIO", "NHWC")
+    padding = [(kernel.shape[0] // 2,) * 2] * 2
+    numbers = ("NHWC", "HWIO", "NHWC")
     y = jax.lax.conv_general_dilated(x, kernel, (stride, stride), padding, None, None, numbers, groups)
     return jax.nn.leaky_relu(y + bias[None, None, None], 0.1)
 
@@ -89,7 +90,7 @@ def op_cases(batch: int, size: int) -> Iterator[Case]:
     yield Case(f"merge_sum, {side}x{side}, 256", {"xla": jitted(jdl.ops.merge_sum, x, x + 1)}, 3 * x.nbytes, "GB/s")
 
 
-def network_case(name: str, model: Any, x: jax.Array) -> Case:
+def network_case(name: str, model: jdl.darknet.Network, x: jax.Array) -> Case:
     def predictor(implementation: str) -> functools.partial:
         return functools.partial(jdl.for_inference(model, implementation=implementation)._for_input(x), x)
 
@@ -118,9 +119,9 @@ def cases(suites: Sequence[str], cfgs: Sequence[Path], batch: int, size: int) ->
     type=click.Path(exists=True, path_type=Path),
     help="Also time this Darknet cfg, at its own size.",
 )
-@click.option("--batch", type=click.IntRange(1), default=1)
+@click.option("--batch", type=click.IntRange(1), default=1, help="Batch size.")
 @click.option("--size", type=click.IntRange(32), default=416, help="The side of the image; a multiple of 32.")
-@click.option("--seconds", type=click.FloatRange(0), default=1.0, help="Timing for each row.")
+@click.option("--seconds", type=click.FloatRange(0), default=1.0, help="Time spent measuring each row.")
 @click.option("--json", "json_path", type=click.Path(path_type=Path), help="Also write the rows to this file.")
 def main(
     suites: Sequence[str], cfgs: Sequence[Path], batch: int, size: int, seconds: float, json_path: Path | None
@@ -129,12 +130,14 @@ def main(
         raise click.BadParameter("must be a multiple of 32", param_hint="--size")
     if jax.default_backend() != "cpu":  # an accelerator would round float32 operands
         jax.config.update("jax_default_matmul_precision", "highest")
-    rows, cells = [], []
+    rows = []
+    cells = []
     for case in cases(suites or (() if cfgs else ("ops", "networks")), cfgs, batch, size):
         click.echo(f"Timing {case.name}", err=True)
         results = measure(case.candidates, seconds)
         for index, each in enumerate(results):
-            rate, speedup = case.work / each.median_ms / 1e6, results[0].median_ms / each.median_ms
+            rate = case.work / each.median_ms / 1e6
+            speedup = results[0].median_ms / each.median_ms
             rows.append(
                 {"case": case.name, **dataclasses.asdict(each), "rate": rate, "unit": case.unit, "speedup": speedup}
             )

@@ -7,7 +7,6 @@ import platform
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -29,7 +28,7 @@ class Measurement:
     median_ms: float = 0.0
 
 
-def environment() -> dict[str, Any]:
+def environment() -> dict[str, str | None]:
     return {
         "device": jax.devices()[0].device_kind,
         "machine": platform.machine(),
@@ -43,8 +42,10 @@ def random(*shape: int) -> jax.Array:
 
 
 def measure(candidates: dict[str, Prepare], seconds: float, tolerance: float = 1e-3) -> list[Measurement]:
-    """The first candidate is the reference. They take turns, so that a busy moment hits them all."""
-    results, runners, reference = [], [], None
+    """Checks the candidates against the first, and times them in turns so that a busy moment affects them all."""
+    results = []
+    runners = []
+    reference = None
     for name, prepare in candidates.items():
         start = time.perf_counter()
         bound = prepare()
@@ -74,9 +75,10 @@ def measure(candidates: dict[str, Prepare], seconds: float, tolerance: float = 1
     return results
 
 
-def sample(run: Callable[[], Any], seconds: float) -> list[float]:
+def sample(run: Callable[[], object], seconds: float) -> list[float]:
     jax.block_until_ready(run())
-    times, deadline = list[float](), time.perf_counter() + seconds
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
     while (start := time.perf_counter()) < deadline or not times:
         jax.block_until_ready(run())
         times.append(time.perf_counter() - start)

@@ -1,11 +1,10 @@
-"""What low-memory mode saves and costs, and how inference grows with the batch and the picture."""
+"""Measures what low-memory mode saves and costs, and how inference grows with the batch and the image."""
 
 import functools
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import click
 import jax
@@ -19,7 +18,7 @@ from plans import plan_for_peers
 import jdl
 from jdl.cli._terminal import table
 
-# Each runs in a process of its own, in a folder with the network's files.
+# Each program runs in a process of its own, in a folder with the network's files.
 _PROGRAMS = {
     "importing JAX": "import jax",
     "ncnn": """
@@ -49,12 +48,13 @@ def main() -> None:
 
 
 @main.command()
-@click.option("--batch", type=click.IntRange(1), default=8)
+@click.option("--batch", type=click.IntRange(1), default=8, help="Batch size.")
 @click.option("--size", type=click.IntRange(32), default=320, help="The side of the image; a multiple of 32.")
-@click.option("--seconds", type=click.FloatRange(0), default=3.0)
+@click.option("--seconds", type=click.FloatRange(0), default=3.0, help="Time spent measuring each model.")
 def training(batch: int, size: int, seconds: float) -> None:
-    """Temporary memory and time of a gradient, ordinary and with jdl.nn.LowMemory."""
-    rngs, rows = nnx.Rngs(0), []
+    """Measures the temporary memory and time of a gradient, ordinary and with jdl.nn.LowMemory."""
+    rngs = nnx.Rngs(0)
+    rows = []
     stack = nnx.Sequential(*(jdl.nn.ConvBlock(32, 32, 3, rngs=rngs) for _ in range(10)))
     for name, model, x in [
         ("ten blocks", stack, random(batch, size // 4, size // 4, 32)),
@@ -72,16 +72,19 @@ def training(batch: int, size: int, seconds: float) -> None:
 
 @main.command()
 @click.argument("name", type=click.Choice(list(DETECTORS)), default="yolov4-tiny")
-@click.option("--seconds", type=click.FloatRange(0), default=2.0)
+@click.option("--seconds", type=click.FloatRange(0), default=2.0, help="Time spent measuring each input.")
 def growth(name: str, seconds: float) -> None:
-    """Time and temporary memory for each usual picture's worth of pixels, at up to ten times as many."""
-    usual, predictor, rows = DETECTORS[name].size, jdl.for_inference(DETECTORS[name].load()), []
+    """Measures time and temporary memory per image of the usual size, for inputs up to ten times as large."""
+    usual = DETECTORS[name].size
+    predictor = jdl.for_inference(DETECTORS[name].load())
+    rows = []
 
-    def bound(x: jax.Array) -> Any:
+    def bound(x: jax.Array) -> functools.partial:
         return functools.partial(predictor._for_input(x), x)
 
     for batch, height, width in [(1, 1, 1), (4, 1, 1), (10, 1, 1), (1, 2, 2), (1, 2, 5)]:
-        x, times = random(batch, height * usual, width * usual, 3), batch * height * width
+        x = random(batch, height * usual, width * usual, 3)
+        times = batch * height * width
         [result] = measure({"jdl": functools.partial(bound, x)}, seconds)
         rows.append(
             ["x".join(map(str, x.shape[:3])), f"{result.median_ms / times:.1f}", f"{result.scratch_mib / times:.1f}"]
@@ -92,8 +95,9 @@ def growth(name: str, seconds: float) -> None:
 @main.command()
 @click.argument("name", type=click.Choice(list(DETECTORS)), default="yolov4")
 def peak(name: str) -> None:
-    """The most memory that a whole process holds, to load a network and run it. It needs Linux and ncnn."""
-    side, rows = DETECTORS[name].size, []
+    """Measures the peak memory of a process that loads a network and runs it. It needs Linux and ncnn."""
+    side = DETECTORS[name].size
+    rows = []
     with tempfile.TemporaryDirectory() as folder:
         model = jdl.darknet.load(*DETECTORS[name].write(Path(folder)))
         with_runtimes.write_ncnn(plan_for_peers(model, (1, side, side, 3)), Path(folder, "net.param"))

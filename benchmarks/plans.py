@@ -11,23 +11,23 @@ from jdl_kernels.layers import Convolution, Layer, Reorg
 
 
 def plan_of(model: Model, shape: Sequence[int]) -> Plan:
-    """As `for_inference` fuses it."""
+    """Returns the plan as `for_inference` fuses it."""
     return fuse(trace(model, shape))
 
 
 def plan_for_peers(model: Model, shape: Sequence[int]) -> Plan:
-    """With only batch norm folded and activations fused, as the peers' own converters would have it."""
+    """Returns the plan with only batch norm folded and activations fused, as the peers' own converters do."""
     return fuse_activations(trace(model, shape))
 
 
 def convolution_flops(model: Model, shape: Sequence[int]) -> int:
-    """Two for each multiply-add of a direct convolution, whatever algorithm then does the work."""
+    """Counts two for each multiply-add of a direct convolution, whatever algorithm then does the work."""
     steps = trace(model, shape).nodes
     return sum(2 * math.prod(y[0].shape[:3]) * op.kernel.size for op, _, y in steps if isinstance(op, nodes.Conv))
 
 
 def layers_of(plan: Plan, batch: int, dtype: str) -> list[Layer]:
-    """What the plan asks of the kernels, in order, at any batch."""
+    """Lists the plan's convolutions and reorgs in order, at the given batch size."""
     layers: list[Layer] = []
     for op, (x, *others), _ in plan.nodes:
         shape = (batch, *x.shape[1:])

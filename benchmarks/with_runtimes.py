@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -33,13 +32,17 @@ def on_openvino(path: Path, x: np.ndarray, threads: int) -> Runner:
 
 
 def on_ncnn(path: Path, x: np.ndarray, threads: int) -> Runner:
-    """`path` is a .param file from `write_ncnn`. ncnn has no batches, so it takes the images in turn."""
+    """Loads a .param file from `write_ncnn`. ncnn has no batches, so it takes the images in turn."""
     import ncnn
 
     net = ncnn.Net()
     options = net.opt
-    options.num_threads, options.use_vulkan_compute, options.use_bf16_storage = threads, False, False
-    options.use_fp16_packed = options.use_fp16_storage = options.use_fp16_arithmetic = False
+    options.num_threads = threads
+    options.use_vulkan_compute = False
+    options.use_bf16_storage = False
+    options.use_fp16_packed = False
+    options.use_fp16_storage = False
+    options.use_fp16_arithmetic = False
     if net.load_param(str(path)) or net.load_model(str(path.with_suffix(".bin"))):
         raise SystemExit(f"ncnn cannot load {path}")
     names = sorted(net.output_names(), key=lambda name: int(name.split("_")[0]))
@@ -58,7 +61,9 @@ def on_ncnn(path: Path, x: np.ndarray, threads: int) -> Runner:
 def write_ncnn(plan: Plan, path: Path) -> None:
     """Writes a .param file and the .bin beside it."""
     lines: list[str] = []
-    numbers, uses, blobs = itertools.count(), plan.uses(), 0
+    numbers = itertools.count()
+    uses = plan.uses()
+    blobs = 0
     copies: dict[Value, list[str]] = {}  # ncnn wants a blob of its own for each reader
 
     def add(kind: str, inputs: list[str], settings: str = "", count: int = 1) -> list[str]:
@@ -85,7 +90,7 @@ def write_ncnn(plan: Plan, path: Path) -> None:
     path.write_text("\n".join(["7767517", f"{len(lines)} {blobs}", *lines, ""]))
 
 
-def _ncnn_layers(op: Any, x: tuple[int, ...]) -> list[tuple[str, str]]:
+def _ncnn_layers(op: object, x: tuple[int, ...]) -> list[tuple[str, str]]:
     match op:
         case nodes.Conv(pooled=False):
             (stride, _), ((padding, _), _), _, groups = op.geometry
@@ -106,7 +111,9 @@ def _ncnn_layers(op: Any, x: tuple[int, ...]) -> list[tuple[str, str]]:
         case nodes.Upsample():
             return [("Interp", f"0=1 1={op.factors[0]:.1f} 2={op.factors[1]:.1f}")]
         case nodes.Reorg(layout="reorg", inverse=False):
-            (_, h, w, c), s = x, op.stride
-            before, after = f"0={w * s} 1={h * s} 2={c // s**2}", f"0={w // s} 1={h // s} 2={c * s**2}"
+            _, h, w, c = x
+            s = op.stride
+            before = f"0={w * s} 1={h * s} 2={c // s**2}"
+            after = f"0={w // s} 1={h // s} 2={c * s**2}"
             return [("Reshape", before), ("Reorg", f"0={s} 1=1"), ("Reshape", after)]
     raise NotImplementedError(f"{op} has no ncnn form here")

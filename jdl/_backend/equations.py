@@ -51,5 +51,5 @@ def flops(equations: Iterable[JaxprEqn]) -> int:
             terms = math.prod(shapes[1][:-1])
         else:
             continue
-        total += 2 * terms * equation.outvars[0].aval.size
+        total += 2 * terms * getattr(equation.outvars[0].aval, "size", 0)
     return total

@@ -8,10 +8,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from jdl._backend import fused_primitive, jax_internals
-from jdl._backend.equations import interpret
+from jdl._backend.equations import Atom, interpret
 from jdl._backend.marks import mark_of
 from jdl._graph.plan import ARITHMETIC, Node, Opaque, Value, constant
 
@@ -53,9 +53,7 @@ class Flattener:
         jaxpr, arrays = jax_internals.opened(traced)
         known = {var: constant(on_host(array)) for var, array in arrays.items()}
         known |= zip(jaxpr.invars, inputs, strict=True)
-        return interpret(
-            jaxpr.eqns, known, jaxpr.outvars, self._visit, lambda atom: constant(np.asarray(atom.val, atom.aval.dtype))
-        )
+        return interpret(jaxpr.eqns, known, jaxpr.outvars, self._visit, _literal)
 
     def _visit(self, equation: JaxprEqn, inputs: Sequence[Value]) -> Sequence[Value]:
         name = equation.primitive.name
@@ -71,7 +69,7 @@ class Flattener:
             return [constant(array) for array in _evaluate(equation, [value.constant for value in inputs])]
         if name == "split":
             return self.call(functools.partial(_split_into_slices, **equation.params), inputs)
-        outputs = tuple(Value(getattr(v.aval, "shape", ()), getattr(v.aval, "dtype", None)) for v in equation.outvars)
+        outputs = tuple(map(_value, equation.outvars))
         # A layer for one image adds a batch axis and removes it again. Under vmap that would hide the map.
         origin = self._origins.get(inputs[0]) if inputs else None
         if _only_reshapes(equation, inputs, outputs):
@@ -82,6 +80,15 @@ class Flattener:
             return self.call(functools.partial(_before_adding_axis, equation), [origin, *inputs[1:]])
         self.nodes.append(Node(Opaque(equation), tuple(inputs), outputs))
         return outputs
+
+
+def _value(atom: Atom) -> Value:
+    """A token has neither a shape nor a dtype."""
+    return Value(getattr(atom.aval, "shape", ()), getattr(atom.aval, "dtype", np.dtype(object)))
+
+
+def _literal(atom: Literal) -> Value:
+    return constant(np.asarray(atom.val, _value(atom).dtype))
 
 
 def _only_reshapes(equation: JaxprEqn, inputs: Sequence[Value], outputs: Sequence[Value]) -> bool:
@@ -119,7 +126,7 @@ def _split_into_slices(x: jax.Array, *, sizes: Sequence[int], axis: int) -> list
 
 def _evaluate(equation: JaxprEqn, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     shortcut = _IN_NUMPY.get(equation.primitive.name)
-    if shortcut and all(getattr(v.aval, "dtype", None) == np.float32 for v in (*equation.invars, *equation.outvars)):
+    if shortcut and all(_value(v).dtype == np.float32 for v in (*equation.invars, *equation.outvars)):
         with np.errstate(all="ignore"):
             return [np.asarray(shortcut(*arrays, **equation.params), np.float32)]
     with jax.core.eval_context():

@@ -13,7 +13,7 @@ from jdl._graph.plan import Value
 
 _COMMUTATIVE = ("add", "mul", "max", "min")
 
-Pairs = dict[Value, Value]  # from the formula's values to the model's
+Pairs = dict[Value, Value]  # maps the formula's values to the model's
 
 
 class Found(NamedTuple):
@@ -23,6 +23,8 @@ class Found(NamedTuple):
 
 
 class Formula:
+    """The traced equations of an elementwise function, used as a pattern."""
+
     def __init__(self, function: Callable[[jax.Array], jax.Array]) -> None:
         flattener = Flattener()
         self._x = Value((1, 1, 1, 2), np.dtype(np.float32))
@@ -30,7 +32,7 @@ class Formula:
         self._makers = {node.outputs[0]: node for node in flattener.nodes}
 
     def find(self, site: Site) -> Found | None:
-        """The function's argument, if the equations that end at `site` have the function's form."""
+        """Returns the function's argument, if the equations that end at `site` have the function's form."""
         pairs = next(self._pair(site, [(self._y, site.output)], {}), None)
         if pairs is None:
             return None
@@ -67,5 +69,6 @@ class Formula:
         node = self._makers[ours]
         maker = site.maker(theirs)
         if maker and maker.op.is_like(node.op) and len(maker.inputs) == len(node.inputs):
-            for inputs in [maker.inputs, maker.inputs[::-1]][: 1 + (maker.op.name in _COMMUTATIVE)]:
+            swapped = [maker.inputs[::-1]] if maker.op.name in _COMMUTATIVE else []
+            for inputs in [maker.inputs, *swapped]:
                 yield from self._pair(site, [*zip(node.inputs, inputs, strict=True), *rest], pairs)

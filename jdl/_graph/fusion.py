@@ -9,13 +9,14 @@ from jdl._graph.nodes import Activate, Add, Conv, MaxPool
 from jdl._graph.plan import ARITHMETIC, Node, Opaque, Plan, Value
 from jdl_kernels.cpu import ACTIVATIONS
 
-# Given a convolution, its node, and the only node that reads its output: their fused op, or None.
+# A rule takes a convolution, its node and the only reader of its output. It returns their fused op, or None.
 Rule = Callable[[Conv, Node, Node], Conv | None]
 
-_RISING = ("linear", "leaky", "relie", "relu", "relu6")  # a maximum can be taken before these or after
+_MONOTONIC = ("linear", "leaky", "relie", "relu", "relu6")  # a maximum can be taken before these or after
 
 
 def fuse(plan: Plan) -> Plan:
+    """Merges activations, pools and residuals into the convolutions before them."""
     return fuse_residuals(fuse_pools(fuse_activations(plan)))
 
 
@@ -60,10 +61,9 @@ def fuse_pools(plan: Plan) -> Plan:
         pool = reader.op
         if not isinstance(pool, MaxPool) or (pool.window, pool.geometry.strides) != ((2, 2), (2, 2)):
             return None
-        unpadded = not any(before for before, _ in pool.geometry.padding) and reader.outputs[0].shape[1:3] == tuple(
-            side // 2 for side in node.outputs[0].shape[1:3]
-        )
-        plain = conv.activation in _RISING and not conv.pooled and len(node.inputs) == 1
+        halved = tuple(side // 2 for side in node.outputs[0].shape[1:3])
+        unpadded = not any(before for before, _ in pool.geometry.padding) and reader.outputs[0].shape[1:3] == halved
+        plain = conv.activation in _MONOTONIC and not conv.pooled and len(node.inputs) == 1
         return dataclasses.replace(conv, pooled=True) if unpadded and plain and conv.geometry.groups == 1 else None
 
     return _absorb_readers(plan, rule)
@@ -84,7 +84,7 @@ def _is_per_channel(vector: Value, output: Value) -> bool:
 
 
 def _absorb_readers(plan: Plan, rule: Rule) -> Plan:
-    """The fused node takes the reader's place, where any other input of the reader is ready."""
+    """Applies a rule everywhere. The fused node takes the reader's place, where its other inputs are ready."""
     uses = plan.uses()
     nodes: dict[int, Node] = {}
     convolutions: dict[Value, tuple[int, Conv]] = {}

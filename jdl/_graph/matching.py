@@ -1,4 +1,4 @@
-"""What a pattern sees of a traced model, and what it answers."""
+"""The view of a traced model that a pattern gets, and the answers that it can give."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -14,13 +14,13 @@ from jdl._graph.plan import NHWC, Node, Opaque, Order, Value
 class Match(NamedTuple):
     """An op on NHWC maps that computes a site's output. It is transposed to and from the model's layout."""
 
-    op: Callable[..., jax.Array]
+    op: Callable[..., jax.Array] | Opaque
     inputs: tuple[Value, ...]
     order: Order  # the axes of the inputs that are N, H, W and C
-    output_order: Order | None = None  # if it is another
+    output_order: Order | None = None  # the same for the output, where it differs
 
 
-# A string says why a site that nearly matches does not.
+# A string gives the reason for a near miss. None means that the site is nothing like the pattern.
 Answer = Match | str | None
 
 
@@ -29,7 +29,7 @@ class Wiring(NamedTuple):
 
     makers: Mapping[Value, Node]
     uses: Mapping[Value, int]
-    orders: Mapping[Value, Order]  # of the maps whose layout a convolution has shown
+    orders: Mapping[Value, Order]  # the layouts that are known from a convolution
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,18 +47,18 @@ class Site:
 
     @property
     def order(self) -> Order:
-        """Which axes of the inputs are N, H, W and C. A wrong guess costs a transpose and changes no value."""
+        """The axes of the inputs that are N, H, W and C. A wrong guess costs a transpose and changes no value."""
         return next((self.wiring.orders[value] for value in self.inputs if value in self.wiring.orders), NHWC)
 
     def maker(self, value: Value) -> "Site | None":
-        """The equation that computes `value` and nothing else."""
+        """Returns the equation that computes `value`, if that is its only output."""
         node = self.wiring.makers.get(value)
         if node is None or not isinstance(node.op, Opaque) or len(node.outputs) != 1:
             return None
         return Site(node.op, node.inputs, value, self.wiring)
 
     def before(self, *primitives: str) -> "Site | None":
-        """The equation behind the first input, if it is one of these and nothing else reads its result."""
+        """Returns the maker of the first input, if it is one of these primitives and has no other reader."""
         site = self.maker(self.inputs[0])
         return site if site and site.op.name in primitives and self.wiring.uses[site.output] == 1 else None
 

@@ -13,6 +13,8 @@ _MAX_BUNDLED_FLOATS = 1 << 15
 
 
 class NativeCall(cpu.Program):
+    """A program that also records which value of the plan each tensor and argument holds."""
+
     def __init__(self, weights: WeightCache) -> None:
         super().__init__()
         self.weights = weights
@@ -23,7 +25,7 @@ class NativeCall(cpu.Program):
         self._sources: list[Value] = []
 
     def read(self, value: Value) -> cpu.Tensor:
-        """A map that no earlier step wrote becomes an argument."""
+        """Returns the tensor that holds a map. A map that no earlier step wrote becomes an argument."""
         if value not in self.tensors:
             self.tensors[value] = self.input(value.shape)
             self._arguments.append(value)
@@ -41,6 +43,6 @@ class NativeCall(cpu.Program):
         return place
 
     def node(self, outputs: Sequence[Value]) -> Node:
-        """Finishes the call."""
+        """Finishes the call, and returns the node that makes it."""
         run = self.finish([self.tensors[value] for value in outputs])
         return Node(run, (derived(np.concatenate(self._bundled), self._sources), *self._arguments), tuple(outputs))

@@ -7,7 +7,7 @@ a network that is NHWC in JAX comes out as NCHW with no transposes between its l
 import abc
 import collections
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,11 +20,11 @@ INPUT = "input"
 
 
 class UntranslatableError(JdlError):
-    """Says what about an operation has no form in ONNX."""
+    """Says why an operation cannot be written in ONNX."""
 
 
 class Tensor(NamedTuple):
-    """Holds the numbers of `array.transpose(order)`, in that sequence, though perhaps in another shape."""
+    """An ONNX tensor with the elements of `array.transpose(order)`, possibly reshaped."""
 
     name: str
     shape: tuple[int, ...]
@@ -35,7 +35,7 @@ class Operator(NamedTuple):
     kind: str
     inputs: tuple[str, ...]
     output: str
-    attributes: dict[str, Any]
+    attributes: dict[str, object]
 
 
 def window_attributes(size: Shape, geometry: Geometry) -> dict[str, object]:
@@ -61,7 +61,7 @@ def without_repeats(array: np.ndarray) -> np.ndarray:
 
 
 class Graph(abc.ABC):
-    """`batch` stands for a dynamic batch: a prime that divides no other length of the plan. None if it is fixed."""
+    """For a dynamic batch, `batch` is a prime that divides no other length of the plan. Otherwise it is None."""
 
     def __init__(self, x: Value, batch: int | None) -> None:
         self.operators: list[Operator] = []
@@ -88,13 +88,13 @@ class Graph(abc.ABC):
         self._counts[kind] += 1
         return f"{kind.lower()}_{self._counts[kind] - 1}"
 
-    def add(self, kind: str, *inputs: str | np.ndarray | np.generic | list[int], **attributes: Any) -> str:
-        """Appends an operator and returns the name of its output. Inputs that are no names become constants."""
+    def add(self, kind: str, *inputs: str | np.ndarray | np.generic | list[int], **attributes: object) -> str:
+        """Appends an operator and returns the name of its output. Inputs other than names become constants."""
         names = tuple(each if isinstance(each, str) else self.constant(each) for each in inputs)
         self.operators.append(Operator(kind, names, self._name(kind), attributes))
         return self.operators[-1].output
 
-    def constant(self, array: Any) -> str:
+    def constant(self, array: np.ndarray | np.generic | list[int]) -> str:
         name = self._name("constant")
         self.constants[name] = np.asarray(array, np.int64 if isinstance(array, list) else None)
         return name
@@ -111,7 +111,7 @@ class Graph(abc.ABC):
         self._tensors[value] = Tensor(name, permuted(value.shape, order) if shape is None else tuple(shape), order)
 
     def order_of(self, value: Value) -> Order:
-        """An order in which the value can be had without moving its numbers."""
+        """Returns an order in which `get` needs no transpose."""
         if value.constant is not None:
             return channels_first(value)
         tensor = self._tensors[value]
@@ -121,7 +121,7 @@ class Graph(abc.ABC):
         return channels_first(value) if same else tensor.order
 
     def get(self, value: Value, order: Order) -> str:
-        """The name of `value.transpose(order)`."""
+        """Returns the name of `value.transpose(order)`."""
         if (value, order) not in self._copies:
             self._copies[value, order] = self._laid_out(value, order)
         return self._copies[value, order]
@@ -136,20 +136,22 @@ class Graph(abc.ABC):
         return self.add("Transpose", name, perm=[held.index(axis) for axis in order])
 
     def operand(self, value: Value, order: Order) -> str:
-        """As `get`, for an operator that broadcasts."""
+        """Returns a name like `get`, for an operator that broadcasts. Constants lose their repeated entries."""
         if value.constant is None:
             return self.get(value, order if value.shape else ())
         array = self._without_batch(without_repeats(value.constant.transpose(order) if value.shape else value.constant))
         return self.constant(array.reshape(()) if array.size == 1 else array)
 
     def operand_shape(self, value: Value) -> tuple[int, ...]:
-        """What broadcasting makes of `operand`, in the value's own order."""
+        """Returns the shape of `operand(value)`, in the value's own order."""
         return value.shape if value.constant is None else self._without_batch(without_repeats(value.constant)).shape
 
     def _without_batch(self, array: np.ndarray) -> np.ndarray:
         one = array[(*(slice(1) if self.is_dynamic(length) else slice(None) for length in array.shape), ...)]
         if one.shape != array.shape and not np.array_equal(np.broadcast_to(one, array.shape), array, equal_nan=True):
-            raise UntranslatableError("a constant of it differs from image to image, so the batch cannot be dynamic")
+            raise UntranslatableError(
+                "one of its constants differs from image to image, so the batch cannot be dynamic"
+            )
         return one
 
     def _whole_constant(self, array: np.ndarray) -> str:
@@ -181,7 +183,8 @@ class Graph(abc.ABC):
 
     def reshape(self, value: Value, result: Value) -> None:
         tensor = self._tensors[value]
-        old, new = _long_axes(value, plain(value)), _long_axes(result, plain(result))
+        old = _long_axes(value, plain(value))
+        new = _long_axes(result, plain(result))
         held = _long_axes(value, tensor.order)
         if held == old:
             self._tensors[result] = tensor._replace(order=plain(result))

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
+from jax.typing import ArrayLike
 
 from jdl._backend.jax_internals import evaluate
 
 Item = TypeVar("Item")
-Order = tuple[int, ...]  # of axes, as `transpose` takes it
+Order = tuple[int, ...]  # a permutation of axes, as `transpose` takes it
 
 NHWC = (0, 1, 2, 3)
 NCHW = (0, 3, 1, 2)
@@ -25,7 +26,7 @@ class Value:
 
     shape: tuple[int, ...]
     dtype: np.dtype
-    constant: Any = None
+    constant: Any = None  # a NumPy array, or a JAX array for PRNG keys and packed weights
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,7 +40,7 @@ class Opaque:
     def name(self) -> str:
         return self.equation.primitive.name
 
-    def __call__(self, *arrays: jax.typing.ArrayLike) -> list[jax.Array]:
+    def __call__(self, *arrays: ArrayLike) -> list[jax.Array]:
         return evaluate(self.equation, arrays)
 
     def is_like(self, other: object) -> bool:
@@ -47,7 +48,7 @@ class Opaque:
 
 
 class Node(NamedTuple):
-    op: Callable[..., Any]  # arrays to an array, or to a list of them
+    op: Callable[..., Any]  # takes arrays, and returns an array or a list of them
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
 
@@ -56,7 +57,7 @@ class Plan(NamedTuple):
     input: Value
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
-    structure: jax.tree_util.PyTreeDef  # of the model's result
+    structure: jax.tree_util.PyTreeDef  # the tree that the model returns its outputs in
 
     def with_nodes(self, nodes: Sequence[Node]) -> "Plan":
         return self._replace(nodes=tuple(nodes))
@@ -76,14 +77,14 @@ class Plan(NamedTuple):
     def constants(self) -> list[Value]:
         return [value for value in self.uses() if value.constant is not None]
 
-    def run(self, x: jax.Array, constants: Mapping[Value, Any] | None = None) -> list[jax.Array]:
-        """`constants` stands in for the plan's own, so that jit sees weights as arguments."""
+    def run(self, x: jax.Array, constants: Mapping[Value, ArrayLike] | None = None) -> list[jax.Array]:
+        """Runs the plan. `constants` replaces the plan's own, so that jit sees the weights as arguments."""
         arrays = {value: value.constant for value in self.constants()} | {**(constants or {}), self.input: x}
         return run_nodes(self.nodes, arrays, self.outputs)
 
 
 def run_nodes(nodes: Sequence[Node], arrays: dict[Value, Any], wanted: Sequence[Value]) -> list[jax.Array]:
-    """`arrays` holds what the nodes read from elsewhere, and receives what they compute."""
+    """Returns the wanted arrays. `arrays` holds what the nodes read from elsewhere, and receives what they compute."""
     for op, inputs, outputs in nodes:
         results = op(*(arrays[value] for value in inputs))
         arrays.update(zip(outputs, results if isinstance(results, list | tuple) else [results], strict=True))

@@ -47,7 +47,7 @@ def _match(site: Site) -> Answer:
 
 
 def _layout(site: Site, answer: Answer) -> Order | None:
-    """The layout of a site's output. It starts at a convolution, and lasts until a reshape or a matrix product."""
+    """Returns the layout of a site's output. It is known from a convolution until a reshape or a matrix product."""
     inputs = answer.inputs if isinstance(answer, Match) else site.inputs
     known = any(value in site.wiring.orders for value in inputs)
     if isinstance(answer, Match):
@@ -58,7 +58,7 @@ def _layout(site: Site, answer: Answer) -> Order | None:
 
 
 class _Transposer(Flattener):
-    """Puts transposes around each op, and reads through those that undo each other."""
+    """Puts transposes around each op, and skips those that undo each other."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -16,11 +16,11 @@ from jdl._graph.plan import Plan, Value, constant
 from jdl._graph.recognition import recognise
 from jdl._modules.wrapping import as_module
 
-Model = Callable[[jax.Array], Any]
+Model = Callable[[jax.Array], Any]  # it returns any tree of arrays
 
 
 def trace(model: Model, shape: Sequence[int], dtype: jax.typing.DTypeLike = np.float32) -> Plan:
-    """The plan of a model in eval mode for inputs like this, with its layers recognised and batch norm folded."""
+    """Returns the plan of a model in eval mode for this input, with its layers recognised and batch norm folded."""
     snapshot = model if isinstance(model, Snapshot) else Snapshot(model)
     with dispatch.plain_convolutions(True):
         return fold_batch_norm(recognise(snapshot.flatten(jax.ShapeDtypeStruct(shape, dtype))))
@@ -45,7 +45,7 @@ class Snapshot:
         return nnx.merge(self._graph, jax.tree.unflatten(self._tree, weights), copy=True)(x)
 
     def flatten(self, x: jax.ShapeDtypeStruct) -> Plan:
-        """The plan for inputs like x, in which every node is still one of JAX's equations."""
+        """Returns the plan for inputs like x, in which every node is still one of JAX's equations."""
         traced, result = jax.make_jaxpr(self._apply, return_shape=True)(self._weights, x)
         image = Value(x.shape, x.dtype)
         flattener = Flattener(keep_marks=True)

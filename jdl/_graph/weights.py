@@ -16,7 +16,7 @@ class _Derived(Value):
 
 
 def derived(array: np.ndarray | jax.Array, source: object) -> Value:
-    """A constant that keeps alive what it was made from."""
+    """Returns a constant that keeps its source alive."""
     return _Derived(array.shape, array.dtype, array, source)
 
 
@@ -27,10 +27,11 @@ class WeightCache:
         self._entries: weakref.WeakValueDictionary[Hashable, Value] = weakref.WeakValueDictionary()
 
     def get(self, source: np.ndarray, recipe: Hashable, make: Callable[[], np.ndarray]) -> Value:
-        """The result of `make`, which depends only on `source` and `recipe`."""
+        """Returns the result of `make`, which must depend only on `source` and `recipe`."""
         # Each trace transposes an OIHW kernel again, but to a view of the same memory. The entry keeps that alive.
         key = source.ctypes.data, source.shape, source.strides, source.dtype, recipe
         if (value := self._entries.get(key)) is None:
             with jax.core.eval_context():
-                value = self._entries[key] = derived(jax.device_put(make()), source)
+                value = derived(jax.device_put(make()), source)
+            self._entries[key] = value
         return value

@@ -1,8 +1,8 @@
-"""JAX's primitives in ONNX: as operators, or rewritten as other primitives."""
+"""Translates JAX's primitives to ONNX operators, or rewrites them as other primitives."""
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -14,7 +14,8 @@ from jdl._graph.onnx_graph import Graph, UntranslatableError, plain
 from jdl._graph.plan import Node, Opaque, Value, permuted
 from jdl.export._indexing import add_at, move
 
-Translation = Callable[[Graph, Node, Any], None]
+Params = Mapping[str, Any]  # the parameters of an equation
+Translation = Callable[[Graph, Node, Params], None]
 
 TYPES = {"float32": 1, "uint8": 2, "int8": 3, "int32": 6, "int64": 7, "bool": 9, "float16": 10, "float64": 11}
 
@@ -27,33 +28,34 @@ _ELEMENTWISE = {
 
 
 def _operands(graph: Graph, node: Node) -> tuple[list[str], tuple[int, ...]]:
-    """In the layout of the largest."""
+    """Returns the names of the inputs in the layout of the largest, and that layout."""
     order = graph.order_of(max((v for v in node.inputs if v.constant is None), key=lambda v: math.prod(v.shape)))
     order = order or plain(node.outputs[0])
     return [graph.operand(value, order) for value in node.inputs], order
 
 
 def _set_broadcast(graph: Graph, node: Node, name: str, order: tuple[int, ...]) -> None:
-    """Only a constant may have given the result its length along an axis, and constants lose their repeats."""
+    """Records the result, expanding any axis whose length came only from a constant that `operand` collapsed."""
     [y] = node.outputs
     shape = np.broadcast_shapes(*map(graph.operand_shape, node.inputs))
     graph.set(y, graph.expanded(name, permuted(shape or (1,) * len(order), order), permuted(y.shape, order)), order)
 
 
-def _elementwise(kind: str, graph: Graph, node: Node, params: Any, **attributes: Any) -> None:
+def _elementwise(kind: str, graph: Graph, node: Node, params: Params, **attributes: object) -> None:
     names, order = _operands(graph, node)
     _set_broadcast(graph, node, graph.add(kind, *names, **attributes), order)
 
 
-def _select(graph: Graph, node: Node, params: Any) -> None:
+def _select(graph: Graph, node: Node, params: Params) -> None:
     if len(node.inputs) != 3 or node.inputs[0].dtype != bool:
-        raise UntranslatableError("only a choice between two arrays can")
+        raise UntranslatableError("only a choice between two arrays is supported")
     (which, if_false, if_true), order = _operands(graph, node)
     _set_broadcast(graph, node, graph.add("Where", which, if_true, if_false), order)
 
 
-def _convert(graph: Graph, node: Node, params: Any) -> None:
-    [x], [y] = node.inputs, node.outputs
+def _convert(graph: Graph, node: Node, params: Params) -> None:
+    [x] = node.inputs
+    [y] = node.outputs
     if x.dtype == y.dtype:
         graph.alias(x, y)
     elif y.dtype.name in TYPES:
@@ -62,37 +64,44 @@ def _convert(graph: Graph, node: Node, params: Any) -> None:
         raise UntranslatableError(f"it converts to {y.dtype.name}")
 
 
-def _round(graph: Graph, node: Node, params: Any) -> None:
+def _round(graph: Graph, node: Node, params: Params) -> None:
     if params["rounding_method"] != lax.RoundingMethod.TO_NEAREST_EVEN:
         raise UntranslatableError("ONNX rounds halves to even only, as jnp.round does")
     _elementwise("Round", graph, node, params)
 
 
-def _reduce(kind: str, graph: Graph, node: Node, params: Any) -> None:
-    [x], [y] = node.inputs, node.outputs
-    order, axes = graph.order_of(x), params["axes"]
+def _reduce(kind: str, graph: Graph, node: Node, params: Params) -> None:
+    [x] = node.inputs
+    [y] = node.outputs
+    order = graph.order_of(x)
+    axes = params["axes"]
     if not axes:
         return graph.alias(x, y)
-    name, places = graph.get(x, order), sorted(order.index(axis) for axis in axes)
+    name = graph.get(x, order)
+    places = sorted(order.index(axis) for axis in axes)
     name = graph.add(kind, name, places) if kind == "ReduceSum" else graph.add(kind, name, axes=places)
     kept = [axis for axis in plain(x) if axis not in axes]
     shape = [1 if axis in axes else x.shape[axis] for axis in order]
     return graph.set(y, name, tuple(kept.index(axis) for axis in order if axis in kept), shape)
 
 
-def _transpose(graph: Graph, node: Node, params: Any) -> None:
+def _transpose(graph: Graph, node: Node, params: Params) -> None:
     graph.transpose(node.inputs[0], node.outputs[0], params["permutation"])
 
 
-def _reshape(graph: Graph, node: Node, params: Any) -> None:
-    [x], [y] = node.inputs, node.outputs
+def _reshape(graph: Graph, node: Node, params: Params) -> None:
+    [x] = node.inputs
+    [y] = node.outputs
     if axes := params.get("dimensions"):
-        graph.transpose(x, x := Value(permuted(x.shape, axes), x.dtype), axes)
+        transposed = Value(permuted(x.shape, axes), x.dtype)
+        graph.transpose(x, transposed, axes)
+        x = transposed
     graph.reshape(x, y)
 
 
-def _broadcast(graph: Graph, node: Node, params: Any) -> None:
-    [x], [y] = node.inputs, node.outputs
+def _broadcast(graph: Graph, node: Node, params: Params) -> None:
+    [x] = node.inputs
+    [y] = node.outputs
     lengths = dict(zip(params["broadcast_dimensions"], x.shape, strict=True))
     ranked = Value(tuple(lengths.get(axis, 1) for axis in plain(y)), x.dtype)
     graph.reshape(x, ranked)
@@ -103,15 +112,17 @@ def _broadcast(graph: Graph, node: Node, params: Any) -> None:
     return graph.set(y, name, order)
 
 
-def _concatenate(graph: Graph, node: Node, params: Any) -> None:
+def _concatenate(graph: Graph, node: Node, params: Params) -> None:
     order = graph.order_of(next(value for value in node.inputs if value.constant is None))
     names = [graph.get(value, order) for value in node.inputs if 0 not in value.shape]
     graph.set(node.outputs[0], graph.add("Concat", *names, axis=order.index(params["dimension"])), order)
 
 
-def _slice(graph: Graph, node: Node, params: Any) -> None:
-    [x], [y] = node.inputs, node.outputs
-    order, steps = graph.order_of(x), params["strides"] or (1,) * len(x.shape)
+def _slice(graph: Graph, node: Node, params: Params) -> None:
+    [x] = node.inputs
+    [y] = node.outputs
+    order = graph.order_of(x)
+    steps = params["strides"] or (1,) * len(x.shape)
     axes = [axis for axis in order if x.shape[axis] != y.shape[axis]]
     if not axes:
         return graph.alias(x, y)
@@ -122,8 +133,9 @@ def _slice(graph: Graph, node: Node, params: Any) -> None:
     return graph.set(y, name, order)
 
 
-def _pad(graph: Graph, node: Node, params: Any) -> None:
-    [x, filler], [y] = node.inputs, node.outputs
+def _pad(graph: Graph, node: Node, params: Params) -> None:
+    [x, filler] = node.inputs
+    [y] = node.outputs
     if any(min(low, high) < 0 or gap for low, high, gap in params["padding_config"]) or filler.constant is None:
         return move(graph, node, data=(0, 1))
     if x.shape == y.shape:
@@ -133,14 +145,18 @@ def _pad(graph: Graph, node: Node, params: Any) -> None:
     return graph.set(y, graph.add("Pad", graph.get(x, order), [*before, *after], filler.constant), order)
 
 
-def _pool(kind: str, graph: Graph, node: Node, params: Any) -> None:
-    [x], [y] = node.inputs, node.outputs
-    window, strides, padding = params["window_dimensions"], params["window_strides"], params["padding"]
+def _pool(kind: str, graph: Graph, node: Node, params: Params) -> None:
+    [x] = node.inputs
+    [y] = node.outputs
+    window = params["window_dimensions"]
+    strides = params["window_strides"]
+    padding = params["padding"]
     whole = [axis for axis in plain(x) if (window[axis], strides[axis], *padding[axis]) == (1, 1, 0, 0)]
     if 0 not in whole or len(whole) < 2 or {*params["base_dilation"], *params["window_dilation"]} != {1}:
-        raise UntranslatableError("only an undilated window over the pixels can")
+        raise UntranslatableError("only an undilated window over the pixels is supported")
     axes = tuple(axis for axis in plain(x)[1:] if axis != whole[-1])
-    order, size = (0, whole[-1], *axes), permuted(window, axes)
+    order = (0, whole[-1], *axes)
+    size = permuted(window, axes)
     before, after = zip(*permuted(padding, axes), strict=True)
     name = graph.get(x, order)
     if any(before + after):
@@ -150,14 +166,19 @@ def _pool(kind: str, graph: Graph, node: Node, params: Any) -> None:
     graph.set(y, graph.add("Mul", name, np.array(math.prod(size), x.dtype)) if kind == "AveragePool" else name, order)
 
 
-def _convolution(graph: Graph, node: Node, params: Any) -> None:
-    """Those that are not recognised as a layer: of another rank or layout, transposed, or with a computed kernel."""
-    [x, kernel], [y], numbers = node.inputs, node.outputs, params["dimension_numbers"]
+def _convolution(graph: Graph, node: Node, params: Params) -> None:
+    """Translates a convolution that is not a `Conv`: one of another rank, transposed, or with a computed kernel."""
+    [x, kernel] = node.inputs
+    [y] = node.outputs
+    numbers = params["dimension_numbers"]
     before, after = zip(*params["padding"], strict=True)
-    strides, dilations, groups = params["window_strides"], params["rhs_dilation"], params["feature_group_count"]
+    strides = params["window_strides"]
+    dilations = params["rhs_dilation"]
+    groups = params["feature_group_count"]
     if params["batch_group_count"] != 1 or min(before + after) < 0:
         raise UntranslatableError("it has batch groups or negative padding")
-    name, size = graph.get(x, numbers.lhs_spec), permuted(kernel.shape, numbers.rhs_spec[2:])
+    name = graph.get(x, numbers.lhs_spec)
+    size = permuted(kernel.shape, numbers.rhs_spec[2:])
     options = {"kernel_shape": size, "dilations": dilations, "group": groups}
     if set(params["lhs_dilation"]) == {1}:
         name = graph.add(
@@ -167,15 +188,17 @@ def _convolution(graph: Graph, node: Node, params: Any) -> None:
         reach = [(side - 1) * dilation for side, dilation in zip(size, dilations, strict=True)] * 2
         pads = [full - pad for full, pad in zip(reach, before + after, strict=True)]
         if kernel.constant is None or groups != 1 or set(strides) != {1} or min(pads) < 0:
-            raise UntranslatableError("only an ungrouped transposed convolution with fixed weights can")
+            raise UntranslatableError("only an ungrouped transposed convolution with fixed weights is supported")
         flipped = np.flip(kernel.constant, numbers.rhs_spec[2:]).transpose(numbers.rhs_spec).swapaxes(0, 1)
         name = graph.add("ConvTranspose", name, flipped, strides=params["lhs_dilation"], pads=pads, **options)
     graph.set(y, name, numbers.out_spec)
 
 
-def _matrix_product(graph: Graph, node: Node, params: Any) -> None:
-    (summed, batched), [y] = params["dimension_numbers"], node.outputs
-    matrices, lengths = [], []
+def _matrix_product(graph: Graph, node: Node, params: Params) -> None:
+    summed, batched = params["dimension_numbers"]
+    [y] = node.outputs
+    matrices = []
+    lengths = []
     for side, value in enumerate(node.inputs):
         free = tuple(axis for axis in plain(value) if axis not in (*summed[side], *batched[side]))
         groups = (tuple(summed[side]), free) if side else (free, tuple(summed[side]))
@@ -238,8 +261,8 @@ def _unstack(op: Opaque, x: jax.Array) -> list[jax.Array]:
     return [lax.index_in_dim(x, index, axis, keepdims=False) for index in range(x.shape[axis])]
 
 
-# Each takes the equation and its inputs.
-REWRITES: dict[str, Callable[..., Any]] = {
+# Each rewrite takes the equation and its inputs.
+REWRITES: dict[str, Callable[..., jax.Array | list[jax.Array]]] = {
     "square": lambda _, x: x * x,
     "rsqrt": lambda _, x: 1 / jnp.sqrt(x),
     "expm1": lambda _, x: jnp.exp(x) - 1,

@@ -1,9 +1,8 @@
-"""From a model to a checked ONNX file."""
+"""Writes a model as a checked ONNX file."""
 
 import itertools
 import json
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -16,7 +15,7 @@ from jdl._base.extras import require
 from jdl._base.files import PathLike, writing
 from jdl._graph.onnx_graph import UntranslatableError
 from jdl._graph.plan import Plan
-from jdl._graph.tracing import Snapshot, trace
+from jdl._graph.tracing import Model, Snapshot, trace
 from jdl._modules.wrapping import as_module
 from jdl.export._file import serialize
 from jdl.export._translation import translate
@@ -27,7 +26,7 @@ _METADATA_VERSION = 1
 
 
 def export_onnx(
-    model: Callable[[jax.Array], Any],
+    model: Model,
     path: PathLike,
     *,
     outputs: str | None = None,
@@ -84,13 +83,13 @@ def export_onnx(
         x = _random_images(2 if dynamic_batch else 1, shape, spec)
         with jax.default_matmul_precision("highest"):
             wanted = jax.device_get(nnx.jit(_Outputs.__call__)(module, jax.device_put(x)))
-        error_ = verify(data, x, dict(zip(names, wanted, strict=True)))
+        largest_error = verify(data, x, dict(zip(names, wanted, strict=True)))
         file.write(data)
-    return error_
+    return largest_error
 
 
 class _Outputs(nnx.Module):
-    def __init__(self, model: Callable[[jax.Array], Any], spec: DetectorSpec | None) -> None:
+    def __init__(self, model: Model, spec: DetectorSpec | None) -> None:
         self.model = as_module(model)
         self.decode = None if spec is None else as_module(spec.decode)
 
@@ -114,7 +113,7 @@ def _input_shape(given: Sequence[int] | None, own: Sequence[int] | None) -> tupl
 
 
 def _trace(snapshot: Snapshot, shape: tuple[int, ...], dynamic_batch: bool) -> tuple[Plan, int | None]:
-    """A dynamic batch is traced as a prime that divides no other length, and so can be told wherever it goes."""
+    """Traces a dynamic batch as a prime that divides no other length, so that it can be recognised in any shape."""
     plan = trace(snapshot, (1, *shape))
     if not dynamic_batch:
         return plan, None
@@ -130,8 +129,8 @@ def _random_images(batch: int, shape: tuple[int, ...], spec: DetectorSpec | None
 
 
 def _metadata(outputs: str, spec: DetectorSpec | None) -> dict[str, str]:
-    """What a program needs to prepare images and to suppress boxes as `jdl.detect` does."""
-    facts: dict[str, Any] = {"version": _METADATA_VERSION, "outputs": outputs}
+    """Returns what a program needs to prepare images and to suppress boxes as `jdl.detect` does."""
+    facts: dict[str, object] = {"version": _METADATA_VERSION, "outputs": outputs}
     for name in ("letterbox", "align_corners", "mean", "std", "distance_exponent") if spec else ():
         facts[name] = np.asarray(getattr(spec, name)).tolist()
     return {"jdl": json.dumps(facts)}

@@ -1,4 +1,4 @@
-"""A graph as the bytes of an ONNX file."""
+"""Serialises a graph as the bytes of an ONNX file."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,26 +11,28 @@ from jdl._graph.onnx_graph import INPUT, Graph, channels_first
 from jdl._graph.plan import Value, permuted
 
 OPSET = 13  # old enough for every runtime in use
-MOST_BYTES = 2**31 - 2**24  # of weights: protobuf holds 2 GiB in all
+_MAX_WEIGHT_BYTES = 2**31 - 2**24  # protobuf holds 2 GiB in all
 
 
 def serialize(graph: Graph, x: Value, outputs: Mapping[str, Value], metadata: Mapping[str, str]) -> bytes:
-    """Maps come out as NCHW."""
+    """Returns the file's bytes. Outputs with four axes are NCHW."""
     onnx = require("onnx", "export")
-    helper, names = onnx.helper, {}
+    helper = onnx.helper
+    names = {}
     for name, value in outputs.items():
         inner = graph.get(value, channels_first(value))
         is_taken = inner in names or inner == INPUT or inner in graph.constants
         names[graph.add("Identity", inner) if is_taken else inner] = name
 
-    needed, nodes = set(names), []
+    needed = set(names)
+    nodes = []
     for kind, inputs, output, attributes in reversed(graph.operators):
         if output in needed:
             needed.update(inputs)
             *inputs_, output_ = (names.get(each, each) for each in (*inputs, output))
             nodes.append(helper.make_node(kind, inputs_, [output_], output, **attributes))
     constants = {name: array for name, array in graph.constants.items() if name in needed}
-    if (size := sum(array.nbytes for array in constants.values())) > MOST_BYTES:
+    if (size := sum(array.nbytes for array in constants.values())) > _MAX_WEIGHT_BYTES:
         raise JdlError(f"export_onnx: the weights take {size:,} bytes, and one ONNX file holds 2 GiB")
 
     def described(name: str, value: Value) -> Any:

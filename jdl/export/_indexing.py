@@ -1,8 +1,7 @@
-"""Equations that only move numbers about, at fixed indices. Running one on numbered cells shows where each goes."""
+"""Translates equations that move elements by fixed indices, by running them on numbered cells."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -14,18 +13,20 @@ _DIGIT = 2**16  # a cell's number is carried as two digits, since float32 holds 
 
 
 def move(graph: Graph, node: Node, data: Sequence[int]) -> None:
-    """`data` are the inputs that hold numbers; the others are indices."""
+    """Translates the node as a gather. `data` lists the inputs that hold elements; the others are indices."""
     sources = [node.inputs[at] for at in data]
     _gather(graph, sources, _origins(node, dict(zip(data, _numbered(sources), strict=True))), node.outputs[0])
 
 
-def add_at(graph: Graph, node: Node, params: Any) -> None:
-    """x.at[indices].add(updates), as x plus the updates spread among zeros."""
-    [x, _, updates], [y] = node.inputs, node.outputs
+def add_at(graph: Graph, node: Node, params: object) -> None:
+    """Translates x.at[indices].add(updates) as x plus the updates scattered among zeros."""
+    [x, _, updates] = node.inputs
+    [y] = node.outputs
     blank = np.zeros(x.shape, int)
     if _origins(node, {0: blank, 2: np.ones(updates.shape, int)}).max() > 1:
         raise UntranslatableError("it adds to one cell twice")
-    zeros, spread = constant(np.broadcast_to(np.zeros((), x.dtype), x.shape)), Value(y.shape, y.dtype)
+    zeros = constant(np.broadcast_to(np.zeros((), x.dtype), x.shape))
+    spread = Value(y.shape, y.dtype)
     kept, added = _numbered([zeros, updates])
     origins = _origins(node, {0: blank, 2: added})
     _gather(graph, [zeros, updates], np.where(origins == 0, kept, origins), spread)
@@ -59,7 +60,7 @@ def _origins(node: Node, cells: dict[int, np.ndarray]) -> np.ndarray:
 
 
 def _gather(graph: Graph, sources: Sequence[Value], origins: np.ndarray, y: Value) -> None:
-    """Picks from the joined sources along one axis if that will do, and else from each flattened image."""
+    """Gathers from the joined sources along one axis if possible, and otherwise from each flattened image."""
     numbers = _numbered(sources)
     for axis in plain(y):
         if not graph.is_dynamic(y.shape[axis]) and (picks := _picks(numbers, origins, axis)) is not None:
@@ -77,11 +78,11 @@ def _gather(graph: Graph, sources: Sequence[Value], origins: np.ndarray, y: Valu
 
 
 def _picks(numbers: Sequence[np.ndarray], origins: np.ndarray, axis: int) -> np.ndarray | None:
-    """The indices along `axis` of the joined arrays that give `origins`, if there are any."""
+    """Returns the indices along `axis` of the joined arrays that give `origins`, if there are any."""
     if len({(each.ndim, each.shape[:axis], each.shape[axis + 1 :]) for each in (*numbers, origins)}) > 1:
         return None
     joined = np.concatenate(numbers, axis)
-    line: Any = (0,) * axis + (slice(None),) + (0,) * (joined.ndim - axis - 1)
+    line: tuple[int | slice, ...] = (0,) * axis + (slice(None),) + (0,) * (joined.ndim - axis - 1)
     picks = np.searchsorted(joined[line], origins[line]).clip(max=joined.shape[axis] - 1)
     return picks if np.array_equal(joined.take(picks, axis), origins) else None
 

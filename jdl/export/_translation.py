@@ -1,4 +1,4 @@
-"""Turns a plan into ONNX operators. No kind of layer is known here, so a user's own exports as any other."""
+"""Turns a plan into ONNX operators. It works on equations, so custom layers need no support of their own."""
 
 import functools
 
@@ -27,7 +27,7 @@ class _Translation(Graph):
             return self.expand(functools.partial(REWRITES[op.name], op), node)
         try:
             if op.name not in OPERATORS:
-                raise UntranslatableError("jdl knows no ONNX for it")
+                raise UntranslatableError("jdl has no ONNX translation for it")
             return OPERATORS[op.name](self, node, op.equation.params)
         except UntranslatableError as error:
             place = f", called in {line}," if (line := source_line(op.equation)) else ""

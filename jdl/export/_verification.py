@@ -1,4 +1,4 @@
-"""Holds an export to the ONNX checker, and to the model's own results."""
+"""Runs the ONNX checker on an export, and compares its results with the model's."""
 
 from collections.abc import Mapping
 
@@ -6,14 +6,16 @@ import numpy as np
 
 from jdl._base.errors import JdlError
 from jdl._base.extras import require
-from jdl._graph.onnx_graph import INPUT, NCHW
+from jdl._graph.onnx_graph import INPUT
+from jdl._graph.plan import NCHW
 
 TOLERANCE = 1e-3
 
 
 def verify(data: bytes, x: np.ndarray, wanted: Mapping[str, np.ndarray]) -> float:
     """Returns the largest relative error in ONNX Runtime. Both x and the maps in `wanted` are NHWC."""
-    onnx, runtime = require("onnx", "export"), require("onnxruntime", "export")
+    onnx = require("onnx", "export")
+    runtime = require("onnxruntime", "export")
     options = runtime.SessionOptions()
     options.log_severity_level = 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
@@ -27,13 +29,13 @@ def verify(data: bytes, x: np.ndarray, wanted: Mapping[str, np.ndarray]) -> floa
     for got, (name, want) in zip(results, wanted.items(), strict=True):
         if not np.isfinite(want).all():
             raise JdlError(f"export_onnx: nothing was written, as the model itself gives NaN or infinity in {name}")
-        error_ = _relative_error(got, want.transpose(NCHW) if want.ndim == 4 else want)
-        if not error_ <= TOLERANCE:
+        difference = _relative_error(got, want.transpose(NCHW) if want.ndim == 4 else want)
+        if not difference <= TOLERANCE:
             raise JdlError(
-                f"export_onnx: nothing was written, as {name} in ONNX Runtime differs from jdl's by {error_:.2g} "
+                f"export_onnx: nothing was written, as {name} in ONNX Runtime differs from jdl's by {difference:.2g} "
                 f"at batch {len(x)}, and {TOLERANCE:g} is allowed"
             )
-        worst = max(worst, error_)
+        worst = max(worst, difference)
     return worst
 
 

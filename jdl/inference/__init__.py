@@ -1,4 +1,4 @@
-"""From a trained model to detections: model -> plan -> rewrites -> Predictor; pictures; `detect`."""
+"""Compiles a trained model into a `Predictor`, and detects objects with it."""
 
 from jdl._images.drawing import draw
 from jdl._images.resizing import preprocess

@@ -1,4 +1,4 @@
-"""What the demo and the benchmark compare with: the same network on bare `lax.conv_general_dilated`."""
+"""The baseline of the demo and the benchmarks: the same network on bare `lax.conv_general_dilated`."""
 
 import functools
 
@@ -14,10 +14,10 @@ from jdl.inference._predictor import compile_plan
 
 
 def plain_jax(model: Model, x: jax.Array) -> functools.partial:
-    """A jitted function for inputs like x, with batch norm folded as any careful port would have it.
+    """Returns a jitted function for inputs like x, with batch norm folded as any careful port would have it.
 
     Args:
-        model: as `for_inference` takes it.
+        model: an NNX module, an Equinox module or a function of one NHWC array.
         x: an example of the input, of which only the shape and dtype matter.
     """
     snapshot = Snapshot(model)

@@ -1,4 +1,4 @@
-"""From a picture to its detections."""
+"""Turns an image into its detections."""
 
 import dataclasses
 import io
@@ -6,7 +6,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,21 +23,23 @@ from jdl.inference._predictor import Predictor
 
 _MAX_FRACTION = 1e30  # a larger one could overflow in pixels
 
-_decoders: weakref.WeakKeyDictionary[Predictor, Callable[..., Any]] = weakref.WeakKeyDictionary()
-_pictures: "weakref.WeakKeyDictionary[Detections, Callable[[], Any]]" = weakref.WeakKeyDictionary()
+_Decoder = Callable[[object], tuple[jax.Array, jax.Array, jax.Array]]
+
+_decoders: weakref.WeakKeyDictionary[Predictor, _Decoder] = weakref.WeakKeyDictionary()
+_images: "weakref.WeakKeyDictionary[Detections, Callable[[], ImageLike | None]]" = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Detections:
-    """The objects in one picture, best first. A box may appear once for each of several classes.
+    """The objects in one image, best first. A box may appear once for each of several classes.
 
-    In a notebook, what `detect` returns shows itself on its picture.
+    In a notebook, a result of `detect` is displayed on its image.
 
     Attributes:
-        xyxy: [D, 4], as (x1, y1, x2, y2) in pixels of the upright picture. Boxes are not clipped to it.
-        confidence: [D].
-        class_id: [D].
-        names: of all the model's classes, if it knows them.
+        xyxy: [D, 4], as (x1, y1, x2, y2) in pixels of the upright image. Boxes are not clipped to it.
+        confidence: [D], the score of each box.
+        class_id: [D], the class of each box.
+        names: the names of all the model's classes, if it knows them.
 
     Example:
         >>> len(jdl.Detections(np.array([[0.0, 0.0, 4.0, 3.0]]), np.array([0.9]), np.array([2])))
@@ -53,12 +55,13 @@ class Detections:
         return len(self.confidence)
 
     def _repr_png_(self) -> bytes | None:
-        image = _pictures[self]() if self in _pictures else None
+        image = _images[self]() if self in _images else None
         if image is None:
             return None
-        picture, file = draw(image, self), io.BytesIO()
-        picture.thumbnail((1024, 1024))
-        picture.save(file, "PNG")
+        drawn = draw(image, self)
+        file = io.BytesIO()
+        drawn.thumbnail((1024, 1024))
+        drawn.save(file, "PNG")
         return file.getvalue()
 
 
@@ -66,9 +69,9 @@ def _remember(found: Detections, image: ImageLike) -> None:
     """Outside a notebook, detections do not keep pixels alive: a list of them would hold a whole video."""
     in_notebook = "IPython" in sys.modules and sys.modules["IPython"].get_ipython() is not None
     if in_notebook or isinstance(image, str | os.PathLike):
-        _pictures[found] = lambda: image
+        _images[found] = lambda: image
     elif isinstance(image, np.ndarray | Image.Image):
-        _pictures[found] = weakref.ref(image)
+        _images[found] = weakref.ref(image)
 
 
 def detect(
@@ -79,14 +82,16 @@ def detect(
     iou_threshold: float = 0.45,
     stretch_contrast: bool = False,
 ) -> Detections:
-    """Finds the objects in a picture: resizes it, runs the network, decodes, and applies per-class NMS.
+    """Finds the objects in an image: resizes it, runs the network, decodes, and applies per-class NMS.
 
     Every box and class with a score above `score_threshold` takes part; there is no other floor and no cap.
 
     Args:
-        predictor: from `jdl.for_inference`.
-        image: a path, a PIL image or an RGB array, as in `jdl.preprocess`.
-        stretch_contrast: as in `jdl.preprocess`.
+        predictor: a detector that `jdl.for_inference` has compiled.
+        image: a path, a PIL image, or an array [H, W] or [H, W, C] of uint8, uint16 or floats in [0, 1].
+        score_threshold: keep only the boxes with a higher score than this, from 0 to 1.
+        iou_threshold: drop a box that overlaps a better one of its class by more than this, from 0 to 1.
+        stretch_contrast: spread the values of a 16-bit image, from its lowest to its highest, over [0, 1].
 
     Example:
         >>> predictor = jdl.for_inference(jdl.pretrained("demo"))
@@ -106,12 +111,13 @@ def detect(
 
 
 def network_input(pixels: np.ndarray, spec: DetectorSpec) -> np.ndarray:
+    """Resizes and normalises an image's `pixels` as the detector's `spec` says."""
     x = preprocess(pixels, spec.input_shape, letterbox=spec.letterbox, align_corners=spec.align_corners)
     return normalized(x, spec)
 
 
 class Candidates(NamedTuple):
-    """One picture's boxes [K, 4], in fractions of it, and scores [K, classes], before any threshold."""
+    """One image's boxes [K, 4], in fractions of it, and scores [K, classes], before any threshold."""
 
     boxes: np.ndarray
     scores: np.ndarray
@@ -135,15 +141,15 @@ class NotFiniteError(JdlError):
 
 
 def candidates(predictor: Predictor, x: np.ndarray, size: tuple[int, ...]) -> Candidates:
-    """Runs the network on the `network_input` of a picture of this (height, width)."""
+    """Runs `predictor` on `x`, the `network_input` of an image whose (height, width) is `size`."""
     spec = spec_of(predictor)
-    boxes, scores, sound = jax.device_get(_decoder(predictor, spec)(predictor(x[None])))
+    boxes, scores, has_no_nan = jax.device_get(_decoder(predictor, spec)(predictor(x[None])))
     if predictor.names is not None and len(predictor.names) != scores.shape[1]:
         hint = "; its class 0 is the background" if spec.background else ""
         raise JdlError(
             f"detect: there are {len(predictor.names)} names, but the model has {scores.shape[1]} classes{hint}"
         )
-    if not sound:
+    if not has_no_nan:
         raise NotFiniteError
     if spec.letterbox:
         boxes = _undo_letterbox(boxes, size, spec.input_shape[:2])
@@ -151,6 +157,7 @@ def candidates(predictor: Predictor, x: np.ndarray, size: tuple[int, ...]) -> Ca
 
 
 def spec_of(predictor: Predictor) -> DetectorSpec:
+    """Returns the predictor's `detector_spec`, or raises an error that says how to get one."""
     if not isinstance(predictor, Predictor):
         raise JdlError(f"detect: takes jdl.for_inference(model), not a {type(predictor).__name__}")
     if predictor.detector_spec is None:
@@ -160,23 +167,23 @@ def spec_of(predictor: Predictor) -> DetectorSpec:
     return predictor.detector_spec
 
 
-def _decoder(predictor: Predictor, spec: DetectorSpec) -> Callable[..., Any]:
-    def decode(outputs: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _decoder(predictor: Predictor, spec: DetectorSpec) -> _Decoder:
+    def decode(outputs: object) -> tuple[jax.Array, jax.Array, jax.Array]:
         boxes, scores = spec.decode(outputs, spec.input_shape[:2])
         if scores.ndim != 3 or boxes.shape != (1, scores.shape[1], 4):
             raise ShapeError(
                 f"detect: decode must return boxes [N, K, 4] and scores [N, K, classes], "
                 f"not {list(boxes.shape)} and {list(scores.shape)}"
             )
-        sound = ~jnp.isnan(scores).any()
-        return boxes[0].astype(jnp.float32), scores[0].astype(jnp.float32), sound
+        has_no_nan = ~jnp.isnan(scores).any()
+        return boxes[0].astype(jnp.float32), scores[0].astype(jnp.float32), has_no_nan
 
     if predictor not in _decoders:
         _decoders[predictor] = jax.jit(decode)
     return _decoders[predictor]
 
 
-def _undo_letterbox(boxes: np.ndarray, picture: tuple[int, ...], canvas: tuple[int, ...]) -> np.ndarray:
-    """As Darknet does, with the margin not rounded: an odd one shifts boxes by half an input pixel."""
-    filled = np.tile(np.divide(letterboxed_size(picture, canvas), canvas)[::-1], 2).astype(np.float32)
+def _undo_letterbox(boxes: np.ndarray, image: tuple[int, ...], canvas: tuple[int, ...]) -> np.ndarray:
+    """Follows Darknet in not rounding the margin, so an odd margin shifts boxes by half an input pixel."""
+    filled = np.tile(np.divide(letterboxed_size(image, canvas), canvas)[::-1], 2).astype(np.float32)
     return (boxes - (1 - filled) / 2) / filled

@@ -34,7 +34,7 @@ def explain(plan: Plan, implementation: str, named: str | None, weights: WeightC
 
 
 def _runner(node: Node) -> str:
-    """Outside a native call each layer picks its own kernel, which only a trace shows."""
+    """Returns what runs a node outside a shared call. The layer picks its own kernel, which only a trace shows."""
     if isinstance(node.op, Opaque):
         equations = [node.op.equation]
     else:

@@ -41,7 +41,7 @@ def compute_in(plan: Plan, dtype: np.dtype) -> Plan:
 
 
 class Group(NamedTuple):
-    """Nodes that run in a row: in one call of the CPU kernels if `native`, and else each on its own."""
+    """Consecutive nodes. If `native` they share one call of the CPU kernels; otherwise each runs on its own."""
 
     nodes: list[Node]
     native: bool
@@ -68,7 +68,10 @@ def _is_worth_a_call(node: Node) -> bool:
 
 
 def lower(plan: Plan, implementation: str, named: str | None, weights: WeightCache) -> Plan:
-    """`named` is the implementation that the caller asked for. With none, XLA stands in under `jax.export`."""
+    """Replaces each native group with one call.
+
+    `named` is the implementation that the caller asked for. If it is None, XLA stands in under `jax.export`.
+    """
     nodes = []
     uses = plan.uses()
     for group in schedule(plan, implementation):
@@ -81,10 +84,10 @@ def lower(plan: Plan, implementation: str, named: str | None, weights: WeightCac
             call.tensors[output] = op.lower(call, *map(call.read, inputs))
         inside = collections.Counter(value for node in group.nodes for value in node.inputs)
         program = call.node([value for node in group.nodes for value in node.outputs if uses[value] > inside[value]])
-        stand_in = functools.partial(_on_xla, group.nodes, program)
-        nodes.append(
-            program if named else program._replace(op=functools.partial(unless_exported, program.op, stand_in))
-        )
+        if not named:
+            stand_in = functools.partial(_on_xla, group.nodes, program)
+            program = program._replace(op=functools.partial(unless_exported, program.op, stand_in))
+        nodes.append(program)
     return plan.with_nodes(nodes)
 
 

@@ -3,7 +3,7 @@
 import functools
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -46,8 +46,8 @@ def for_inference(
             fastest that can run.
         dtype: float32, bfloat16 or float16, for the weights and maps of the layers that jdl knows; by default
             the model's own. Batch norm is folded before rounding. Other layers and the results keep their dtypes.
-        detector_spec: what `jdl.detect` needs; by default the model's attribute of that name.
-        names: of the classes, for `jdl.detect` to pass on; by default the model's `class_names`.
+        detector_spec: how `jdl.detect` prepares images and decodes outputs; by default the model's `detector_spec`.
+        names: the class names, for `jdl.detect` to pass on; by default the model's `class_names`.
 
     Example:
         >>> model = jdl.pretrained("demo")
@@ -63,9 +63,16 @@ def for_inference(
 
 
 class Predictor:
-    """What `for_inference` returns. `predictor(x)` equals `model(x)` to rounding, also under jit and vmap.
+    """The result of `for_inference`. `predictor(x)` equals `model(x)` to rounding, also under jit and vmap.
 
-    It takes the arguments of `for_inference`. It can be pickled if its model can. The copy compiles again.
+    It can be pickled if its model can. The unpickled copy compiles again.
+
+    Args:
+        model: an NNX module, an Equinox module or a function, from one NHWC array to any tree of arrays.
+        implementation: "native", "pallas" or "xla". None takes the fastest that can run.
+        dtype: float32, bfloat16 or float16, for the layers that jdl knows; by default the model's own.
+        detector_spec: how `jdl.detect` prepares images and decodes outputs; by default the model's `detector_spec`.
+        names: the class names; by default the model's `class_names`.
 
     Example:
         >>> predictor = jdl.for_inference(jdl.pretrained("demo"), implementation="xla")
@@ -93,22 +100,22 @@ class Predictor:
         self._start()
 
     def _start(self) -> None:
-        """Sets up what belongs to this process."""
+        """Sets up the state that is not pickled."""
         self._implementation = dispatch.choose("for_inference", self._named, not_native=cpu.unavailable())
         self._weights = WeightCache()
         self._lock = threading.RLock()
-        self._compiled: dict[tuple[Any, ...], functools.partial] = {}  # the last used comes last
+        self._compiled: dict[Hashable, functools.partial] = {}  # the most recently used comes last
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: vars(self)[name] for name in ("_snapshot", "_named", "_dtype", "_spec", "_names")}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         self._start()
 
     @property
     def implementation(self) -> str:
-        """What runs its convolutions. By default, layers that benchmarked faster on Pallas use Pallas."""
+        """Names what runs its convolutions. By default, layers that benchmarked faster on Pallas use Pallas."""
         return self._implementation
 
     @property
@@ -120,6 +127,11 @@ class Predictor:
         return self._names
 
     def __call__(self, x: jax.typing.ArrayLike) -> Any:
+        """Runs the model, and returns the same tree of arrays.
+
+        Args:
+            x: the model's input, usually [N, H, W, C]. A new shape or dtype is compiled first.
+        """
         if isinstance(x, np.ndarray):
             x = jax.device_put(x)  # jnp.asarray would compile and keep a program for each shape
         x = x if isinstance(x, jax.Array) else checks.array("predictor", "x", x)

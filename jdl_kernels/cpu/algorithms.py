@@ -7,15 +7,15 @@ from jdl_kernels.geometry import Geometry, Shape
 
 WINOGRAD_TILES = {1: (2, 3, 4, 5, 6), 2: (2, 3)}  # by stride
 
-# Costs in units of one multiply-add, fitted on a Zen 3 to the times of every tile size inside running networks.
+# These costs are in units of one multiply-add. They were fitted on a Zen 3 to each tile size's time in networks.
 _STREAM_WEIGHT = 16
 _PACK_WEIGHT = 34
 _TRANSFORM_INPUT = 12
 _TRANSFORM_OUTPUT = 17
 _GATHER = 1
-# No time, but a price on the memory of packed weights: the last tenth of speed would nearly double them.
+# This one prices the memory of packed weights, which the last tenth of speed would nearly double.
 _KEEP_WEIGHT = 10
-# At stride 2 Winograd saves a quarter at best, which on a small map is not worth its weights. Gradients lack it.
+# At stride 2 Winograd saves a quarter at best, which on a small map is not worth the larger weights.
 _MIN_STRIDED_PIXELS = 1024
 
 
@@ -30,24 +30,36 @@ def convolution_layer(
     direct: bool = False,
     role: Role = Role.OUTPUT,
 ) -> Layer:
-    """`packed` says that the weights are packed once, ahead of the calls. `direct` rules out Winograd's method."""
+    """Returns a convolution as a step, with the algorithm that should be fastest.
+
+    Args:
+        x: the shape of the NHWC input.
+        kernel: the shape of the HWIO kernel.
+        geometry: the strides, padding, dilation and groups.
+        activation: a name in `ACTIVATIONS`.
+        pooled: take a 2x2 maximum at stride 2 before the bias and the activation.
+        packed: the weights are packed once, ahead of the calls.
+        direct: rule out Winograd's method.
+        role: the array that the step computes.
+    """
     batch, height, width, filters = geometry.output_shape(x, kernel)
     output = (batch, height >> pooled, width >> pooled, filters)
     layer = Layer(Kind.DIRECT, x, output, kernel[:2], geometry, activation, pooled=pooled, role=role)
     if 1 < geometry.groups == x[3] == filters and not pooled:
         return layer._replace(kind=Kind.DEPTHWISE)
     tiles = [tile for tile in tile_sizes(kernel, geometry) if not (direct or (pooled and tile % 2))]
+    # Winograd's gradients exist only at stride 1.
     if geometry.strides != (1, 1) and (role != Role.OUTPUT or batch * height * width < _MIN_STRIDED_PIXELS):
         return layer
-    size, channels, filters = (x[:3], filters, x[3]) if role == Role.INPUT else ((batch, height, width), x[3], filters)
+    size = x[:3] if role == Role.INPUT else (batch, height, width)
+    channels, filters = (filters, x[3]) if role == Role.INPUT else (x[3], filters)
 
     def cost(tile: int) -> float:
         products, weights = work(tile, size, kernel, geometry)
         transforming = _TRANSFORM_INPUT * max(channels, 8) + _TRANSFORM_OUTPUT * max(filters, 8)
+        packing = weights * (_KEEP_WEIGHT if packed else _PACK_WEIGHT)
         # Arithmetic and the stream of weights overlap, but not perfectly.
-        multiplying = math.hypot(products, weights * _STREAM_WEIGHT) + weights * (
-            _KEEP_WEIGHT if packed else _PACK_WEIGHT
-        )
+        multiplying = math.hypot(products, weights * _STREAM_WEIGHT) + packing
         return products * (transforming if tile else _GATHER * channels) + multiplying * channels * filters
 
     tile = min([0, *tiles], key=cost)
@@ -55,13 +67,13 @@ def convolution_layer(
 
 
 def tile_sizes(kernel: Shape, geometry: Geometry) -> tuple[int, ...]:
-    """The sides of the Winograd tiles that can compute this convolution."""
+    """Returns the sides of the Winograd tiles that can compute this convolution."""
     (down, across), _, dilation, groups = geometry
     return WINOGRAD_TILES.get(down, ()) if (*kernel[:2], *dilation, groups, down) == (3, 3, 1, 1, 1, across) else ()
 
 
 def work(tile: int, size: Shape, kernel: Shape, geometry: Geometry) -> tuple[int, int]:
-    """The products and the weights for each channel and filter, at an output [N, H, W]. Tile 0 is direct."""
+    """Counts the products and weights per channel and filter, for an output [N, H, W]. Tile 0 means direct."""
     if not tile:
         return math.prod([*size, *kernel[:2]]), math.prod(kernel[:2])
     stride = geometry.strides[0]
@@ -70,7 +82,7 @@ def work(tile: int, size: Shape, kernel: Shape, geometry: Geometry) -> tuple[int
 
 
 def worth_chaining(first: Layer, second: Layer) -> bool:
-    """Whether the map between them is too large for a core's cache, and their weights are small enough for it."""
+    """Returns whether the map between two layers is too large for a core's cache, while their weights fit in it."""
     light = all(
         layer.kind in (Kind.DIRECT, Kind.DEPTHWISE)
         and not layer.pooled

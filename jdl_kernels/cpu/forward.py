@@ -1,4 +1,4 @@
-"""Single layers, on weights that may change from call to call."""
+"""Runs single layers, on weights that may change from call to call."""
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ _MAX_WINDOW = 1 << 15  # as checked in src/program.h
 
 
 def why_unsupported(x: Shape, kernel: Shape, dtype: jax.typing.DTypeLike, geometry: Geometry) -> str | None:
-    """Why the kernels cannot run this convolution, or None if they can."""
+    """Returns why the kernels cannot run this convolution, or None if they can."""
     if reason := library.unavailable():
         return reason
     if len(x) != 4:
@@ -36,7 +36,7 @@ def conv2d(
     activation: str = "linear",
     direct: bool = False,
 ) -> jax.Array:
-    """activation(conv(x, kernel) + bias) for NHWC and HWIO. Narrower floats are widened on the way."""
+    """Computes activation(conv(x, kernel) + bias) for NHWC and HWIO, in float32. `direct` rules out Winograd."""
     layer = convolution_layer(x.shape, kernel.shape, geometry, activation, direct=direct)
     inputs = [array.astype(jnp.float32) for array in (x, kernel, bias) if array is not None]
     code = layer.encode(
@@ -49,6 +49,7 @@ def conv2d(
 
 
 def max_pool(x: jax.Array, *, window: Shape, geometry: Geometry) -> jax.Array:
+    """Takes the maximum of each window of an NHWC array. Padded cells are ignored."""
     layer = max_pool_layer(x.shape, window, geometry)
     code = layer.encode(View(Place(0), x.shape[3]), View(Place(1), x.shape[3]))
     return library.run_program(code, [x], [layer.output_shape])[0]

@@ -12,7 +12,7 @@ from jdl_kernels.geometry import Geometry, Shape
 def input_gradient(
     kernel: jax.Array, cotangent: jax.Array, *, shape: Shape, geometry: Geometry, direct: bool = False
 ) -> jax.Array:
-    """The gradient of conv(x, kernel) for an x of this shape."""
+    """Returns the gradient of conv(x, kernel) for an x of this shape."""
     layer = convolution_layer(shape, kernel.shape, geometry, direct=direct, role=Role.INPUT)
     return _run(layer, kernel, cotangent, shape)
 
@@ -20,12 +20,12 @@ def input_gradient(
 def kernel_gradient(
     x: jax.Array, cotangent: jax.Array, *, shape: Shape, geometry: Geometry, direct: bool = False
 ) -> jax.Array:
-    """The gradient of conv(x, kernel) for a kernel of this shape."""
+    """Returns the gradient of conv(x, kernel) for a kernel of this shape."""
     return _run(convolution_layer(x.shape, shape, geometry, direct=direct, role=Role.KERNEL), x, cotangent, shape)
 
 
 def max_pool_gradient(x: jax.Array, cotangent: jax.Array, *, window: Shape, geometry: Geometry) -> jax.Array:
-    """Each window's cotangent goes to the first of its maxima."""
+    """Returns the gradient of max_pool(x). Each window's cotangent goes to the first of its maxima."""
     return _run(max_pool_layer(x.shape, window, geometry)._replace(role=Role.INPUT), x, cotangent, x.shape)
 
 

@@ -5,7 +5,7 @@ import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -27,7 +27,7 @@ def _path(name: str) -> Path:
 
 
 def runnable_builds() -> list[str]:
-    """The builds that are installed and that this processor can run, best first."""
+    """Returns the builds that are installed and that this processor can run, best first."""
     if not _path("baseline").exists():
         return []
     can_run = ctypes.CDLL(str(_path("baseline"))).jdl_can_run
@@ -55,8 +55,10 @@ def _load() -> Library | str:
         handlers = {target: getattr(functions, target) for target in _HANDLERS}
     except (OSError, AttributeError) as error:
         return f"the CPU kernels do not load ({error}); reinstall jdl"
-    pointer, size = ctypes.c_void_p, ctypes.c_int64
-    functions.jdl_pack.argtypes, functions.jdl_pack.restype = [pointer, size, pointer, size, pointer], size
+    pointer = ctypes.c_void_p
+    size = ctypes.c_int64
+    functions.jdl_pack.argtypes = [pointer, size, pointer, size, pointer]
+    functions.jdl_pack.restype = size
     functions.jdl_release_scratch.restype = size
     for target, handler in handlers.items():
         jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(handler), platform="cpu")
@@ -64,7 +66,7 @@ def _load() -> Library | str:
 
 
 def unavailable() -> str | None:
-    """Why the kernels cannot run here, or None if they can."""
+    """Returns why the kernels cannot run here, or None if they can."""
     loaded = _load()
     return loaded if isinstance(loaded, str) else None
 
@@ -90,9 +92,9 @@ def call(
     inputs: Sequence[jax.Array],
     outputs: Sequence[Shape],
     aliases: dict[int, int] | None = None,
-    **attributes: Any,
+    **attributes: np.ndarray | np.generic | bool,
 ) -> list[jax.Array]:
-    """`aliases` names the inputs whose memory an output may take."""
+    """Calls one of the library's handlers. `aliases` maps inputs to the outputs that may reuse their memory."""
     library()
     results = [jax.ShapeDtypeStruct(shape, np.float32) for shape in outputs]
     run = jax.ffi.ffi_call(handler, results, vmap_method="sequential", input_output_aliases=aliases)
@@ -102,11 +104,11 @@ def call(
 def run_program(
     code: Sequence[int], inputs: Sequence[jax.Array], outputs: Sequence[Shape], scratch: int = 0
 ) -> list[jax.Array]:
-    """Runs encoded steps. Buffers are numbered inputs, outputs, then `scratch` floats."""
+    """Runs encoded steps. The buffers are numbered in order: inputs, outputs, and one of `scratch` floats."""
     return call("jdl_program", inputs, outputs, code=np.array(code, np.int64), scratch=np.int64(scratch))
 
 
 def _threads() -> np.int64:
-    """XLA's pool has a thread for each host device, which can be more than there are cores."""
+    """Counts the cores. XLA's pool has a thread for each host device, which can be more."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return np.int64(cores or 1)

@@ -10,9 +10,14 @@ from jdl_kernels.cpu.steps import ACTIVATIONS
 
 
 def batch_norm(*arrays: jax.Array, activation: str, epsilon: float, epsilon_outside: bool) -> Sequence[jax.Array]:
-    """Forwards: (x, scale, bias) to (y, mean, variance).
+    """Runs the forward or the backward pass.
 
-    Backwards: (x, scale, bias, cotangent, mean, variance) to the gradients of (x, scale, bias).
+    Args:
+        arrays: (x, scale, bias), which gives (y, mean, variance); or (x, scale, bias, cotangent, mean, variance),
+            which gives the gradients of (x, scale, bias).
+        activation: a name in `ACTIVATIONS`.
+        epsilon: the small number that keeps the divisor above zero.
+        epsilon_outside: add `epsilon` to the standard deviation, and not to the variance.
     """
     return library.call(
         "jdl_batch_norm",

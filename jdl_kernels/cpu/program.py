@@ -30,7 +30,7 @@ class _Storage:
 
 
 class Tensor(NamedTuple):
-    """Some neighbouring channels of a storage."""
+    """A range of the channels of a storage."""
 
     storage: _Storage
     first: int
@@ -84,8 +84,9 @@ class Program:
     def conv(
         self, layer: Layer, x: Tensor, weights_size: int, residual: Tensor | None = None, place: Place | None = None
     ) -> Tensor:
-        """The weights are what `pack` returned: at a place in a bundle, or else one more argument."""
-        weights, out = place or self.bundle(), _new_tensor(layer.output_shape)
+        """Appends a convolution. Its weights, from `pack`, are at `place`, or else become one more argument."""
+        weights = place or self.bundle()
+        out = _new_tensor(layer.output_shape)
         bias = weights._replace(offset=weights.offset + weights_size - out.channels)
         self._steps.append(_Step(layer, x, out, residual, weights, bias))
         return out
@@ -98,11 +99,12 @@ class Program:
         return self._add(Layer(Kind.UPSAMPLE, x.shape, shape, geometry=POINTWISE._replace(strides=factors)), x)
 
     def elementwise(self, x: Tensor, activation: str = "linear", residual: Tensor | None = None) -> Tensor:
-        """activation(x) + residual, in a storage of its own."""
+        """Appends activation(x) + residual, in a storage of its own."""
         return self._add(Layer(Kind.UPSAMPLE, x.shape, x.shape, activation=activation), x, residual)
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
-        whole, first = _new_tensor((*parts[0].shape[:3], sum(part.channels for part in parts))), 0
+        whole = _new_tensor((*parts[0].shape[:3], sum(part.channels for part in parts)))
+        first = 0
         for part in parts:
             self._movable(part).storage.slot = whole.slice_channels(first, first + part.channels)
             first += part.channels
@@ -141,7 +143,7 @@ class Program:
         return tensor if tensor.movable else self.elementwise(tensor)
 
     def _links(self) -> set[_Storage]:
-        """The maps that need no place, since one step hands them to the next by rows."""
+        """Returns the maps that need no memory, since one step hands them to the next by rows."""
         reads = collections.Counter(t.resolved().storage for s in self._steps for t in (s.x, s.residual) if t)
         return {
             step.out.storage
@@ -159,15 +161,18 @@ class Program:
                 if tensor and (storage := tensor.resolved().storage).buffer is None and storage not in links:
                     lives.setdefault(storage, [time, time])[1] = time
             time += step.out.storage not in links
-        offsets, total = {}, 0
+        offsets = {}
+        total = 0
         taken: list[tuple[int, int, int]] = []  # start, end, last use
         for storage, (birth, death) in lives.items():
             size = -(-math.prod(storage.shape[:3]) * storage.scratch_stride // CACHE_LINE) * CACHE_LINE
-            taken, offset = sorted(block for block in taken if block[2] >= birth), 0
+            taken = sorted(block for block in taken if block[2] >= birth)
+            offset = 0
             for start, end, _ in taken:
                 if offset + size <= start:
                     break
                 offset = end
             taken.append((offset, offset + size, death))
-            offsets[storage], total = offset, max(total, offset + size)
+            offsets[storage] = offset
+            total = max(total, offset + size)
         return offsets, total

@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 from jdl_kernels.geometry import Geometry, Shape
 
-CACHE_LINE = 16  # floats
+CACHE_LINE = 16  # in floats
 ACTIVATIONS = ("linear", "leaky", "relu", "relu6", "logistic", "swish", "mish", "relie", "hard_swish")
 
 
 class Kind(enum.IntEnum):
+    """The kinds of step, numbered as in src/kinds.h."""
+
     DIRECT = 0
     WINOGRAD = 1
     DEPTHWISE = 2
@@ -42,7 +44,7 @@ POINTWISE = Geometry((1, 1), ((0, 0), (0, 0)), (1, 1))
 
 
 class Layer(NamedTuple):
-    """out = activation(pool(operation(x)) + bias) + residual, with no buffers yet."""
+    """A step without its buffers. It computes activation(pool(operation(x)) + bias) + residual."""
 
     kind: Kind
     input_shape: Shape

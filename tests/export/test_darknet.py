@@ -22,8 +22,10 @@ CASES = [
 @pytest.mark.filterwarnings("ignore:.*cfg-syntax.*:jdl.JdlWarning")
 @pytest.mark.parametrize("case", CASES)
 def test_every_layer_and_the_boxes(case, tmp_path):
-    dialect, want = json.loads((case / "case.json").read_text())["fork"], np.load(case / "expected.npz")
-    model, x = jdl.darknet.load(case / "net.cfg", case / "net.weights", dialect=dialect), want["input"]
+    dialect = json.loads((case / "case.json").read_text())["fork"]
+    want = np.load(case / "expected.npz")
+    model = jdl.darknet.load(case / "net.cfg", case / "net.weights", dialect=dialect)
+    x = want["input"]
     jdl.export_onnx(model.activations, path := tmp_path / "a.onnx", input_shape=x.shape[1:], dynamic_batch=True)
     for run in RUNTIMES:
         for index, got in zip(range(len(model.layers)), run(path, x), strict=True):
@@ -39,7 +41,8 @@ def test_every_layer_and_the_boxes(case, tmp_path):
 
 def test_yolov1(tmp_path):
     layers = "[local]\nfilters=4\nsize=3\npad=1\n[conn]\noutput=52\n[detection]\nclasses=3\nside=2\nnum=2\nsqrt=1"
-    model, x = jdl.darknet.load(write_cfg(tmp_path, layers)), normal(0, 3, 6, 10, 3)
+    model = jdl.darknet.load(write_cfg(tmp_path, layers))
+    x = normal(0, 3, 6, 10, 3)
     jdl.export_onnx(model, tmp_path / "a.onnx", dynamic_batch=True)
     wanted = model.detector_spec.decode(model(x), (6, 10))
     for run in RUNTIMES:

@@ -45,7 +45,8 @@ FUNCTIONS = {
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_function_matches_at_another_batch(tmp_path, name):
-    function, x = FUNCTIONS[name], normal(0, 3, *SHAPE)
+    function = FUNCTIONS[name]
+    x = normal(0, 3, *SHAPE)
     jdl.export_onnx(function, tmp_path / "a.onnx", input_shape=SHAPE, dynamic_batch=True)
     wanted = jax.tree.leaves(jax.jit(function)(x))
     for got, want in zip(in_onnx_runtime(tmp_path / "a.onnx", x), wanted, strict=True):
@@ -60,7 +61,8 @@ def test_indexing_along_one_axis_stores_one_index_for_each_place_on_it(tmp_path)
 
 
 def test_a_module_in_training_mode_is_exported_in_eval_mode_and_left_alone(tmp_path):
-    block, x = randomised(jdl.nn.ConvBlock(3, 5, 3, activation="mish", rngs=nnx.Rngs(0))), normal(0, 1, *SHAPE)
+    block = randomised(jdl.nn.ConvBlock(3, 5, 3, activation="mish", rngs=nnx.Rngs(0)))
+    x = normal(0, 1, *SHAPE)
     jdl.export_onnx(block, tmp_path / "a.onnx", input_shape=SHAPE)
     assert not block.norm.use_running_average
     block.eval()
@@ -69,7 +71,8 @@ def test_a_module_in_training_mode_is_exported_in_eval_mode_and_left_alone(tmp_p
 
 @pytest.mark.exhaustive
 def test_ssd300(tmp_path):
-    model, x = jdl.ssd.SSD300(3, variant="torchvision", rngs=nnx.Rngs(0)), 50 * normal(0, 1, 300, 300, 3)
+    model = jdl.ssd.SSD300(3, variant="torchvision", rngs=nnx.Rngs(0))
+    x = 50 * normal(0, 1, 300, 300, 3)
     jdl.export_onnx(model, tmp_path / "a.onnx")
     wanted = model.detector_spec.decode(jdl.for_inference(model)(x), (300, 300))
     for got, want in zip(in_onnx_runtime(tmp_path / "a.onnx", x), wanted, strict=True):

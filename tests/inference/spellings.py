@@ -14,7 +14,7 @@ EPSILON = 1e-3
 
 
 def yolov8(words, x):
-    """Each call of `block` or `conv` draws the next weights, so every vocabulary gets the same."""
+    """Runs the network. Each `block` or `conv` draws the next weights, so every vocabulary gets the same ones."""
 
     def c2f(x, width, shortcut=True):
         parts = list(words.halves(words.block(x, width, 1)))

@@ -15,7 +15,7 @@ def bright_box(x, size):
 
 @pytest.mark.parametrize("letterbox", [False, True])
 @pytest.mark.parametrize("size", [(120, 300), (300, 120)])
-def test_boxes_come_back_in_the_pixels_of_the_picture_with_no_score_floor(letterbox, size):
+def test_boxes_come_back_in_the_pixels_of_the_image_with_no_score_floor(letterbox, size):
     picture = np.zeros(size, np.uint8)
     picture[30:70, 50:110] = 255
     spec = jdl.DetectorSpec(input_shape=(400, 500, 1), decode=bright_box, letterbox=letterbox)

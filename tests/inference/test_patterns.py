@@ -283,7 +283,9 @@ def test_a_convolution_in_any_layout(x_axes, kernel_axes, y_axes):
         return array.transpose([old.index(axis) for axis in new])
 
     # Every axis has the same length, so that a mix-up of axes gives other values and no error.
-    x, kernel, bias = normal(0, 4, 4, 4, 4), normal(1, 2, 3, 2, 4), normal(2, 1, 1, 1, 4)
+    x = normal(0, 4, 4, 4, 4)
+    kernel = normal(1, 2, 3, 2, 4)
+    bias = normal(2, 1, 1, 1, 4)
     widths = {"H": (1, 0), "W": (0, 2)}
 
     def model(x):

@@ -47,9 +47,11 @@ def calls(predictor, x):
 
 def test_each_rewrite_alone_keeps_the_result_and_together_they_leave_only_convolutions():
     model = ready(block(3, 8), nn.MaxPool(2), nn.MergeSum([], block(8, 8, activation="mish")))
-    plan, want = recognised(model), model(X)
+    plan = recognised(model)
+    want = model(X)
     for rewrite in (fusion.fold_batch_norm, fusion.fuse_activations, fusion.fuse_pools, fusion.fuse_residuals):
-        before, plan = len(plan.nodes), rewrite(plan)
+        before = len(plan.nodes)
+        plan = rewrite(plan)
         assert len(plan.nodes) < before
         assert_close(plan.run(X)[0], want)
         assert_close(rewrite(recognised(model)).run(X)[0], want)
@@ -107,7 +109,8 @@ def test_plain_flax_layers_reach_the_kernels_and_custom_ones_pass_through():
 
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 def test_any_batch_and_size_and_every_transform(small, implementation):
-    predictor, x = jdl.for_inference(small, implementation=implementation), normal(0, 3, 16, 40, 3)
+    predictor = jdl.for_inference(small, implementation=implementation)
+    x = normal(0, 3, 16, 40, 3)
     [want] = small(x)
     assert_close(jax.jit(lambda x: predictor(x)[0] * 2)(x), 2 * want)
     assert_close(predictor(x)[0], want)
@@ -138,7 +141,8 @@ def test_the_predictor_and_the_model_leave_each_other_alone():
 
 @needs_kernels
 def test_weights_are_packed_once(monkeypatch):
-    packed, pack = [], cpu.pack
+    packed = []
+    pack = cpu.pack
     monkeypatch.setattr(cpu, "pack", lambda *args: packed.append(args) or pack(*args))
     predictor = jdl.for_inference(ready(block(3, 8), block(8, 8, 1)))
     for x in (X, X, X[:1], X[:, :8]):
@@ -148,8 +152,10 @@ def test_weights_are_packed_once(monkeypatch):
 
 def test_only_the_shapes_used_last_stay_compiled(monkeypatch):
     monkeypatch.setattr(_predictor, "_MAX_SHAPES", 2)
-    model, client = ready(block(3, 8)), jax.devices()[0].client
-    predictor, programs = jdl.for_inference(model), []
+    model = ready(block(3, 8))
+    client = jax.devices()[0].client
+    predictor = jdl.for_inference(model)
+    programs = []
     for width in range(4, 10):
         predictor(X[:, :, :width])
         gc.collect()
@@ -159,7 +165,8 @@ def test_only_the_shapes_used_last_stay_compiled(monkeypatch):
 
 
 def test_a_pickled_predictor_detects_the_same():
-    predictor, image = jdl.for_inference(jdl.pretrained("demo")), jdl.demo.scene(3).image
+    predictor = jdl.for_inference(jdl.pretrained("demo"))
+    image = jdl.demo.scene(3).image
     want = jdl.detect(predictor, image)
     got = jdl.detect(pickle.loads(pickle.dumps(predictor)), image)
     assert (got.names, got.xyxy.tolist()) == (want.names, want.xyxy.tolist())

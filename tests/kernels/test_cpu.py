@@ -21,7 +21,8 @@ from tests.support import assert_close, needs_kernels, normal
 pytestmark = needs_kernels
 
 channel_counts = st.sampled_from([1, 3, 4, 8, 15, 16, 17, 24, 33, 64, 70, 130])
-sides, pads = st.integers(1, 15), st.tuples(st.integers(0, 2), st.integers(0, 2))
+sides = st.integers(1, 15)
+pads = st.tuples(st.integers(0, 2), st.integers(0, 2))
 epilogues = st.tuples(st.sampled_from(cpu.ACTIVATIONS), st.booleans())
 
 
@@ -32,13 +33,16 @@ def check(shape, kernel_shape, geometry, epilogue=("leaky", True), *, pooled=Fal
         return
     activation = "leaky" if pooled else activation
     margin = 3 if has_residual else 0
-    wide, bias = normal(0, *shape[:3], shape[3] + margin), normal(1, kernel_shape[3])
+    wide = normal(0, *shape[:3], shape[3] + margin)
+    bias = normal(1, kernel_shape[3])
     kernel = normal(2, *kernel_shape) / np.float32(np.prod(kernel_shape[:3]) ** 0.5)
     layer = cpu.convolution_layer(shape, kernel_shape, geometry, activation, pooled=pooled)._replace(**forced)
-    residual, weights = normal(3, *layer.output_shape), cpu.pack(layer, kernel, bias)
+    residual = normal(3, *layer.output_shape)
+    weights = cpu.pack(layer, kernel, bias)
 
     program = cpu.Program()
-    x, other = program.input(wide.shape).slice_channels(margin, wide.shape[3]), program.input(residual.shape)
+    x = program.input(wide.shape).slice_channels(margin, wide.shape[3])
+    other = program.input(residual.shape)
     y = program.conv(layer, x, weights.size, other if has_residual else None)
     [got] = jax.jit(program.finish([program.concat([other, y, other])]))(wide, residual, weights)
 
@@ -51,7 +55,8 @@ def check(shape, kernel_shape, geometry, epilogue=("leaky", True), *, pooled=Fal
 @settings(max_examples=15)
 @given(st.integers(1, 3), sides, sides, channel_counts, channel_counts, pads, pads, epilogues, st.booleans())
 def test_winograd(stride, tile, n, h, w, c, f, pad_y, pad_x, epilogue, pooled):
-    geometry, pooled = Geometry((stride, stride), (pad_y, pad_x), (1, 1)), pooled and tile % 2 == 0
+    geometry = Geometry((stride, stride), (pad_y, pad_x), (1, 1))
+    pooled = pooled and tile % 2 == 0
     tolerance = 2e-5 if tile <= 4 else 1e-4
     check(
         (n, h, w, c),
@@ -106,8 +111,10 @@ def test_shapes_that_are_cut_into_many_blocks(shape, size, filters, stride):
 @settings(max_examples=25)
 @given(st.data(), st.integers(1, 2), st.integers(20, 70), st.integers(20, 40))
 def test_chains_of_layers_run_by_rows(data, n, h, w):
-    x = want = normal(0, n, h, w, 5)
-    program, arguments = cpu.Program(), [x]
+    x = normal(0, n, h, w, 5)
+    want = x
+    program = cpu.Program()
+    arguments = [x]
     tensor = program.input(x.shape)
     for seed in range(data.draw(st.integers(2, 4))):
         size, stride, dilation, padding = data.draw(
@@ -116,7 +123,8 @@ def test_chains_of_layers_run_by_rows(data, n, h, w):
         groups, filters = data.draw(st.sampled_from([(1, 12), (1, 40), (want.shape[3],) * 2]))
         geometry = Geometry((stride, 1), (padding, (size // 2,) * 2), (dilation if want.shape[1] > 9 else 1, 1), groups)
         kernel = normal(seed, min(size, want.shape[1]), size, want.shape[3] // groups, filters) / np.float32(3 * size)
-        layer, bias = cpu.convolution_layer(want.shape, kernel.shape, geometry, "leaky"), normal(9, filters)
+        layer = cpu.convolution_layer(want.shape, kernel.shape, geometry, "leaky")
+        bias = normal(9, filters)
         layer = layer._replace(kind=Kind.DIRECT, tile=0) if groups == 1 else layer
         arguments += [normal(7, *layer.output_shape), cpu.pack(layer, kernel, bias)]
         tensor = program.conv(layer, tensor, arguments[-1].size, program.input(layer.output_shape))
@@ -134,7 +142,8 @@ def test_chains_of_layers_run_by_rows(data, n, h, w):
 def test_the_layers_between_convolutions(data, h, w, c):
     window, strides = (data.draw(st.tuples(st.integers(1, 5), st.integers(1, 3))) for _ in range(2))
     padding = tuple(((size - 1) // 2, size // 2) for size in window)
-    x, program = normal(0, 2, h, w, c), cpu.Program()
+    x = normal(0, 2, h, w, c)
+    program = cpu.Program()
     tensor = program.input(x.shape)
     pooled = program.max_pool(tensor, window, Geometry(strides, padding, (1, 1)))
     outputs = [pooled, program.upsample(pooled, strides), program.elementwise(tensor, "swish", tensor), pooled]
@@ -173,7 +182,8 @@ def test_max_pool_keeps_nan_wherever_it_is():
 
 
 def test_calls_from_many_threads_repeat_exactly():
-    inputs, kernel = [normal(i, 1, 20 + i, 30, 48) for i in range(3)], normal(9, 3, 3, 48, 80)
+    inputs = [normal(i, 1, 20 + i, 30, 48) for i in range(3)]
+    kernel = normal(9, 3, 3, 48, 80)
     conv = jax.jit(lambda x: ops.conv2d(x, kernel, activation="mish", implementation="native"))
     first = [np.asarray(conv(x)) for x in inputs]
     with ThreadPoolExecutor(8) as pool:
@@ -181,7 +191,8 @@ def test_calls_from_many_threads_repeat_exactly():
 
 
 def test_no_corrupt_program_gets_past_the_boundary():
-    x, kernel = normal(0, 1, 6, 7, 8), normal(1, 3, 3, 8, 8)
+    x = normal(0, 1, 6, 7, 8)
+    kernel = normal(1, 3, 3, 8, 8)
     layer = cpu.convolution_layer(x.shape, kernel.shape, Geometry((1, 1), ((1, 1),) * 2, (1, 1)))
     code = layer.encode(View(Place(0), 8), View(Place(2), 8), kernel=Place(1))
 

@@ -26,11 +26,9 @@ pytestmark = needs_kernels
 def check(shape, kernel_shape, geometry, tolerance=2e-5, **forced):
     if min(geometry.output_size(shape[1:3], kernel_shape[:2])) < 1:
         return
-    x, kernel, cotangent = (
-        normal(0, *shape),
-        normal(1, *kernel_shape),
-        normal(2, *geometry.output_shape(shape, kernel_shape)),
-    )
+    x = normal(0, *shape)
+    kernel = normal(1, *kernel_shape)
+    cotangent = normal(2, *geometry.output_shape(shape, kernel_shape))
     wanted = oracles.conv_gradients(x, kernel, cotangent, *geometry)
     for role, known, want in zip((Role.INPUT, Role.KERNEL), (kernel, x), wanted, strict=True):
         layer = cpu.convolution_layer(shape, kernel_shape, geometry, role=role)._replace(**forced)
@@ -84,11 +82,13 @@ def test_the_first_maximum_gets_a_pools_gradient(data, h, w, c):
     padding = tuple(((size - 1) // 2, size // 2) for size in window)
     x = normal(0, 2, h, w, c).round()  # with many ties
     y, pull = jax.vjp(lambda x: ops.max_pool(x, window, strides=strides, padding=padding), x)
-    cotangent, want = normal(1, *y.shape), np.zeros(x.shape)
+    cotangent = normal(1, *y.shape)
+    want = np.zeros(x.shape)
     padded = np.pad(x, [(0, 0), *padding, (0, 0)], constant_values=-np.inf)
     n, channel = np.indices((2, c))
     for i, j in np.ndindex(y.shape[1:3]):
-        top, left = i * strides[0], j * strides[1]
+        top = i * strides[0]
+        left = j * strides[1]
         first = padded[:, top : top + window[0], left : left + window[1]].reshape(2, -1, c).argmax(1)
         want[n, top + first // window[1] - padding[0][0], left + first % window[1] - padding[1][0], channel] += (
             cotangent[:, i, j]
@@ -106,7 +106,8 @@ def normalized(x, scale, bias, activation, epsilon, outside):
 @given(st.sampled_from([5, 37, 700]), channel_counts, st.booleans())
 def test_batch_norm(activation, pixels, c, outside):
     arrays = (3 * normal(0, 2, pixels, c) + 1, 3 * normal(1, c), normal(2, c))
-    options, cotangent = (activation, 0.01, outside), normal(3, 2, pixels, c)
+    options = (activation, 0.01, outside)
+    cotangent = normal(3, 2, pixels, c)
     (y, mean, variance), pull = jax.vjp(lambda *arrays: tuple(normalize_batch(*arrays, *options)), *arrays)
     wide = [array.astype(float) for array in arrays]
     assert_close(y, normalized(*wide, *options))

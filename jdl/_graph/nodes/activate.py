@@ -34,7 +34,7 @@ _SPELLINGS: dict[str, list[Callable[[jax.Array], jax.Array]]] = {
     "mish": [nn.mish, lambda x: x * jnp.tanh(nn.softplus(x))],
     "hard_swish": [nn.hard_swish, lambda x: x * nn.relu6(x + 3) / 6],
 }
-_EXACT = ("relu", "relu6")  # the others round differently in a narrower dtype than jdl's, which widen it first
+_EXACT = ("relu", "relu6")  # these never round; in 16 bits the others differ from jdl's, which compute in float32
 
 _IN_ONNX: dict[str, Callable[[Graph, str], str]] = {
     "linear": lambda graph, x: x,

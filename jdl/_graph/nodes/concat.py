@@ -1,4 +1,4 @@
-"""Joins maps along their channels. In a native call their makers write straight into the result."""
+"""Joins maps along their channels. In a native call their producers write straight into the result."""
 
 import jax
 

@@ -28,7 +28,7 @@ _HALVE = MaxPool((2, 2), Geometry((2, 2), ((0, 0), (0, 0)), (1, 1)))
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Conv(Op):
-    """activation(pool(conv(x, kernel * scale)) + bias) + residual, where the pool is 2x2 at stride 2."""
+    """Computes activation(pool(conv(x, kernel * scale)) + bias) + residual, where the pool is 2x2 at stride 2."""
 
     kernel: np.ndarray  # HWIO
     scale: np.ndarray  # kept apart until the end, so that each rewrite does not copy the kernel
@@ -45,13 +45,9 @@ class Conv(Op):
         if site.op.name == "conv_general_dilated":
             return _lax_convolution(site)
         call = site.params.get("call")
-        if site.op.name == conv_primitive.conv_p.name and call.role == conv_primitive.OUTPUT:
+        if isinstance(call, conv_primitive.Call) and call.role == conv_primitive.OUTPUT:
             return _convolution(site, call.geometry, call.precision, call.activation)
-        if (
-            site.op.name == pallas.pallas_p.name
-            and isinstance(call.layer, layers.Convolution)
-            and not call.layer.residual
-        ):
+        if isinstance(call, pallas.Call) and isinstance(call.layer, layers.Convolution) and not call.layer.residual:
             return _convolution(site, call.layer.geometry, call.precision, call.layer.activation)
         return None
 
@@ -71,7 +67,7 @@ class Conv(Op):
         return (self.kernel * self.scale.astype(dtype)).astype(self.kernel.dtype, copy=False)
 
     def folded(self, weights: WeightCache, dtype: np.dtype) -> list[Value]:
-        """The kernel and the bias, for XLA and Pallas. They are rounded to `dtype` after folding."""
+        """Returns the kernel and the bias for XLA and Pallas, rounded to `dtype` after folding."""
         return [
             self._cached(weights, ("kernel", dtype), lambda: self.folded_kernel().astype(dtype, copy=False)),
             self._cached(weights, ("bias", dtype), lambda: self.bias.astype(dtype)),

@@ -39,11 +39,9 @@ class Reorg(Op):
         return "it has no CPU kernel"
 
     def lower_alone(self, node: Node, implementation: str | None, weights: WeightCache) -> Node:
-        return (
-            node
-            if implementation == "native"
-            else node._replace(op=functools.partial(self, implementation=implementation))
-        )
+        if implementation == "native":
+            return node
+        return node._replace(op=functools.partial(self, implementation=implementation))
 
     def to_onnx(self, graph: Graph, node: Node) -> None:
         s = self.stride

@@ -1,4 +1,4 @@
-"""Some neighbouring channels of a map: a slice, or a part of a split. In a native call it is only a view."""
+"""A range of channels, from a slice or a split. In a native call it is only a view."""
 
 import dataclasses
 

@@ -56,7 +56,7 @@ def _factors(x: Value, y: Value, order: Order) -> Shape:
 
 
 def _repeats_from(site: Site) -> Site | None:
-    """If the site's output is a map with each cell repeated in place, the equation that reads that map."""
+    """If the site's output repeats each cell of a map in place, returns the equation that reads that map."""
     if site.op.name == "gather":
         return site if _gathers_repeats(site) else None
     first = site.before("broadcast_in_dim") if site.op.name == "reshape" and not site.params["dimensions"] else None

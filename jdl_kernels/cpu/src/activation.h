@@ -8,7 +8,7 @@
 
 namespace jdl {
 
-// In the order of ACTIVATIONS in steps.py.
+// These are in the order of ACTIVATIONS in steps.py.
 enum class Activation : Index { kLinear, kLeaky, kRelu, kRelu6, kLogistic, kSwish, kMish, kRelie, kHardSwish };
 
 // The other functions here take only activations that have passed this check.
@@ -27,7 +27,7 @@ inline bool is_known(Activation activation) {
   return false;
 }
 
-// exp(x), to 2 ulp, with x clamped to [-87, high]. NaN stays NaN.
+// Computes exp(x) to 2 ulp, with x clamped to [-87, high]. NaN stays NaN.
 JDL_INLINE Vec clamped_exp(Vec x, float high) {
   x = splat(high) < x ? splat(high) : x;
   x = splat(-87.f) > x ? splat(-87.f) : x;
@@ -76,7 +76,7 @@ JDL_INLINE void with_activation(Activation activation, Body&& body) {
   __builtin_unreachable();
 }
 
-// Likewise for the derivative. At a corner it is that of the flatter side, as in Darknet.
+// Does the same with the derivative. At a corner it is that of the flatter side, as in Darknet.
 template <typename Body>
 JDL_INLINE void with_slope(Activation activation, Body&& body) {
   switch (activation) {

@@ -23,7 +23,7 @@ struct Problem {
   double deviation(double variance) const { return root(variance) + (epsilon_outside ? epsilon : 0); }
 };
 
-// Sees a map as rows of several whole pixels, so that any number of channels fills the vectors.
+// Treats a map as rows of several whole pixels, so that any number of channels fills the vectors.
 class Rows {
  public:
   explicit Rows(const Problem& p)
@@ -31,7 +31,7 @@ class Rows {
     length_ *= ceil_div(64, length_);
   }
 
-  // A value for each channel, repeated along a row.
+  // Repeats one value for each channel along a row.
   template <typename F>
   std::vector<float> repeated(const F& of_channel) const {
     std::vector<float> row(length_);
@@ -45,7 +45,7 @@ class Rows {
     team.run_ranges(count(), 16384 / length_, [&](Index first, Index end, Index) { visit(first, end, f); });
   }
 
-  // Per channel, the sums of the two vectors that f returns, in an order that is the same on every run.
+  // Sums the two vectors that f returns for each channel, in an order that is the same on every run.
   template <typename F>
   std::vector<double> sums(Team& team, const F& f) const {
     constexpr Index kRowsInFloat = 64;
@@ -112,7 +112,7 @@ inline void statistics(const Problem& p, float* mean, float* variance, Team& tea
   }
 }
 
-// (x - mean) * gain + bias, along a row.
+// Computes (x - mean) * gain + bias, along a row.
 class Affine {
  public:
   Affine(const Problem& p, const float* mean, const float* variance)
@@ -120,7 +120,7 @@ class Affine {
         gain_(Rows(p).repeated([&](Index c) { return p.scale[c] / p.deviation(variance[c]); })),
         bias_(Rows(p).repeated([&](Index c) { return p.bias[c]; })) {}
 
-  // Plain pointers, which the compiler can keep in registers.
+  // The compiler can keep plain pointers in registers.
   struct View {
     const float *mean, *gain, *bias;
 

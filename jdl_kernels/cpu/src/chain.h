@@ -25,7 +25,7 @@ inline Rows inputs_of(const Layer& l, const Rows& rows) {
   return {rows.image, first, std::clamp(l.y.start(rows.end - 1) + l.y.span(), first + 1, l.in.height)};
 }
 
-// One member's windows on the maps between the links. A member mostly takes neighbouring bands, and then keeps the
+// One team member's windows on the maps between the links. A member mostly takes neighbouring bands, and then keeps the
 // rows that they share.
 class Worker {
  public:
@@ -66,7 +66,7 @@ class Worker {
   Team alone_;
 };
 
-// The floats in each window, for bands of so many rows of the last output.
+// Counts the floats in each window, for bands with this many rows of the last output.
 inline std::vector<Index> window_sizes(const std::vector<Link>& links, Index rows) {
   std::vector<Index> sizes(links.size() - 1);
   for (Index i = sizes.size(); i > 0; --i) {
@@ -78,7 +78,7 @@ inline std::vector<Index> window_sizes(const std::vector<Link>& links, Index row
 }
 
 inline void run(const std::vector<Link>& links, Team& team, Workspace& workspace) {
-  constexpr Index kMaxFloats = 80 << 10;  // of all windows: most of a level 2 cache
+  constexpr Index kMaxFloats = 80 << 10;  // all windows together may fill most of a level 2 cache
   const Tensor& out = links.back().layer.out;
   const auto total = [&](Index rows) {
     const std::vector<Index> sizes = window_sizes(links, rows);

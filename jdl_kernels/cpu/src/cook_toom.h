@@ -11,7 +11,7 @@ namespace jdl::winograd {
 
 constexpr int kMaxTile = 6, kMaxPoints = kMaxTile + 2;
 constexpr int kInfinity = 1;  // its place in the list; from place 2 on, points come in +- pairs
-// Searched for the least rounding error: at tile 4, a third of that of the usual 1 and 2.
+// These points were searched for the least rounding error. At tile 4 it is a third of that of the usual 1 and 2.
 constexpr double kPoints[kMaxPoints] = {0, 0, 0.5625, -0.5625, 1.8125, -1.8125, 1, -1};
 
 struct Table {
@@ -48,7 +48,7 @@ constexpr Table power_table(int terms) {
   return table;
 }
 
-// The sum of coefficient(i) * values[i]. Once unrolled, zeros and ones cost nothing.
+// Returns the sum of coefficient(i) * values[i]. Once unrolled, zeros and ones cost nothing.
 template <int N, typename Coefficient>
 JDL_INLINE Vec combine(const Vec (&values)[N], const Coefficient& coefficient) {
   Vec sum{};
@@ -80,7 +80,7 @@ struct InputTransform {
   }
 };
 
-// From the coefficients of a polynomial to its values at the points.
+// Evaluates a polynomial at the points.
 template <int Terms, int Points>
 struct Evaluation {
   static constexpr int kIn = Terms, kOut = Points;
@@ -174,12 +174,12 @@ struct StridedOutputTransform {
   }
 };
 
-// Which of the transformed weights a point uses: the odd inputs share one.
+// Returns which transformed weight a point uses. The odd inputs share one.
 constexpr Index weight_at(Index point, Index stride) {
   return stride == 1 || point < 3 ? point : point % 2 ? point / 2 + 2 : 2;
 }
 
-// The points of a tile along one axis, which are as many as its inputs.
+// Counts the points of a tile along one axis, which are as many as its inputs.
 constexpr Index points_along(Index tile, Index stride) { return (tile - 1) * stride + 3; }
 
 // A two-dimensional array of channel runs: `along` steps through a transform, `across` to the next.

@@ -6,7 +6,7 @@
 
 namespace jdl::depthwise {
 
-// `Pixels` neighbours in an output row, for one vector of channels. Each input is loaded once for
+// Computes `Pixels` neighbours in an output row, for one vector of channels. Each input is loaded once for
 // all the windows that hold it. Only the outermost Size / 2 columns may be padding.
 template <int Size, int Stride, int Pixels>
 JDL_INLINE void convolve_pixels(const Layer& l, Matrix rows, const float* weights, Index row_count, Index left, Index c,

@@ -14,7 +14,7 @@ inline Index columns(const Layer& l) { return l.out.channels / l.groups; }
 inline Index group_size(const Layer& l) { return depth(l) * round_up(columns(l), kLanes); }
 inline Index packed_size(const Layer& l) { return l.groups * group_size(l); }
 
-// Whether the input's pixels are the windows as they lie.
+// Returns whether the input's pixels already are the windows.
 inline bool is_pointwise(const Layer& l) {
   return l.y.size * l.x.size * l.y.stride * l.x.stride == 1 && !l.y.before && !l.x.before && !l.pooled &&
          l.in.height == l.out.height && l.in.width == l.out.width;
@@ -39,7 +39,7 @@ inline void pack(const Layer& l, const KernelView& kernel, float* packed, Team& 
   });
 }
 
-// One window, wherever it lies.
+// Gathers one window, which may overlap the padding.
 inline void gather_window(const Layer& l, Index group, Index n, Index top, Index left, float* to) {
   const Tensor in = l.in;
   const Axis ay = l.y, ax = l.x;
@@ -55,7 +55,7 @@ inline void gather_window(const Layer& l, Index group, Index n, Index top, Index
   }
 }
 
-// Windows that hold no padding, and each of whose rows is one run in memory.
+// Gathers windows that hold no padding, and whose rows are contiguous in memory.
 inline void gather_runs(Matrix from, Index row_step, Index rows, Index run, Index windows, Matrix to) {
   const auto gather = [&](auto window_rows, auto floats) __attribute__((always_inline)) {
     for (Index w = 0; w < windows; ++w) {
@@ -105,7 +105,7 @@ void gather(const Layer& l, Index group, Index first, Index end, Matrix rows) {
   }
 }
 
-// The stride of gathered rows: room for that spare vector, in an odd number of vectors.
+// The stride of gathered rows leaves room for that spare vector, and is an odd number of vectors.
 constexpr Index gathered_stride(Index depth) { return (ceil_div(depth + kLanes - 1, kLanes) | 1) * kLanes; }
 
 inline Index max_gathered(const Layer& l) { return kMaxRows * gathered_stride(depth(l)) + 2 * kCacheLine; }
@@ -130,7 +130,7 @@ inline void multiply_pooled(Matrix left, const float* packed, Index pixels, Inde
 inline void run(const Layer& l, Team& team, Scratch& scratch) {
   const Index k = depth(l), count = columns(l), pixels = l.out.pixels(), per_pixel = l.pooled ? 4 : 1;
   const bool in_place = is_pointwise(l);
-  // Enough rows to pay for streaming the weights, and few enough to stay in the level 2 cache.
+  // A job takes enough rows to pay for streaming the weights, and few enough to stay in the level 2 cache.
   const Index target = std::clamp<Index>(49152 / k, 48, kMaxRows) / per_pixel;
   // On a small map the members share out the columns instead, and each reads only its own weights.
   const Index panels = ceil_div(count, kPanel);

@@ -1,11 +1,11 @@
-// What happens to a sum on its way to memory: out = activation(sum + bias) + residual.
+// The epilogue finishes a sum on its way to memory: out = activation(sum + bias) + residual.
 #pragma once
 
 #include "activation.h"
 
 namespace jdl {
 
-// A row per pixel and a column per channel.
+// A matrix has a row per pixel and a column per channel.
 struct Matrix {
   float* data = nullptr;
   Index stride = 0;
@@ -71,7 +71,7 @@ struct Epilogue {
       if (activation == Activation::kLeaky) return write_with([](Vec x) { return leaky(x); }, lanes);
       if (activation == Activation::kRelu) return write_with([](Vec x) { return relu(x); }, lanes);
     } else if (last == kLanes / 2 && activation == Activation::kLinear) {
-      // Bottlenecks of 4 or 12 channels, where these stores are most of the work.
+      // In bottlenecks of 4 or 12 channels, these stores are most of the work.
       return write_with([](Vec x) { return x; }, kLanes / 2);
     }
     alignas(64) float spilled[Rows][Vectors * kLanes];

@@ -8,8 +8,8 @@ namespace jdl {
 
 constexpr int kPanelVectors = kRegisters == 32 ? 4 : 2;
 constexpr Index kPanel = kPanelVectors * kLanes;
-constexpr Index kMaxRows = 192;               // of one product
-constexpr Index kDepthBlock = 8192 / kPanel;  // so much of a panel is reused by all rows before the next
+constexpr Index kMaxRows = 192;               // in one product
+constexpr Index kDepthBlock = 8192 / kPanel;  // this much of a panel is reused by all rows before the next
 
 // Three quarters of the registers hold sums.
 constexpr int tile_rows(int vectors) { return std::min(8, kRegisters * 3 / 4 / vectors); }
@@ -47,7 +47,7 @@ __attribute__((noinline)) void multiply_tiles(const Strip strip, Index first, In
           sums[r][v] += x * w[v];
       }
     };
-    // Four at a time: on a core that two threads share, the loop's own instructions count.
+    // The loop is unrolled by four, since its own instructions count on a core that two threads share.
     Index k = 0;
     for (; k + 4 <= strip.depth; k += 4, weights += 4 * Vectors * kLanes) {
       JDL_UNROLL for (int offset = 0; offset < 4; ++offset) {
@@ -69,7 +69,7 @@ void multiply_strip(Strip strip, Index rows) {
   constexpr Index kRowBytes = Vectors * sizeof(Vec), kMinLead = 4096;
   const int tiles = (int(rows) + kRows - 1) / kRows, height = int(rows) / tiles;
   const Index tall = (rows - height * tiles) * (height + 1);
-  // Deep layers wait for memory unless it is asked steadily, through all the tiles.
+  // Deep layers stall on memory unless the prefetches are spread evenly over the tiles.
   strip.prefetch_step = (int(kRowBytes) + tiles - 1) / tiles;
   uintptr_t ahead = reinterpret_cast<uintptr_t>(strip.panel) + std::max(strip.depth * kRowBytes, kMinLead);
   if (tall) {
@@ -78,7 +78,7 @@ void multiply_strip(Strip strip, Index rows) {
   with_constant<kRows>(height, [&](auto n) { multiply_tiles<n(), Vectors>(strip, tall, rows, ahead); });
 }
 
-// epilogue(left[rows, depth] x packed[depth, columns]), for 1 to kMaxRows rows.
+// Computes epilogue(left[rows, depth] x packed[depth, columns]), for 1 to kMaxRows rows.
 inline void multiply(Matrix left, const float* packed, Index rows, Index depth, Index columns,
                      const Epilogue& epilogue) {
   alignas(64) float bias[kPanel] = {}, partial[kMaxRows * kPanel];
@@ -120,7 +120,7 @@ __attribute__((noinline)) void multiply_transposed_tiles(Matrix left, Matrix rig
   }
 }
 
-// epilogue(transpose(left[depth, rows]) x right[depth, columns]), for a depth of 1 to kMaxRows. Neither
+// Computes epilogue(transpose(left[depth, rows]) x right[depth, columns]), for a depth of 1 to kMaxRows. Neither
 // side is packed: this is the product of a kernel's gradient, where the depth runs over pixels.
 inline void multiply_transposed(Matrix left, Matrix right, Index depth, Index rows, Index columns,
                                 const Epilogue& epilogue) {

@@ -119,7 +119,7 @@ inline void run_winograd(const Layer& l, float* result, Team& team, Workspace& w
   const auto start = [&](Index piece) {
     return std::min(channels, Team::cut(ceil_div(channels, kCacheLine), pieces, piece) * kCacheLine);
   };
-  // An odd number of cache lines from row to row, since the product walks down the columns.
+  // Rows are an odd number of cache lines apart, since the product walks down the columns.
   const auto odd = [](Index floats) { return round_up(floats, 2 * kCacheLine) + kCacheLine; };
   const Stack shapes[] = {{kTiles, odd(start(1))}, {kTiles, odd(width)}, {kRows, width}};
   const Index own = points(l) * (shapes[0].point_step + shapes[1].point_step + shapes[2].point_step);
@@ -158,7 +158,7 @@ inline void run_winograd(const Layer& l, float* result, Team& team, Workspace& w
   accumulate(l, pieces, tiling.count(), kTiles / 2, result, team, workspace.weights, job);
 }
 
-// The sum of a[x] * b[x] along a row, in several chains since each addition waits for the last.
+// Sums a[x] * b[x] along a row, in several chains since each addition waits for the last.
 JDL_INLINE Vec dot_pixels(Matrix a, Matrix b, Index pixels, Index count) {
   Vec sums[4] = {};
   Index x = 0;

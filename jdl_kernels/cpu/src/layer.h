@@ -1,4 +1,4 @@
-// One step of a program, with its buffers looked up: what every kernel is handed.
+// Every kernel takes a Layer: one step of a program, with its buffers looked up.
 #pragma once
 
 #include <utility>
@@ -7,7 +7,7 @@
 
 namespace jdl {
 
-// NHWC. Pixels may lie further apart than `channels`, so that a slice or a concat slot is a tensor.
+// The layout is NHWC. Pixels may lie further apart than `channels`, so that a slice or a concat slot is a tensor.
 struct Tensor : Matrix {
   Index batch = 0, height = 0, width = 0, channels = 0;
 
@@ -24,7 +24,7 @@ struct Axis {
   Index start(Index output) const { return output * stride - before; }
   Index span() const { return (size - 1) * dilation + 1; }
 
-  // The outputs [first, end) for which this tap meets an input and not the padding.
+  // Returns the outputs [first, end) for which this tap meets an input and not the padding.
   std::pair<Index, Index> outputs_inside(Index tap, Index inputs, Index outputs) const {
     const Index shift = before - tap * dilation;
     return {ceil_div(std::max<Index>(shift, 0), stride),
@@ -48,7 +48,7 @@ struct Layer : Options {
   Epilogue epilogue() const { return {out, bias, activation, residual}; }
 };
 
-// A kernel in memory. Steps other than HWIO's show it flipped, transposed or with taps left out.
+// A kernel in memory. Strides other than HWIO's show it flipped, transposed or with taps left out.
 struct KernelView {
   const float* data;
   Index y_step, x_step, channel_step, filter_step, group_step;

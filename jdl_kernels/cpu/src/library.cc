@@ -1,4 +1,4 @@
-// What the shared library exports: XLA FFI handlers, and plain functions for ctypes.
+// The shared library exports XLA FFI handlers, and plain functions for ctypes.
 #include "batch_norm.h"
 #include "program.h"
 #include "xla/ffi/api/ffi.h"
@@ -109,7 +109,7 @@ JDL_EXPORT Index jdl_pack(const jdl::Step* step, Index fields, const float* kern
 
 JDL_EXPORT Index jdl_release_scratch() { return jdl::WorkspaceLease::release_idle() * sizeof(float); }
 
-// Asked of the baseline build, before any other is loaded.
+// Python calls this in the baseline build, before it loads any other.
 JDL_EXPORT int jdl_can_run(const char* build) {
 #if defined(__x86_64__)
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");

@@ -36,7 +36,7 @@ struct Buffer {
   bool writable;
 };
 
-// The product of positive sizes, kept small enough that no offset made from it can overflow.
+// Returns the product of positive sizes, kept small enough that no offset made from it can overflow.
 inline Index product(std::initializer_list<Index> sizes) {
   Index result = 1;
   for (const Index size : sizes) {
@@ -85,7 +85,7 @@ inline Layer shapes_of(const Step& step) {
   return l;
 }
 
-// These two are for convolutions.
+// The next two functions take only convolutions.
 inline Index packed_size(Kind kind, const Layer& l) { return describe(kind).packed_size(l); }
 
 inline void pack(Kind kind, const Layer& l, float* packed, Team& team) {

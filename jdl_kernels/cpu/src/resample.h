@@ -6,7 +6,7 @@
 
 namespace jdl::resample {
 
-// Has value(cursor, channel, count, to) write part of each output pixel, and applies the epilogue.
+// Calls value(cursor, channel, count, to) for some channels of each output pixel, and applies the epilogue.
 template <typename Value>
 void fill(const Layer& l, Team& team, const Value& value) {
   constexpr Index kPixels = 16, kChannels = 128;

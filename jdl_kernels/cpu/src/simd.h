@@ -29,7 +29,7 @@ constexpr int kLanes = 4, kRegisters = 32;
 constexpr int kLanes = 4, kRegisters = 16;
 #endif
 
-// Whether part of a vector is stored as cheaply as a whole one.
+// Says whether part of a vector is stored as cheaply as a whole one.
 constexpr bool kMasks = kLanes == 16;
 
 constexpr Index kCacheLine = 16;  // in floats
@@ -41,7 +41,7 @@ typedef float UnalignedVec __attribute__((vector_size(kLanes * 4), aligned(4)));
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
-// A row stride that keeps neighbouring rows out of each other's cache sets.
+// Returns a row stride that keeps neighbouring rows out of each other's cache sets.
 constexpr Index spread(Index floats) { return round_up(floats, kLanes) + (floats % 128 == 0 ? kCacheLine : 0); }
 
 JDL_INLINE Vec splat(float x) { return x - Vec{}; }

@@ -58,7 +58,7 @@ class Team {
     wait_until([&] { return board.unfinished.load(std::memory_order_acquire) == 0; });
   }
 
-  // How many jobs to cut `items` into: about `target` items each, and equally many for each member.
+  // Returns how many jobs to cut `items` into: about `target` items each, and equally many for each member.
   Index jobs(Index items, Index target) const {
     return std::min(items, round_up(ceil_div(items, std::max<Index>(target, 1)), size()));
   }
@@ -70,7 +70,7 @@ class Team {
     run(count, [&](Index i, Index member) { job(cut(items, count, i), cut(items, count, i + 1), member); });
   }
 
-  // Where piece i starts when `items` are cut into `pieces` that differ by one at most.
+  // Returns where piece i starts when `items` are cut into `pieces` that differ by one at most.
   static Index cut(Index items, Index pieces, Index i) { return items / pieces * i + std::min(i, items % pieces); }
 
  private:
@@ -103,7 +103,7 @@ class Team {
     }
   };
 
-  // Shared with the helpers, since one may start after the call has returned.
+  // This is shared with the helpers, since one may start after the call has returned.
   struct Board {
     explicit Board(Index size) : shares(size) {}
 

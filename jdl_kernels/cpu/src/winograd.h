@@ -29,7 +29,7 @@ inline void pack(const Layer& l, const KernelView& kernel, float* packed, Team& 
     const Index point_step = depth * round_up(std::min(kBand, l.out.channels - band), kLanes);
     float* const to = packed + band * depth * weight_count(l) + (column - band) * depth;
     alignas(64) Patch taps, half;
-    // Several rows of the panel at once, which are neighbours in the packed weights.
+    // Several rows of the panel are done at once, since they are neighbours in the packed weights.
     for (Index k = 0, rows; k < depth; k += rows) {
       rows = std::min(kBand / width, depth - k);
       for (Index tap = 0; tap < 9; ++tap) {
@@ -76,7 +76,7 @@ class Tiling {
     return {i / (rows_ * columns_), i / columns_ % rows_ * tile_, i % columns_ * tile_, tile_, tile_};
   }
 
-  // The tiles [first, end) that use point (i, j).
+  // Returns the tiles [first, end) that use point (i, j).
   std::pair<Index, Index> users(Index i, Index j) const {
     const bool bottom = i < points_along(bottom_, stride_), right = j < points_along(right_, stride_);
     return {right ? 0 : full_start_, !bottom ? bottom_start_ : right ? count_ : corner_start_};
@@ -86,7 +86,7 @@ class Tiling {
   Index tile_, stride_, rows_, columns_, bottom_, right_, full_start_, bottom_start_, corner_start_, count_;
 };
 
-// For each point a matrix, with a row for each of some tiles.
+// Holds a matrix for each point, with one row per tile.
 struct Stack {
   float* data;
   Index stride, point_step;
@@ -154,7 +154,7 @@ inline void transform_output(const Layer& l, const Tile& tile, const Stack& sums
   }
 }
 
-// One band of the output for tiles [first, end), whose transformed inputs are ready.
+// Computes one band of the output for tiles [first, end), whose transformed inputs are ready.
 inline void finish_band(const Layer& l, const Tiling& tiling, Index first, Index end, Index band, const Stack& inputs,
                         const Stack& sums) {
   const Index depth = l.in.channels, side = winograd::side(l, l.tile);

@@ -62,7 +62,7 @@ struct Workspace {
   Scratch tensors;               // what one step hands to another
   Scratch weights;               // a kernel that arrived unpacked
   std::vector<Scratch> members;  // for steps that each member runs alone
-  Scratch work;                  // a step's own
+  Scratch work;                  // a step's own temporaries
 };
 
 // Lends each running call a workspace of its own.
@@ -98,7 +98,7 @@ class WorkspaceLease {
   }
 
  private:
-  static constexpr Index kMaxKept = Index{128} << 20;  // floats: 512 MiB
+  static constexpr Index kMaxKept = Index{128} << 20;  // in floats, which is 512 MiB
 
   struct Shelf {
     std::mutex mutex;

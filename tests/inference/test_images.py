@@ -23,7 +23,8 @@ def test_resizing_is_darknets(name):
 
 
 def test_the_last_row_is_not_black():
-    x, darknet = RESIZES["stretch_dark_last_row_input"], RESIZES["stretch_dark_last_row_output"]
+    x = RESIZES["stretch_dark_last_row_input"]
+    darknet = RESIZES["stretch_dark_last_row_output"]
     got = jdl.preprocess(x, darknet.shape)
     assert darknet[-1].max() < 1e-5
     assert_close(got[:-1], darknet[:-1], 1e-6)
@@ -31,7 +32,7 @@ def test_the_last_row_is_not_black():
 
 
 @pytest.mark.parametrize(
-    ("name", "picture", "want"),
+    ("name", "image", "want"),
     [
         ("rgb.bmp", Image.fromarray(RGB), RGB),
         ("rgba.png", Image.fromarray(np.dstack([RGB, GREY])), RGB),
@@ -48,17 +49,18 @@ def test_the_last_row_is_not_black():
         ("bilevel.png", Image.fromarray(GREY > 128), (GREY > 128) * 255),
     ],
 )
-def test_every_kind_of_picture(tmp_path, name, picture, want):
-    picture.save(tmp_path / name, **({"quality": 100} if name.endswith("jpg") else {}))
+def test_every_kind_of_image(tmp_path, name, image, want):
+    image.save(tmp_path / name, **({"quality": 100} if name.endswith("jpg") else {}))
     want = np.broadcast_to(np.atleast_3d(want) / 255, SHAPE)
-    for source in (tmp_path / name, picture):
+    for source in (tmp_path / name, image):
         assert_close(jdl.preprocess(source, SHAPE), want, 0.005)
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "tiff", "webp"])
 @pytest.mark.parametrize(("orientation", "stored"), [(6, np.rot90(RGB)), (3, RGB[::-1, ::-1]), (2, RGB[:, ::-1])])
 def test_exif_rotation(tmp_path, suffix, orientation, stored):
-    exif, path = Image.Exif(), tmp_path / f"turned.{suffix}"
+    exif = Image.Exif()
+    path = tmp_path / f"turned.{suffix}"
     exif[0x0112] = orientation
     options = {"jpg": {"quality": 100, "subsampling": 0}, "webp": {"lossless": True}}.get(suffix, {})
     Image.fromarray(stored).save(path, exif=exif, **options)
@@ -86,12 +88,12 @@ def test_a_one_channel_model_gets_luma():
     ],
     ids=range(8),
 )
-def test_what_is_no_picture_is_named(image, message):
+def test_what_is_not_an_image_is_named(image, message):
     with pytest.raises(jdl.DataError, match=message):
         jdl.preprocess(image, SHAPE)
 
 
-def test_a_truncated_picture_is_not_padded_with_grey(tmp_path):
+def test_a_truncated_image_is_not_padded_with_grey(tmp_path):
     Image.fromarray(RGB).resize((300, 200)).save(tmp_path / "cut.jpg")
     (tmp_path / "cut.jpg").write_bytes((tmp_path / "cut.jpg").read_bytes()[:1500])
     with pytest.raises(jdl.DataError, match=r"cut\.jpg: the picture is damaged"):
@@ -99,7 +101,7 @@ def test_a_truncated_picture_is_not_padded_with_grey(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "turns"), [("badexif.webp", 0), ("no_eoi.jpg", 0), ("rot6_xres_as_text.jpg", -1)])
-def test_a_picture_with_all_its_pixels_is_read_whatever_its_metadata(name, turns, tmp_path):
+def test_an_image_with_all_its_pixels_is_read_whatever_its_metadata(name, turns, tmp_path):
     data = (FAULTS / "pictures" / name).read_bytes()
     want = np.rot90(np.asarray(Image.open(io.BytesIO(data + b"\xff\xd9" * (name == "no_eoi.jpg")))), turns)
     assert_close(jdl.preprocess(FAULTS / "pictures" / name, want.shape), want / 255)
@@ -110,21 +112,24 @@ def test_a_picture_with_all_its_pixels_is_read_whatever_its_metadata(name, turns
 def test_a_jpeg_may_lack_its_end_marker_but_no_byte_before_it(options):
     file = io.BytesIO()
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (16, 32, 3), np.uint8)).save(file, "JPEG", **options)
-    data, want = file.getvalue(), np.asarray(Image.open(file))
+    data = file.getvalue()
+    want = np.asarray(Image.open(file))
     assert np.array_equal(without_end_marker(io.BytesIO(data[:-2])), want)
     for end in range(data.index(b"\xff\xda") + 14, len(data) - 2):
         assert without_end_marker(io.BytesIO(data[:end])) is None, end
 
 
 @pytest.mark.parametrize("name", ["a.png", "b.png"])
-def test_16_bit_pictures_with_a_narrow_range_are_reported_and_can_be_stretched(name, tmp_path):
-    predictor, path = jdl.for_inference(jdl.pretrained("demo")), FAULTS / "narrow-16-bit" / name
+def test_16_bit_images_with_a_narrow_range_are_reported_and_can_be_stretched(name, tmp_path):
+    predictor = jdl.for_inference(jdl.pretrained("demo"))
+    path = FAULTS / "narrow-16-bit" / name
     with pytest.warns(jdl.JdlWarning, match=f"{name}: its 16-bit values span .*--stretch-contrast") as caught:
         assert (len(jdl.detect(predictor, path)), len(caught)) == (0, 1)
     reference = np.asarray(Image.open(path.with_name("reference.png")))
     want = (reference - reference.min()) / np.ptp(reference)
     assert_close(jdl.preprocess(path, (*want.shape, 1), stretch_contrast=True)[..., 0], want, 1e-6)
-    found, wanted = jdl.detect(predictor, path, stretch_contrast=True), jdl.detect(predictor, reference)
+    found = jdl.detect(predictor, path, stretch_contrast=True)
+    wanted = jdl.detect(predictor, reference)
     assert sorted(found.class_id) == sorted(wanted.class_id) and len(found) == 4
 
     shutil.copy(path, tmp_path / "a.png")
