@@ -6,7 +6,7 @@ from jdl_kernels.cpu.gradients import input_gradient, kernel_gradient, max_pool_
 from jdl_kernels.cpu.library import build_name, release_scratch, unavailable
 from jdl_kernels.cpu.normalization import batch_norm
 from jdl_kernels.cpu.program import Program, Tensor
-from jdl_kernels.cpu.steps import ACTIVATIONS, CACHE_LINE, Layer, Place
+from jdl_kernels.cpu.steps import ACTIVATIONS, CACHE_LINE, Layer, Place, pool_layer
 from jdl_kernels.cpu.weights import pack
 
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "max_pool",
     "max_pool_gradient",
     "pack",
+    "pool_layer",
     "release_scratch",
     "unavailable",
     "why_unsupported",

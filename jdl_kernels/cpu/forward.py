@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from jdl_kernels.cpu import library
 from jdl_kernels.cpu.algorithms import convolution_layer
-from jdl_kernels.cpu.steps import ABSENT, Place, View, max_pool_layer
+from jdl_kernels.cpu.steps import ABSENT, Place, View, pool_layer
 from jdl_kernels.geometry import Geometry, Shape
 
 _MAX_WINDOW = 1 << 15  # as checked in src/program.h
@@ -50,6 +50,6 @@ def conv2d(
 
 def max_pool(x: jax.Array, *, window: Shape, geometry: Geometry) -> jax.Array:
     """Takes the maximum of each window of an NHWC array. Padded cells are ignored."""
-    layer = max_pool_layer(x.shape, window, geometry)
+    layer = pool_layer("max_pool", x.shape, window, geometry)
     code = layer.encode(View(Place(0), x.shape[3]), View(Place(1), x.shape[3]))
     return library.run_program(code, [x], [layer.output_shape])[0]

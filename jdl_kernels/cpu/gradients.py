@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from jdl_kernels.cpu import library
 from jdl_kernels.cpu.algorithms import convolution_layer
-from jdl_kernels.cpu.steps import Layer, Place, Role, View, max_pool_layer
+from jdl_kernels.cpu.steps import Layer, Place, Role, View, pool_layer
 from jdl_kernels.geometry import Geometry, Shape
 
 
@@ -26,7 +26,7 @@ def kernel_gradient(
 
 def max_pool_gradient(x: jax.Array, cotangent: jax.Array, *, window: Shape, geometry: Geometry) -> jax.Array:
     """Returns the gradient of max_pool(x). Each window's cotangent goes to the first of its maxima."""
-    return _run(max_pool_layer(x.shape, window, geometry)._replace(role=Role.INPUT), x, cotangent, x.shape)
+    return _run(pool_layer("max_pool", x.shape, window, geometry)._replace(role=Role.INPUT), x, cotangent, x.shape)
 
 
 def _run(layer: Layer, known: jax.Array, cotangent: jax.Array, shape: Shape) -> jax.Array:

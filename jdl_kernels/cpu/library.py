@@ -53,6 +53,7 @@ def _load() -> Library | str:
         name = wanted or builds[0]
         functions = ctypes.CDLL(str(_path(name)))
         handlers = {target: getattr(functions, target) for target in _HANDLERS}
+        functions.jdl_kind.restype = ctypes.c_int64
     except (OSError, AttributeError) as error:
         return f"the CPU kernels do not load ({error}); reinstall jdl"
     pointer = ctypes.c_void_p
@@ -80,6 +81,14 @@ def library() -> Library:
 
 def build_name() -> str:
     return library().name
+
+
+def kind_number(name: str) -> int:
+    """Returns the number that src/kinds.h gives a kind of step."""
+    number = library().functions.jdl_kind(name.encode())
+    if number < 0:
+        raise ValueError(f"this build of the CPU kernels has no step called {name!r}; see src/kinds.h")
+    return number
 
 
 def release_scratch() -> int:

@@ -11,8 +11,8 @@ import jax
 
 from jdl_kernels.cpu import library
 from jdl_kernels.cpu.algorithms import worth_chaining
-from jdl_kernels.cpu.steps import ABSENT, CACHE_LINE, POINTWISE, Kind, Layer, Place, View, max_pool_layer
-from jdl_kernels.geometry import Geometry, Shape
+from jdl_kernels.cpu.steps import ABSENT, CACHE_LINE, POINTWISE, Layer, Place, View
+from jdl_kernels.geometry import Shape
 
 
 @dataclasses.dataclass(eq=False)
@@ -91,16 +91,18 @@ class Program:
         self._steps.append(_Step(layer, x, out, residual, weights, bias))
         return out
 
-    def max_pool(self, x: Tensor, window: Shape, geometry: Geometry) -> Tensor:
-        return self._add(max_pool_layer(x.shape, window, geometry), x)
+    def step(self, layer: Layer, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Appends a step that has no weights, and returns its output."""
+        self._steps.append(_Step(layer, x, _new_tensor(layer.output_shape), residual))
+        return self._steps[-1].out
 
     def upsample(self, x: Tensor, factors: Shape) -> Tensor:
         shape = (x.shape[0], x.shape[1] * factors[0], x.shape[2] * factors[1], x.channels)
-        return self._add(Layer(Kind.UPSAMPLE, x.shape, shape, geometry=POINTWISE._replace(strides=factors)), x)
+        return self.step(Layer("upsample", x.shape, shape, geometry=POINTWISE._replace(strides=factors)), x)
 
     def elementwise(self, x: Tensor, activation: str = "linear", residual: Tensor | None = None) -> Tensor:
         """Appends activation(x) + residual, in a storage of its own."""
-        return self._add(Layer(Kind.UPSAMPLE, x.shape, x.shape, activation=activation), x, residual)
+        return self.step(Layer("upsample", x.shape, x.shape, activation=activation), x, residual)
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         whole = _new_tensor((*parts[0].shape[:3], sum(part.channels for part in parts)))
@@ -134,10 +136,6 @@ class Program:
     def _new_buffer(self) -> int:
         self._buffers += 1
         return self._buffers - 1
-
-    def _add(self, layer: Layer, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        self._steps.append(_Step(layer, x, _new_tensor(layer.output_shape), residual))
-        return self._steps[-1].out
 
     def _movable(self, tensor: Tensor) -> Tensor:
         return tensor if tensor.movable else self.elementwise(tensor)

@@ -3,20 +3,19 @@
 import enum
 from typing import NamedTuple
 
+from jdl_kernels.cpu.library import kind_number
 from jdl_kernels.geometry import Geometry, Shape
 
 CACHE_LINE = 16  # in floats
 ACTIVATIONS = ("linear", "leaky", "relu", "relu6", "logistic", "swish", "mish", "relie", "hard_swish")
 
 
-class Kind(enum.IntEnum):
-    """The kinds of step, numbered as in src/kinds.h."""
+class Kind(enum.StrEnum):
+    """The kinds of step that compute a convolution."""
 
-    DIRECT = 0
-    WINOGRAD = 1
-    DEPTHWISE = 2
-    MAX_POOL = 3
-    UPSAMPLE = 4
+    DIRECT = "direct"
+    WINOGRAD = "winograd"
+    DEPTHWISE = "depthwise"
 
 
 class Role(enum.IntEnum):
@@ -46,7 +45,7 @@ POINTWISE = Geometry((1, 1), ((0, 0), (0, 0)), (1, 1))
 class Layer(NamedTuple):
     """A step without its buffers. It computes activation(pool(operation(x)) + bias) + residual."""
 
-    kind: Kind
+    kind: str  # the name that its header in src/ gives it
     input_shape: Shape
     output_shape: Shape
     window: Shape = (1, 1)
@@ -57,7 +56,7 @@ class Layer(NamedTuple):
     role: Role = Role.OUTPUT
 
     @property
-    def packing(self) -> tuple[Kind, int]:
+    def packing(self) -> tuple[str, int]:
         """Layers with the same kernel and the same packing can share their packed weights."""
         return self.kind, self.tile
 
@@ -72,7 +71,7 @@ class Layer(NamedTuple):
         chained: bool = False,
     ) -> list[int]:
         strides, padding, dilation, groups = self.geometry
-        code = [int(self.kind), int(self.role)]
+        code = [kind_number(self.kind), int(self.role)]
         for axis in range(2):
             code += [self.window[axis], strides[axis], dilation[axis], padding[axis][0]]
         code += [groups, self.tile, self.pooled, ACTIVATIONS.index(self.activation)]
@@ -82,5 +81,6 @@ class Layer(NamedTuple):
         return [*code, *kernel, *bias, packed, chained]
 
 
-def max_pool_layer(x: Shape, window: Shape, geometry: Geometry) -> Layer:
-    return Layer(Kind.MAX_POOL, x, (x[0], *geometry.output_size(x[1:3], window), x[3]), window, geometry)
+def pool_layer(kind: str, x: Shape, window: Shape, geometry: Geometry) -> Layer:
+    """Returns a step that reduces each window of the input shape `x` to one pixel."""
+    return Layer(kind, x, (x[0], *geometry.output_size(x[1:3], window), x[3]), window, geometry)

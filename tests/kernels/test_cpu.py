@@ -145,7 +145,7 @@ def test_the_layers_between_convolutions(data, h, w, c):
     x = normal(0, 2, h, w, c)
     program = cpu.Program()
     tensor = program.input(x.shape)
-    pooled = program.max_pool(tensor, window, Geometry(strides, padding, (1, 1)))
+    pooled = program.step(cpu.pool_layer("max_pool", x.shape, window, Geometry(strides, padding, (1, 1))), tensor)
     outputs = [pooled, program.upsample(pooled, strides), program.elementwise(tensor, "swish", tensor), pooled]
     got = jax.jit(program.finish(outputs))(x)
     want = oracles.pool(x, np.max, window, strides, padding)
@@ -177,7 +177,8 @@ def test_nan_in_gives_nan_out(activation, size, groups):
 def test_max_pool_keeps_nan_wherever_it_is():
     x = np.where(np.eye(4), np.nan, normal(0, 4, 4)).astype(np.float32).reshape(1, 2, 2, 4)
     program = cpu.Program()
-    pooled = program.max_pool(program.input(x.shape), (2, 2), Geometry((2, 2), ((0, 0),) * 2, (1, 1)))
+    layer = cpu.pool_layer("max_pool", x.shape, (2, 2), Geometry((2, 2), ((0, 0),) * 2, (1, 1)))
+    pooled = program.step(layer, program.input(x.shape))
     assert np.isnan(program.finish([pooled])(x)[0]).all()
 
 
@@ -201,6 +202,8 @@ def test_no_corrupt_program_gets_past_the_boundary():
             jax.block_until_ready(library.run_program(code, inputs, [layer.output_shape]))
         return str(caught.value)
 
+    with pytest.raises(ValueError, match="no step called 'forgotten'"):
+        layer._replace(kind="forgotten").encode(View(Place(0), 8), View(Place(2), 8))
     assert "overruns" in refusal(code, x[:, 1:], kernel)
     assert "overruns" in refusal(code, x, kernel[1:])
     assert "float32" in refusal(code, x.astype(np.float16), kernel)

@@ -1,4 +1,7 @@
-"""The fused ops, one to a file."""
+"""The fused ops, one to a file. A new file needs no entry here, unless other code refers to its op by name."""
+
+import importlib
+import pkgutil
 
 from jdl._graph.nodes.activate import Activate
 from jdl._graph.nodes.add import Add
@@ -10,5 +13,9 @@ from jdl._graph.nodes.slice_channels import SliceChannels
 from jdl._graph.nodes.upsample import Upsample
 from jdl._graph.op import Op
 
-# Where two match the same equation, the first wins.
-OPS: tuple[type[Op], ...] = (Conv, Activate, Add, MaxPool, Upsample, Reorg, Concat, SliceChannels)
+for _file in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_file.name}")
+
+OPS = tuple(sorted(Op.__subclasses__(), key=lambda op: op.__name__))
+
+__all__ = ["OPS", "Activate", "Add", "Concat", "Conv", "MaxPool", "Reorg", "SliceChannels", "Upsample"]

@@ -25,16 +25,8 @@ class MaxPool(Op):
     def match(cls, site: Site) -> Answer:
         if site.op.name != "reduce_window_max":
             return None
-        window = permuted(site.params["window_dimensions"], site.order)
-        strides = permuted(site.params["window_strides"], site.order)
-        padding = permuted(site.params["padding"], site.order)
-        if any((window[axis], strides[axis], *padding[axis]) != (1, 1, 0, 0) for axis in (0, 3)):
-            return "its window spans images or channels"
-        if {*site.params["base_dilation"], *site.params["window_dilation"]} != {1}:
-            return "it is dilated"
-        if not all(0 <= side < window[axis] for axis in (1, 2) for side in padding[axis]):
-            return "its padding is negative, or as wide as its window"
-        return Match(cls(window[1:3], Geometry(strides[1:3], padding[1:3], (1, 1))), site.inputs, site.order)
+        pool = pool_window(site)
+        return pool if isinstance(pool, str) else Match(cls(*pool), site.inputs, site.order)
 
     def __call__(self, x: jax.Array, *_: jax.Array) -> jax.Array:
         return pooling.MaxPool(self.window, self.geometry).formula([x])[0]
@@ -43,7 +35,7 @@ class MaxPool(Op):
         return super().why_not_native(x) or cpu.why_unsupported(x.shape, self.window, x.dtype, self.geometry)
 
     def lower(self, call: NativeCall, x: cpu.Tensor, *_: cpu.Tensor) -> cpu.Tensor:
-        return call.max_pool(x, self.window, self.geometry)
+        return call.step(cpu.pool_layer("max_pool", x.shape, self.window, self.geometry), x)
 
     def to_onnx(self, graph: Graph, node: Node) -> None:
         name = graph.add("MaxPool", graph.get(node.inputs[0], NCHW), **window_attributes(self.window, self.geometry))
@@ -51,3 +43,17 @@ class MaxPool(Op):
 
     def __str__(self) -> str:
         return "max pool {}x{}".format(*self.window)
+
+
+def pool_window(site: Site) -> tuple[Shape, Geometry] | str:
+    """Returns the window and geometry of a `reduce_window` over pixels, or why it is not one."""
+    window = permuted(site.params["window_dimensions"], site.order)
+    strides = permuted(site.params["window_strides"], site.order)
+    padding = permuted(site.params["padding"], site.order)
+    if any((window[axis], strides[axis], *padding[axis]) != (1, 1, 0, 0) for axis in (0, 3)):
+        return "its window spans images or channels"
+    if {*site.params["base_dilation"], *site.params["window_dilation"]} != {1}:
+        return "it is dilated"
+    if not all(0 <= side < window[axis] for axis in (1, 2) for side in padding[axis]):
+        return "its padding is negative, or as wide as its window"
+    return window[1:3], Geometry(strides[1:3], padding[1:3], (1, 1))

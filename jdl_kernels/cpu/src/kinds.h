@@ -9,7 +9,6 @@
 
 namespace jdl {
 
-// These are in the order of Kind in steps.py.
 enum class Kind : Index { kDirect, kWinograd, kDepthwise, kMaxPool, kUpsample };
 
 inline const StepKind& describe(Kind kind) {

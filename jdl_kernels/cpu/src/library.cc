@@ -107,6 +107,17 @@ JDL_EXPORT Index jdl_pack(const jdl::Step* step, Index fields, const float* kern
   }
 }
 
+// Returns the number of the kind of step with this name, or -1 if there is none.
+JDL_EXPORT Index jdl_kind(const char* name) {
+  try {
+    Index kind = 0;
+    while (std::strcmp(jdl::describe(jdl::Kind(kind)).name, name)) ++kind;
+    return kind;
+  } catch (const std::invalid_argument&) {
+    return -1;
+  }
+}
+
 JDL_EXPORT Index jdl_release_scratch() { return jdl::WorkspaceLease::release_idle() * sizeof(float); }
 
 // Python calls this in the baseline build, before it loads any other.

@@ -16,6 +16,7 @@ inline void check(const Layer& l, Role) {
 inline void run(const Layer& l, Team& team, Workspace&) { depthwise::run(l, team); }
 
 inline constexpr StepKind kKind = {
+    "depthwise",
     check,
     run,
     input_gradient::run_depthwise,

@@ -13,6 +13,7 @@ inline void check(const Layer&, Role) {}
 inline void run(const Layer& l, Team& team, Workspace& workspace) { direct::run(l, team, workspace.work); }
 
 inline constexpr StepKind kKind = {
+    "direct",
     check,
     run,
     input_gradient::run_direct,

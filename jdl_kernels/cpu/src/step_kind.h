@@ -17,6 +17,7 @@ enum class Role : Index { kInput, kKernel, kOutput };
 
 // The fields have no defaults, so that leaving one out is a compile error.
 struct StepKind {
+  const char* name;                   // Python asks for the kind by this name
   void (*check)(const Layer&, Role);  // throws unless the shapes and options suit this kind
   void (*run)(const Layer&, Team&, Workspace&);
   // Each of these is null where the kind has none.
@@ -31,9 +32,7 @@ inline void require(bool holds, const char* what) {
   if (!holds) throw std::invalid_argument(std::string("jdl's CPU kernels: ") + what);
 }
 
-inline bool within(Index value, Index low, Index high = (Index{1} << 31) - 1) {
-  return value >= low && value <= high;
-}
+inline bool within(Index value, Index low, Index high = (Index{1} << 31) - 1) { return value >= low && value <= high; }
 
 inline Index kernel_size(const Layer& l) { return l.y.size * l.x.size * (l.in.channels / l.groups) * l.out.channels; }
 

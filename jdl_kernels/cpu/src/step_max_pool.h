@@ -67,6 +67,7 @@ inline void gradient(const Layer& l, Team& team, Workspace&) {
 }
 
 inline constexpr StepKind kKind = {
+    "max_pool",
     check,
     run,
     gradient,

@@ -19,6 +19,7 @@ inline void run(const Layer& l, Team& team, Workspace&) {
 }
 
 inline constexpr StepKind kKind = {
+    "upsample",
     check,
     run,
     /*input_gradient=*/nullptr,

@@ -18,6 +18,7 @@ inline void check(const Layer& l, Role role) {
 inline void run(const Layer& l, Team& team, Workspace& workspace) { winograd::run(l, team, workspace.work); }
 
 inline constexpr StepKind kKind = {
+    "winograd",
     check,
     run,
     input_gradient::run_winograd,
