@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import linen, nnx
 from jax import lax, nn
 from jax.ad_checkpoint import checkpoint_name
 
@@ -87,12 +88,28 @@ def by_broadcasting(y):
     return jnp.broadcast_to(y[:, :, None, :, None], (2, 4, 2, 6, 3, 8)).reshape(2, 8, 18, 8)
 
 
+def pooled(reduce, padding):
+    return oracles.pool(MAP, reduce, (3, 2), (1, 2), [(padding, padding)] * 2)
+
+
 REPEATED = MAP.repeat(2, 1).repeat(3, 2)
 LAYERS = {
     "resize": (lambda y: resize(y, 2, 8, 18, 8), ["upsample 2x3"], REPEATED),
     "resize of one axis": (lambda y: resize(y, 2, 4, 18, 8), ["upsample 1x3"], MAP.repeat(3, 2)),
     "repeat": (lambda y: jnp.repeat(jnp.repeat(y, 3, 2), 2, 1), ["upsample 2x3"], REPEATED),
     "broadcast": (by_broadcasting, ["upsample 2x3"], REPEATED),
+    "max pool": (lambda y: nnx.max_pool(y, (3, 2), (1, 2)), ["max pool 3x2"], pooled(np.max, 0)),
+    "average pool": (lambda y: nnx.avg_pool(y, (3, 2), (1, 2)), ["average pool 3x2"], pooled(np.mean, 0)),
+    "padded average pool": (
+        lambda y: linen.avg_pool(y, (3, 2), (1, 2), [(1, 1)] * 2, count_include_pad=False),
+        ["average pool 3x2"],
+        pooled(np.mean, 1),
+    ),
+    "jdl's average pool": (
+        lambda y: jdl.ops.avg_pool(y, (3, 2), strides=(1, 2), padding=1),
+        ["average pool 3x2"],
+        pooled(np.mean, 1),
+    ),
     "split": (lambda y: jnp.split(y, [3], -1), ["channels 0:3", "channels 3:8"], np.split(MAP, [3], -1)),
     "part of a split": (lambda y: jnp.split(y, 4, 3)[2], ["channels 4:6"], MAP[..., 4:6]),
 }
@@ -151,6 +168,10 @@ def blocks(y, shape, axes, result):
     return lax.broadcast_in_dim(y, shape, axes).reshape(result)
 
 
+def window_sums(y, window=(1, 2, 3, 1)):
+    return lax.reduce_window(y, 0.0, lax.add, window, [1] * 4, "VALID")
+
+
 def pad(y, filler, *widths):
     return conv(lax.pad(y, np.float32(filler), [(0, 0, 0), *widths, (0, 0, 0)]), normal(3, 3, 3, 8, 2) / 9, "VALID")
 
@@ -192,6 +213,10 @@ NEAR_MISSES = {
         "max pool",
         "spans",
     ),
+    "an average that counts padding": (lambda y: nnx.avg_pool(y, (3, 3), padding="SAME"), "average", "not padding"),
+    "a sum over another count": (lambda y: window_sums(y) / 5, "average", "not padding"),
+    "a count over a sum": (lambda y: 6 / window_sums(y * y + 1), "average", "div"),
+    "an average of channels": (lambda y: window_sums(y, (1, 1, 2, 3)) / 6, "average", "spans"),
     "padding with ones": (lambda y: pad(y, 1, (1, 1, 0), (1, 1, 0)), "none", "pad"),
     "padding between pixels": (lambda y: pad(y, 0, (1, 1, 1), (1, 1, 0)), "none", "pad"),
     "negative padding": (lambda y: pad(y, 0, (1, 1, 0), (-1, 1, 0)), "none", "pad"),

@@ -59,8 +59,8 @@ double activate(Activation activation, double x) {
 Step random_step(Kind kind) {
   Step s{};
   Options& o = s.options;
-  const bool pool = kind == Kind::kMaxPool, deep = between(0, 15) == 0;
-  s.kind = kind, s.role = Role(pool ? 2 * between(0, 1) : between(0, 2));
+  const bool pool = !is_convolution(kind), deep = between(0, 15) == 0;
+  s.kind = kind, s.role = Role(kind == Kind::kAvgPool ? 2 : pool ? 2 * between(0, 1) : between(0, 2));
   const bool forward = s.role == Role::kOutput;
   o.groups = kind == Kind::kDirect ? between(1, 2) : 1;
   const Index channels = (deep ? one_of({140, 300, 530}) : channel_count()) * o.groups;
@@ -91,7 +91,7 @@ Step random_step(Kind kind) {
 
 Doubles by_loops(const Step& s, const Layer& l, const std::vector<Floats>& arrays) {
   const Floats &x = arrays[0], &kernel = arrays[1], &cotangent = arrays[2];
-  const bool pool = s.kind == Kind::kMaxPool;
+  const bool pool = !is_convolution(s.kind);
   const Index filters = l.out.channels, inputs = l.in.channels / l.groups;
   Doubles result(arrays[Index(s.role)].size());
   for (Index at = 0; at < l.out.pixels() * filters; ++at) {
@@ -100,12 +100,13 @@ Doubles by_loops(const Step& s, const Layer& l, const std::vector<Floats>& array
     double best = -1e30;
     Index winner = 0;
     for (Index corner = 0; corner < (l.pooled ? 4 : 1); ++corner) {
-      double sum = 0;
+      double sum = 0, cells = 0;
       for (Index tap = 0; tap < l.y.size * l.x.size; ++tap) {
         const Index row = l.y.start((pixel.y << l.pooled) + corner / 2) + tap / l.x.size * l.y.dilation;
         const Index column = l.x.start((pixel.x << l.pooled) + corner % 2) + tap % l.x.size * l.x.dilation;
         if (!l.in.contains(row, column)) continue;
         const Index cell = l.in.index(pixel.n, row, column) * l.in.stride;
+        if (s.kind == Kind::kAvgPool) sum += x[cell + f], ++cells;
         if (pool && (s.role == Role::kInput ? kernel : x)[cell + f] > best) {
           best = (s.role == Role::kInput ? kernel : x)[winner = cell + f];
         }
@@ -117,6 +118,7 @@ Doubles by_loops(const Step& s, const Layer& l, const std::vector<Floats>& array
         }
       }
       if (!pool) best = std::max(best, sum);
+      if (s.kind == Kind::kAvgPool) best = sum / cells;
     }
     if (pool && s.role == Role::kInput) result[winner] += cotangent[at];
     if (s.role != Role::kOutput) continue;
@@ -215,9 +217,11 @@ bool check_batch_norm(Index members) {
 
 int main(int argc, char** argv) {
   const int cases = argc > 1 ? std::atoi(argv[1]) : 1000;
+  const Kind kinds[] = {Kind::kDirect, Kind::kWinograd, Kind::kDepthwise, Kind::kMaxPool, Kind::kAvgPool};
   for (int i = 0; i < cases; ++i) {
     const Index members = one_of({1, 2, 3, 16});
-    if (i % 6 < 4 ? check_step(Kind(i % 6), members) : i % 6 == 4 ? check_chain(members) : check_batch_norm(members))
+    const int turn = i % 7;
+    if (turn < 5 ? check_step(kinds[turn], members) : turn == 5 ? check_chain(members) : check_batch_norm(members))
       continue;
     std::printf("case %d differs, with %d threads\n", i, int(members));
     return 1;

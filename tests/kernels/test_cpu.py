@@ -145,11 +145,14 @@ def test_the_layers_between_convolutions(data, h, w, c):
     x = normal(0, 2, h, w, c)
     program = cpu.Program()
     tensor = program.input(x.shape)
-    pooled = program.step(cpu.pool_layer("max_pool", x.shape, window, Geometry(strides, padding, (1, 1))), tensor)
+    layer = cpu.pool_layer("max_pool", x.shape, window, Geometry(strides, padding, (1, 1)))
+    pooled = program.step(layer, tensor)
     outputs = [pooled, program.upsample(pooled, strides), program.elementwise(tensor, "swish", tensor), pooled]
+    outputs.append(program.step(layer._replace(kind="avg_pool"), tensor))
     got = jax.jit(program.finish(outputs))(x)
     want = oracles.pool(x, np.max, window, strides, padding)
     wanted = [want, want.repeat(strides[0], 1).repeat(strides[1], 2), oracles.ACTIVATIONS["swish"](x) + x, want]
+    wanted.append(oracles.pool(x, np.mean, window, strides, padding))
     for pair in zip(got, wanted, strict=True):
         assert_close(*pair, 1e-6)
 

@@ -1,6 +1,7 @@
 // The table of the kinds of step. A Kind without its row is a compile error.
 #pragma once
 
+#include "step_avg_pool.h"
 #include "step_depthwise.h"
 #include "step_direct.h"
 #include "step_max_pool.h"
@@ -9,7 +10,7 @@
 
 namespace jdl {
 
-enum class Kind : Index { kDirect, kWinograd, kDepthwise, kMaxPool, kUpsample };
+enum class Kind : Index { kDirect, kWinograd, kDepthwise, kMaxPool, kUpsample, kAvgPool };
 
 inline const StepKind& describe(Kind kind) {
   switch (kind) {
@@ -18,6 +19,7 @@ inline const StepKind& describe(Kind kind) {
     case Kind::kDepthwise: return depthwise_step::kKind;
     case Kind::kMaxPool: return max_pool_step::kKind;
     case Kind::kUpsample: return upsample_step::kKind;
+    case Kind::kAvgPool: return avg_pool_step::kKind;
   }
   throw std::invalid_argument("jdl's CPU kernels: unknown kind of step");
 }
