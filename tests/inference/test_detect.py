@@ -16,10 +16,10 @@ def bright_box(x, size):
 @pytest.mark.parametrize("letterbox", [False, True])
 @pytest.mark.parametrize("size", [(120, 300), (300, 120)])
 def test_boxes_come_back_in_the_pixels_of_the_image_with_no_score_floor(letterbox, size):
-    picture = np.zeros(size, np.uint8)
-    picture[30:70, 50:110] = 255
+    image = np.zeros(size, np.uint8)
+    image[30:70, 50:110] = 255
     spec = jdl.DetectorSpec(input_shape=(400, 500, 1), decode=bright_box, letterbox=letterbox)
-    found = jdl.detect(jdl.for_inference(lambda x: x, detector_spec=spec), picture, score_threshold=0)
+    found = jdl.detect(jdl.for_inference(lambda x: x, detector_spec=spec), image, score_threshold=0)
     np.testing.assert_allclose(found.xyxy, [[50, 30, 110, 70]] * 2, atol=1)
     assert found.class_id.tolist() == [1, 0]
     assert_close(found.confidence, [0.9, 1e-7], 1e-7)
@@ -49,10 +49,10 @@ def test_nan_is_an_error_and_not_an_empty_result():
 
 
 def test_draw_outlines_each_box_on_a_copy():
-    picture = np.zeros((100, 160, 3), np.uint8)
+    image = np.zeros((100, 160, 3), np.uint8)
     found = jdl.Detections(np.array([[40.0, 50, 120, 400]]), np.array([0.5]), np.array([1]))
-    drawn = np.asarray(jdl.draw(picture, found, ["a", "\u732b"])).any(2)
+    drawn = np.asarray(jdl.draw(image, found, ["a", "\u732b"])).any(2)
     assert drawn[60:, [40, 120]].all()
     assert drawn[99, 40:120].all()
     assert not drawn[55:95, 45:115].any()
-    assert not picture.any()
+    assert not image.any()
