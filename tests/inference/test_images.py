@@ -84,7 +84,7 @@ def test_a_one_channel_model_gets_luma():
         (RGB[None], "1 to 4 channels"),
         (None, "not NoneType"),
         ("missing.jpg", "missing.jpg: cannot be read"),
-        (DATA / "resize.npz", "not a picture"),
+        (DATA / "resize.npz", "not an image"),
     ],
     ids=range(8),
 )
@@ -96,7 +96,7 @@ def test_what_is_not_an_image_is_named(image, message):
 def test_a_truncated_image_is_not_padded_with_grey(tmp_path):
     Image.fromarray(RGB).resize((300, 200)).save(tmp_path / "cut.jpg")
     (tmp_path / "cut.jpg").write_bytes((tmp_path / "cut.jpg").read_bytes()[:1500])
-    with pytest.raises(jdl.DataError, match=r"cut\.jpg: the picture is damaged"):
+    with pytest.raises(jdl.DataError, match=r"cut\.jpg: the image is damaged"):
         jdl.preprocess(tmp_path / "cut.jpg", SHAPE)
 
 
