@@ -17,6 +17,7 @@ from jdl._graph.plan import NCHW, Node, Order, Value, permuted
 from jdl_kernels.geometry import Geometry, Shape
 
 INPUT = "input"
+TYPES = {"float32": 1, "uint8": 2, "int8": 3, "int32": 6, "int64": 7, "bool": 9, "float16": 10, "float64": 11}
 
 
 class UntranslatableError(JdlError):
@@ -34,7 +35,7 @@ class Tensor(NamedTuple):
 class Operator(NamedTuple):
     kind: str
     inputs: tuple[str, ...]
-    output: str
+    outputs: tuple[str, ...]
     attributes: dict[str, object]
 
 
@@ -90,9 +91,15 @@ class Graph(abc.ABC):
 
     def add(self, kind: str, *inputs: str | np.ndarray | np.generic | list[int], **attributes: object) -> str:
         """Appends an operator and returns the name of its output. Inputs other than names become constants."""
+        return self.add_with_outputs(1, kind, *inputs, **attributes)[0]
+
+    def add_with_outputs(
+        self, count: int, kind: str, *inputs: str | np.ndarray | np.generic | list[int], **attributes: object
+    ) -> tuple[str, ...]:
+        """Appends an operator with `count` outputs, and returns their names."""
         names = tuple(each if isinstance(each, str) else self.constant(each) for each in inputs)
-        self.operators.append(Operator(kind, names, self._name(kind), attributes))
-        return self.operators[-1].output
+        self.operators.append(Operator(kind, names, tuple(self._name(kind) for _ in range(count)), attributes))
+        return self.operators[-1].outputs
 
     def constant(self, array: np.ndarray | np.generic | list[int]) -> str:
         name = self._name("constant")
@@ -155,8 +162,17 @@ class Graph(abc.ABC):
         return one
 
     def _whole_constant(self, array: np.ndarray) -> str:
+        for axis in np.flatnonzero(np.equal(array.shape, self._batch or -1)) if array.dtype == np.int32 else ():
+            shape = tuple(length if other == axis else 1 for other, length in enumerate(array.shape))
+            if (array == np.arange(array.shape[axis]).reshape(shape)).all():
+                return self.expanded(self.reshaped(self._image_numbers(), (shape[axis],), shape), shape, array.shape)
         one = self._without_batch(array)
         return self.expanded(self.constant(one), one.shape, array.shape)
+
+    def _image_numbers(self) -> str:
+        """Returns arange(N), which x[arange(N), indices] needs for whatever batch the file is given."""
+        batch = self.add("Cast", self.add("Gather", self.add("Shape", INPUT), np.int64(0)), to=TYPES["int32"])
+        return self.add("Range", np.int32(0), batch, np.int32(1))
 
     def expanded(self, name: str, shape: Sequence[int], wanted: Sequence[int]) -> str:
         lengths = [1 if old == new else new for old, new in zip(shape, wanted, strict=True)]

@@ -10,14 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jdl._graph.onnx_graph import Graph, UntranslatableError, plain
+from jdl._graph.onnx_graph import TYPES, Graph, UntranslatableError, plain
 from jdl._graph.plan import Node, Opaque, Value, permuted
 from jdl.export._indexing import add_at, move
+from jdl.export._selection import dynamic_slice, extreme, gather, top_k
 
 Params = Mapping[str, Any]  # the parameters of an equation
 Translation = Callable[[Graph, Node, Params], None]
-
-TYPES = {"float32": 1, "uint8": 2, "int8": 3, "int32": 6, "int64": 7, "bool": 9, "float16": 10, "float64": 11}
 
 _ELEMENTWISE = {
     **{name: name.capitalize() for name in "add sub mul div max min pow neg abs sign floor ceil sqrt".split()},
@@ -49,8 +48,10 @@ def _elementwise(kind: str, graph: Graph, node: Node, params: Params, **attribut
 def _select(graph: Graph, node: Node, params: Params) -> None:
     if len(node.inputs) != 3 or node.inputs[0].dtype != bool:
         raise UntranslatableError("only a choice between two arrays is supported")
+    if node.outputs[0].dtype == bool:  # ONNX Runtime has no Where for them
+        return graph.expand(lambda which, if_false, if_true: (which & if_true) | (~which & if_false), node)
     (which, if_false, if_true), order = _operands(graph, node)
-    _set_broadcast(graph, node, graph.add("Where", which, if_true, if_false), order)
+    return _set_broadcast(graph, node, graph.add("Where", which, if_true, if_false), order)
 
 
 def _convert(graph: Graph, node: Node, params: Params) -> None:
@@ -217,9 +218,14 @@ def _matrix_product(graph: Graph, node: Node, params: Params) -> None:
 OPERATORS: dict[str, Translation] = {
     **{name: functools.partial(_elementwise, kind) for name, kind in _ELEMENTWISE.items()},
     **{f"reduce_{name}": functools.partial(_reduce, f"Reduce{name.title()}") for name in ("sum", "max", "min", "prod")},
-    **dict.fromkeys(["gather", "dynamic_slice", "rev", "tile"], lambda graph, node, _: move(graph, node, data=(0,))),
+    **dict.fromkeys(["rev", "tile"], lambda graph, node, _: move(graph, node, data=(0,))),
     "scatter": lambda graph, node, _: move(graph, node, data=(0, 2)),
     "dynamic_update_slice": lambda graph, node, _: move(graph, node, data=(0, 1)),
+    "gather": gather,
+    "dynamic_slice": dynamic_slice,
+    "top_k": top_k,
+    "argmax": functools.partial(extreme, "ArgMax"),
+    "argmin": functools.partial(extreme, "ArgMin"),
     "scatter-add": add_at,
     "transpose": _transpose,
     "squeeze": lambda graph, node, _: graph.reshape(*node.inputs, *node.outputs),
@@ -272,6 +278,8 @@ REWRITES: dict[str, Callable[..., jax.Array | list[jax.Array]]] = {
     "is_finite": lambda _, x: jnp.abs(x) < np.inf,
     "ne": lambda _, x, y: x ^ y if x.dtype == bool else ~lax.eq(x, y),
     "clamp": lambda _, low, x, high: lax.min(lax.max(x, low), high),
+    "reduce_and": lambda op, x: x.astype(np.int32).min(op.equation.params["axes"]) > 0,
+    "reduce_or": lambda op, x: x.astype(np.int32).max(op.equation.params["axes"]) > 0,
     "integer_pow": _power,
     "rem": _remainder,
     "stack": _stack,

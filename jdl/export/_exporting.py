@@ -73,7 +73,8 @@ def export_onnx(
     module = nnx.clone(_Outputs(model, spec if outputs == "boxes" else None))
     module.eval()
     with writing(path) as file:
-        plan, batch = _trace(Snapshot(module), shape, dynamic_batch)
+        snapshot = Snapshot(module)
+        plan, batch = _trace(snapshot, shape, dynamic_batch)
         names = ["boxes", "scores"] if outputs == "boxes" else [f"output_{n}" for n in range(len(plan.outputs))]
         try:
             results = dict(zip(names, plan.outputs, strict=True))
@@ -83,7 +84,7 @@ def export_onnx(
         x = _random_images(2 if dynamic_batch else 1, shape, spec)
         with jax.default_matmul_precision("highest"):
             wanted = jax.device_get(nnx.jit(_Outputs.__call__)(module, jax.device_put(x)))
-        largest_error = verify(data, x, dict(zip(names, wanted, strict=True)))
+        largest_error = verify(data, x, dict(zip(names, wanted, strict=True)), snapshot)
         file.write(data)
     return largest_error
 

@@ -26,11 +26,11 @@ def serialize(graph: Graph, x: Value, outputs: Mapping[str, Value], metadata: Ma
 
     needed = set(names)
     nodes = []
-    for kind, inputs, output, attributes in reversed(graph.operators):
-        if output in needed:
+    for kind, inputs, written, attributes in reversed(graph.operators):
+        if needed.intersection(written):
             needed.update(inputs)
-            *inputs_, output_ = (names.get(each, each) for each in (*inputs, output))
-            nodes.append(helper.make_node(kind, inputs_, [output_], output, **attributes))
+            renamed = ([names.get(each, each) for each in group] for group in (inputs, written))
+            nodes.append(helper.make_node(kind, *renamed, written[0], **attributes))
     constants = {name: array for name, array in graph.constants.items() if name in needed}
     if (size := sum(array.nbytes for array in constants.values())) > _MAX_WEIGHT_BYTES:
         raise JdlError(f"export_onnx: the weights take {size:,} bytes, and one ONNX file holds 2 GiB")

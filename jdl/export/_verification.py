@@ -2,29 +2,69 @@
 
 from collections.abc import Mapping
 
+import jax
 import numpy as np
 
 from jdl._base.errors import JdlError
 from jdl._base.extras import require
 from jdl._graph.onnx_graph import INPUT
 from jdl._graph.plan import NCHW
+from jdl._graph.tracing import Snapshot
+from jdl.export._choices import OPERATORS, run_with_choices
 
 TOLERANCE = 1e-3
 
 
-def verify(data: bytes, x: np.ndarray, wanted: Mapping[str, np.ndarray]) -> float:
+def verify(data: bytes, x: np.ndarray, wanted: Mapping[str, np.ndarray], model: Snapshot) -> float:
     """Returns the largest relative error in ONNX Runtime. Both x and the maps in `wanted` are NHWC."""
+    results = _run(data, x, list(wanted))
+    try:
+        return _compare(results, wanted, len(x))
+    except JdlError:
+        if (tied := _with_ties_broken_alike(data, x, list(wanted), model)) is None:
+            raise
+    return _compare(*tied, len(x))
+
+
+def _run(data: bytes, x: np.ndarray, names: list[str], check: bool = True) -> list[np.ndarray]:
     onnx = require("onnx", "export")
     runtime = require("onnxruntime", "export")
     options = runtime.SessionOptions()
     options.log_severity_level = 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     try:
-        onnx.checker.check_model(data, full_check=True)
+        if check:
+            onnx.checker.check_model(data, full_check=True)
         session = runtime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
-        results = session.run(list(wanted), {INPUT: np.ascontiguousarray(x.transpose(NCHW))})
+        return session.run(names, {INPUT: np.ascontiguousarray(x.transpose(NCHW))})
     except Exception as error:  # the two libraries' errors have no other base in common
         raise JdlError(f"export_onnx: nothing was written, as ONNX rejects the graph: {error}") from None
+
+
+def _with_ties_broken_alike(
+    data: bytes, x: np.ndarray, names: list[str], model: Snapshot
+) -> tuple[list[np.ndarray], dict[str, np.ndarray]] | None:
+    """Returns both sides' outputs with ONNX Runtime's choices, if each is as good as the model's own."""
+    onnx = require("onnx", "export")
+    proto = onnx.load_from_string(data)
+    indices = [node.output[-1] for node in proto.graph.node if node.op_type in OPERATORS]
+    if not indices:
+        return None
+    proto.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, indices))
+    results = _run(proto.SerializeToString(), x, names + indices, check=False)
+    with jax.default_matmul_precision("highest"):
+        rerun = run_with_choices(model, x, results[len(names) :])
+    if rerun is None:
+        return None
+    outputs, pairs = rerun
+    for chosen, best in pairs:
+        differ = chosen != best  # which leaves out padding of minus infinity
+        if differ.any() and not _relative_error(chosen[differ], best[differ]) <= TOLERANCE:
+            return None
+    return results[: len(names)], dict(zip(names, outputs, strict=True))
+
+
+def _compare(results: list[np.ndarray], wanted: Mapping[str, np.ndarray], batch: int) -> float:
     worst = 0.0
     for got, (name, want) in zip(results, wanted.items(), strict=True):
         if not np.isfinite(want).all():
@@ -33,7 +73,7 @@ def verify(data: bytes, x: np.ndarray, wanted: Mapping[str, np.ndarray]) -> floa
         if not difference <= TOLERANCE:
             raise JdlError(
                 f"export_onnx: nothing was written, as {name} in ONNX Runtime differs from jdl's by {difference:.2g} "
-                f"at batch {len(x)}, and {TOLERANCE:g} is allowed"
+                f"at batch {batch}, and {TOLERANCE:g} is allowed"
             )
         worst = max(worst, difference)
     return worst
