@@ -1,5 +1,7 @@
 """Where each framework's resize reads its input, along one axis of `old` pixels that becomes `new`."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from jdl._base import checks
@@ -23,7 +25,7 @@ _ONNX_MODES = (
     "tf_half_pixel_for_nn",
 )
 _TIE = 1e-6  # ONNX Runtime takes a position this near to a half as a tie
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "floor": np.floor,
     "ceil": np.ceil,
     "round_prefer_floor": lambda position: np.ceil(position - 0.5 - _TIE),

@@ -61,6 +61,7 @@ FUNCTIONS = {
         ops.avg_pool(x, 3, strides=2, padding=1, ceil_mode=True, count_padding=each) for each in (False, True)
     ],
 }
+QUICK = ("a head with no NMS", "argmax", "by image number", "resize", "transposed convolution", "average pools")
 
 
 def assert_exports(path, function, x, **options):
@@ -70,7 +71,9 @@ def assert_exports(path, function, x, **options):
         assert_close(got, want)
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in QUICK else [pytest.mark.exhaustive]) for name in FUNCTIONS]
+)
 def test_a_function_matches_at_a_larger_batch_than_was_traced(tmp_path, name):
     assert_exports(tmp_path / "a.onnx", FUNCTIONS[name], normal(0, 40, *SHAPE), dynamic_batch=True)
 

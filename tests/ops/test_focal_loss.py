@@ -14,7 +14,9 @@ TARGETS = normal(1, 5, 7) > 0.5
 
 @pytest.mark.parametrize(("alpha", "theirs"), [(0.25, 0.25), (None, None), (-1, None)])
 def test_values_and_reductions_match_optax(alpha, theirs):
-    want = np.asarray(optax.sigmoid_focal_loss(LOGITS, TARGETS.astype("f4"), alpha=theirs, gamma=1.5))
+    want = np.asarray(
+        jax.jit(lambda x: optax.sigmoid_focal_loss(x, TARGETS.astype("f4"), alpha=theirs, gamma=1.5))(LOGITS)
+    )
     for reduction, reduced in {"none": want, "sum": want.sum(), "mean": want.mean()}.items():
         assert_close(ops.sigmoid_focal_loss(LOGITS, TARGETS, alpha=alpha, gamma=1.5, reduction=reduction), reduced)
 

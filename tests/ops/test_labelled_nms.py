@@ -45,6 +45,7 @@ def test_across_classes_each_box_takes_its_best_class_that_is_a_number():
     assert_selects(selection, SCORES.max(2, keepdims=True), SCORES.argmax(2))
 
 
+@pytest.mark.exhaustive
 def test_one_score_and_no_labels_is_one_class():
     assert_selects(ops.nms(BOXES, SCORES[..., 0], **OPTIONS), SCORES[..., :1], 0 * LABELS)
 

@@ -35,6 +35,7 @@ def test_boxes_that_do_not_fit_in_memory_together_are_taken_in_turns(monkeypatch
     assert_close(ops.roi_align(X, boxes, 1, aligned=True), oracles.roi_align(X, boxes, (1, 1), 1, 0, True))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("ratio", [-1, 2])
 def test_no_boxes_a_nan_box_and_bfloat16(ratio):
     options = {"aligned": True, "sampling_ratio": ratio}
@@ -46,6 +47,7 @@ def test_no_boxes_a_nan_box_and_bfloat16(ratio):
     assert_close(got[:, :1], oracles.roi_align(x, boxes[:, :1], (1, 3), 1, ratio, True), 2**-8)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("ratio", [-1, 4])
 def test_training_needs_memory_for_a_few_results_only(ratio):
     gradient = jax.grad(lambda x, boxes: (ops.roi_align(x, boxes, 7, aligned=True, sampling_ratio=ratio) ** 2).sum())

@@ -16,6 +16,7 @@ from tests.support import assert_close, needs_kernels, normal
 PALLAS = {"pallas-gpu": "gpu", "pallas-tpu": "tpu"}  # whose kernels the CPU interprets
 IMPLEMENTED = {"conv2d": ["xla", "native", None, *PALLAS], "conv3d": ["xla"], "reorg": ["xla", *PALLAS]}
 SLOW_CHECKS = ("test_batch_sharding", "test_grad_of_grad")  # `make test` runs them for the core ops, CI for all
+SLOW_OPS = ("deform_conv2d", "roi_align")  # `make test` checks only their values
 # Their gradients are Darknet's and not those of their values, so tests/training/test_losses.py has them.
 LOSSES = {"yolo_loss", "region_loss", "YoloOptions", "RegionOptions"}
 
@@ -38,6 +39,7 @@ def variants():
 def for_every_op(check):
     def with_marks(variant):
         slow = check.__name__ in SLOW_CHECKS and variant.id not in ("conv2d-None", "reorg-xla", "merge_sum")
+        slow |= variant.id in SLOW_OPS and check.__name__ != "test_value_eagerly_and_under_jit"
         return pytest.param(*variant.values, id=variant.id, marks=[*variant.marks, *[pytest.mark.exhaustive] * slow])
 
     @pytest.mark.parametrize(("strategy", "examples", "kernels"), list(map(with_marks, variants())))

@@ -76,6 +76,7 @@ def test_deform_conv2d_places_bfloat16_pixels_exactly_and_keeps_a_nan_offset():
     np.testing.assert_array_equal(np.asarray(got, float).ravel(), [np.nan, 0, *x.ravel()[3:].astype(float), 0])
 
 
+@pytest.mark.exhaustive
 def test_the_memory_of_deform_conv2d_does_not_grow_with_the_window():
     def memory(side):
         shapes = [(1, 32, 48, 256), (1, 32, 48, 2 * side**2), (side, side, 256, 8)]
