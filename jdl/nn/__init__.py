@@ -13,6 +13,7 @@ from jdl.nn._mobile import InvertedResidual, SeparableConv, SqueezeExcite
 from jdl.nn._necks import FPN, PAN
 from jdl.nn._normalization import BatchNorm, L2Normalize
 from jdl.nn._reparameterised import RepConv
+from jdl.nn._sampling import ConvTranspose, DeformConv, Resize
 from jdl.nn._stages import C3, SPPF, Bottleneck, C2f, Focus
 from jdl.nn._stateless import AvgPool, Crop, MaxPool, Reorg, Upsample
 
@@ -30,8 +31,10 @@ __all__ = [
     "C2f",
     "Concat",
     "ConvBlock",
+    "ConvTranspose",
     "Crop",
     "DecoupledHead",
+    "DeformConv",
     "Focus",
     "InvertedResidual",
     "L2Normalize",
@@ -42,6 +45,7 @@ __all__ = [
     "Reorg",
     "RepConv",
     "Residual",
+    "Resize",
     "SeparableConv",
     "SqueezeExcite",
     "Upsample",
