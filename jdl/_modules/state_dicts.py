@@ -35,7 +35,8 @@ def load_state_dict(
 
     A tensor goes to the variable at the same path, after `names` has replaced the start of that path. `weight` becomes
     `kernel` or `scale`, `running_mean` becomes `mean`, and `running_var` becomes `var`. Kernels are transposed from
-    [out, in, ...] to [..., in, out]. `num_batches_tracked` is not needed.
+    [out, in, ...] to [..., in, out], also for `jdl.nn.ConvTranspose`.
+    `num_batches_tracked` is not needed.
 
     Every other tensor must be used, and every parameter and statistic filled. If not, one error lists what is left
     over on both sides, and the model stays as it was. A state dict does not hold epsilons, paddings or activations:
@@ -112,12 +113,15 @@ def _misfit(unknown: list[str], lacking: list[str]) -> str:
     return "; ".join(findings)
 
 
-def _converted(array: np.ndarray, path: str, variable: nnx.Variable, owner: object, where: str) -> np.ndarray:
+def _converted(array: np.ndarray, path: str, variable: nnx.Variable, owner: Any, where: str) -> np.ndarray:
     axes = tuple(range(len(variable.shape)))
     if path.rpartition(".")[2] == "kernel" and len(axes) > 1:
         if isinstance(owner, nnx.ConvTranspose):  # A kernel with equal channels would fit, and give wrong values.
-            raise WeightsError(f"{where} is for nnx.ConvTranspose, which reads kernels in another way than PyTorch")
+            raise WeightsError(f"{where} is for nnx.ConvTranspose, which mirrors its kernel; use jdl.nn.ConvTranspose")
         axes = (axes[-1], axes[-2], *axes[:-2])
+        if getattr(owner, "is_transposed", False) and array.ndim == 4:
+            groups = owner.feature_group_count  # PyTorch has [in, out / groups, ...] here.
+            array = array if len(array) % groups else np.concatenate(np.split(array, groups), 1).swapaxes(0, 1)
     if array.shape != (needed := tuple(variable.shape[axis] for axis in axes)):
         raise WeightsError(f"{where} has shape {array.shape}, but must have {needed}")
     has_finite_floats = jnp.issubdtype(array.dtype, np.floating) and np.isfinite(array).all()

@@ -1,8 +1,11 @@
 """Every example in the manual and every notebook runs."""
 
+import os
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 
 import nbformat
 import numpy as np
@@ -16,6 +19,7 @@ from tests.docs.run_notebooks import NOTEBOOKS, executed, outputs_of
 from tests.support import ROOT, needs_kernels
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TRAINS = ROOT / "docs" / "networks.md"
 
 
 def examples(page, language="python"):
@@ -45,9 +49,20 @@ def test_the_commands_of_a_page_run_in_order(page):
 
 
 @pytest.mark.usefixtures("among_a_users_files")
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples(page) and page != TRAINS], ids=lambda page: page.name
+)
 def test_the_python_of_a_page_runs_in_order(page):
     run_examples(page)
+
+
+@pytest.mark.exhaustive
+def test_the_detector_of_your_own_learns(tmp_path):
+    """It has a process of its own, since the tests' four devices would keep it off the CPU kernels."""
+    program = "".join(example[1] for example in examples(TRAINS))
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "XLA_FLAGS": ""}
+    output = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, env=environment)
+    assert float(output) >= 0.9
 
 
 def run_examples(page):

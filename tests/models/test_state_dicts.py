@@ -86,6 +86,14 @@ def test_a_misfit_is_reported_and_changes_nothing(change, names, message):
     jax.tree.map(np.testing.assert_array_equal, nnx.state(model), nnx.state(Net()))
 
 
+def test_a_transposed_convolution_takes_pytorchs_order_of_axes():
+    model = jdl.nn.ConvTranspose(4, 4, (2, 3), strides=(2, 3), feature_group_count=2, use_bias=False, rngs=nnx.Rngs(0))
+    weight, x = normal(1, 4, 2, 2, 3), normal(2, 1, 3, 5, 4)
+    jdl.load_state_dict(model, {"weight": weight})
+    tiles = np.einsum("nhwgi,gioab->nhawbgo", x.reshape(1, 3, 5, 2, 2), weight.reshape(2, 2, 2, 2, 3))
+    assert_close(model(x), tiles.reshape(1, 6, 15, 4))
+
+
 def test_flaxs_transposed_convolution_is_refused_although_the_shape_fits():
     model = nnx.ConvTranspose(2, 2, (2, 2), use_bias=False, rngs=nnx.Rngs(0))
     with pytest.raises(jdl.WeightsError, match=r"nnx\.ConvTranspose"):
