@@ -52,7 +52,7 @@ def detection_output(
         raise ShapeError(f"detection_output: codes {boxes.shape} and probabilities {scores.shape} must share [..., K]")
     ranks = jnp.argsort(jnp.argsort(-jax.lax.stop_gradient(scores), -2), -2)
     competing = (ranks < checks.positive("detection_output", "top_k", top_k)) & _foreground(scores)
-    options = {"score_threshold": score_threshold, "iou_threshold": iou_threshold}
+    options: dict[str, Any] = {"score_threshold": score_threshold, "iou_threshold": iou_threshold}
     return ops.nms(boxes, jnp.where(competing, scores, -jnp.inf), max_detections=max_detections, **options)
 
 
