@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import jdl
-from jdl.data import _images
+from jdl.data import _image_cache
 from jdl.training._folder import Folder
 from jdl.training._splits import _held_out
 from tests.support import FAULTS
@@ -20,7 +20,7 @@ def train(folder, **options):
 
 
 def test_an_image_that_is_damaged_in_mid_run_loses_no_step_and_moves_no_other(tmp_path, monkeypatch):
-    monkeypatch.setattr(_images, "_MAX_BYTES", 0)  # as in a data set that does not fit in memory
+    monkeypatch.setattr(_image_cache, "_MAX_BYTES", 0)  # as in a data set that does not fit in memory
     images = write_scenes(tmp_path / "data", train=20) / "images/train"
     with pytest.raises(jdl.DataError, match=r"3\.png: not an image") as error:
         train(tmp_path, on_step=lambda *_: (images / "3.png").write_text("damaged"))
