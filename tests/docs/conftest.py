@@ -4,6 +4,7 @@ import pytest
 from PIL import Image
 
 import jdl
+from tests.formats import caffe_files, onnx_files
 
 
 @pytest.fixture
@@ -12,3 +13,5 @@ def among_a_users_files(tmp_path, monkeypatch):
     for path in jdl.fetch("demo"):
         shutil.copy(path, f"model{path.suffix}")
     Image.fromarray(jdl.demo.scene(0).image).save("photo.jpg")
+    onnx_files.write_stand_ins(tmp_path)
+    caffe_files.write(tmp_path)

@@ -146,3 +146,17 @@ def yolox(b):
         for x in b.pyramid(gain=1 / 255)
     ]
     return b.Transpose(b.Concat(*(b.Reshape(x, [1, 7, -1]) for x in heads), axis=2), perm=[0, 2, 1])
+
+
+def write_stand_ins(folder):
+    """Small files with the names and the conventions of those in the manual."""
+    b = Builder()
+    b.save(folder / "yolo11n.onnx", ultralytics(b), **METADATA)
+    b = Builder()
+    b.save(folder / "yolox_s.onnx", yolox(b))
+    b = Builder()
+    maps = b.pyramid(gain=1 / 255)
+    heads = [
+        b.Reshape(b.Transpose(b.conv(x, 6, n), perm=[0, 2, 3, 1]), [1, -1, n]) for n in (1, 1, 4, 10) for x in maps
+    ]
+    b.save(folder / "yunet.onnx", *map(b.Sigmoid, heads[:6]), *heads[6:])

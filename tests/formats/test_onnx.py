@@ -1,6 +1,7 @@
 """An ONNX graph as a module, against ONNX Runtime."""
 
 import pickle
+import re
 
 import jax
 import numpy as np
@@ -9,10 +10,12 @@ import pytest
 from flax import nnx
 
 import jdl
+from jdl._imported.operators import CAFFE_ONLY, OPERATORS
+from jdl.caffe._layers import LAYERS
 from tests.cli.running import run
 from tests.formats import onnx_files
 from tests.formats.onnx_files import Builder, runtime
-from tests.support import assert_close, needs_kernels, normal
+from tests.support import ROOT, assert_close, needs_kernels, normal
 
 X = normal(0, 4, 12, 20, 3)
 
@@ -134,3 +137,9 @@ def test_compare_needs_no_dump_and_finds_a_changed_layer(path):
     assert "1e-3" in wrong.cause
     with pytest.raises(jdl.JdlError, match="only a model from an ONNX file"):
         jdl.compare(jdl.load("demo"))
+
+
+def test_the_manual_lists_every_operator_and_layer():
+    operators, layers = (ROOT / "docs" / "onnx.md").read_text("utf-8").split("## Operators")[1].split("Caffe's layers")
+    assert OPERATORS.keys() - {*CAFFE_ONLY} <= {*re.findall(r"\w+", operators)}
+    assert LAYERS.keys() <= {*re.findall(r"\w+", layers)}

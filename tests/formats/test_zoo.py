@@ -2,14 +2,17 @@
 
 import contextlib
 import json
+import re
 
 import jax
 import numpy as np
 import pytest
 
 import jdl
+from jdl.evaluation._darknet import judge
+from jdl.evaluation._evaluate import judge_all, summarise
 from jdl.models import catalogue
-from tests.support import REFERENCE, assert_close, needs_reference
+from tests.support import REFERENCE, ROOT, assert_close, needs_reference
 
 pytestmark = [needs_reference, pytest.mark.exhaustive]
 
@@ -26,7 +29,6 @@ CONVENTIONS = {
     "caffe-yuface-ssd": {"mean": (104, 117, 123), "bgr": True},
     "caffe-wechat-qr-ssd": {"std": 255},
 }
-MAP = dict(zip(CONVENTIONS, [0.525, 0.465, 0.606, 0.468, 0.641, 0.451, 0.510], strict=False))
 OTHERS = ["fastestdet", "yunet", "yolo11n", "yolo11n-dynamic", "ssdlite320-mobilenet-v3"]
 PRIORS = {
     "ssd300-voc": 8732,
@@ -83,8 +85,8 @@ def check_outputs(name, model, predictor):
 def check_detections(name, predictor):
     """Another JPEG decoder and resizer move scores a little, so boxes near the threshold may come or go."""
     rule = about(name)["decode"]
-    image = about(name)["expected"]["image"].split()[0]
-    image = next(path for path in (folder_of(name) / image, REFERENCE / "images" / image) if path.exists())
+    image = folder_of(name) / "scene.jpg"
+    image = image if image.exists() else REFERENCE / "images" / about(name)["expected"]["image"]
     threshold = rule["score_threshold"]
     found = jdl.detect(predictor, image, score_threshold=threshold - 0.1, iou_threshold=rule["iou_threshold"] or 1)
     wanted = json.loads((folder_of(name) / "detections.json").read_text())["detections"]
@@ -118,11 +120,23 @@ def test_bare_prototxts(name):
         assert_close(priors[0, 0].reshape(-1, 4), np.load(REFERENCE / "ssd" / "priors.npz")["caffe_ssd300"])
 
 
-@pytest.mark.parametrize("name", MAP)
+@pytest.mark.parametrize("name", list(CONVENTIONS)[:7])
 def test_map_on_coco(name):
-    result = jdl.evaluate(loaded(name), REFERENCE / "datasets" / "coco_val100")
-    print(name, result.map50_present)
-    assert result.map50_present == pytest.approx(MAP[name], abs=0.01)
+    """By the zoo's protocol: each model's own NMS rule, and the best 300 boxes, clipped to the image."""
+    wanted = about(name)["coco_val100"]
+    rule = wanted["rule"]
+    dataset = jdl.data.load(REFERENCE / "datasets" / "coco_val100")
+    judged = judge_all(jdl.for_inference(loaded(name)), dataset, dataset.examples)
+    rows = []
+    for example, (_, found) in zip(dataset.examples, judged, strict=True):
+        if rule["classes_per_box"] == "best":
+            found = found._replace(scores=found.scores * (found.scores == found.scores.max(1, keepdims=True)))
+        kept = found.select(rule["score_threshold"], rule["iou_threshold"] or 1)
+        best = jdl.Detections(kept.xyxy[:300].clip(0, 1), kept.confidence[:300], kept.class_id[:300])
+        rows.append(judge(best, example))
+    score = summarise(dataset, np.concatenate(rows)).map50_present
+    print(f"{name}: {score:.4f}")
+    assert score == pytest.approx(wanted["mAP@0.5, all points, 72 classes present"], abs=0.01)
 
 
 def test_yolox_nano_by_name(tmp_path, monkeypatch):
@@ -136,3 +150,19 @@ def test_yolox_nano_by_name(tmp_path, monkeypatch):
     monkeypatch.setattr("jdl.models.sources.fetch", lambda name: files)
     model = jdl.load("yolox-nano")
     assert (model.detector_spec.letterbox, model.class_names[79]) == ("top_left", "class 79")
+
+
+@pytest.mark.usefixtures("_among_the_zoos_files")
+def test_the_manuals_spec_for_yunet():
+    names = {}
+    for example in re.findall(r"^```python\n(.*?)^```", (ROOT / "docs" / "onnx.md").read_text("utf-8"), re.M | re.S):
+        if "yunet.onnx" in example:
+            exec(example, names)
+    check_detections("yunet", jdl.for_inference(names["model"]))
+
+
+@pytest.fixture
+def _among_the_zoos_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "yunet.onnx").symlink_to(folder_of("yunet") / "model.onnx")
+    (tmp_path / "photo.jpg").symlink_to(REFERENCE / "images" / "faces.jpg")
