@@ -196,4 +196,4 @@ def _advice(graph: Graph, values: Values) -> str:
     fitting = [name for name in FAMILIES if _FAMILIES[name].decoder(graph, values, _shapes(graph, values))]
     if not fitting:
         return "They fit no family that jdl knows; in Python, give jdl.for_inference a DetectorSpec (docs/onnx.md)"
-    return f"They fit {' or '.join(f'--family {name}' for name in fitting)} (in Python, family={fitting[0]!r})"
+    return f"They fit {' or '.join(f'--family {name}' for name in fitting)} (in Python, jdl.load's family)"

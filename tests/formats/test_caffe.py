@@ -31,7 +31,7 @@ def test_outputs(tmp_path):
     for function in (jax.jit(model.__call__), predictor := jdl.for_inference(model)):
         for got, want in zip(function(X), forward(X), strict=True):
             assert_close(got, want)
-    with pytest.raises(jdl.JdlError, match="does not say how to prepare pixels. Give --mean"):
+    with pytest.raises(jdl.JdlError, match=r"does not say how to prepare pixels. Give --mean"):
         jdl.detect(predictor, PIXELS)
 
 
@@ -99,7 +99,7 @@ def test_bad_prototxts(tmp_path, old, new, message):
 
 
 def test_bad_weights_and_options(tmp_path):
-    with pytest.raises(jdl.WeightsError, match="net.caffemodel: is not a whole caffemodel"):
+    with pytest.raises(jdl.WeightsError, match=r"net.caffemodel: is not a whole caffemodel"):
         jdl.load(*write(tmp_path, weights=caffemodel()[:-9]))
     with pytest.raises(jdl.WeightsError, match=r"layer 'conf' .* has nothing for it"):
         jdl.load(*write(tmp_path, weights=caffemodel({name: BLOBS[name] for name in list(BLOBS)[:-1]})))

@@ -10,7 +10,8 @@ import pytest
 
 import jdl
 from jdl.evaluation._darknet import judge
-from jdl.evaluation._evaluate import judge_all, summarise
+from jdl.evaluation._evaluate import summarise
+from jdl.inference import candidates, network_input
 from jdl.models import catalogue
 from tests.support import REFERENCE, ROOT, assert_close, needs_reference
 
@@ -126,9 +127,11 @@ def test_map_on_coco(name):
     wanted = about(name)["coco_val100"]
     rule = wanted["rule"]
     dataset = jdl.data.load(REFERENCE / "datasets" / "coco_val100")
-    judged = judge_all(jdl.for_inference(loaded(name)), dataset, dataset.examples)
+    predictor = jdl.for_inference(loaded(name))
     rows = []
-    for example, (_, found) in zip(dataset.examples, judged, strict=True):
+    for example in dataset.examples:
+        pixels = jdl.data.pixels_of(example, dataset)
+        found = candidates(predictor, network_input(pixels, predictor.detector_spec), pixels.shape[:2])
         if rule["classes_per_box"] == "best":
             found = found._replace(scores=found.scores * (found.scores == found.scores.max(1, keepdims=True)))
         kept = found.select(rule["score_threshold"], rule["iou_threshold"] or 1)

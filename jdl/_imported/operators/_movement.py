@@ -105,8 +105,11 @@ def _expand(x: Array, shape: Array, *, xp: Any) -> Array:
 
 def _tile(x: Array, repeats: Array, *, xp: Any) -> Array:
     repeats = integers("repeats", repeats)
-    _check_result([length * count for length, count in zip(x.shape, repeats, strict=True)], xp)
-    return xp.tile(x, repeats)
+    shape = [length * count for length, count in zip(x.shape, repeats, strict=True)]
+    _check_result(shape, xp)
+    # Unlike a tile, a broadcast can be exported in any dtype.
+    blocks = [length for pair in zip(repeats, x.shape, strict=True) for length in pair]
+    return xp.broadcast_to(xp.expand_dims(x, tuple(range(0, 2 * x.ndim, 2))), blocks).reshape(shape)
 
 
 def _checked(indices: Array, length: int) -> Array:
