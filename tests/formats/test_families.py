@@ -70,7 +70,10 @@ def test_an_end_to_end_head(tmp_path):
     model = jdl.load(path := b.save(tmp_path / "26.onnx", onnx_files.end_to_end(b), **METADATA))
     [y] = outputs(path, padded(8, 114) / 255)
     assert_finds(model, PIXELS, y[:, :4], np.eye(2)[y[:, 5].astype(int)] * y[:, 4:5], 8)
-    assert not model.detector_spec.nms
+    jdl.save(model, tmp_path / "again.onnx")
+    again = jdl.load(tmp_path / "again.onnx")
+    assert_finds(again, PIXELS, y[:, :4], np.eye(2)[y[:, 5].astype(int)] * y[:, 4:5], 8)
+    assert not model.detector_spec.nms and not again.detector_spec.nms
 
 
 def test_yolox_is_suggested_and_never_guessed(tmp_path):

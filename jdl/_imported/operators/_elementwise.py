@@ -15,11 +15,11 @@ from jdl._imported.operators._operator import Array, require
 _DTYPES = {2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 9: "bool", 12: "uint32"}
 _DTYPES |= dict.fromkeys((1, 10, 11, 16), "float32")
 
-_UNARY = {"Neg": "negative", "Not": "logical_not"}
-_UNARY |= {op: op.lower() for op in "Abs Ceil Cos Exp Floor Log Reciprocal Round Sign Sin Sqrt Tanh".split()}
+_UNARY = {"Neg": "negative", "Not": "logical_not", "IsNaN": "isnan"}
+_UNARY |= {op: op.lower() for op in "Abs Atan Ceil Cos Exp Floor Log Reciprocal Round Sign Sin Sqrt Tan Tanh".split()}
 _VARIADIC = {"Add": "add", "Sum": "add", "Sub": "subtract", "Mul": "multiply", "Max": "maximum", "Min": "minimum"}
 _VARIADIC |= {"And": "logical_and", "Or": "logical_or", "Equal": "equal", "Greater": "greater", "Less": "less"}
-_VARIADIC |= {"GreaterOrEqual": "greater_equal", "LessOrEqual": "less_equal"}
+_VARIADIC |= {"GreaterOrEqual": "greater_equal", "LessOrEqual": "less_equal", "Xor": "logical_xor"}
 
 
 def _unary(name: str) -> Callable[..., Array]:

@@ -134,6 +134,16 @@ def _gather_elements(x: Array, indices: Array, *, axis: int = 0, xp: Any) -> Arr
     return np.take_along_axis(x, indices, axis) if xp is np else jnp.take_along_axis(x, indices, axis, mode="clip")
 
 
+def _gather_nd(x: Array, indices: Array, *, batch_dims: int = 0, xp: Any) -> Array:
+    end = batch_dims + indices.shape[-1]
+    _check_result([*indices.shape[:-1], *x.shape[end:]], xp)
+    if x.shape[:batch_dims] != indices.shape[:batch_dims]:
+        raise JdlError(f"its data {list(x.shape)} and its indices {list(indices.shape)} must share their batch axes")
+    places = [_checked(indices[..., at], x.shape[batch_dims + at]) for at in range(indices.shape[-1])]
+    batches = np.indices(indices.shape[:-1], sparse=True)[:batch_dims]
+    return xp.asarray(x)[(*batches, *places)]
+
+
 def _scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str = "none", xp: Any) -> Array:
     """This is how PyTorch exports an assignment to a slice."""
     require(reduction == "none", f"the reduction {reduction!r}")
@@ -186,6 +196,7 @@ IN_FILE_LAYOUT: dict[str, Callable[..., Any]] = {
     "Flatten": _flatten,
     "Gather": _gather,
     "GatherElements": _gather_elements,
+    "GatherND": _gather_nd,
     "Range": _range,
     "Reshape": lambda x, shape, *, allowzero=0: x.reshape(reshaped(x.shape, shape, allowzero)),
     "ScatterND": _scatter_nd,
