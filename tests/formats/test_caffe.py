@@ -8,7 +8,7 @@ import jdl
 from tests.cli.running import run
 from tests.formats.caffe_files import BLOBS, PROTOTXT, caffemodel, forward, write
 from tests.formats.onnx_files import runtime
-from tests.support import assert_close, normal
+from tests.support import DATA, assert_close, normal
 
 X = normal(0, 2, 12, 20, 3)
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 20, 3), np.uint8)
@@ -113,3 +113,12 @@ def test_bad_weights_and_options(tmp_path):
         jdl.load(*write(tmp_path), std=0, bgr=True)
     assert "are for a Caffe model" in run("summary", "demo", "--bgr").stderr
     assert "give the path of its prototxt first" in run("summary", tmp_path / "net.caffemodel").stderr
+
+
+@pytest.mark.parametrize("path", sorted((DATA / "graphs").glob("*.safetensors")), ids=lambda path: path.stem)
+def test_each_version_of_a_saved_graph_opens(path):
+    """When the version changes, save this network again beside the old files."""
+    model = jdl.load(path)
+    assert (model.class_names, model.detector_spec.mean[0]) == (("background", "cat", "dog"), 104 / 255)
+    for got, want in zip(jax.jit(model.__call__)(X), forward(X), strict=True):
+        assert_close(got, want)

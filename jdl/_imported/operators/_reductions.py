@@ -32,9 +32,12 @@ def _softmax(x: Array, *, axis: int | None = None, opset: int, axis_of: AxisOf) 
     return jax.nn.softmax(x, tuple(map(axis_of, range(x.ndim)[1 if axis is None else axis :])))
 
 
-def _arg_max(x: Array, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0, xp: Any) -> Array:
-    found = xp.argmax(xp.flip(x, axis) if select_last_index else x, axis, keepdims=bool(keepdims))
-    return x.shape[axis] - 1 - found if select_last_index else found
+def _search(name: str) -> Callable[..., Array]:
+    def operator(x: Array, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0, xp: Any) -> Array:
+        found = getattr(xp, name)(xp.flip(x, axis) if select_last_index else x, axis, keepdims=bool(keepdims))
+        return x.shape[axis] - 1 - found if select_last_index else found
+
+    return operator
 
 
 def _top_k(x: Array, k: Array, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Array]:
@@ -83,7 +86,8 @@ ALONG_AXES: dict[str, Callable[..., Any]] = {
     "Softmax": _softmax,
 }
 IN_FILE_LAYOUT: dict[str, Callable[..., Any]] = {
-    "ArgMax": _arg_max,
+    "ArgMax": _search("argmax"),
+    "ArgMin": _search("argmin"),
     "Gemm": _gemm,
     "LayerNormalization": _layer_norm,
     "MatMul": _matrix_product,
