@@ -26,6 +26,7 @@ class DetectorSpec:
         pad_value: the letterbox's grey, from 0 to 1.
         bgr: the model takes blue, green and red. `mean` and `std` are then in that order too.
         align_corners: True resizes as Darknet does, and False as OpenCV and PyTorch do.
+        cubic: with `align_corners=False`, resize as OpenCV's INTER_CUBIC does, instead of bilinearly.
         mean: is subtracted from pixels in [0, 1]: one number, or one per channel.
         std: then divides them: one number, or one per channel.
         nms: False for a head that predicts each object once, such as YOLO26's. No box is then suppressed.
@@ -47,6 +48,7 @@ class DetectorSpec:
     pad_value: float = 0.5
     bgr: bool = False
     align_corners: bool = True
+    cubic: bool = False
     mean: PerChannel = 0.0
     std: PerChannel = 1.0
     nms: bool = True

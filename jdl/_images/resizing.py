@@ -16,6 +16,7 @@ def preprocess(
     letterbox: bool | str = False,
     pad_value: float = 0.5,
     align_corners: bool = True,
+    cubic: bool = False,
     stretch_contrast: bool = False,
 ) -> np.ndarray:
     """Turns an image into a network's input: float32 [height, width, channels] in [0, 1], RGB or grey.
@@ -32,6 +33,7 @@ def preprocess(
         pad_value: the letterbox's grey, from 0 to 1.
         align_corners: False lines up the outer edges of the pixels instead of the centres of the corner pixels, as
             OpenCV and PyTorch do.
+        cubic: interpolate as OpenCV's INTER_CUBIC does, instead of bilinearly. It needs `align_corners=False`.
         stretch_contrast: spread the values of a 16-bit image, from its lowest to its highest, over [0, 1].
 
     Example:
@@ -42,9 +44,15 @@ def preprocess(
         raise ShapeError(f"preprocess: shape must be (height, width, channels) with 1 to 4 channels, not {shape}")
     if not 0 <= pad_value <= 1:
         raise JdlError(f"preprocess: pad_value is a fraction from 0 to 1, such as 114 / 255, not {pad_value!r}")
+    if cubic and align_corners:
+        raise JdlError("preprocess: cubic follows OpenCV, so it needs align_corners=False")
     pixels = read_pixels(image, stretch_contrast)
     top, left, height, width = placement(pixels.shape[:2], shape[:2], letterbox)
-    resized = with_channels(to_fractions(_resize(pixels, height, width, align_corners), pixels), shape[2])
+    if cubic:  # It overshoots at edges.
+        resized = to_fractions(_cubic(_cubic(pixels, 0, height), 1, width), pixels).clip(0, 1)
+    else:
+        resized = to_fractions(_resize(pixels, height, width, align_corners), pixels)
+    resized = with_channels(resized, shape[2])
     if not letterbox:
         return resized
     canvas = np.full(shape, pad_value, np.float32)
@@ -87,6 +95,17 @@ def _resize(pixels: np.ndarray, height: int, width: int, align_corners: bool) ->
     channel = np.tile(np.arange(channels), width)
     first, second = (rows.take(column * channels + channel, 1) for column in (left, right))
     return _blend(first, second, across).reshape(height, width, channels)
+
+
+def _cubic(pixels: np.ndarray, axis: int, target: int) -> np.ndarray:
+    """Resizes one axis with Keys' kernel for a = -0.75."""
+    position = (np.arange(target) + 0.5) * pixels.shape[axis] / target - 0.5
+    taps = np.floor(position).astype(np.intp) + np.arange(-1, 3)[:, None]
+    gap = np.abs(taps - position)
+    weights = np.where(gap <= 1, (1.25 * gap - 2.25) * gap**2 + 1, -0.75 * (gap - 1) * (gap - 2) ** 2)
+    weights = weights.astype(np.float32).reshape(4, target, *[1] * (2 - axis))
+    terms = [pixels.take(each, axis, mode="clip") * weight for each, weight in zip(taps, weights, strict=True)]
+    return np.sum(terms, 0, np.float32)
 
 
 def _neighbours(source: int, target: int, align_corners: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

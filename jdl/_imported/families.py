@@ -138,7 +138,7 @@ _FAMILIES = {
         _BY_LEVEL,
         {"letterbox": "centred", "pad_value": 0.0, "bgr": True, "mean": _MEAN[::-1], "std": _STD[::-1]},
     ),
-    "picodet": _Family(_distributions, _BY_LEVEL, {"mean": _MEAN, "std": _STD}),
+    "picodet": _Family(_distributions, _BY_LEVEL, {"cubic": True, "mean": _MEAN, "std": _STD}),
     "ultraface": _Family(
         _ultraface,
         "scores [1, K, classes] and decoded boxes [1, K, 4]",

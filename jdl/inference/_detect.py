@@ -114,7 +114,12 @@ def detect(
 def network_input(pixels: np.ndarray, spec: DetectorSpec) -> np.ndarray:
     """Resizes and normalises an image's `pixels` as the detector's `spec` says."""
     x = preprocess(
-        pixels, spec.input_shape, letterbox=spec.letterbox, pad_value=spec.pad_value, align_corners=spec.align_corners
+        pixels,
+        spec.input_shape,
+        letterbox=spec.letterbox,
+        pad_value=spec.pad_value,
+        align_corners=spec.align_corners,
+        cubic=spec.cubic,
     )
     return normalized(x, spec)
 

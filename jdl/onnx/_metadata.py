@@ -77,7 +77,7 @@ _SPEC = {
     "mean": _are_numbers,
     "std": _are_numbers,
     "distance_exponent": lambda value: value is None or _is_number(value),
-    **dict.fromkeys(["bgr", "align_corners", "background", "nms"], lambda value: isinstance(value, bool)),
+    **dict.fromkeys(["bgr", "align_corners", "cubic", "background", "nms"], lambda value: isinstance(value, bool)),
 }
 
 

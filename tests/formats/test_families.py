@@ -2,6 +2,7 @@
 
 import json
 
+import cv2
 import jax
 import numpy as np
 import onnx
@@ -118,6 +119,12 @@ def test_distributions_in_any_order(tmp_path, family):
     boxes = ((np.tile(grid + 0.5, 2) + distances * [-1, -1, 1, 1]) * strides).clip(0, [64, 32, 64, 32])
     image, left = (PIXELS, 8) if family == "nanodet" else (padded(8, 0), 0)
     assert_finds(jdl.load(path, family=family), image, boxes, np.concatenate(ys[1::2]), left)
+
+
+@pytest.mark.parametrize("size", [(13, 70), (50, 21)])
+def test_cubic_resizing_is_opencvs(size):
+    want = cv2.resize(np.float32(PIXELS / 255), size[::-1], interpolation=cv2.INTER_CUBIC).clip(0, 1)
+    np.testing.assert_allclose(jdl.preprocess(PIXELS, (*size, 3), align_corners=False, cubic=True), want, atol=2e-5)
 
 
 def test_ultraface(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import jdl
-from jdl.models.catalogue import PUBLISHED, Remote
+from jdl.models.catalogue import FAMILY_OF, PUBLISHED, Remote
 from tests.cli.running import run
 from tests.support import REFERENCE, needs_reference
 
@@ -101,7 +101,8 @@ def test_a_misspelt_name_gets_a_suggestion():
 @needs_reference
 def test_the_checksums_and_sizes_are_those_of_the_published_files():
     fastest = REFERENCE / "trained" / "yolo-fastest-1.1"
-    for name, (cfg, weights, _) in PUBLISHED.items():
+    for name in PUBLISHED.keys() - FAMILY_OF.keys():
+        cfg, weights, _ = PUBLISHED[name]
         path = fastest / "net.cfg" if "fastest" in name else REFERENCE / "cfg" / "alexeyab" / cfg.name
         assert hashlib.sha256(path.read_bytes()).hexdigest() in cfg.sha256
         key = f"alexeyab/{cfg.name}"
