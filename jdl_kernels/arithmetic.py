@@ -1,12 +1,26 @@
-"""The float32 arithmetic that the GPU and TPU convolutions share."""
+"""The arithmetic that the GPU and TPU kernels share."""
 
 from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jdl_kernels.layers import Convolution
+
+# A kernel's view of memory. JAX exports no type that covers the slices of one.
+Ref: TypeAlias = Any
+
+
+def split(index: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
+    """`divmod` of an index that is not negative, without the sign corrections that hide contiguity from a compiler."""
+    return lax.div(index, jnp.int32(size)), lax.rem(index, jnp.int32(size))
+
+
+def unchanged(layer: Convolution, kernel: jax.Array, bias: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`pack` and `unpack` for kernels that take the weights as they come."""
+    return kernel, bias
 
 
 def _mish(z: jax.Array) -> jax.Array:

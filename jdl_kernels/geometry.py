@@ -5,6 +5,10 @@ from typing import NamedTuple
 Shape = tuple[int, ...]
 
 
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
 class Geometry(NamedTuple):
     """One entry for each spatial axis. Padding is (before, after)."""
 

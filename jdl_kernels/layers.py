@@ -5,6 +5,21 @@ from typing import NamedTuple
 
 from jdl_kernels.geometry import Geometry, Shape
 
+HOPPER = (9, 0)
+_MAX_GPU_ELEMENTS = 2**31 - 2**20  # indices are int32, and a last tile runs past the end
+_GPU_FLOATS = ("float32", "bfloat16", "float16")
+
+
+class Target(NamedTuple):
+    """Where a kernel runs. A CPU interprets the kernel that a GPU of that capability would get."""
+
+    platform: str  # "cuda", "tpu" or "cpu"; no other has kernels
+    capability: tuple[int, int] = HOPPER
+
+    @property
+    def interpreted(self) -> bool:
+        return self.platform == "cpu"
+
 
 class Convolution(NamedTuple):
     """activation(conv(x, kernel) + bias) + residual, for NHWC and HWIO."""
@@ -51,7 +66,8 @@ class Reorg(NamedTuple):
 
     @property
     def output(self) -> Shape:
-        (n, h, w, c), s = self.x, self.stride
+        n, h, w, c = self.x
+        s = self.stride
         return (n, h * s, w * s, c // s**2) if self.inverse else (n, h // s, w // s, c * s**2)
 
     @property
@@ -76,8 +92,17 @@ def common_limits(layer: Layer) -> str | None:
     return None
 
 
-def largest_array(layer: Layer) -> int:
-    return max(map(math.prod, [*layer.operands, layer.output]))
+def gpu_limits(layer: Layer) -> str | None:
+    """Why no GPU kernel can run this layer, if so."""
+    if reason := common_limits(layer):
+        return reason
+    dtypes = (*_GPU_FLOATS, "int32", "int8", "uint8") if isinstance(layer, Reorg) else _GPU_FLOATS
+    if layer.dtype not in dtypes:
+        return f"the GPU kernel takes {', '.join(dtypes)}, not {layer.dtype}"
+    largest = max(map(math.prod, [*layer.operands, layer.output]))
+    if largest > _MAX_GPU_ELEMENTS:
+        return f"the GPU kernels index with 32 bits, and an array here has {largest} elements"
+    return None
 
 
 def _joined(sizes: Shape) -> str:

@@ -16,8 +16,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jdl_kernels.arithmetic import epilogue, product
+from jdl_kernels.geometry import round_up
 from jdl_kernels.layers import Convolution
-from jdl_kernels.tpu.tiling import SUBLANES, Tiles, patch_shape, phases, round_up, taps
+from jdl_kernels.tpu.tiling import SUBLANES, Tiles, patch_shape, phases, taps
 
 
 def convolve(layer: Convolution, operands: Sequence[jax.Array], tiles: Tiles, interpret: Any) -> jax.Array:

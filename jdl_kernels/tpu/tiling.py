@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jdl_kernels.geometry import Shape
+from jdl_kernels.geometry import Shape, round_up
 from jdl_kernels.layers import Convolution, Layer, Reorg
 
 LANES = 128
@@ -17,10 +17,6 @@ class Tiles(NamedTuple):
     rows: int  # whole rows of the output
     filters: int = 1
     channels: int = 1
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 def taps(layer: Convolution, axis: int) -> list[tuple[int, int]]:

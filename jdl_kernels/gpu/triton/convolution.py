@@ -2,20 +2,19 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jdl_kernels.arithmetic import epilogue, product
-from jdl_kernels.gpu.tiling import Tiles
-from jdl_kernels.gpu.triton import Buffer, launch, span, split
+from jdl_kernels.arithmetic import epilogue, product, split
+from jdl_kernels.gpu.triton.tiling import Tiles
+from jdl_kernels.gpu.triton.launch import Buffer, launch, span
 from jdl_kernels.layers import Convolution
 
 # Given a tap's row and column, channels, and which of them are live: those inputs for each of a tile's pixels.
-Gather = Callable[[Any, Any, jax.Array, jax.Array], jax.Array]
+Gather = Callable[[jax.Array, jax.Array | int, jax.Array, jax.Array], jax.Array]
 
 
 def convolve(layer: Convolution, operands: Sequence[jax.Array], tiles: Tiles, interpret: bool) -> jax.Array:
@@ -52,7 +51,7 @@ def _gatherer(layer: Convolution, x: Buffer, pixel: jax.Array, exists: jax.Array
     top, left = down * strides[0] - padding[0][0], across * strides[1] - padding[1][0]
     corner = ((image * height + top) * width + left) * channels
 
-    def gather(i: Any, j: Any, channel: jax.Array, live: jax.Array) -> jax.Array:
+    def gather(i: jax.Array, j: jax.Array | int, channel: jax.Array, live: jax.Array) -> jax.Array:
         dy, dx = i * dilation[0], j * dilation[1]
         inside = (top + dy >= 0) & (top + dy < height) & (left + dx >= 0) & (left + dx < width)
         return x.load(corner + ((dy * width + dx) * channels + channel), exists & inside & live)

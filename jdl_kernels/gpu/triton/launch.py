@@ -1,35 +1,30 @@
-"""All that jdl uses of Pallas's Triton lowering. JAX has deprecated it, so no other file imports it."""
+"""All that jdl uses of Pallas's Triton lowering. jax 0.12.2 has removed it."""
 
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton
 
+from jdl_kernels.arithmetic import Ref
 from jdl_kernels.geometry import Shape
-from jdl_kernels.gpu.tiling import Tiles
-
-
-def _triton() -> Any:
-    from jax.experimental.pallas import triton  # late, so that jdl imports on a JAX without it
-
-    return triton
+from jdl_kernels.gpu.triton.tiling import Tiles
 
 
 @dataclasses.dataclass(frozen=True)
 class Buffer:
     """An array in device memory, addressed by flat indices. Only lanes that are `live` touch it."""
 
-    ref: Any
+    ref: Ref
     interpreted: bool
 
     def load(self, index: jax.Array, live: jax.Array) -> jax.Array:
         """Dead lanes give zero."""
         live = jnp.broadcast_to(live, index.shape)
-        values = _triton().load(self.ref.at[index], mask=live, other=0)
+        values = triton.load(self.ref.at[index], mask=live, other=0)
         if self.interpreted and jnp.issubdtype(values.dtype, jnp.floating):
             # The interpreter clamps a stray index, which would hide a missing mask from the tests.
             return jnp.where(live & ((index < 0) | (index >= self.ref.size)), jnp.nan, values)
@@ -38,7 +33,7 @@ class Buffer:
     def store(self, index: jax.Array, values: jax.Array, live: jax.Array) -> None:
         if self.interpreted:  # there, a dead lane overwrites a live one with the same index
             index = jnp.where(live, index, self.ref.size)
-        _triton().store(self.ref.at[index], values, mask=jnp.broadcast_to(live, index.shape))
+        triton.store(self.ref.at[index], values, mask=jnp.broadcast_to(live, index.shape))
 
 
 def launch(
@@ -51,7 +46,7 @@ def launch(
 ) -> jax.Array:
     """Runs `kernel(output, *operands)`, on `Buffer`s, at each point of the grid."""
 
-    def body(*refs: Any) -> None:
+    def body(*refs: Ref) -> None:
         *inputs, result = (Buffer(ref, interpret) for ref in refs)
         kernel(result, *inputs)
 
@@ -62,16 +57,11 @@ def launch(
         grid=grid,
         interpret=interpret,
         name=f"jdl_{kernel.__name__}",
-        compiler_params=_triton().CompilerParams(num_warps=tiles.warps, num_stages=tiles.stages),
+        compiler_params=triton.CompilerParams(num_warps=tiles.warps, num_stages=tiles.stages),
     )
     return call(*(operand.ravel() for operand in operands)).reshape(output)
 
 
-def span(block: Any, size: int) -> jax.Array:
+def span(block: jax.Array, size: int) -> jax.Array:
     """The indices in the block of that number."""
     return block * size + jnp.arange(size, dtype=jnp.int32)
-
-
-def split(index: Any, size: int) -> tuple[jax.Array, jax.Array]:
-    """`divmod` of an index that is not negative, without the sign corrections that hide contiguity from Triton."""
-    return jax.lax.div(index, jnp.int32(size)), jax.lax.rem(index, jnp.int32(size))

@@ -1,0 +1,34 @@
+"""Pallas kernels for Ampere and later, through Triton. They implement `jdl_kernels.families.Kernels`.
+
+This folder can be deleted whole, with its entries in `jdl_kernels.families`, once no supported JAX has Triton.
+"""
+
+from collections.abc import Sequence
+
+import jax
+
+from jdl_kernels.arithmetic import unchanged
+from jdl_kernels.gpu.triton import convolution, reorg
+from jdl_kernels.gpu.triton.tiling import Tiles, tilings
+from jdl_kernels.layers import Convolution, Layer, Reorg, Target, gpu_limits
+
+__all__ = ["pack", "run", "tilings", "unpack", "why_unsupported"]
+
+_MAX_PROGRAMS = 65535  # along the second and third axes of a grid
+
+pack = unpack = unchanged
+
+
+def why_unsupported(layer: Layer, target: Target) -> str | None:
+    if reason := gpu_limits(layer):
+        return reason
+    if isinstance(layer, Convolution) and layer.kernel[3] > _MAX_PROGRAMS:
+        return f"the Triton kernels take at most {_MAX_PROGRAMS} filters"
+    return None
+
+
+def run(layer: Layer, target: Target, *operands: jax.Array, tiles: Sequence[int] | None = None) -> jax.Array:
+    chosen = tilings(layer)[0] if tiles is None else Tiles(*tiles)
+    if isinstance(layer, Reorg):
+        return reorg.reorg(layer, *operands, tiles=chosen, interpret=target.interpreted)
+    return convolution.convolve(layer, operands, chosen, target.interpreted)
