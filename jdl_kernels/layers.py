@@ -6,6 +6,7 @@ from typing import NamedTuple
 from jdl_kernels.geometry import Geometry, Shape
 
 HOPPER = (9, 0)
+BLACKWELL = (10, 0)
 _MAX_GPU_ELEMENTS = 2**31 - 2**20  # indices are int32, and a last tile runs past the end
 _GPU_FLOATS = ("float32", "bfloat16", "float16")
 

@@ -1,7 +1,8 @@
-"""The CPU convolution as a JAX primitive, so that it works under every transform.
+"""The convolution as a JAX primitive, so that its kernels work under every transform.
 
 A convolution ties together three arrays: the input, the kernel and the output's cotangent. Given any two it
-yields the third, so one primitive with a `role` is closed under differentiation, to any order.
+yields the third, so one primitive with a `role` is closed under differentiation, to any order. The CPU
+kernels lower all three roles. Pallas lowers the output, and leaves the two gradients to XLA.
 """
 
 import functools
@@ -14,18 +15,19 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jdl._backend import conv_xla, dispatch, sharding
+from jdl._backend import conv_xla, dispatch, pallas, sharding
 from jdl._backend.activations import FUNCTIONS
 from jdl._backend.dtypes import is_above_default
 from jdl._base.errors import JdlError
-from jdl_kernels import cpu
+from jdl_kernels import cpu, families
 from jdl_kernels.geometry import Geometry, Shape
+from jdl_kernels.layers import Convolution
 
 INPUT, KERNEL, OUTPUT = range(3)
 
 
 class Call(NamedTuple):
-    """The operands are the two arrays that are not the `role`, in the order above, then any bias."""
+    """The operands are the two arrays that are not the `role`, in the order above, then any bias and residual."""
 
     geometry: Geometry
     activation: str
@@ -33,19 +35,39 @@ class Call(NamedTuple):
     required: bool  # the caller named the implementation, so XLA may not stand in
     role: int = OUTPUT
     shape: Shape = ()  # of a gradient, without the batch: a stride leaves it ambiguous
+    implementation: str = "native"  # or "pallas", which alone takes a residual and the two options below
+    interpreted: str | None = None  # as in `pallas.interpreted`
+    packing: families.Packing | None = None
+
+    def layer(self, x: jax.Array, kernel: jax.Array, *others: jax.Array) -> Convolution:
+        shape = self.packing.kernel if self.packing else kernel.shape
+        exact = x.dtype == jnp.float32 and is_above_default(self.precision)
+        return Convolution(x.shape, shape, x.dtype.name, self.geometry, self.activation, len(others) > 1, exact)
 
 
 conv_p = Primitive("jdl_conv")
 
 
 def convolve(call: Call, *operands: jax.Array) -> jax.Array:
-    return conv_p.bind(*sharding.varying_alike(operands), call=call)
+    """Computes the output, on each device's share of the batch."""
+
+    def bind(*shares: jax.Array) -> jax.Array:
+        return conv_p.bind(*sharding.varying_alike(shares), call=call)
+
+    return sharding.per_shard(bind, *operands, batched=_images(call, len(operands)))
+
+
+def _images(call: Call, count: int) -> list[int]:
+    """Which of that many operands have the same batch as the result."""
+    return [index for index in {OUTPUT: (0, 3), INPUT: (1,), KERNEL: ()}[call.role] if index < count]
 
 
 def _with_xla(convolve: Callable[..., jax.Array], call: Call, *operands: jax.Array) -> jax.Array:
     product = functools.partial(convolve, geometry=call.geometry, precision=call.precision)
     if call.role == OUTPUT:
-        return _epilogue(product(*operands[:2]), operands[2:], call.activation)
+        x, kernel, *rest = families.unpacked(call.layer(*operands), call.packing, *operands) if call.packing else operands
+        y = product(x, kernel)
+        return sum(rest[1:], FUNCTIONS[call.activation](y + rest[0][None, None, None] if rest else y))
     known, cotangent = operands
     shape = (len(cotangent), *call.shape) if call.role == INPUT else call.shape
     # Were `like` not varying, vjp would sum over the devices, and the transpose of `convolve` do so again.
@@ -54,12 +76,9 @@ def _with_xla(convolve: Callable[..., jax.Array], call: Call, *operands: jax.Arr
     return jax.vjp(linear, like)[1](cotangent)[0]
 
 
-def _epilogue(y: jax.Array, bias: Sequence[jax.Array], activation: str) -> jax.Array:
-    return FUNCTIONS[activation](y + bias[0][None, None, None] if bias else y)
-
-
 def _with_kernels(call: Call, *operands: jax.Array) -> jax.Array:
-    geometry, direct = call.geometry, call.precision is not None and is_above_default(call.precision)
+    geometry = call.geometry
+    direct = call.precision is not None and is_above_default(call.precision)
     if call.role == OUTPUT:
         return cpu.conv2d(*operands, geometry=geometry, activation=call.activation, direct=direct)
     if call.role == INPUT:
@@ -67,38 +86,39 @@ def _with_kernels(call: Call, *operands: jax.Array) -> jax.Array:
     return cpu.kernel_gradient(*operands, shape=call.shape, geometry=geometry, direct=direct)
 
 
-def _abstract(first: Any, second: Any, *bias: Any, call: Call) -> Any:
+def _abstract(first: Any, second: Any, *others: Any, call: Call) -> Any:
     if call.role == OUTPUT:
-        return first.update(shape=call.geometry.output_shape(first.shape, second.shape), weak_type=False)
+        return first.update(shape=call.layer(first, second).output, weak_type=False)
     shape = (second.shape[0], *call.shape) if call.role == INPUT else call.shape
     return second.update(shape=shape, weak_type=False)
 
 
-def _lower_anywhere(context: Any, *operands: Any, call: Call) -> Any:
-    if call.required:
-        raise JdlError("conv2d: implementation='native' cannot run: the CPU kernels run only on a CPU")
-    function = functools.partial(_with_xla, conv_xla.convolve, call)
-    return mlir.lower_fun(function, multiple_results=False)(context, *operands)
-
-
-def _lower_on_cpu(context: Any, *operands: Any, call: Call) -> Any:
-    if not call.required and dispatch.must_be_portable(context):
-        function = functools.partial(_with_xla, conv_xla.convolve_on_cpu, call)
-    else:
-        function = functools.partial(_with_kernels, call)
+def _lower(platform: str, context: Any, *operands: Any, call: Call) -> Any:
+    function = functools.partial(_with_xla, conv_xla.convolve_on_cpu if platform == "cpu" else conv_xla.convolve, call)
+    if call.implementation == "native":
+        if platform == "cpu" and (call.required or not dispatch.must_be_portable(context)):
+            function = functools.partial(_with_kernels, call)
+        elif call.required:
+            raise JdlError("conv2d: implementation='native' cannot run: the CPU kernels run only on a CPU")
+    elif call.role == OUTPUT:
+        layer = call.layer(*context.avals_in)
+        if kernel := pallas.kernel_for("conv2d", layer, platform, context, call.required, call.interpreted):
+            return pallas.lower(functools.partial(kernel, packing=call.packing), context, *operands)
     return mlir.lower_fun(function, multiple_results=False)(context, *operands)
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
+    if call.packing:  # a predictor takes its derivatives from the model
+        raise JdlError("conv2d: a convolution with packed weights cannot be differentiated")
     product = functools.partial(conv_p.bind, call=call._replace(activation="linear"))
-    (first, second, *bias), (first_dot, second_dot, *bias_dot) = primals, tangents
-    y = product(first, second, *bias)
+    y = product(*primals[:3])  # the activation's derivative needs its input, so the kernel stops before it
     # A zero tangent is left out, so that a gradient nobody asked for is not computed.
-    terms = [product(*pair) for pair in ((first_dot, second), (first, second_dot)) if not _any_zero(pair)]
-    if bias_dot and not _any_zero(bias_dot):
-        terms.append(bias_dot[0][None, None, None] if terms else jnp.zeros_like(y) + bias_dot[0][None, None, None])
+    terms = [product(*pair) for pair in ((tangents[0], primals[1]), (primals[0], tangents[1])) if not _any_zero(pair)]
     y_dot = sum(terms[1:], terms[0]) if terms else jnp.zeros_like(y)
-    return (y, y_dot) if call.activation == "linear" else jax.jvp(FUNCTIONS[call.activation], (y,), (y_dot,))
+    y_dot = sum((bias[None, None, None] for bias in tangents[2:3] if not _any_zero([bias])), y_dot)
+    if call.activation != "linear":
+        y, y_dot = jax.jvp(FUNCTIONS[call.activation], (y,), (y_dot,))
+    return sum(primals[3:], y), sum((residual for residual in tangents[3:] if not _any_zero([residual])), y_dot)
 
 
 def _any_zero(values: Sequence[Any]) -> bool:
@@ -120,23 +140,12 @@ def _transpose(cotangent: Any, *operands: Any, call: Call) -> list[Any]:
 
 
 def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, call: Call) -> tuple[jax.Array, int]:
-    mapped = {i: jnp.moveaxis(operands[i], axis, 0) for i, axis in enumerate(axes) if axis is not None}
-
-    def bind(replaced: dict[int, jax.Array]) -> jax.Array:
-        return conv_p.bind(*(replaced.get(i, operand) for i, operand in enumerate(operands)), call=call)
-
-    images = 0 if call.role == OUTPUT else 1
-    if call.role == KERNEL or list(mapped) != [images] or not mapped[images].size:
-        return lax.map(bind, mapped), 0
-    x = mapped[images]
-    y = bind({images: x.reshape(-1, *x.shape[2:])})
-    return y.reshape(*x.shape[:2], *y.shape[1:]), 0
+    return dispatch.batch(functools.partial(conv_p.bind, call=call), _images(call, len(operands)), operands, axes)
 
 
 conv_p.def_impl(dispatch.eager_rule(conv_p, "call"))
 conv_p.def_abstract_eval(_abstract)
-mlir.register_lowering(conv_p, _lower_anywhere)
-mlir.register_lowering(conv_p, _lower_on_cpu, platform="cpu")
+dispatch.register_lowerings(conv_p, _lower)
 ad.primitive_jvps[conv_p] = _jvp
 ad.primitive_transposes[conv_p] = _transpose
 batching.primitive_batchers[conv_p] = _batch

@@ -13,7 +13,6 @@ from jdl._backend.windows import Padding, Size, assert_output_shape, resolve_geo
 from jdl._base import checks
 from jdl._base.errors import ShapeError
 from jdl_kernels import arithmetic, cpu
-from jdl_kernels.layers import Convolution
 
 
 def convolve(
@@ -38,7 +37,8 @@ def convolve(
     _check_channels(op, x, kernel, groups)
     if bias is not None:
         bias = checks.per_channel(op, "bias", bias, kernel.shape[-1]).astype(x.dtype)
-    activation, precision = resolve_activation(op, activation), precision_in_force(precision)
+    activation = resolve_activation(op, activation)
+    precision = precision_in_force(precision)
     geometry = resolve_geometry(op, x.shape[1:-1], kernel.shape[:-2], strides, padding, dilation)
     geometry = geometry._replace(groups=groups)
 
@@ -46,19 +46,18 @@ def convolve(
     if implementation is None and sharding.is_on_a_mesh(x, kernel):
         not_native = "the kernels split only the batch, and XLA any axis"
     chosen = dispatch.choose(op, implementation, not_native=not_native)
+    weights = [kernel] if bias is None else [kernel, bias]
     fused = activation if isinstance(activation, str) and activation in arithmetic.ACTIVATIONS else "linear"
-    merged = residual if fused == activation else ()
-    exact = pallas.is_exact(x.dtype, precision)
-    layer = Convolution(x.shape, kernel.shape, x.dtype.name, geometry, fused, bool(merged), exact)
-    if pallas.is_chosen(op, implementation, layer, x, kernel):
-        bias = jnp.zeros(kernel.shape[-1], x.dtype) if bias is None else bias
-        y = pallas.run(layer, x, kernel, bias, *merged, required=implementation is not None, precision=precision)
-        activation, residual = ("linear", ()) if fused == activation else (activation, residual)
+    call = conv_primitive.Call(geometry, fused, precision, required=implementation is not None)
+    merged = residual if fused == activation and bias is not None else ()
+    if pallas.choose_while_tracing(op, implementation, call.layer(x, *weights, *merged), x, kernel):
+        call = call._replace(implementation="pallas", interpreted=pallas.interpreted.value)
+        y = conv_primitive.convolve(call, x, *weights, *merged)
+        activation = "linear" if fused == activation else activation
+        residual = residual[len(merged) :]
     elif chosen == "native":
         fused = activation if isinstance(activation, str) and activation in cpu.ACTIVATIONS else "linear"
-        call = conv_primitive.Call(geometry, fused, precision, required=implementation is not None)
-        weights = [kernel] if bias is None else [kernel, bias]
-        y = sharding.per_shard(functools.partial(conv_primitive.convolve, call), x, *weights)
+        y = conv_primitive.convolve(call._replace(activation=fused), x, *weights)
         activation = "linear" if fused == activation else activation
     else:
         rewritten = dispatch.default_platform() == "cpu" and not dispatch.plain_convolutions.value
@@ -72,7 +71,8 @@ def convolve(
 
 
 def _check_channels(op: str, x: jax.Array, kernel: jax.Array, groups: int) -> None:
-    channels, (per_group, filters) = x.shape[-1], kernel.shape[-2:]
+    channels = x.shape[-1]
+    per_group, filters = kernel.shape[-2:]
     if channels % groups or filters % groups:
         raise ShapeError(
             f"{op}: feature_group_count={groups} must divide both the {channels} channels of x "

@@ -3,11 +3,14 @@
 import functools
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 from jdl._backend import jax_internals
 from jdl._base import checks
@@ -26,7 +29,7 @@ def default_platform() -> str:
 
 
 def choose(op: str, implementation: str | None, *, not_native: str | None) -> str:
-    """Returns the named implementation, or else "native" or "xla". `_pallas.is_chosen` has the say on Pallas.
+    """Returns the named implementation, or else "native" or "xla". `pallas.choose` decides on Pallas.
 
     `not_native` is why the CPU kernels cannot do this call, if so.
     """
@@ -56,6 +59,27 @@ def eager_rule(primitive: Primitive, *parameters: str) -> Callable[..., Any]:
             return compiled(*arrays, **values)
 
     return rule
+
+
+def register_lowerings(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """The rule's first argument is the platform: "cpu", "cuda", "tpu" or "other"."""
+    for platform in (None, "cpu", "cuda", "tpu"):
+        mlir.register_lowering(primitive, functools.partial(rule, platform or "other"), platform=platform)
+
+
+def batch(
+    bind: Callable[..., jax.Array], images: Sequence[int], operands: Sequence[jax.Array], axes: Sequence[int | None]
+) -> tuple[jax.Array, int]:
+    """A batching rule. If just the operands that hold `images` are mapped, it joins their batches; else it loops."""
+    mapped = {i: jnp.moveaxis(operands[i], axis, 0) for i, axis in enumerate(axes) if axis is not None}
+
+    def with_replaced(arrays: dict[int, jax.Array]) -> jax.Array:
+        return bind(*(arrays.get(i, operand) for i, operand in enumerate(operands)))
+
+    if list(mapped) != list(images) or not mapped[images[0]].size:
+        return lax.map(with_replaced, mapped), 0
+    y = with_replaced({i: lax.collapse(array, 0, 2) for i, array in mapped.items()})
+    return y.reshape(*mapped[images[0]].shape[:2], *y.shape[1:]), 0
 
 
 @functools.cache

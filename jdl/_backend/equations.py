@@ -47,7 +47,7 @@ def flops(equations: Iterable[JaxprEqn]) -> int:
             terms = math.prod(shapes[0][axis] for axis in equation.params["dimension_numbers"][0][0])
         elif name == "conv_general_dilated":
             terms = math.prod(shapes[1][axis] for axis in equation.params["dimension_numbers"].rhs_spec[1:])
-        elif name in ("jdl_conv", "jdl_pallas") and len(shapes) > 1:
+        elif name == "jdl_conv":
             terms = math.prod(shapes[1][:-1])
         else:
             continue

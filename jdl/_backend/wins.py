@@ -9,17 +9,22 @@ import jax
 
 from jdl._base.errors import JdlError
 from jdl._base.files import MAX_LIST_BYTES, read_json, writing
+from jdl_kernels.families import Choice
 from jdl_kernels.layers import Layer
 
 PATH = Path(__file__).with_name("measured_wins.json")
-VERSION = 1
+VERSION = 2
 
 
 def read(path: Path) -> dict[str, dict[str, Any]]:
-    """{kind of device: {layer: {"tiles": [...], and the measurements}}}."""
+    """{kind of device: {layer: {"kernels": their family, "tiles": [...], and the measurements}}}."""
     content = read_json(path, JdlError, "a table of wins", MAX_LIST_BYTES)
-    if not isinstance(content, dict) or content.get("version") != VERSION or "devices" not in content:
-        raise JdlError(f"{path}: this is not a table of wins of version {VERSION}")
+    if not isinstance(content, dict) or content.get("version") not in (1, VERSION) or "devices" not in content:
+        raise JdlError(f"{path}: this is not a table of wins of version 1 or {VERSION}")
+    if content["version"] == 1:  # it had one family for each kind of device
+        for kind, won in content["devices"].items():
+            for win in won.values():
+                win["kernels"] = "tpu" if kind.startswith("TPU") else "triton"
     return content["devices"]
 
 
@@ -38,7 +43,7 @@ def device_kind() -> str:
     return (device if hasattr(device, "device_kind") else jax.local_devices(backend=device)[0]).device_kind
 
 
-def tiles_of(layer: Layer) -> tuple[int, ...] | None:
-    """The tiles with which this very layer won on the default device, or None if it did not."""
+def win_at(layer: Layer) -> Choice | None:
+    """The kernel that won at this very layer on the default device, if any did."""
     win = table().get(device_kind(), {}).get(str(layer))
-    return None if win is None else tuple(win["tiles"])
+    return None if win is None else Choice(win["kernels"], tuple(win["tiles"]))

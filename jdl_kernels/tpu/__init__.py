@@ -25,13 +25,13 @@ def why_unsupported(layer: Layer, target: Target) -> str | None:
         return f"the TPU kernel takes {', '.join(dtypes)}, not {layer.dtype}"
     if not isinstance(layer, Reorg) and layer.kernel[0] * layer.kernel[1] > _MAX_TAPS:
         return f"the TPU kernels take windows of at most {_MAX_TAPS} taps"
-    if not tilings(layer):
+    if not tilings(layer, target):
         return f"the TPU kernels work on whole rows, and one of these needs over {VMEM_BYTES >> 20} MiB of VMEM"
     return None
 
 
 def run(layer: Layer, target: Target, *operands: jax.Array, tiles: Sequence[int] | None = None) -> jax.Array:
-    chosen = tilings(layer)[0] if tiles is None else Tiles(*tiles)
+    chosen = tilings(layer, target)[0] if tiles is None else Tiles(*tiles)
     if isinstance(layer, Reorg):
         return reorg.reorg(layer, *operands, rows=chosen.rows, interpret=target.interpreted)
     return convolution.convolve(layer, operands, chosen, target.interpreted)

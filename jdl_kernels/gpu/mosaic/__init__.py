@@ -1,4 +1,4 @@
-"""Pallas kernels for Hopper GPUs, through Mosaic GPU. They implement `jdl_kernels.families.Kernels`."""
+"""Pallas kernels for Hopper and Blackwell, through Mosaic GPU. They implement `jdl_kernels.families.Kernels`."""
 
 import functools
 from collections.abc import Sequence
@@ -8,19 +8,22 @@ import jax
 from jdl_kernels.gpu.mosaic import convolution, interpreter, reorg
 from jdl_kernels.gpu.mosaic.tiling import Tiles, tilings, without_padding
 from jdl_kernels.gpu.mosaic.weights import pack, unpack
-from jdl_kernels.layers import Convolution, Layer, Reorg, Target, gpu_limits
+from jdl_kernels.layers import BLACKWELL, Convolution, Layer, Reorg, Target, gpu_limits
 
 __all__ = ["pack", "run", "tilings", "unpack", "why_unsupported", "without_padding"]
 
 
 def why_unsupported(layer: Layer, target: Target) -> str | None:
-    if isinstance(layer, Convolution) and layer.exact and not (layer.depthwise or target.interpreted):
-        return "the Mosaic GPU convolution multiplies float32 as TF32, and a higher precision was asked for"
+    if isinstance(layer, Convolution) and layer.dtype == "float32" and not layer.depthwise:
+        if target.capability == BLACKWELL:
+            return "Mosaic GPU has no float32 matrix product on Blackwell"
+        if layer.exact and not target.interpreted:
+            return "the Mosaic GPU convolution multiplies float32 as TF32, and a higher precision was asked for"
     return gpu_limits(layer)
 
 
 def run(layer: Layer, target: Target, *operands: jax.Array, tiles: Sequence[int] | None = None) -> jax.Array:
-    chosen = tilings(layer)[0] if tiles is None else Tiles(*tiles)
+    chosen = tilings(layer, target)[0] if tiles is None else Tiles(*tiles)
     if not target.interpreted:
         return _run(layer, target, chosen, *operands)
     # The interpreter wraps a negative start around, where a GPU is meant to read zeros.
@@ -31,7 +34,7 @@ def run(layer: Layer, target: Target, *operands: jax.Array, tiles: Sequence[int]
 def _run(layer: Layer, target: Target, tiles: Tiles, *operands: jax.Array) -> jax.Array:
     if isinstance(layer, Reorg):
         return reorg.reorg(layer, operands[0], tiles, target.interpreted)
-    return convolution.convolve(layer, operands, tiles, target.interpreted)
+    return convolution.convolve(layer, operands, tiles, target)
 
 
 # The interpreter's time goes into Python, so its programs are not worth optimising.

@@ -12,15 +12,16 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jdl_kernels.arithmetic import Ref, split
 from jdl_kernels.gpu.mosaic import tiling
 from jdl_kernels.gpu.mosaic.launch import launch, shared
+from jdl_kernels.gpu.mosaic.matrix_units import Multiply, layout_of, sum_of_products
 from jdl_kernels.gpu.mosaic.tile import Tile, input_view, live_rows, output_buffers, output_shape, output_view
 from jdl_kernels.gpu.mosaic.tiling import Tiles
 from jdl_kernels.gpu.mosaic.weights import round_to_tf32, uses_tf32
-from jdl_kernels.layers import Convolution
+from jdl_kernels.layers import Convolution, Target
 
 Carry = TypeVar("Carry")
 
 
-def convolve(layer: Convolution, operands: Sequence[jax.Array], tiles: Tiles, interpret: bool) -> jax.Array:
+def convolve(layer: Convolution, operands: Sequence[jax.Array], tiles: Tiles, target: Target) -> jax.Array:
     """The operands are x, the packed kernel and bias, and any residual."""
     x, kernel, bias, *residual = operands
     flat = tiling.flattened(layer)
@@ -29,14 +30,14 @@ def convolve(layer: Convolution, operands: Sequence[jax.Array], tiles: Tiles, in
     if layer.depthwise and filters > layer.x[3]:
         x = jnp.repeat(x, filters // layer.x[3], 3)
     views = [input_view(flat, tiles, x), kernel, bias, *(output_view(flat, each) for each in residual)]
-    y = (_depthwise if layer.depthwise else _dense)(flat, views, tiles, interpret)
+    y = (_depthwise if layer.depthwise else _dense)(flat, views, tiles, target)
     return y[..., : filters // tiling.groups_of(layer)].reshape(layer.output)
 
 
-def _dense(layer: Convolution, operands: Sequence[jax.Array], tiles: Tiles, interpret: bool) -> jax.Array:
+def _dense(layer: Convolution, operands: Sequence[jax.Array], tiles: Tiles, target: Target) -> jax.Array:
     pixels = tiles.rows * tiles.columns
     depth = tiling.swizzled_width(layer, layer.kernel[2])
-    layout = plgpu.Layout.WGMMA
+    layout = layout_of(target)
 
     def convolution(point: Sequence[jax.Array], output: Ref, *refs: Ref) -> None:
         landed, patches, weights, ready, results, residual_ready, x, kernel, bias, *residual = refs
@@ -47,21 +48,19 @@ def _dense(layer: Convolution, operands: Sequence[jax.Array], tiles: Tiles, inte
             tile.fetch_pixels(x, tap, block * depth, landed.at[slot], ready.at[slot])
             plgpu.copy_gmem_to_smem(kernel.at[tile.filters, pl.ds(step * depth, depth)], weights.at[slot], ready.at[slot])
 
-        def accumulate(total: Ref) -> jax.Array:
-            def multiply(step: jax.Array, slot: jax.Array, carry: None) -> None:
+        def loop(multiply: Multiply) -> None:
+            def consume(step: jax.Array, slot: jax.Array, carry: None) -> None:
                 # The pixels pass through registers, into the tiled form that the matrix units read.
-                values = plgpu.load(landed.at[slot], layout=layout)
+                values = plgpu.load(landed.at[slot], layout=plgpu.Layout.WGMMA)
                 patches[...] = round_to_tf32(values) if uses_tf32(layer) else values
                 plgpu.commit_smem()
-                plgpu.wgmma(total, patches, weights.at[slot].transpose((1, 0)))
-                plgpu.wgmma_wait(0)  # both buffers are written next; the race detector cannot check this wait
+                multiply(step, patches, weights.at[slot].transpose((1, 0)))
 
-            _pipeline(tiling.steps(layer), ready, fetch, multiply, None)
-            return total[...]
+            _pipeline(tiling.steps(layer), ready, fetch, consume, None)
 
         for each in residual:
             tile.fetch_residual(each, results, residual_ready)
-        total = pl.run_scoped(accumulate, plgpu.ACC((pixels, tiles.channels), jnp.float32))
+        total = sum_of_products(target, (pixels, tiles.channels), loop)
         tile.finish(total + tile.per_filter(bias, layout), layout, output, results, residual_ready)
 
     scratch = [
@@ -71,10 +70,10 @@ def _dense(layer: Convolution, operands: Sequence[jax.Array], tiles: Tiles, inte
         plgpu.Barrier(num_arrivals=live_rows(layer, tiles) + 1, num_barriers=tiles.stages),
         *output_buffers(layer, tiles),
     ]
-    return launch(convolution, operands, output_shape(layer), scratch, tiling.grid(layer, tiles), interpret)
+    return launch(convolution, operands, output_shape(layer), scratch, tiling.grid(layer, tiles), target.interpreted)
 
 
-def _depthwise(layer: Convolution, operands: Sequence[jax.Array], tiles: Tiles, interpret: bool) -> jax.Array:
+def _depthwise(layer: Convolution, operands: Sequence[jax.Array], tiles: Tiles, target: Target) -> jax.Array:
     """No sum runs over channels, so there is nothing for the matrix units to do."""
     layout = plgpu.Layout.WGMMA
 
@@ -100,7 +99,7 @@ def _depthwise(layer: Convolution, operands: Sequence[jax.Array], tiles: Tiles, 
         plgpu.Barrier(num_arrivals=live_rows(layer, tiles), num_barriers=tiles.stages),
         *output_buffers(layer, tiles),
     ]
-    return launch(depthwise, operands, output_shape(layer), scratch, tiling.grid(layer, tiles), interpret)
+    return launch(depthwise, operands, output_shape(layer), scratch, tiling.grid(layer, tiles), target.interpreted)
 
 
 def _pipeline(

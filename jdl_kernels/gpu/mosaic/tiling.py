@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from jdl_kernels.geometry import Shape, round_up
-from jdl_kernels.layers import Convolution, Layer, Reorg
+from jdl_kernels.layers import BLACKWELL, Convolution, Layer, Reorg, Target
 
 THREADS = 128  # of a program, which is one warpgroup
 _CORES = 128  # about what a large GPU has
@@ -66,29 +66,30 @@ def grid(layer: Convolution, tiles: Tiles) -> Shape:
     return images, down, across, groups, math.ceil(filters / groups / tiles.channels)
 
 
-def tilings(layer: Layer) -> list[Tiles]:
+def tilings(layer: Layer, target: Target) -> list[Tiles]:
     """The tilings worth timing for a supported layer, the default first."""
     if isinstance(layer, Reorg):
         return _reorg_tilings(layer)
     widest = max_channels(layer)
     narrow = min(widest, 64)
-    # A tile of 128 by 128 would leave too few registers for the activation.
-    sizes = [(64, widest), (128, narrow), (64, narrow)] if widest > narrow else [(128, narrow), (64, narrow)]
     if layer.depthwise:
-        sizes.reverse()
-    choices = list(dict.fromkeys(_shaped(layer, pixels, channels) for pixels, channels in sizes))
-    smallest = _shaped(layer, 64, narrow)
-    default = next((tiles for tiles in choices if math.prod(grid(layer, tiles)) >= _CORES), smallest)
+        sizes = [(64, widest)]
+    elif target.capability == BLACKWELL:  # whose sums come in 128 rows
+        sizes = [(128, narrow), (128, min(widest, 32))]
+    else:  # 128 by 128 would leave too few registers for the activation
+        sizes = [(64, widest)] * (widest > narrow) + [(128, narrow), (64, narrow)]
+    choices = [_shaped(layer, pixels, channels) for pixels, channels in sizes]
+    default = next((tiles for tiles in choices if math.prod(grid(layer, tiles)) >= _CORES), choices[-1])
     # With few programs on each core, only loads issued far ahead can hide the memory's latency.
     deeper = default._replace(stages=min(6, steps(layer)))
     return list(dict.fromkeys([default, *choices, deeper]))
 
 
-def without_padding(layer: Layer) -> list[Tiles]:
+def without_padding(layer: Layer, target: Target) -> list[Tiles]:
     """The same tilings with negative starts, if those save a pass. Only a device can check their values."""
     if isinstance(layer, Reorg) or not any(before for before, _ in layer.geometry.padding):
         return []
-    return [tiles._replace(negative_starts=True) for tiles in tilings(layer)]
+    return [tiles._replace(negative_starts=True) for tiles in tilings(layer, target)]
 
 
 def steps(layer: Convolution) -> int:

@@ -28,7 +28,7 @@ def why_unsupported(layer: Layer, target: Target) -> str | None:
 
 
 def run(layer: Layer, target: Target, *operands: jax.Array, tiles: Sequence[int] | None = None) -> jax.Array:
-    chosen = tilings(layer)[0] if tiles is None else Tiles(*tiles)
+    chosen = tilings(layer, target)[0] if tiles is None else Tiles(*tiles)
     if isinstance(layer, Reorg):
         return reorg.reorg(layer, *operands, tiles=chosen, interpret=target.interpreted)
     return convolution.convolve(layer, operands, chosen, target.interpreted)
