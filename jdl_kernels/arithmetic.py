@@ -18,11 +18,6 @@ def split(index: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
     return lax.div(index, jnp.int32(size)), lax.rem(index, jnp.int32(size))
 
 
-def unchanged(layer: Convolution, kernel: jax.Array, bias: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`pack` and `unpack` for kernels that take the weights as they come."""
-    return kernel, bias
-
-
 def _mish(z: jax.Array) -> jax.Array:
     # tanh(log(1 + e)) = u / (u + 2) for u = (1 + e)^2 - 1. The cap keeps u finite.
     e = jnp.exp(jnp.minimum(z, 20.0))
@@ -33,7 +28,7 @@ def _mish(z: jax.Array) -> jax.Array:
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "linear": lambda z: z,
     "leaky": lambda z: jnp.where(z > 0, z, 0.1 * z),
-    # Selects, since Triton's maximum turns a NaN into the other operand.
+    # These use `where`, since a GPU's maximum turns a NaN into the other operand.
     "relu": lambda z: jnp.where(z < 0, 0.0, z),
     "relu6": lambda z: jnp.where(z < 0, 0.0, jnp.where(z > 6, 6.0, z)),
     "logistic": lambda z: 1.0 / (1.0 + jnp.exp(-z)),
@@ -43,7 +38,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 
 def product(layer: Convolution, pixels: jax.Array, weights: jax.Array) -> jax.Array:
-    """One step on the matrix units."""
+    """Multiplies on the matrix units, into float32."""
     precision = lax.Precision.HIGHEST if layer.exact else lax.Precision.DEFAULT
     return jnp.dot(pixels, weights, precision=precision, preferred_element_type=jnp.float32)
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -36,13 +37,21 @@ class Call(NamedTuple):
     role: int = OUTPUT
     shape: Shape = ()  # of a gradient, without the batch: a stride leaves it ambiguous
     implementation: str = "native"  # or "pallas", which alone takes a residual and the two options below
-    interpreted: str | None = None  # as in `pallas.interpreted`
+    interpreted: str | None = None  # the value of `pallas.interpreted`
     packing: families.Packing | None = None
 
-    def layer(self, x: jax.Array, kernel: jax.Array, *others: jax.Array) -> Convolution:
-        shape = self.packing.kernel if self.packing else kernel.shape
-        exact = x.dtype == jnp.float32 and is_above_default(self.precision)
-        return Convolution(x.shape, shape, x.dtype.name, self.geometry, self.activation, len(others) > 1, exact)
+    def layer(
+        self, platform: str, x: jax.Array | jax.ShapeDtypeStruct | ShapedArray, kernel: Shape, residual: bool
+    ) -> Convolution:
+        """What the call asks of a Pallas kernel. `kernel` is the HWIO shape."""
+        # XLA rounds no operands on a CPU, so there the interpreter rounds them only if a precision says so.
+        exact = x.dtype == jnp.float32 and (
+            is_above_default(self.precision) or (platform, self.precision) == ("cpu", None)
+        )
+        return Convolution(x.shape, kernel, x.dtype.name, self.geometry, self.activation, residual, exact)
+
+    def kernel_shape(self, kernel: jax.Array | ShapedArray) -> Shape:
+        return self.packing.layer.kernel if self.packing else kernel.shape
 
 
 conv_p = Primitive("jdl_conv")
@@ -58,19 +67,21 @@ def convolve(call: Call, *operands: jax.Array) -> jax.Array:
 
 
 def _images(call: Call, count: int) -> list[int]:
-    """Which of that many operands have the same batch as the result."""
+    """The indices of the operands that have the same batch as the result."""
     return [index for index in {OUTPUT: (0, 3), INPUT: (1,), KERNEL: ()}[call.role] if index < count]
 
 
 def _with_xla(convolve: Callable[..., jax.Array], call: Call, *operands: jax.Array) -> jax.Array:
     product = functools.partial(convolve, geometry=call.geometry, precision=call.precision)
     if call.role == OUTPUT:
-        x, kernel, *rest = families.unpacked(call.layer(*operands), call.packing, *operands) if call.packing else operands
+        x, kernel, *others = families.unpacked(call.packing, *operands)
         y = product(x, kernel)
-        return sum(rest[1:], FUNCTIONS[call.activation](y + rest[0][None, None, None] if rest else y))
+        if others:
+            y += others[0][None, None, None]
+        return sum(others[1:], FUNCTIONS[call.activation](y))
     known, cotangent = operands
     shape = (len(cotangent), *call.shape) if call.role == INPUT else call.shape
-    # Were `like` not varying, vjp would sum over the devices, and the transpose of `convolve` do so again.
+    # If `like` did not vary, vjp would sum over the devices, and the transpose of `convolve` would do so again.
     like, _ = sharding.varying_alike([jnp.zeros(shape, known.dtype), cotangent])
     linear = (lambda x: product(x, known)) if call.role == INPUT else functools.partial(product, known)
     return jax.vjp(linear, like)[1](cotangent)[0]
@@ -86,14 +97,16 @@ def _with_kernels(call: Call, *operands: jax.Array) -> jax.Array:
     return cpu.kernel_gradient(*operands, shape=call.shape, geometry=geometry, direct=direct)
 
 
-def _abstract(first: Any, second: Any, *others: Any, call: Call) -> Any:
+def _abstract(first: ShapedArray, second: ShapedArray, *others: ShapedArray, call: Call) -> ShapedArray:
     if call.role == OUTPUT:
-        return first.update(shape=call.layer(first, second).output, weak_type=False)
+        return first.update(shape=call.geometry.output_shape(first.shape, call.kernel_shape(second)), weak_type=False)
     shape = (second.shape[0], *call.shape) if call.role == INPUT else call.shape
     return second.update(shape=shape, weak_type=False)
 
 
-def _lower(platform: str, context: Any, *operands: Any, call: Call) -> Any:
+def _lower(
+    platform: str, context: mlir.LoweringRuleContext, *operands: mlir.ir.Value, call: Call
+) -> Sequence[mlir.ir.Value]:
     function = functools.partial(_with_xla, conv_xla.convolve_on_cpu if platform == "cpu" else conv_xla.convolve, call)
     if call.implementation == "native":
         if platform == "cpu" and (call.required or not dispatch.must_be_portable(context)):
@@ -101,17 +114,18 @@ def _lower(platform: str, context: Any, *operands: Any, call: Call) -> Any:
         elif call.required:
             raise JdlError("conv2d: implementation='native' cannot run: the CPU kernels run only on a CPU")
     elif call.role == OUTPUT:
-        layer = call.layer(*context.avals_in)
+        x, weights, *others = context.avals_in
+        layer = call.layer(platform, x, call.kernel_shape(weights), residual=len(others) == 2)
         if kernel := pallas.kernel_for("conv2d", layer, platform, context, call.required, call.interpreted):
             return pallas.lower(functools.partial(kernel, packing=call.packing), context, *operands)
     return mlir.lower_fun(function, multiple_results=False)(context, *operands)
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
-    if call.packing:  # a predictor takes its derivatives from the model
+    if call.packing:  # A predictor takes its derivatives from the model, and so never gets here.
         raise JdlError("conv2d: a convolution with packed weights cannot be differentiated")
     product = functools.partial(conv_p.bind, call=call._replace(activation="linear"))
-    y = product(*primals[:3])  # the activation's derivative needs its input, so the kernel stops before it
+    y = product(*primals[:3])  # The activation's derivative needs its input, so the kernel stops before it.
     # A zero tangent is left out, so that a gradient nobody asked for is not computed.
     terms = [product(*pair) for pair in ((tangents[0], primals[1]), (primals[0], tangents[1])) if not _any_zero(pair)]
     y_dot = sum(terms[1:], terms[0]) if terms else jnp.zeros_like(y)
@@ -121,7 +135,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tupl
     return sum(primals[3:], y), sum((residual for residual in tangents[3:] if not _any_zero([residual])), y_dot)
 
 
-def _any_zero(values: Sequence[Any]) -> bool:
+def _any_zero(values: Sequence[object]) -> bool:
     return any(isinstance(value, ad.Zero) for value in values)
 
 
@@ -139,7 +153,7 @@ def _transpose(cotangent: Any, *operands: Any, call: Call) -> list[Any]:
     return [result if ad.is_undefined_primal(operand) else None for operand in operands]
 
 
-def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, call: Call) -> tuple[jax.Array, int]:
+def _batch(operands: Sequence[jax.Array], axes: Sequence[int | None], *, call: Call) -> tuple[jax.Array, int]:
     return dispatch.batch(functools.partial(conv_p.bind, call=call), _images(call, len(operands)), operands, axes)
 
 

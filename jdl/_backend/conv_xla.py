@@ -9,7 +9,7 @@ from jax import lax
 
 from jdl_kernels.geometry import Geometry, Shape
 
-_MOST_SHIFTS = 49  # beyond this, compiling a term for each tap costs more than it saves
+_MAX_SHIFTS = 49  # beyond this, compiling a term for each tap costs more than it saves
 
 
 def convolve(x: jax.Array, kernel: jax.Array, geometry: Geometry, precision: lax.PrecisionLike) -> jax.Array:
@@ -31,7 +31,7 @@ def convolve(x: jax.Array, kernel: jax.Array, geometry: Geometry, precision: lax
 def convolve_on_cpu(x: jax.Array, kernel: jax.Array, geometry: Geometry, precision: lax.PrecisionLike) -> jax.Array:
     """The same values, in the forms that XLA's CPU backend runs many times faster."""
     taps = math.prod(kernel.shape[:-2])
-    if geometry.groups > 1 and kernel.shape[-2] == 1 and taps <= _MOST_SHIFTS:
+    if geometry.groups > 1 and kernel.shape[-2] == 1 and taps <= _MAX_SHIFTS:
         return _depthwise(x, kernel, geometry)
     if geometry.groups == 1 and taps == 1:
         [pixels] = shifted_pixels(x, kernel.shape[:-2], geometry)

@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jdl._backend import conv_primitive, conv_xla, dispatch, pallas, sharding
+from jdl._backend import conv_pallas, conv_primitive, conv_xla, dispatch, sharding
 from jdl._backend.activations import Activation, apply_activation, resolve_activation
 from jdl._backend.dtypes import precision_in_force
 from jdl._backend.windows import Padding, Size, assert_output_shape, resolve_geometry
 from jdl._base import checks
 from jdl._base.errors import ShapeError
-from jdl_kernels import arithmetic, cpu
+from jdl_kernels import cpu
 
 
 def convolve(
@@ -30,7 +30,7 @@ def convolve(
     implementation: str | None,
     *residual: jax.Array,
 ) -> jax.Array:
-    """What `conv2d` and `conv3d` do. A residual, of the result's shape and dtype, is added after the activation."""
+    """Implements `conv2d` and `conv3d`. A residual has the result's shape and dtype, and follows the activation."""
     x = checks.floats(op, "x", x, f"N{spatial}C")
     kernel = checks.floats(op, "kernel", kernel, f"{spatial}IO").astype(x.dtype)
     groups = checks.positive(op, "feature_group_count", groups)
@@ -43,22 +43,22 @@ def convolve(
     geometry = geometry._replace(groups=groups)
 
     not_native = cpu.why_unsupported(x.shape, kernel.shape, x.dtype, geometry)
-    if implementation is None and sharding.is_on_a_mesh(x, kernel):
-        not_native = "the kernels split only the batch, and XLA any axis"
+    on_a_mesh = sharding.is_on_a_mesh(x, kernel)
+    if implementation is None and on_a_mesh:
+        not_native = "the kernels split only the batch, whereas XLA can split any axis"
     chosen = dispatch.choose(op, implementation, not_native=not_native)
-    weights = [kernel] if bias is None else [kernel, bias]
-    fused = activation if isinstance(activation, str) and activation in arithmetic.ACTIVATIONS else "linear"
-    call = conv_primitive.Call(geometry, fused, precision, required=implementation is not None)
-    merged = residual if fused == activation and bias is not None else ()
-    if pallas.choose_while_tracing(op, implementation, call.layer(x, *weights, *merged), x, kernel):
-        call = call._replace(implementation="pallas", interpreted=pallas.interpreted.value)
-        y = conv_primitive.convolve(call, x, *weights, *merged)
-        activation = "linear" if fused == activation else activation
-        residual = residual[len(merged) :]
-    elif chosen == "native":
-        fused = activation if isinstance(activation, str) and activation in cpu.ACTIVATIONS else "linear"
-        y = conv_primitive.convolve(call._replace(activation=fused), x, *weights)
-        activation = "linear" if fused == activation else activation
+    call = conv_primitive.Call(geometry, "linear", precision, required=implementation is not None)
+    with_pallas = conv_pallas.choose(
+        op, implementation, call, activation, x, kernel.shape, residual=bool(residual), on_a_mesh=on_a_mesh
+    )
+    if with_pallas:
+        return with_pallas(kernel, jnp.zeros(kernel.shape[-1], x.dtype) if bias is None else bias, x, *residual)
+    if chosen == "native":
+        if isinstance(activation, str) and activation in cpu.ACTIVATIONS:
+            call = call._replace(activation=activation)
+            activation = "linear"
+        weights = [kernel] if bias is None else [kernel, bias]
+        y = conv_primitive.convolve(call, x, *weights)
     else:
         rewritten = dispatch.default_platform() == "cpu" and not dispatch.plain_convolutions.value
         xla = conv_xla.convolve_on_cpu if rewritten else conv_xla.convolve

@@ -29,9 +29,9 @@ def default_platform() -> str:
 
 
 def choose(op: str, implementation: str | None, *, not_native: str | None) -> str:
-    """Returns the named implementation, or else "native" or "xla". `pallas.choose` decides on Pallas.
+    """Returns the named implementation, or else "native" or "xla". Pallas is chosen for each layer, in pallas.py.
 
-    `not_native` is why the CPU kernels cannot do this call, if so.
+    `not_native` says why the CPU kernels cannot run this call, or is None if they can.
     """
     if implementation is not None:
         checks.choice(op, "implementation", implementation, IMPLEMENTATIONS)
@@ -44,8 +44,8 @@ def choose(op: str, implementation: str | None, *, not_native: str | None) -> st
     return implementation or ("xla" if not_native else "native")
 
 
-def must_be_portable(context: Any) -> bool:
-    """While lowering: XLA can split only its own ops over devices, and an exported program must not need jdl."""
+def must_be_portable(context: mlir.LoweringRuleContext) -> bool:
+    """XLA can split only its own ops over devices, and an exported program must run without jdl."""
     return jax_internals.device_count(context) > 1 or jax_internals.is_for_export(context)
 
 

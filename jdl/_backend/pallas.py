@@ -1,12 +1,12 @@
 """Chooses the Pallas kernel for a layer. The convolution's and reorg's primitives ask for it as they are lowered."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 from jax.interpreters import mlir
 
-from jdl._backend import dispatch, sharding, wins
+from jdl._backend import dispatch, wins
 from jdl._base.errors import JdlError
 from jdl_kernels import families
 from jdl_kernels.families import Choice
@@ -20,44 +20,55 @@ def default_target() -> Target:
     return families.target_of(dispatch.default_platform())
 
 
-def choose(op: str, layer: Layer, target: Target, required: bool, family: str | None) -> Choice | None:
-    """The kernel that won at this layer, or else None. If one is `required`, the first that can run, or an error."""
-    names = [family] if family and target.interpreted else families.candidates(target)
-    win = wins.win_at(layer) if target == default_target() else None
-    choices = [win] if win and win.family in names else []
-    reasons = []
-    for choice in choices + [Choice(name) for name in names if required]:
-        if (reason := families.why_unsupported(choice.family, layer, target)) is None:
-            return choice
-        reasons.append(reason)
-    if required:
-        reason = "; ".join(dict.fromkeys(reasons)) or "the kernels are for NVIDIA GPUs and TPUs"
-        raise JdlError(f"{op}: implementation='pallas' cannot run: {reason}")
-    return None
-
-
-def choose_while_tracing(op: str, implementation: str | None, layer: Layer, *arrays: jax.Array) -> Choice | None:
-    """For the default device. Sharding, vmap or another platform can still change the choice at lowering."""
-    on_a_mesh = sharding.is_on_a_mesh(*arrays)
-    if implementation not in (None, "pallas") or (implementation is None and on_a_mesh):
+def choose_while_tracing(op: str, implementation: str | None, layer: Layer, on_a_mesh: bool) -> Choice | None:
+    """Chooses for the default device. Sharding, vmap or another platform can still change the choice at lowering."""
+    if implementation not in (None, "pallas"):
         return None
-    share = layer._replace(x=(1, *layer.x[1:])) if on_a_mesh else layer
-    return choose(op, share, default_target(), implementation == "pallas", interpreted.value)
+    target = default_target()
+    won = None if on_a_mesh else _winner(layer, target, interpreted.value)
+    if won or implementation is None:
+        return won
+    # A device may get only a share of the batch, so the limits on the whole of it are checked at lowering.
+    return _first_supported(op, layer._replace(x=(1, *layer.x[1:])), target, interpreted.value)
 
 
 def kernel_for(
     op: str, layer: Layer, platform: str, context: mlir.LoweringRuleContext, required: bool, family: str | None
 ) -> Callable[..., jax.Array] | None:
-    """While lowering: `families.run` for the chosen kernel, or None where XLA is to stand in."""
+    """Chooses while lowering. Returns `families.run` for that kernel, or None if XLA is to run the layer."""
     if not required and dispatch.must_be_portable(context):
         return None
     target = families.target_of(platform)
-    choice = choose(op, layer, target, required, family)
+    choice = _winner(layer, target, family) or (_first_supported(op, layer, target, family) if required else None)
     return None if choice is None else functools.partial(families.run, choice, layer, target)
 
 
-def lower(kernel: Callable[..., jax.Array], context: mlir.LoweringRuleContext, *operands: mlir.ir.Value) -> object:
+def lower(
+    kernel: Callable[..., jax.Array], context: mlir.LoweringRuleContext, *operands: mlir.ir.Value
+) -> Sequence[mlir.ir.Value]:
     # A kernel sees one device's share. Types that vary over a mesh would only trip the interpreter.
     context = context.replace(avals_in=[jax.core.ShapedArray(aval.shape, aval.dtype) for aval in context.avals_in])
     with jax.numpy_dtype_promotion("standard"):
         return mlir.lower_fun(kernel, multiple_results=False)(context, *operands)
+
+
+def _candidates(target: Target, family: str | None) -> Sequence[str]:
+    return [family] if family and target.interpreted else families.candidates(target)
+
+
+def _winner(layer: Layer, target: Target, family: str | None) -> Choice | None:
+    """The kernel that the table of wins lists for this layer, unless this JAX can no longer run it."""
+    win = wins.win_at(layer) if target == default_target() else None
+    if win is None or win.family not in _candidates(target, family):
+        return None
+    return None if families.why_unsupported(win.family, layer, target) else win
+
+
+def _first_supported(op: str, layer: Layer, target: Target, family: str | None) -> Choice:
+    reasons = []
+    for name in _candidates(target, family):
+        if (reason := families.why_unsupported(name, layer, target)) is None:
+            return Choice(name)
+        reasons.append(reason)
+    reason = "; ".join(dict.fromkeys(reasons)) or "the kernels are for NVIDIA GPUs and TPUs"
+    raise JdlError(f"{op}: implementation='pallas' cannot run: {reason}")

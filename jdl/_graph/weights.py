@@ -26,7 +26,7 @@ class WeightCache:
     def __init__(self) -> None:
         self._entries: weakref.WeakValueDictionary[Hashable, Value] = weakref.WeakValueDictionary()
 
-    def get(self, source: np.ndarray, recipe: Hashable, make: Callable[[], np.ndarray]) -> Value:
+    def get(self, source: np.ndarray, recipe: Hashable, make: Callable[[], np.ndarray | jax.Array]) -> Value:
         """Returns the result of `make`, which must depend only on `source` and `recipe`."""
         # Each trace transposes an OIHW kernel again, but to a view of the same memory. The entry keeps that alive.
         key = source.ctypes.data, source.shape, source.strides, source.dtype, recipe

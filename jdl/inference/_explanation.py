@@ -2,7 +2,7 @@
 
 import jax
 
-from jdl._backend import conv_primitive, pallas
+from jdl._backend import conv_primitive, reorg_primitive
 from jdl._backend.equations import nested
 from jdl._backend.marks import mark_of
 from jdl._graph.nodes import Conv
@@ -39,8 +39,12 @@ def _runner(node: Node) -> str:
         equations = [node.op.equation]
     else:
         equations = jax.make_jaxpr(node.op)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in node.inputs)).eqns
-    primitives = {equation.primitive for equation in nested(equations)}
-    return "native" if conv_primitive.conv_p in primitives else "Pallas" if pallas.pallas_p in primitives else "XLA"
+    for equation in nested(equations):
+        if equation.primitive is conv_primitive.conv_p and equation.params["call"].implementation == "native":
+            return "native"
+        if equation.primitive in (conv_primitive.conv_p, reorg_primitive.reorg_p):
+            return "Pallas"
+    return "XLA"
 
 
 def _label(node: Node) -> str:

@@ -3,7 +3,7 @@
 import chex
 import jax
 
-from jdl._backend import dispatch, pallas, reorg_primitive, reorg_xla
+from jdl._backend import dispatch, pallas, reorg_primitive, reorg_xla, sharding
 from jdl._backend.marks import marked
 from jdl._backend.reorg_xla import LAYOUTS
 from jdl._base import checks
@@ -84,7 +84,7 @@ def reorg(
         if layout == "reorg":
             _check_channels("reorg", x, s, 2)
     layer = Reorg(x.shape, x.dtype.name, s, layout, bool(inverse))
-    if pallas.choose_while_tracing("reorg", implementation, layer, x):
+    if pallas.choose_while_tracing("reorg", implementation, layer, sharding.is_on_a_mesh(x)):
         y = reorg_primitive.reorg(x, layer, required=implementation is not None)
     else:
         y = _WITH_XLA[layout](x, s, layout, layer.inverse)

@@ -4,17 +4,15 @@ from collections.abc import Sequence
 
 import jax
 
-from jdl_kernels.arithmetic import unchanged
+from jdl_kernels.defaults import pack, unconfirmed_tilings, unpack
 from jdl_kernels.layers import Layer, Reorg, Target, common_limits
 from jdl_kernels.tpu import convolution, reorg
 from jdl_kernels.tpu.tiling import VMEM_BYTES, Tiles, tilings
 
-__all__ = ["pack", "run", "tilings", "unpack", "why_unsupported"]
+__all__ = ["pack", "run", "tilings", "unconfirmed_tilings", "unpack", "why_unsupported"]
 
 _FLOATS = ("float32", "bfloat16")
 _MAX_TAPS = 121  # each is unrolled
-
-pack = unpack = unchanged
 
 
 def why_unsupported(layer: Layer, target: Target) -> str | None:

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jdl import ops
-from jdl._backend import conv_primitive, pallas
+from jdl._backend import conv_pallas, conv_primitive
 from jdl._backend.convolution import convolve
-from jdl._backend.dtypes import is_above_default
+from jdl._backend.dtypes import is_above_default, precision_in_force
 from jdl._graph.matching import Answer, Match, Site
 from jdl._graph.native_call import NativeCall
 from jdl._graph.nodes.activate import Activate
@@ -20,7 +20,7 @@ from jdl._graph.onnx_graph import Graph, window_attributes
 from jdl._graph.op import Op
 from jdl._graph.plan import NCHW, NHWC, Node, Value, permuted
 from jdl._graph.weights import WeightCache
-from jdl_kernels import cpu, layers
+from jdl_kernels import cpu
 from jdl_kernels.geometry import Geometry
 
 _HALVE = MaxPool((2, 2), Geometry((2, 2), ((0, 0), (0, 0)), (1, 1)))
@@ -45,11 +45,11 @@ class Conv(Op):
         if site.op.name == "conv_general_dilated":
             return _lax_convolution(site)
         call = site.params.get("call")
-        if isinstance(call, conv_primitive.Call) and call.role == conv_primitive.OUTPUT:
-            return _convolution(site, call.geometry, call.precision, call.activation)
-        if isinstance(call, pallas.Call) and isinstance(call.layer, layers.Convolution) and not call.layer.residual:
-            return _convolution(site, call.layer.geometry, call.precision, call.layer.activation)
-        return None
+        if not isinstance(call, conv_primitive.Call) or call.role != conv_primitive.OUTPUT:
+            return None
+        if call.packing or len(site.inputs) > 3:
+            return "it has been lowered for Pallas already"
+        return _convolution(site, call.geometry, call.precision, call.activation)
 
     def __call__(self, x: jax.Array, *residual: jax.Array) -> jax.Array:
         return self._apply("xla", jnp.asarray(self.folded_kernel()), jnp.asarray(self.bias, x.dtype), x, *residual)
@@ -58,22 +58,36 @@ class Conv(Op):
         self, implementation: str | None, kernel: jax.Array, bias: jax.Array, x: jax.Array, *residual: jax.Array
     ) -> jax.Array:
         options = (*self.geometry, self.activation, self.precision, implementation)
+
+        def convolution(kernel: jax.Array, bias: jax.Array, x: jax.Array, *residual: jax.Array) -> jax.Array:
+            return convolve("conv2d", "HW", x, kernel, bias, *options, *residual)
+
+        return self._with_pool(convolution, kernel, bias, x, *residual)
+
+    def _with_pool(
+        self,
+        convolution: Callable[..., jax.Array],
+        kernel: jax.Array,
+        bias: jax.Array,
+        x: jax.Array,
+        *residual: jax.Array,
+    ) -> jax.Array:
         if self.pooled:
-            return ops.merge_sum(_HALVE(convolve("conv2d", "HW", x, kernel, bias, *options)), *residual)
-        return convolve("conv2d", "HW", x, kernel, bias, *options, *residual)
+            return ops.merge_sum(_HALVE(convolution(kernel, bias, x)), *residual)
+        return convolution(kernel, bias, x, *residual)
 
     def folded_kernel(self) -> np.ndarray:
         dtype = np.promote_types(self.kernel.dtype, np.float32)
         return (self.kernel * self.scale.astype(dtype)).astype(self.kernel.dtype, copy=False)
 
     def folded(self, weights: WeightCache, dtype: np.dtype) -> list[Value]:
-        """Returns the kernel and the bias for XLA and Pallas, rounded to `dtype` after folding."""
+        """Returns the kernel and the bias for XLA, rounded to `dtype` after folding."""
         return [
             self._cached(weights, ("kernel", dtype), lambda: self.folded_kernel().astype(dtype, copy=False)),
             self._cached(weights, ("bias", dtype), lambda: self.bias.astype(dtype)),
         ]
 
-    def _cached(self, weights: WeightCache, form: Hashable, make: Callable[[], np.ndarray]) -> Value:
+    def _cached(self, weights: WeightCache, form: Hashable, make: Callable[[], np.ndarray | jax.Array]) -> Value:
         return weights.get(self.kernel, (self.scale.tobytes(), self.bias.tobytes(), form), make)
 
     def why_not_native(self, x: Value) -> str | None:
@@ -89,8 +103,21 @@ class Conv(Op):
         return call.conv(layer, x, packed.shape[0], residual[0] if residual else None, call.place(packed))
 
     def lower_alone(self, node: Node, implementation: str | None, weights: WeightCache) -> Node:
-        inputs = (*self.folded(weights, node.inputs[0].dtype), *node.inputs)
-        return Node(functools.partial(self._apply, implementation), inputs, node.outputs)
+        [x, *residual] = node.inputs
+        call = conv_primitive.Call(self.geometry, "linear", precision_in_force(self.precision), bool(implementation))
+        like = jax.ShapeDtypeStruct(x.shape, x.dtype)
+        merged = bool(residual) and not self.pooled
+        chosen = conv_pallas.choose(
+            "conv2d", implementation, call, self.activation, like, self.kernel.shape, residual=merged
+        )
+        if chosen is None:
+            inputs = (*self.folded(weights, x.dtype), *node.inputs)
+            return Node(functools.partial(self._apply, implementation), inputs, node.outputs)
+        pack = functools.cache(lambda: chosen.pack(self.folded_kernel().astype(x.dtype), self.bias.astype(x.dtype)))
+        kernel = self._cached(weights, ("kernel", chosen.packing), lambda: pack()[0])
+        bias = self._cached(weights, ("bias", chosen.packing), lambda: pack()[1])
+        function = functools.partial(self._with_pool, chosen.with_packed_weights())
+        return Node(function, (kernel, bias, *node.inputs), node.outputs)
 
     def to_onnx(self, graph: Graph, node: Node) -> None:
         [x] = node.inputs  # an exported plan has no pool or residual fused

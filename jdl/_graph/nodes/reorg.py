@@ -6,14 +6,13 @@ import functools
 import jax
 
 from jdl import ops
-from jdl._backend import pallas
+from jdl._backend import reorg_primitive
 from jdl._backend.reorg_xla import LAYOUTS
 from jdl._graph.matching import Answer, Match, Site
 from jdl._graph.onnx_graph import Graph
 from jdl._graph.op import Op
 from jdl._graph.plan import NCHW, NHWC, Node, Value, permuted
 from jdl._graph.weights import WeightCache
-from jdl_kernels import layers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,8 +23,9 @@ class Reorg(Op):
 
     @classmethod
     def match(cls, site: Site) -> Answer:
-        if site.op.name == pallas.pallas_p.name and isinstance(layer := site.params["call"].layer, layers.Reorg):
-            return Match(cls(layer.stride, layer.layout, layer.inverse), site.inputs, NHWC)
+        if site.op.name == reorg_primitive.reorg_p.name:
+            call = site.params["call"]
+            return Match(cls(call.stride, call.layout, call.inverse), site.inputs, NHWC)
         if site.mark is None or site.mark not in LAYOUTS:
             return None
         before = site.inputs[0].shape[1]

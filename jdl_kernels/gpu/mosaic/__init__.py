@@ -6,19 +6,25 @@ from collections.abc import Sequence
 import jax
 
 from jdl_kernels.gpu.mosaic import convolution, interpreter, reorg
-from jdl_kernels.gpu.mosaic.tiling import Tiles, tilings, without_padding
+from jdl_kernels.gpu.mosaic.tiling import Tiles, tilings, unconfirmed_tilings
 from jdl_kernels.gpu.mosaic.weights import pack, unpack
-from jdl_kernels.layers import BLACKWELL, Convolution, Layer, Reorg, Target, gpu_limits
+from jdl_kernels.layers import BLACKWELL, HOPPER, Convolution, Layer, Reorg, Target, gpu_limits
 
-__all__ = ["pack", "run", "tilings", "unpack", "why_unsupported", "without_padding"]
+__all__ = ["pack", "run", "tilings", "unconfirmed_tilings", "unpack", "why_unsupported"]
 
 
 def why_unsupported(layer: Layer, target: Target) -> str | None:
+    if target.capability not in (HOPPER, BLACKWELL):
+        return "the Mosaic GPU kernels need a GPU of compute capability 9.0 or 10.0, not {}.{}".format(
+            *target.capability
+        )
+    if jax.__version_info__ < (0, 11, 2):
+        return f"the Mosaic GPU kernels need jax 0.11.2 or later, not {jax.__version__}"
     if isinstance(layer, Convolution) and layer.dtype == "float32" and not layer.depthwise:
         if target.capability == BLACKWELL:
             return "Mosaic GPU has no float32 matrix product on Blackwell"
         if layer.exact and not target.interpreted:
-            return "the Mosaic GPU convolution multiplies float32 as TF32, and a higher precision was asked for"
+            return "the Mosaic GPU convolution multiplies float32 as TF32, and the precision is above the default"
     return gpu_limits(layer)
 
 

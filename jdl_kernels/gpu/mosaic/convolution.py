@@ -46,7 +46,9 @@ def _dense(layer: Convolution, operands: Sequence[jax.Array], tiles: Tiles, targ
         def fetch(step: jax.Array, slot: jax.Array) -> None:
             tap, block = split(step, pl.cdiv(layer.kernel[2], depth))
             tile.fetch_pixels(x, tap, block * depth, landed.at[slot], ready.at[slot])
-            plgpu.copy_gmem_to_smem(kernel.at[tile.filters, pl.ds(step * depth, depth)], weights.at[slot], ready.at[slot])
+            plgpu.copy_gmem_to_smem(
+                kernel.at[tile.filters, pl.ds(step * depth, depth)], weights.at[slot], ready.at[slot]
+            )
 
         def loop(multiply: Multiply) -> None:
             def consume(step: jax.Array, slot: jax.Array, carry: None) -> None:

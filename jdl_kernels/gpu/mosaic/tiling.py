@@ -85,7 +85,7 @@ def tilings(layer: Layer, target: Target) -> list[Tiles]:
     return list(dict.fromkeys([default, *choices, deeper]))
 
 
-def without_padding(layer: Layer, target: Target) -> list[Tiles]:
+def unconfirmed_tilings(layer: Layer, target: Target) -> list[Tiles]:
     """The same tilings with negative starts, if those save a pass. Only a device can check their values."""
     if isinstance(layer, Reorg) or not any(before for before, _ in layer.geometry.padding):
         return []

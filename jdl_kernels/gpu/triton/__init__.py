@@ -1,25 +1,25 @@
 """Pallas kernels for Ampere and later, through Triton. They implement `jdl_kernels.families.Kernels`.
 
-This folder can be deleted whole, with its entries in `jdl_kernels.families`, once no supported JAX has Triton.
+jax 0.12.2 has removed that lowering. Nothing outside this folder imports it, so the folder can be deleted whole.
 """
 
 from collections.abc import Sequence
 
 import jax
 
-from jdl_kernels.arithmetic import unchanged
+from jdl_kernels.defaults import pack, unconfirmed_tilings, unpack
 from jdl_kernels.gpu.triton import convolution, reorg
 from jdl_kernels.gpu.triton.tiling import Tiles, tilings
 from jdl_kernels.layers import Convolution, Layer, Reorg, Target, gpu_limits
 
-__all__ = ["pack", "run", "tilings", "unpack", "why_unsupported"]
+__all__ = ["pack", "run", "tilings", "unconfirmed_tilings", "unpack", "why_unsupported"]
 
 _MAX_PROGRAMS = 65535  # along the second and third axes of a grid
 
-pack = unpack = unchanged
-
 
 def why_unsupported(layer: Layer, target: Target) -> str | None:
+    if target.capability < (8, 0):
+        return "the Triton kernels need a GPU of compute capability 8.0 or later, not {}.{}".format(*target.capability)
     if reason := gpu_limits(layer):
         return reason
     if isinstance(layer, Convolution) and layer.kernel[3] > _MAX_PROGRAMS:

@@ -9,8 +9,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jdl_kernels.arithmetic import epilogue, product, split
-from jdl_kernels.gpu.triton.tiling import Tiles
 from jdl_kernels.gpu.triton.launch import Buffer, launch, span
+from jdl_kernels.gpu.triton.tiling import Tiles
 from jdl_kernels.layers import Convolution
 
 # Given a tap's row and column, channels, and which of them are live: those inputs for each of a tile's pixels.

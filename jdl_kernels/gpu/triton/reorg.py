@@ -8,8 +8,8 @@ from jax.experimental import pallas as pl
 
 from jdl_kernels.arithmetic import split
 from jdl_kernels.geometry import Shape
-from jdl_kernels.gpu.triton.tiling import Tiles
 from jdl_kernels.gpu.triton.launch import Buffer, launch, span
+from jdl_kernels.gpu.triton.tiling import Tiles
 from jdl_kernels.layers import Reorg
 
 
