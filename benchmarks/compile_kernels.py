@@ -1,204 +1,212 @@
-"""Compiles the Pallas kernels for an H100 or a TPU v5e, with no device, at the layers of six detectors.
+"""Compiles the Pallas kernels at the layers of six detectors, with no device.
 
-For "gpu" it needs JAX's CUDA plugin and ptxas. It fails if a kernel spills registers, or if a dense convolution
-does not use the warpgroup matrix instruction. For "tpu" it needs libtpu: see docs/accelerators.md.
-"tpu-lowering" stops at Mosaic's input, and needs only JAX.
+"gpu" compiles the Mosaic GPU and Triton kernels for an H100, and "blackwell" the Mosaic GPU ones for a B200. Both need
+JAX's CUDA plugin and ptxas. They fail if a kernel spills registers, or if a dense convolution does not use the matrix
+units. "tpu" compiles for a v5e and needs libtpu: see docs/accelerators.md. "tpu-lowering" stops at Mosaic's input, and
+needs only JAX.
 """
 
 import collections
-import concurrent.futures
 import functools
-import os
 import re
-import socket
-import subprocess
-import tempfile
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
+import accelerator_compilers as compilers
 import click
 import jax
-import numpy as np
-from accelerator_trials import UNTUNED, reference, repeated, unusual_layers
+from accelerator_compilers import Defect, Devices, compile_for
+from accelerator_layers import (
+    families_for,
+    operands_of,
+    padded_layers,
+    reference,
+    repeated,
+    unusual_layers,
+    with_kernel,
+    with_op,
+    with_xla,
+)
 from detectors import DETECTORS
-from jax.experimental import topologies
 from plans import layers_of, plan_of
 
 import jdl
 from jdl._backend import pallas
-from jdl_kernels import gpu, tpu
-from jdl_kernels.layers import Convolution, Layer, Reorg
+from jdl_kernels import families
+from jdl_kernels.families import Choice
+from jdl_kernels.layers import BLACKWELL, HOPPER, Convolution, Layer, Reorg, Target
 
-# What XLA would ask the driver for.
-H100 = """
-platform_name: "CUDA"  device_description_str: "NVIDIA H100"  dnn_version_info { major: 9 minor: 12 }
-gpu_device_info {
-  cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
-  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
-  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
-  registers_per_core_limit: 65536  registers_per_block_limit: 65536
-  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448  shared_memory_per_core: 233472
-  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
-  l2_cache_size: 52428800  memory_bandwidth: 3350000000000  device_memory_size: 80000000000
-}"""
+TARGETS = {
+    "gpu": Target("cuda", HOPPER),
+    "blackwell": Target("cuda", BLACKWELL),
+    "tpu": Target("tpu"),
+    "tpu-lowering": Target("tpu"),
+}
+CUSTOM_CALLS = {"mosaic": "mosaic_gpu", "triton": "triton", "tpu": "tpu_custom_call"}
+
+Check = tuple[str, Callable[[], str]]  # its name, and a function that describes the result or raises
 
 
-class Defect(Exception):
-    """A kernel that compiled, but not into what it should have."""
-
-
-def selected_layers(kernels: Any, everything: bool) -> list[Layer]:
-    """All layers in bfloat16 at batch 1. At batch 32 and in float32: all, or one for each form of kernel."""
+@functools.cache
+def detector_layers() -> dict[tuple[str, int], list[Layer]]:
+    """The distinct layers, for each dtype and batch."""
     plans = [plan_of(each.load(), (1, each.size, each.size, 3)) for each in DETECTORS.values()]
-    first, *others = (
-        [layer for plan in plans for layer in layers_of(plan, batch, dtype)]
+    return {
+        (dtype, batch): list(dict.fromkeys(layer for plan in plans for layer in layers_of(plan, batch, dtype)))
         for dtype in ("bfloat16", "float32")
         for batch in (1, 32)
-    )
-
-    def form(layer: Layer) -> Any:
-        if everything or isinstance(layer, Reorg) or kernels.supports(layer):
-            return layer
-        tiles = kernels.tilings(layer)[0]
-        sizes = tiles[:3] if kernels is gpu else layer.kernel[:2]
-        return layer.dtype, sizes, layer.depthwise, layer.x[3] % 8 > 0, layer.kernel[3] % 8 > 0
-
-    rest = {form(layer): layer for layers in others for layer in layers}.values()
-    return list(dict.fromkeys([*first, *rest, *(layer for layer in unusual_layers() if not kernels.supports(layer))]))
+    }
 
 
-def compile_for(devices: Any, function: Any, arguments: Any, options: dict[str, Any]) -> str:
-    """Splits arguments 0 and 3, a layer's images and residual, over the devices."""
-    mesh = jax.sharding.Mesh(np.array(devices), ("batch",))
-
-    def placed(index: int, array: Any) -> jax.ShapeDtypeStruct:
-        spec = jax.P("batch") if index in (0, 3) and len(devices) > 1 else jax.P()
-        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=jax.NamedSharding(mesh, spec))
-
-    arguments = [jax.tree.map(functools.partial(placed, index), each) for index, each in enumerate(arguments)]
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        text = jax.jit(function).lower(*arguments).compile(options).as_text()
-    if text is None or "all-gather" in text:
-        raise Defect("the batch is gathered")
-    return text
+def selected_layers(family: str, target: Target, everything: bool) -> list[Layer]:
+    """One of the detectors' layers for each form of kernel, and on the main path all of those in bfloat16 at batch 1."""
+    layers = [layer for each in detector_layers().values() for layer in each]
+    if target.capability == BLACKWELL:
+        layers = [layer for layer in layers if layer.dtype != "float32" or family in families_for(layer, target)]
+    if everything:
+        return layers
+    is_main_path = family == families.candidates(target)[0] and target.capability != BLACKWELL
+    selected = list(detector_layers()["bfloat16", 1]) if is_main_path else []
+    seen = {form_of(layer, family, target) for layer in selected}
+    forms = {form_of(layer, family, target): layer for layer in layers}
+    return selected + [layer for form, layer in forms.items() if form not in seen]
 
 
-def operands_of(layer: Layer) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct(shape, layer.dtype) for shape in layer.operands]
+def form_of(layer: Layer, family: str, target: Target) -> Hashable:
+    """What decides a kernel's instructions and its need for registers, as opposed to its loop counts."""
+    if isinstance(layer, Reorg) or family not in families_for(layer, target):
+        return layer
+    tiles = families.load(family).tilings(layer, target)[0]
+    if family == "mosaic":
+        return layer.dtype, layer.depthwise, tiles[0] * tiles[1], tiles[2], layer.activation == "mish"
+    sizes = layer.kernel[:2] if family == "tpu" else tiles[:3]
+    return layer.dtype, layer.depthwise, sizes, layer.x[3] % 8 > 0, layer.kernel[3] % 8 > 0
 
 
-def compile_layer(devices: Any, layer: Layer, tiles: Any, options: dict[str, Any]) -> str:
-    """With no tiles, as the ops do it, and a batch of two goes to two devices."""
-    if tiles is None:
-        function = functools.partial(pallas.run, layer, required=True)
+def check_kernel(devices: Devices, target: Target, layer: Layer, choice: Choice) -> str:
+    if reason := families.why_unsupported(choice.family, layer, target):
+        raise Defect(reason)
+    function = functools.partial(with_kernel, layer, target, choice)
+    build = functools.partial(compile_for, devices[:1], function, operands_of(layer, choice.family))
+    return check_build(build, target, layer, choice.family)
+
+
+def check_op(devices: Devices, target: Target, layer: Layer) -> str:
+    """Goes through the ops' own choice of kernel, and splits the batch over two devices."""
+    build = functools.partial(compile_for, devices, functools.partial(with_op, layer), operands_of(layer))
+    return check_build(build, target, layer, families_for(layer, target)[0])
+
+
+def check_build(build: Callable[..., str], target: Target, layer: Layer, family: str) -> str:
+    if family == "tpu":
+        if CUSTOM_CALLS[family] not in build():
+            raise Defect("the program holds no kernel")
+        return "compiled"
+    if family == "mosaic":
+        assembly = compilers.assemble_mosaic(build)
+        compilers.require_waits(assembly)
     else:
-        function = functools.partial((gpu if devices[0].platform == "gpu" else tpu).run, layer, tiles=tiles)
-    return compile_for(devices[: 2 if layer.x[0] == 2 and not tiles else 1], function, operands_of(layer), options)
+        assembly = compilers.assemble_triton(build)
+    dense = isinstance(layer, Convolution) and not (layer.depthwise or layer.exact)
+    return compilers.inspect(assembly, target, dense)
 
 
-def check_on_gpu(devices: Any, layer: Layer, tiles: Any) -> str:
-    with tempfile.TemporaryDirectory() as folder:
-        dump = {"xla_dump_to": folder, "xla_dump_emitter_re": "ptx", "xla_dump_hlo_as_proto": True}
-        compile_layer(devices, layer, tiles, UNTUNED | dump)
-        paths = [path for path in Path(folder).glob("*.ptx") if ".entry jdl_" in path.read_text()]
-        if not paths:
-            raise Defect("no PTX holds the kernel")
-        ptx = paths[0].read_text()
-        command = ["ptxas", "-v", "-arch=sm_90a", "-o", f"{folder}/kernel.cubin", str(paths[0])]
-        report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    spills = [int(size) for size in re.findall(r"(\d+) bytes spill", report)]
-    if not spills or any(spills):
-        raise Defect(f"ptxas reports spills of {spills} bytes")
-    if isinstance(layer, Convolution) and not (layer.depthwise or layer.exact) and "wgmma.mma_async" not in ptx:
-        raise Defect("no wgmma in the PTX")
-    registers = max(map(int, re.findall(r"Used (\d+) registers", report)))
-    return ", ".join([f"{registers} registers", *(word for word in ("wgmma", "cp.async") if word in ptx)])
+def check_network(devices: Devices, family: str, name: str) -> str:
+    """A whole predictor must hold a kernel for each convolution and reorg, and nothing from cuDNN."""
+    detector = DETECTORS[name]
+    model = detector.load()
+    x = jax.ShapeDtypeStruct((1, detector.size, detector.size, 3), "float32")
+    with pallas.interpreted(family):  # The weights are then packed for that family.
+        bound = jdl.for_inference(model, implementation="pallas", dtype="bfloat16")._for_input(x)  # type: ignore[arg-type]
+    text = compile_for(devices[:1], bound.func, [*bound.args, x])
+    return expect_calls(text, CUSTOM_CALLS[family], len(layers_of(plan_of(model, x.shape), 1, "bfloat16")))
 
 
-def check_network(devices: Any, name: str) -> str:
-    """A whole predictor holds a kernel for each convolution and reorg, and nothing from cuDNN."""
-    model, x = DETECTORS[name].load(), jax.ShapeDtypeStruct((1, *[DETECTORS[name].size] * 2, 3), "float32")
-    bound = jdl.for_inference(model, implementation="pallas", dtype="bfloat16")._for_input(x)  # type: ignore[arg-type]
-    text = compile_for(devices[:1], bound.func, [*bound.args, x], UNTUNED)
-    return expect_calls(text, "triton", len(layers_of(plan_of(model, x.shape), 1, "bfloat16")))
-
-
-def check_benchmark(devices: Any, layer: Layer) -> str:
+def check_benchmark(devices: Devices, target: Target, layer: Layer) -> str:
     """The benchmark divides its times by the number of copies, so the GPU's compiler must keep them all."""
-    kernel, xla = functools.partial(gpu.run, layer), functools.partial(pallas.with_xla, pallas.Call(layer, False))
-    compile_for(devices[:1], functools.partial(reference, layer), operands_of(layer), UNTUNED)
-    return ", ".join(
-        expect_calls(compile_for(devices[:1], repeated(function, 5), operands_of(layer), UNTUNED), target, 5)
-        for function, target in [(kernel, "triton"), (xla, "cudnn")]
-    )
+    compile_for(devices[:1], functools.partial(reference, layer), operands_of(layer))
+    text = compile_for(devices[:1], repeated(functools.partial(with_xla, layer), 5), operands_of(layer))
+    results = [expect_calls(text, "cudnn", 5)]
+    for family in families_for(layer, target):
+        function = functools.partial(with_kernel, layer, target, Choice(family))
+        text = compile_for(devices[:1], repeated(function, 5), operands_of(layer, family))
+        results.append(expect_calls(text, CUSTOM_CALLS[family], 5))
+    return ", ".join(results)
 
 
-def expect_calls(text: str, target: str, count: int) -> str:
+def expect_calls(text: str, name: str, count: int) -> str:
     calls = re.findall(r'custom_call_target="([^"]+)"', text)
-    if len(calls) != count or not all(target in call for call in calls):
-        raise Defect(f"expected {count} calls of {target}, found {collections.Counter(calls)}")
-    return f"{count} calls of {target}"
+    if len(calls) != count or not all(name in call for call in calls):
+        raise Defect(f"expected {count} calls of {name}, found {collections.Counter(calls)}")
+    return f"{count} calls of {name}"
 
 
 def check_lowering(layer: Layer) -> str:
-    traced = jax.jit(functools.partial(pallas.run, layer, required=True)).trace(*operands_of(layer))
-    if "@tpu_custom_call" not in traced.lower(lowering_platforms=("tpu",)).as_text():
-        raise Defect("the program holds no Mosaic kernel")
+    traced = jax.jit(functools.partial(with_op, layer)).trace(*operands_of(layer))
+    if CUSTOM_CALLS["tpu"] not in traced.lower(lowering_platforms=("tpu",)).as_text():
+        raise Defect("the program holds no kernel")
     return "lowered"
 
 
-def check_on_tpu(devices: Any, layer: Layer, tiles: Any) -> str:
-    if "tpu_custom_call" not in compile_layer(devices, layer, tiles, {}):
-        raise Defect("the program holds no Mosaic kernel")
-    return "compiled"
+def kernels_to_compile(family: str, target: Target, everything: bool) -> Iterator[tuple[Layer, Choice]]:
+    kernels = families.load(family)
+    for layer in selected_layers(family, target, everything):
+        yield layer, Choice(family)
+        if everything:
+            others = [*kernels.tilings(layer, target)[1:], *kernels.unconfirmed_tilings(layer, target)[:1]]
+            yield from ((layer, Choice(family, tiles)) for tiles in others)
+    for layer in padded_layers():
+        if family in families_for(layer, target):
+            yield from ((layer, Choice(family, tiles)) for tiles in kernels.unconfirmed_tilings(layer, target)[:1])
+    if everything:
+        yield from ((layer, Choice(family)) for layer in unusual_layers() if family in families_for(layer, target))
 
 
-def devices_of(platform: str) -> Any:
-    if platform == "gpu":
-        return topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x2").devices
-    if os.environ.get("TPU_SKIP_MDS_QUERY") != "1" or any(name != "lo" for _, name in socket.if_nameindex()):
-        raise click.ClickException("libtpu may query a cloud metadata server; use the command in docs/accelerators.md")
-    return topologies.get_topology_desc("v5e:2x2", "tpu").devices[:2]
+def checks_for(name: str, everything: bool) -> Iterator[Check]:
+    target = TARGETS[name]
+    unusual = [layer for layer in unusual_layers() if families_for(layer, target)]
+    if name == "tpu-lowering":
+        for layer in [*selected_layers("tpu", target, everything), *unusual]:
+            yield str(layer), functools.partial(check_lowering, layer)
+        return
+    devices = compilers.devices_of(target)
+    available: Sequence[str] = families_for(unusual[0], target)
+    for family in ["mosaic"] if name == "blackwell" else available:
+        for layer, choice in kernels_to_compile(family, target, everything):
+            label = f"{family}: {layer}" + (f" at {choice.tiles}" if choice.tiles else "")
+            yield label, functools.partial(check_kernel, devices, target, layer, choice)
+    if name != "blackwell":
+        yield from ((f"op: {layer}", functools.partial(check_op, devices, target, layer)) for layer in unusual)
+    if name == "gpu":
+        for detector in DETECTORS if everything else ["yolov4-tiny"]:
+            yield detector, functools.partial(check_network, devices, available[0], detector)
+        yield "the benchmark's programs", functools.partial(check_benchmark, devices, target, unusual[0])
 
 
-def checks_for(target: str, everything: bool) -> dict[str, Callable[[], str]]:
-    if target == "tpu-lowering":
-        return {str(layer): functools.partial(check_lowering, layer) for layer in selected_layers(tpu, everything)}
-    devices, (kernels, check) = devices_of(target), (gpu, check_on_gpu) if target == "gpu" else (tpu, check_on_tpu)
-    checks: dict[str, Callable[[], str]] = {}
-    for layer in selected_layers(kernels, everything):
-        checks[str(layer)] = functools.partial(check, devices, layer, None)
-        for tiles in kernels.tilings(layer)[1:] if everything else []:
-            checks[f"{layer} at {tiles}"] = functools.partial(check, devices, layer, tiles)
-    if target == "gpu":
-        for name in DETECTORS if everything else ["yolov4-tiny", "yolov2"]:
-            checks[name] = functools.partial(check_network, devices, name)
-        checks["the benchmark's programs"] = functools.partial(check_benchmark, devices, next(unusual_layers()))
-    return checks
+def passes(name: str, check: Callable[[], str]) -> bool:
+    try:
+        click.echo(f"{name}: {check()}")
+    except Exception as error:  # The compilers raise many kinds, and the other checks still matter.
+        click.echo(f"{name}: FAILED: {type(error).__name__}: {error}", err=True)
+        return False
+    return True
 
 
 @click.command(help=__doc__)
-@click.argument("target", type=click.Choice(["gpu", "tpu", "tpu-lowering"]))
+@click.argument("targets", nargs=-1, required=True, type=click.Choice(list(TARGETS)))
 @click.option("--all", "everything", is_flag=True, help="Every layer at both batches, in both dtypes, at each tiling.")
 @click.option("--match", default="", help="Only the checks whose name matches this regular expression.")
-def main(target: str, everything: bool, match: str) -> None:
+def main(targets: Sequence[str], everything: bool, match: str) -> None:
+    if "blackwell" in targets and "gpu" in targets:
+        raise click.UsageError("one process can compile for only one kind of GPU")
     jax.config.update("jax_platforms", "cpu")
-    checks = {name: check for name, check in checks_for(target, everything).items() if re.search(match, name)}
-
-    def passes(name: str) -> bool:
-        try:
-            click.echo(f"{name}: {checks[name]()}")
-        except Exception as error:  # the compilers raise many kinds, and the other checks still matter
-            click.echo(f"{name}: FAILED: {type(error).__name__}: {error}", err=True)
-            return False
-        return True
-
-    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-        passed = sum(pool.map(passes, checks))
-    click.echo(f"{passed} of {len(checks)} checks passed for {target} on jax {jax.__version__}")
-    if passed < len(checks) or not checks:
-        raise SystemExit(1)
+    failed = False
+    for target in targets:
+        results = {
+            name: passes(name, check) for name, check in checks_for(target, everything) if re.search(match, name)
+        }
+        click.echo(f"{sum(results.values())} of {len(results)} checks passed for {target} on jax {jax.__version__}")
+        failed |= not results or not all(results.values())
+    raise SystemExit(int(failed))
 
 
 if __name__ == "__main__":
