@@ -236,7 +236,7 @@ class NetworkTrial:
 
     def programs(self) -> dict[Name, Program]:
         def lower(name: str, implementation: str | None) -> jax.stages.Lowered:
-            # This compiles ahead of time, since a call would disturb XLA while it tunes the other programs on the device.
+            # A call would disturb XLA while it tunes other programs on the device, so this compiles ahead of time.
             x = jax.ShapeDtypeStruct(self.shape, jnp.float32)
             predictor = jdl.for_inference(self.model, implementation=implementation, dtype=self.dtype)
             bound = predictor._for_input(x)  # type: ignore[arg-type]

@@ -58,7 +58,7 @@ def detector_layers() -> dict[tuple[str, int], list[Layer]]:
 
 
 def selected_layers(family: str, target: Target, everything: bool) -> list[Layer]:
-    """One of the detectors' layers for each form of kernel, and on the main path all of those in bfloat16 at batch 1."""
+    """One layer for each form of kernel. A device's preferred family also gets every one in bfloat16 at batch 1."""
     layers = [layer for each in detector_layers().values() for layer in each]
     if target.capability == BLACKWELL:
         layers = [layer for layer in layers if layer.dtype != "float32" or family in families_for(layer, target)]

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import subprocess
 import sys
 
@@ -9,11 +10,16 @@ import pytest
 from click.testing import CliRunner
 
 from jdl._backend import wins
-from jdl_kernels import gpu
+from jdl_kernels import families
 from jdl_kernels.geometry import Geometry
 from jdl_kernels.layers import Convolution
 from tests import oracles
+from tests.pallas_support import GPU_FAMILIES, HAS_MOSAIC, on_the_cpu, only_if  # noqa: F401
 from tests.support import ROOT, assert_close, normal
+
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
+
+PADDED = Convolution((2, 3, 6, 8), (2, 2, 8, 8), "bfloat16", Geometry((1, 1), ((1, 0), (1, 0)), (1, 1)))
 
 
 @pytest.fixture
@@ -22,7 +28,10 @@ def benchmark(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     monkeypatch.setattr(wins, "PATH", wins.PATH)  # the command points it at its own table
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    module, detectors = map(importlib.import_module, ("accelerator_benchmark", "detectors"))
+    module = importlib.import_module("accelerator_benchmark")
+    detectors = importlib.import_module("detectors")
+    monkeypatch.setattr(module, "unusual_layers", lambda: [PADDED._replace(residual=True)])
+    monkeypatch.setattr(module, "padded_layers", lambda: [PADDED])
     small = detectors.Detector(lambda x: detectors.head(detectors.conv(x, 8, 2, 8)), 32)
     monkeypatch.setitem(detectors.DETECTORS, "yolov2", small)
     monkeypatch.setitem(sys.modules, "torch", None)
@@ -44,17 +53,52 @@ def test_rehearsal(benchmark, tmp_path):
     assert result.exit_code == 0, result.output
     assert "say nothing of their speed" in result.output
     assert "PyTorch: not used" in result.output
-    [(name, layer)], [network] = figures["layers"].items(), figures["networks"].values()
+    assert "Negative starts: not checked" in result.output
+    assert result.output.index(str(PADDED)) < result.output.index("yolov2, batch 2"), "values come first"
+    [(name, layer)] = figures["layers"].items()
+    [network] = figures["networks"].values()
+    assert (
+        layer["pallas_us"] == min(layer[f"{family}_us"] for family in GPU_FAMILIES) == layer[f"{layer['kernels']}_us"]
+    )
     assert 0 < layer["pallas_error"] <= 2**-8
     assert layer["pallas_us"] == min(us for _, us in layer["sweep"])
     assert min(layer["roofline_us"], network["xla_us"], network["pallas_us"], network["default_us"]) > 0
-    assert {name: win["tiles"] for name, win in won["cpu"].items()} == {name: layer["tiles"]}
+    assert {name: (win["kernels"], win["tiles"]) for name, win in won["cpu"].items()} == {
+        name: (layer["kernels"], layer["tiles"])
+    }
     assert wins.table() == won
 
 
+def spoil(monkeypatch, family, is_wrong):
+    """Replaces a family's kernels with XLA, which is quicker here, and makes one value wrong at some tilings."""
+    kernels = families.load(family)
+
+    def run(layer, target, x, kernel, bias, *residual, tiles):
+        y = sys.modules["accelerator_layers"].reference(layer, x, *kernels.unpack(layer, kernel, bias), *residual)
+        return y.at[1, 0, 0, 5].add(4 * is_wrong(tiles)).astype(x.dtype)
+
+    monkeypatch.setattr(kernels, "run", run)
+
+
+@only_if(HAS_MOSAIC)
+@pytest.mark.parametrize("wrong", [False, True])
+def test_negative_starts_are_timed_only_after_the_device_has_confirmed_them(benchmark, tmp_path, monkeypatch, wrong):
+    spoil(monkeypatch, "mosaic", lambda tiles: wrong and tiles.negative_starts)
+    monkeypatch.setattr(families, "candidates", lambda target: ["mosaic"])
+    monkeypatch.setattr(benchmark, "layers_of", lambda *arguments: [PADDED])
+    bench = benchmark.Bench({"dtype": "bfloat16"}, None, 5, benchmark.time.monotonic())
+    bench.setting["negative_starts"] = benchmark.check_negative_starts(bench)
+    assert ("WrongValues" if wrong else "confirmed") in bench.setting["negative_starts"]
+    monkeypatch.setattr(benchmark, "STARTING_SHARE", 0)  # which leaves the networks out
+    benchmark.measure_all(bench, ["yolov2"], [2], 32, None, tmp_path / "wins.json")
+    [row] = bench.rows.values()
+    assert not row["failures"]
+    assert any(tiles.negative_starts for tiles, _ in row["sweep"]) != wrong
+
+
 def test_wrong_values_fail_the_run_and_never_win_and_no_failure_stops_the_rest(benchmark, tmp_path, monkeypatch):
-    run = gpu.run
-    monkeypatch.setattr(gpu, "run", lambda *args, **options: run(*args, **options).at[1, 0, 0, 5].add(4))
+    for family in GPU_FAMILIES:
+        spoil(monkeypatch, family, lambda tiles: True)
     monkeypatch.setattr(benchmark, "unusual_layers", list)
     monkeypatch.setattr(benchmark, "load_torch", lambda dtype: (object(), "broken"))
     result, figures, won = rehearse(benchmark, tmp_path)
@@ -68,9 +112,10 @@ def test_wrong_values_fail_the_run_and_never_win_and_no_failure_stops_the_rest(b
 
 
 def test_it_reports_and_ends_at_the_time_limit(tmp_path):
-    script, files = ROOT / "benchmarks" / "accelerator_benchmark.py", ["--table", tmp_path / "wins.json"]
+    script = ROOT / "benchmarks" / "accelerator_benchmark.py"
+    files = ["--table", tmp_path / "wins.json"]
     command = [sys.executable, script, "--size", "32", "--minutes", "0.001", *files, "--json", tmp_path / "all.json"]
-    result = subprocess.run(command, capture_output=True, text=True)
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"JAX_PLATFORMS": "cpu"})
     assert (result.returncode, "Stopped at the time limit" in result.stdout) == (1, True), result.stderr
     assert json.loads((tmp_path / "all.json").read_text())["networks"] == {}
 
@@ -88,10 +133,14 @@ def test_a_cpu_cannot_write_the_real_table(benchmark):
 
 def test_only_clear_wins_are_recorded_and_other_entries_stay(benchmark, tmp_path, monkeypatch):
     monkeypatch.setattr(benchmark, "MARGIN", 1.05)
-    path, old = tmp_path / "wins.json", {"tiles": [1]}
+    path = tmp_path / "wins.json"
+    old = {"kernels": "triton", "tiles": [1]}
     wins.write(path, {"cpu": {"kept": old, "close": old}, "another device": {"close": old}})
     times = {"clear": 8, "close": 9.9, "lost": 12, "unsupported": None, "wrong at another tiling": 1}
-    rows = {name: {"xla_us": 10, "pallas_us": us, "tiles": (2,), "failures": []} for name, us in times.items()}
+    rows = {
+        name: {"xla_us": 10, "pallas_us": us, "kernels": "mosaic", "tiles": (2,), "failures": []}
+        for name, us in times.items()
+    }
     rows["wrong at another tiling"]["failures"] = ["WrongValues"]
     benchmark.record_wins(path, rows)
     assert {device: sorted(wins) for device, wins in wins.read(path).items()} == {
@@ -105,5 +154,5 @@ def test_the_reference_that_values_are_checked_against(benchmark, groups):
     geometry = Geometry((2, 1), ((0, 1), (2, 0)), (1, 2), groups)
     layer = Convolution((2, 5, 8, 6), (2, 3, 6 // groups, 12), "float32", geometry, "leaky", residual=True)
     operands = [normal(seed, *shape) for seed, shape in enumerate(layer.operands)]
-    got = benchmark.jax.jit(sys.modules["accelerator_trials"].reference, static_argnums=0)(layer, *operands)
+    got = benchmark.jax.jit(sys.modules["accelerator_layers"].reference, static_argnums=0)(layer, *operands)
     assert_close(got, oracles.conv(*operands[:3], *geometry, "leaky") + operands[3])

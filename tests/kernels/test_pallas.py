@@ -1,26 +1,30 @@
 """The GPU and TPU kernels themselves, interpreted, against the NumPy oracles."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
-from jdl_kernels import arithmetic, gpu, tpu
-from jdl_kernels.geometry import Geometry
-from jdl_kernels.layers import Convolution, Reorg
+from jdl_kernels import arithmetic, families
+from jdl_kernels.layers import Reorg, Target
+from jdl_kernels.tpu import convolution as tpu_convolution
+from jdl_kernels.tpu import tiling as tpu_tiling
 from tests import oracles
+from tests.pallas_support import (
+    FAMILIES,
+    GPU_FAMILIES,
+    HAS_TRITON,
+    conv,
+    expected,
+    on_the_cpu,  # noqa: F401
+    only_if,
+    operands_of,
+    run,
+)
 from tests.support import assert_close, normal
 
-both = pytest.mark.parametrize("kernels", [gpu, tpu], ids=["gpu", "tpu"])
-
-
-def conv(x, size, filters, stride=1, groups=1, activation="leaky", residual=False, dtype="float32"):
-    geometry = Geometry((stride, stride), ((size // 2,) * 2,) * 2, (1, 1), groups)
-    return Convolution(x, (size, size, x[3] // groups, filters), dtype, geometry, activation, residual)
-
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 CONVOLUTIONS = {
     "three channels": conv((2, 13, 17, 3), 3, 32),
@@ -34,45 +38,37 @@ CONVOLUTIONS = {
 }
 
 
-def operands_of(layer):
-    arrays = [normal(seed, *shape) for seed, shape in enumerate(layer.operands)]
-    if len(arrays) > 1:
-        arrays[1] /= np.sqrt(arrays[1][..., 0].size)
-    return [array.astype(jnp.dtype(layer.dtype)) for array in arrays]
+def on_each_family(cases, quick):
+    """Mosaic's interpreter is slow, so `make test` gives it only the `quick` cases."""
+    return [
+        pytest.param(family, case, marks=[pytest.mark.exhaustive] * (family == "mosaic" and case not in quick))
+        for family in FAMILIES
+        for case in cases
+    ]
 
 
-def expected(layer, operands):
-    x, kernel, bias, *residual = (array.astype(float) for array in operands)
-    return sum(residual, oracles.conv(x, kernel, bias, *layer.geometry, layer.activation))
-
-
-def run(kernels, layer, operands, tiles=None, interpret=True):
-    assert kernels.supports(layer) is None
-    function = functools.partial(kernels.run, layer, tiles=tiles, interpret=interpret)
-    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})(*operands)  # compiles sooner
-
-
-@both
-@pytest.mark.parametrize("name", CONVOLUTIONS)
-def test_convolutions(kernels, name):
+@pytest.mark.parametrize(
+    ("family", "name"), on_each_family(CONVOLUTIONS, ["strided 1x1", "depthwise with a multiplier"])
+)
+def test_convolutions(family, name):
     layer = CONVOLUTIONS[name]
     operands = operands_of(layer)
-    assert_close(run(kernels, layer, operands), expected(layer, operands))
+    assert_close(run(family, layer, operands), expected(layer, operands))
 
 
+@only_if(HAS_TRITON)
 @pytest.mark.parametrize("tiles", [(256, 64, 16, 8, 3), (128, 256, 64, 8, 3), (64, 32, 128, 4, 4)])
-def test_the_gpu_tiles_of_large_layers(tiles):
+def test_the_triton_tiles_of_large_layers(tiles):
     layer = conv((2, 11, 13, 128), 3, 264, residual=True)
     operands = operands_of(layer)
-    assert_close(run(gpu, layer, operands, tiles), expected(layer, operands))
+    assert_close(run("triton", layer, operands, tiles), expected(layer, operands))
 
 
-@both
-@pytest.mark.parametrize("name", ["several steps in a tap", "depthwise"])
-def test_bfloat16_is_summed_in_float32_and_rounded_once(kernels, name):
-    layer = CONVOLUTIONS[name]._replace(dtype="bfloat16")
+@pytest.mark.parametrize(("family", "name"), on_each_family(["several steps in a tap", "depthwise"], []))
+def test_bfloat16_is_summed_in_float32_and_rounded_once(family, name):
+    layer = CONVOLUTIONS[name]._replace(dtype="bfloat16", exact=False)
     operands = operands_of(layer)
-    got = run(kernels, layer, operands)
+    got = run(family, layer, operands)
     assert got.dtype == jnp.bfloat16
     np.testing.assert_allclose(np.asarray(got, float), expected(layer, operands), 2**-8, 1e-5)
 
@@ -95,33 +91,37 @@ def test_activations_over_a_wide_range_and_on_nan(name):
 )
 def test_partial_tpu_blocks_read_nothing_out_of_bounds_or_unwritten(layer, tiles):
     operands = operands_of(layer)
-    got = run(tpu, layer, operands, tiles, pltpu.InterpretParams(detect_races=True))
+    got = jax.jit(
+        lambda *arrays: tpu_convolution.convolve(
+            layer, arrays, tpu_tiling.Tiles(*tiles), pltpu.InterpretParams(detect_races=True)
+        )
+    )(*operands)
     assert_close(got, expected(layer, operands))
 
 
-@both
 @pytest.mark.parametrize("layout", ["reorg", "reorg3d"])
-@pytest.mark.parametrize(("s", "dtype"), [(2, "bfloat16"), (3, "int32")])
-def test_reorg_and_its_inverse_are_bit_exact(kernels, layout, s, dtype):
+@pytest.mark.parametrize(("family", "s"), on_each_family([2, 3], [2]))
+def test_reorg_and_its_inverse_are_bit_exact(family, layout, s):
+    dtype = {2: "bfloat16", 3: "int32"}[s]
     layer = Reorg((3, 3 * s, 5 * s, 2 * s * s), dtype, s, layout)
     x = (normal(0, *layer.x) * 1000).astype(jnp.dtype(dtype))
     y = oracles.reorg(x, s, layout)
-    np.testing.assert_array_equal(run(kernels, layer, [x]), y)
-    np.testing.assert_array_equal(run(kernels, layer._replace(x=y.shape, inverse=True), [y]), x)
+    np.testing.assert_array_equal(run(family, layer, [x]), y)
+    np.testing.assert_array_equal(run(family, layer._replace(x=y.shape, inverse=True), [y]), x)
 
 
 @pytest.mark.parametrize(
-    ("kernels", "layer", "reason"),
+    ("family", "layer", "reason"),
     [
-        (gpu, conv((1, 4, 4, 2), 3, 2, dtype="float64"), "not float64"),
-        (gpu, conv((512, 416, 416, 3), 3, 32), "index with 32 bits"),
-        (gpu, conv((1, 4, 4, 2), 1, 1 << 16), "at most 65535 filters"),
-        (gpu, conv((0, 4, 4, 2), 3, 2), "sizes above zero"),
-        (tpu, conv((1, 4, 4, 2), 3, 2, dtype="float16"), "not float16"),
-        (tpu, conv((1, 4, 9000, 2), 3, 2), "MiB of VMEM"),
-        (tpu, conv((1, 40, 40, 2), 13, 2), "at most 121 taps"),
-        (tpu, Reorg((1, 2, 40000, 4), "float32", 2, "reorg3d"), "MiB of VMEM"),
+        *((family, conv((1, 4, 4, 2), 3, 2, dtype="float64"), "not float64") for family in GPU_FAMILIES),
+        *((family, conv((512, 416, 416, 3), 3, 32, dtype="float16"), "with 32 bits") for family in GPU_FAMILIES),
+        *((family, conv((0, 4, 4, 2), 3, 2, dtype="float16"), "sizes above zero") for family in GPU_FAMILIES),
+        *[("triton", conv((1, 4, 4, 2), 1, 1 << 16), "at most 65535 filters")] * HAS_TRITON,
+        ("tpu", conv((1, 4, 4, 2), 3, 2, dtype="float16"), "not float16"),
+        ("tpu", conv((1, 4, 9000, 2), 3, 2), "MiB of VMEM"),
+        ("tpu", conv((1, 40, 40, 2), 13, 2), "at most 121 taps"),
+        ("tpu", Reorg((1, 2, 40000, 4), "float32", 2, "reorg3d"), "MiB of VMEM"),
     ],
 )
-def test_limits_are_named(kernels, layer, reason):
-    assert reason in kernels.supports(layer)
+def test_limits_are_named(family, layer, reason):
+    assert reason in families.why_unsupported(family, layer, Target("tpu" if family == "tpu" else "cuda"))

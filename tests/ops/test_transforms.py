@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jdl import ops
-from jdl._backend import pallas
 from tests.ops import cases
+from tests.pallas_support import FAMILIES, interpreting
 from tests.support import assert_close, needs_kernels, normal
 
-PALLAS = {"pallas-gpu": "gpu", "pallas-tpu": "tpu"}  # whose kernels the CPU interprets
+PALLAS = {f"pallas-{family}": family for family in FAMILIES}  # whose kernels the CPU interprets
 IMPLEMENTED = {"conv2d": ["xla", "native", None, *PALLAS], "conv3d": ["xla"], "reorg": ["xla", *PALLAS]}
 SLOW_CHECKS = ("test_batch_sharding", "test_grad_of_grad")  # `make test` runs them for the core ops, CI for all
 # Their gradients are Darknet's and not those of their values, so tests/training/test_losses.py has them.
@@ -38,6 +38,7 @@ def variants():
 def for_every_op(check):
     def with_marks(variant):
         slow = check.__name__ in SLOW_CHECKS and variant.id not in ("conv2d-None", "reorg-xla", "merge_sum")
+        slow |= variant.id.endswith("mosaic") and check.__name__ != "test_value_eagerly_and_under_jit"
         return pytest.param(*variant.values, id=variant.id, marks=[*variant.marks, *[pytest.mark.exhaustive] * slow])
 
     @pytest.mark.parametrize(("strategy", "examples", "kernels"), list(map(with_marks, variants())))
@@ -50,7 +51,7 @@ def for_every_op(check):
         def run(case):
             if not skipped:
                 return skipped.append(case)
-            with jax.numpy_dtype_promotion("strict"), pallas.interpreted(kernels):
+            with jax.numpy_dtype_promotion("strict"), interpreting(kernels):
                 return check(case)
 
         run()
@@ -139,7 +140,7 @@ def test_grad_of_grad(case):
 def test_batch_sharding(case):
     (loss, oracle), want = losses(case), case.oracle(*case.arguments)
     for kind in (AxisType.Auto, AxisType.Explicit):
-        mesh = jax.make_mesh((cases.BATCH,), ("batch",), (kind,))
+        mesh = jax.make_mesh((cases.BATCH,), ("batch",), (kind,), devices=jax.devices("cpu"))
         specs = [PartitionSpec("batch" if i < case.batched else None) for i in range(len(case.arguments))]
         arguments = jax.device_put(list(case.arguments), [NamedSharding(mesh, spec) for spec in specs])
         with jax.set_mesh(mesh):
