@@ -23,6 +23,7 @@ import jax
 from accelerator_layers import padded_layers, unusual_layers, work_of
 from accelerator_trials import (
     UNTUNED,
+    Compiled,
     LayerTrial,
     NetworkTrial,
     Program,
@@ -80,7 +81,7 @@ class Bench:
             # XLA tunes on the device as it compiles, which would spoil a timing.
             concurrent.futures.wait([future for each in futures for future in each.values()])
             for trial, each in zip(group, futures, strict=True):
-                compiled = {name: future.result for name, future in each.items()}
+                compiled: Compiled = {name: future.result for name, future in each.items()}
                 self._record(trial, "", functools.partial(trial.measure, compiled))
             self.save()
             last = self.elapsed() - start

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import re
 import socket
@@ -22,7 +23,7 @@ from jdl_kernels.layers import HOPPER, Target
 
 Devices = Sequence[Any]  # JAX has no type for a device that is only described
 
-# What XLA would ask an H100's driver for. A B200 differs in nothing else that a kernel's compilation reads.
+# What XLA would ask an H100's driver for. A B200 is described as an H100 with its own compute capability.
 _GPU = """
 platform_name: "CUDA"  device_description_str: "NVIDIA %s"  dnn_version_info { major: 9 minor: 12 }
 gpu_device_info {
@@ -66,7 +67,7 @@ def devices_of(target: Target) -> Devices:
 
 
 def compile_for(
-    devices: Devices, function: Callable[..., object], arguments: Sequence[object], **options: object
+    devices: Devices, function: Callable[..., object], arguments: Sequence[object], **options: str | bool
 ) -> str:
     """Returns the optimised HLO. Arguments 0 and 3, a layer's images and residual, are split over the devices."""
     mesh = jax.sharding.Mesh(np.array(devices), ("batch",))
@@ -122,7 +123,7 @@ def require_waits(assembly: Assembly) -> None:
     steps = re.findall(
         r"wgmma\.commit_group|wgmma\.wait_group\S* 0|\bbra\b|cp\.async\.bulk|st\.shared|stmatrix", assembly.ptx
     )
-    for step, following in zip(steps, [*steps[1:], ""], strict=True):
+    for step, following in itertools.pairwise([*steps, ""]):
         if step == "wgmma.commit_group" and not following.startswith("wgmma.wait_group"):
             raise Defect("a wgmma is not awaited at once")
 

@@ -9,6 +9,11 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
+def power_of_two(size: int, minimum: int, maximum: int) -> int:
+    """The smallest power of two that covers the size, clipped to the bounds."""
+    return min(max(1 << (size - 1).bit_length(), minimum), maximum)
+
+
 class Geometry(NamedTuple):
     """One entry for each spatial axis. Padding is (before, after)."""
 

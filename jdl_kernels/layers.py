@@ -83,7 +83,7 @@ Layer = Convolution | Reorg
 
 
 def common_limits(layer: Layer) -> str | None:
-    """Why neither the GPU nor the TPU kernels can run this layer, if so."""
+    """Why neither the GPU nor the TPU kernels can run this layer, or None if there is no such reason."""
     if len(layer.x) != 4:
         return "the Pallas kernels are two-dimensional"
     if not all(isinstance(size, int) and size > 0 for shape in layer.operands for size in shape):
@@ -94,7 +94,7 @@ def common_limits(layer: Layer) -> str | None:
 
 
 def gpu_limits(layer: Layer) -> str | None:
-    """Why no GPU kernel can run this layer, if so."""
+    """Why no GPU kernel can run this layer, or None if there is no such reason."""
     if reason := common_limits(layer):
         return reason
     dtypes = (*_GPU_FLOATS, "int32", "int8", "uint8") if isinstance(layer, Reorg) else _GPU_FLOATS

@@ -123,7 +123,7 @@ def activation_hint(spelling: str) -> str:
 
 
 def resolve_activation(op: str, activation: Activation) -> Activation:
-    """A callable as it is, or a name as `FUNCTIONS` has it."""
+    """Returns a callable unchanged, and a name as `FUNCTIONS` spells it."""
     if callable(activation):
         return activation
     name = activation_named(activation) if isinstance(activation, str) else None
@@ -133,5 +133,5 @@ def resolve_activation(op: str, activation: Activation) -> Activation:
 
 
 def apply_activation(x: jax.Array, activation: Activation) -> jax.Array:
-    """For an activation that `resolve_activation` returned."""
+    """Applies an activation that `resolve_activation` returned."""
     return activation(x) if callable(activation) else FUNCTIONS[activation](x)

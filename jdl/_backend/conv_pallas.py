@@ -1,6 +1,7 @@
 """A convolution that a Pallas kernel will run, and what that kernel leaves to XLA."""
 
-from typing import NamedTuple, Self
+import dataclasses
+from typing import Self
 
 import jax
 import numpy as np
@@ -12,7 +13,8 @@ from jdl_kernels.geometry import Shape
 from jdl_kernels.layers import Convolution
 
 
-class PallasConvolution(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class PallasConvolution:
     call: conv_primitive.Call
     layer: Convolution
     family: str
@@ -34,7 +36,7 @@ class PallasConvolution(NamedTuple):
 
     def with_packed_weights(self) -> Self:
         """The same convolution, for weights that `pack` has returned."""
-        return self._replace(call=self.call._replace(packing=self.packing))
+        return dataclasses.replace(self, call=self.call._replace(packing=self.packing))
 
 
 def choose(

@@ -19,6 +19,7 @@ from jax.interpreters import ad, batching, mlir
 from jdl._backend import conv_xla, dispatch, pallas, sharding
 from jdl._backend.activations import FUNCTIONS
 from jdl._backend.dtypes import is_above_default
+from jdl._backend.jax_internals import operand_types
 from jdl._base.errors import JdlError
 from jdl_kernels import cpu, families
 from jdl_kernels.geometry import Geometry, Shape
@@ -114,7 +115,7 @@ def _lower(
         elif call.required:
             raise JdlError("conv2d: implementation='native' cannot run: the CPU kernels run only on a CPU")
     elif call.role == OUTPUT:
-        x, weights, *others = context.avals_in
+        x, weights, *others = operand_types(context)
         layer = call.layer(platform, x, call.kernel_shape(weights), residual=len(others) == 2)
         if kernel := pallas.kernel_for("conv2d", layer, platform, context, call.required, call.interpreted):
             return pallas.lower(functools.partial(kernel, packing=call.packing), context, *operands)

@@ -9,13 +9,15 @@ from jax import lax
 
 from jdl_kernels.geometry import Geometry, Shape
 
-_MAX_SHIFTS = 49  # beyond this, compiling a term for each tap costs more than it saves
+_MAX_SHIFTS = 49  # Beyond this, compiling a term for each tap costs more than it saves.
 
 
 def convolve(x: jax.Array, kernel: jax.Array, geometry: Geometry, precision: lax.PrecisionLike) -> jax.Array:
-    spatial, padding = "DHW"[5 - x.ndim :], geometry.padding
+    spatial = "DHW"[5 - x.ndim :]
+    padding = geometry.padding
     if any(jax.export.is_symbolic_dim(side) for pair in padding for side in pair):  # lax takes only numbers
-        x, padding = _padded(x, geometry), ((0, 0),) * len(spatial)
+        x = _padded(x, geometry)
+        padding = ((0, 0),) * len(spatial)
     return lax.conv_general_dilated(
         x,
         kernel,
@@ -29,7 +31,7 @@ def convolve(x: jax.Array, kernel: jax.Array, geometry: Geometry, precision: lax
 
 
 def convolve_on_cpu(x: jax.Array, kernel: jax.Array, geometry: Geometry, precision: lax.PrecisionLike) -> jax.Array:
-    """The same values, in the forms that XLA's CPU backend runs many times faster."""
+    """Computes the same values, in the forms that XLA's CPU backend runs many times faster."""
     taps = math.prod(kernel.shape[:-2])
     if geometry.groups > 1 and kernel.shape[-2] == 1 and taps <= _MAX_SHIFTS:
         return _depthwise(x, kernel, geometry)
@@ -40,9 +42,11 @@ def convolve_on_cpu(x: jax.Array, kernel: jax.Array, geometry: Geometry, precisi
 
 
 def _depthwise(x: jax.Array, kernel: jax.Array, geometry: Geometry) -> jax.Array:
-    dtype, filters = x.dtype, kernel.shape[-1]
+    dtype = x.dtype
+    filters = kernel.shape[-1]
     if dtype.itemsize < 4:
-        x, kernel = x.astype(jnp.float32), kernel.astype(jnp.float32)
+        x = x.astype(jnp.float32)
+        kernel = kernel.astype(jnp.float32)
     if filters > x.shape[-1]:
         x = jnp.broadcast_to(x[..., None], (*x.shape, filters // x.shape[-1])).reshape(*x.shape[:-1], filters)
     weights = kernel.reshape(-1, *[1] * (x.ndim - 1), filters)

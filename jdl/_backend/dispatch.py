@@ -70,7 +70,7 @@ def register_lowerings(primitive: Primitive, rule: Callable[..., Any]) -> None:
 def batch(
     bind: Callable[..., jax.Array], images: Sequence[int], operands: Sequence[jax.Array], axes: Sequence[int | None]
 ) -> tuple[jax.Array, int]:
-    """A batching rule. If just the operands that hold `images` are mapped, it joins their batches; else it loops."""
+    """A batching rule. It joins the batches if just the operands that hold images are mapped, and otherwise loops."""
     mapped = {i: jnp.moveaxis(operands[i], axis, 0) for i, axis in enumerate(axes) if axis is not None}
 
     def with_replaced(arrays: dict[int, jax.Array]) -> jax.Array:

@@ -38,7 +38,7 @@ def nested(equations: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
 
 
 def flops(equations: Iterable[JaxprEqn]) -> int:
-    """Two for each multiply-add of the convolutions and matrix products."""
+    """Counts two operations for each multiply-add of the convolutions and matrix products."""
     total = 0
     for equation in nested(equations):
         name = equation.primitive.name

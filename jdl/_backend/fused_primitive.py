@@ -23,7 +23,7 @@ VALUE, TANGENT, COTANGENT = range(3)
 
 
 class Op(Protocol):
-    """Hashable. Its results are one array and then any statistics, which carry no gradient."""
+    """An op must be hashable. Its results are one array and then any statistics, which carry no gradient."""
 
     @property
     def arity(self) -> int: ...
@@ -38,7 +38,7 @@ fused_p.multiple_results = True
 
 
 def run(op: Op, *operands: jax.Array) -> Arrays:
-    """On the kernels where they can run, and else by the formula."""
+    """Runs the op on the CPU kernels if they can take it, and otherwise by its formula."""
     suitable = all(
         array.dtype == jnp.float32
         and all(isinstance(size, int) and size > 0 for size in array.shape)
@@ -69,12 +69,14 @@ def _by_kernels(*arrays: jax.Array, op: Op, mode: int) -> Arrays:
     return op.backward(arrays[: op.arity], arrays[op.arity : -1], arrays[-1])
 
 
-def _lower(on_cpu: bool, context: Any, *arrays: Any, op: Op, mode: int) -> Any:
+def _lower(
+    on_cpu: bool, context: mlir.LoweringRuleContext, *arrays: mlir.ir.Value, op: Op, mode: int
+) -> Sequence[mlir.ir.Value]:
     native = on_cpu and mode != TANGENT and not dispatch.must_be_portable(context)
     return mlir.lower_fun(functools.partial(_by_kernels if native else by_formula, op=op, mode=mode))(context, *arrays)
 
 
-def _abstract(*avals: Any, op: Op, mode: int) -> list[Any]:
+def _abstract(*avals: jax.core.ShapedArray, op: Op, mode: int) -> list[jax.core.ShapedArray]:
     shapes = [aval.shape for aval in avals[: op.arity]] if mode == COTANGENT else op.shapes(avals[0].shape)
     return [jax.core.ShapedArray(shape, jnp.float32) for shape in (shapes[:1] if mode == TANGENT else shapes)]
 

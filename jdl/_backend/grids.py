@@ -18,10 +18,12 @@ CLASS_ACTIVATIONS = {"softmax": jax.nn.softmax, "logistic": jax.nn.sigmoid, "lin
 
 def split_anchors(op: str, raw: jax.Array, anchors: Anchors, fixed: int) -> tuple[jax.Array, jax.Array]:
     """Returns entries [N, H, W, A, fixed + classes] and anchors [A, 2], in at least float32."""
-    raw, sizes = checks.floats(op, "raw", raw, "NHWC"), checks.array(op, "anchors", anchors)
+    raw = checks.floats(op, "raw", raw, "NHWC")
+    sizes = checks.array(op, "anchors", anchors)
     if sizes.ndim != 2 or sizes.shape[1] != 2 or not sizes.size:
         raise ShapeError(f"{op}: anchors must have shape [A, 2], not {sizes.shape}")
-    count, channels = len(sizes), raw.shape[3]
+    count = len(sizes)
+    channels = raw.shape[3]
     if channels % count or channels // count <= fixed:
         raise ShapeError(f"{op}: {count} anchors need {count} * ({fixed} + classes) channels, not {channels}")
     dtype = raw.dtype if raw.dtype.itemsize >= 4 else jnp.float32
@@ -42,7 +44,8 @@ def place_on_grid(offsets: jax.Array, growth: jax.Array, anchors: jax.Array, uni
     """Returns (cx, cy, w, h) in fractions. `unit` is the (height, width) of the input in the anchors' unit."""
     rows, columns = offsets.shape[1:3]
     cells = np.stack(np.meshgrid(np.arange(columns), np.arange(rows)), -1)[None, :, :, None].astype(offsets.dtype)
-    grid, extent = (np.array(size[::-1], offsets.dtype).reshape(1, 1, 1, 1, 2) for size in ((rows, columns), unit))
+    grid = np.array((columns, rows), offsets.dtype).reshape(1, 1, 1, 1, 2)
+    extent = np.array(unit[::-1], offsets.dtype).reshape(1, 1, 1, 1, 2)
     return jnp.concatenate([(cells + offsets) / grid, growth * (anchors[None, None, None] / extent)], -1)
 
 

@@ -1,8 +1,9 @@
 """What jdl relies on that JAX does not document, or that differs between its versions."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
+from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 from jax.interpreters.mlir import LoweringRuleContext
 
@@ -44,6 +45,11 @@ def source_line(equation: JaxprEqn) -> str | None:
     return next(
         (f"{each.file_name}, line {each.line_num}" for each in frames if "-packages" not in each.file_name), None
     )
+
+
+def operand_types(context: LoweringRuleContext) -> Sequence[ShapedArray]:
+    """The shapes and dtypes of the operands of the equation that is being lowered."""
+    return cast(Sequence[ShapedArray], context.avals_in)
 
 
 def is_for_export(context: LoweringRuleContext) -> bool:

@@ -7,6 +7,7 @@ import jax
 from jax.interpreters import mlir
 
 from jdl._backend import dispatch, wins
+from jdl._backend.jax_internals import operand_types
 from jdl._base.errors import JdlError
 from jdl_kernels import families
 from jdl_kernels.families import Choice
@@ -47,7 +48,9 @@ def lower(
     kernel: Callable[..., jax.Array], context: mlir.LoweringRuleContext, *operands: mlir.ir.Value
 ) -> Sequence[mlir.ir.Value]:
     # A kernel sees one device's share. Types that vary over a mesh would only trip the interpreter.
-    context = context.replace(avals_in=[jax.core.ShapedArray(aval.shape, aval.dtype) for aval in context.avals_in])
+    context = context.replace(
+        avals_in=[jax.core.ShapedArray(aval.shape, aval.dtype) for aval in operand_types(context)]
+    )
     with jax.numpy_dtype_promotion("standard"):
         return mlir.lower_fun(kernel, multiple_results=False)(context, *operands)
 

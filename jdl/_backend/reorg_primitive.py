@@ -10,6 +10,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jdl._backend import dispatch, pallas, reorg_xla, sharding
+from jdl._backend.jax_internals import operand_types
 from jdl_kernels.layers import Reorg
 
 
@@ -40,7 +41,7 @@ def _abstract(x: ShapedArray, *, call: Call) -> ShapedArray:
 def _lower(
     platform: str, context: mlir.LoweringRuleContext, x: mlir.ir.Value, *, call: Call
 ) -> Sequence[mlir.ir.Value]:
-    layer = call.layer(*context.avals_in)
+    layer = call.layer(*operand_types(context))
     kernel = pallas.kernel_for("reorg", layer, platform, context, call.required, call.interpreted)
     with_xla = functools.partial(reorg_xla.reorg, s=call.stride, layout=call.layout, inverse=call.inverse)
     return pallas.lower(kernel or with_xla, context, x)

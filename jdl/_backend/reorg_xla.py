@@ -18,12 +18,16 @@ def reorg(x: jax.Array, s: int, layout: str, inverse: bool) -> jax.Array:
 
 
 def _scramble(x: jax.Array, s: int) -> jax.Array:
-    (_, h, w, c), planes = x.shape, x.transpose(0, 3, 1, 2)
+    _, h, w, c = x.shape
+    planes = x.transpose(0, 3, 1, 2)
     return _regroup(planes, (c // s**2, h, s, w, s), (2, 4, 0, 1, 3), (c * s**2, h // s, w // s)).transpose(0, 2, 3, 1)
 
 
 def _unscramble(y: jax.Array, s: int) -> jax.Array:
-    h, w, c, planes = y.shape[1] * s, y.shape[2] * s, y.shape[3] // s**2, y.transpose(0, 3, 1, 2)
+    h = y.shape[1] * s
+    w = y.shape[2] * s
+    c = y.shape[3] // s**2
+    planes = y.transpose(0, 3, 1, 2)
     return _regroup(planes, (s, s, c // s**2, h, w), (2, 3, 0, 4, 1), (c, h, w)).transpose(0, 2, 3, 1)
 
 

@@ -9,7 +9,7 @@ import jax
 from jax.sharding import AxisType, PartitionSpec
 
 
-def _open_axes(x: jax.Array) -> dict[str, Any]:
+def _open_axes(x: jax.Array) -> dict[str, AxisType]:
     """The mesh axes that x may be split over and that no `shard_map` has taken, with their types."""
     mesh = jax.typeof(x).sharding.mesh
     axes = zip(mesh.axis_names, mesh.axis_types, strict=True)
@@ -28,16 +28,17 @@ def reshape_images(x: jax.Array, *shape: int) -> jax.Array:
 
 
 def per_shard(function: Callable[..., Any], *arrays: jax.Array, batched: Sequence[int] = (0,)) -> Any:
-    """`function(*arrays)`, for a function that treats each image by itself. Those not `batched` are weights."""
+    """Runs a function that treats each image by itself. The arrays that are not `batched` are weights."""
     x = next((arrays[index] for index in batched if is_on_a_mesh(arrays[index])), None)
     if x is None:
         return function(*arrays)
-    sharding, axes = jax.typeof(x).sharding, _open_axes(x)
+    sharding = jax.typeof(x).sharding
+    axes = _open_axes(x)
     if AxisType.Explicit in axes.values():
         batch = PartitionSpec(sharding.spec[0])
         split = sharding.update(spec=batch)
         arrays = tuple(jax.reshard(array, split) if i in batched else array for i, array in enumerate(arrays))
-    else:  # the type does not say how x is split, so take the usual way
+    else:  # The type does not say how x is split, so this assumes that the batch is.
         devices = math.prod(sharding.mesh.shape[name] for name in axes)
         batch = PartitionSpec(None if len(x) % devices else tuple(axes))
     specs = tuple(batch if index in batched else PartitionSpec() for index in range(len(arrays)))
@@ -45,14 +46,14 @@ def per_shard(function: Callable[..., Any], *arrays: jax.Array, batched: Sequenc
     return mapped(*arrays)
 
 
-def mesh_of(*arrays: jax.Array) -> contextlib.AbstractContextManager[Any]:
+def mesh_of(*arrays: jax.Array) -> contextlib.AbstractContextManager[object]:
     """Enters the explicit mesh that the arrays lie on, if any: the caller need not have set it."""
     mesh = next((jax.typeof(x).sharding.mesh for x in arrays if AxisType.Explicit in _open_axes(x).values()), None)
     return contextlib.nullcontext() if mesh is None else jax.sharding.use_abstract_mesh(mesh)
 
 
 def replicated_result(function: Callable[..., Any], *arrays: jax.Array) -> Any:
-    """`function(*arrays)`, with XLA choosing how to split it. On explicit axes JAX refuses most gathers."""
+    """Returns `function(*arrays)`, with XLA choosing how to split it. On explicit axes JAX refuses most gathers."""
     with mesh_of(*arrays):
         if axes := jax.sharding.get_abstract_mesh().explicit_axes:
             return jax.sharding.auto_axes(function, axes=axes, out_sharding=PartitionSpec())(*arrays)

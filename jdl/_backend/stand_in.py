@@ -5,7 +5,6 @@ a trace is for export is known only when it is lowered.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 from jax.extend.core import Primitive
@@ -20,19 +19,23 @@ stand_in_p.multiple_results = True
 
 
 def unless_exported(function: Function, stand_in: Function, *arrays: jax.Array) -> Sequence[jax.Array]:
-    """`function(*arrays)`. Both functions return the same list of arrays, and neither is differentiated."""
+    """Returns `function(*arrays)`. Both functions return the same list of arrays, and neither is differentiated."""
     return stand_in_p.bind(*arrays, function=function, stand_in=stand_in)
 
 
-def _lower(context: Any, *arrays: Any, function: Function, stand_in: Function) -> Any:
+def _lower(
+    context: mlir.LoweringRuleContext, *arrays: mlir.ir.Value, function: Function, stand_in: Function
+) -> Sequence[mlir.ir.Value]:
     return mlir.lower_fun(stand_in if is_for_export(context) else function)(context, *arrays)
 
 
-def _abstract(*avals: Any, function: Function, stand_in: Function) -> Any:
+def _abstract(*avals: jax.core.ShapedArray, function: Function, stand_in: Function) -> Sequence[object]:
     return jax.make_jaxpr(function)(*avals).out_avals
 
 
-def _batch(arrays: Sequence[jax.Array], axes: Sequence[int | None], **functions: Function) -> tuple[Any, list[int]]:
+def _batch(
+    arrays: Sequence[jax.Array], axes: Sequence[int | None], **functions: Function
+) -> tuple[Sequence[jax.Array], list[int]]:
     results = stand_in_p.bind(*arrays, **{name: jax.vmap(each, tuple(axes)) for name, each in functions.items()})
     return results, [0] * len(results)
 

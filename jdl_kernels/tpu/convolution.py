@@ -7,7 +7,6 @@ phases of the stride: one copy of about the input's size, after which each tap i
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,16 +14,19 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jdl_kernels.arithmetic import epilogue, product
+from jdl_kernels.arithmetic import Ref, epilogue, product
 from jdl_kernels.geometry import round_up
 from jdl_kernels.layers import Convolution
 from jdl_kernels.tpu.tiling import SUBLANES, Tiles, patch_shape, phases, taps
 
 
-def convolve(layer: Convolution, operands: Sequence[jax.Array], tiles: Tiles, interpret: Any) -> jax.Array:
+def convolve(
+    layer: Convolution, operands: Sequence[jax.Array], tiles: Tiles, interpret: bool | pltpu.InterpretParams
+) -> jax.Array:
     """The grid runs over images, groups, rows, filters and, innermost, the channels that are summed."""
     x, kernel, bias, *residual = operands
-    (n, height, width, filters), groups = layer.output, 1 if layer.depthwise else layer.geometry.groups
+    n, height, width, filters = layer.output
+    groups = 1 if layer.depthwise else layer.geometry.groups
     if layer.depthwise:
         x = jnp.repeat(x, filters // x.shape[3], 3) if filters > x.shape[3] else x
         kernel = kernel.astype(jnp.float32)
@@ -34,7 +36,9 @@ def convolve(layer: Convolution, operands: Sequence[jax.Array], tiles: Tiles, in
     bias = _by_group(bias.astype(jnp.float32)[None], groups)
     steps = 1 if layer.depthwise else x.shape[-1] // tiles.channels
 
-    def patch_start(image: Any, group: Any, down: Any, across: Any, step: Any) -> tuple[Any, ...]:
+    def patch_start(
+        image: jax.Array, group: jax.Array, down: jax.Array, across: jax.Array, step: jax.Array
+    ) -> tuple[jax.Array | int, ...]:
         channel = 0 if x.shape[-1] == tiles.channels else (across if layer.depthwise else step) * tiles.channels
         return group, image, 0, down * tiles.rows, 0, channel
 
@@ -62,9 +66,10 @@ def convolve(layer: Convolution, operands: Sequence[jax.Array], tiles: Tiles, in
     return jnp.moveaxis(y, 0, 3).reshape(layer.output)
 
 
-def _kernel(layer: Convolution, steps: int, x: Any, kernel: Any, bias: Any, *rest: Any) -> None:
+def _kernel(layer: Convolution, steps: int, x: Ref, kernel: Ref, bias: Ref, *rest: Ref) -> None:
     *residual, output, total = rest
-    (rows, columns, _), step = total.shape, pl.program_id(4)
+    rows, columns, _ = total.shape
+    step = pl.program_id(4)
     phase_pairs = list(itertools.product(phases(layer, 0), phases(layer, 1)))
 
     @pl.when(step == 0)
@@ -77,7 +82,7 @@ def _kernel(layer: Convolution, steps: int, x: Any, kernel: Any, bias: Any, *res
         pixels = x[phase_pairs.index((row_phase, column_phase)), down : down + rows, across : across + columns]
         if layer.depthwise:
             total[...] += pixels.astype(jnp.float32) * kernel[i, j][None]
-        else:  # the columns fill whole sublanes, so these reshapes move nothing
+        else:  # The columns fill whole sublanes, so these reshapes move nothing.
             total[...] += product(layer, pixels.reshape(rows * columns, -1), kernel[i, j]).reshape(total.shape)
 
     @pl.when(step == steps - 1)
@@ -86,8 +91,9 @@ def _kernel(layer: Convolution, steps: int, x: Any, kernel: Any, bias: Any, *res
 
 
 def _by_phase(layer: Convolution, x: jax.Array, rows: int) -> jax.Array:
-    """[N, H, W, C] to [N, phases, H', W', C], padded for `rows` rows of output."""
-    (_, *size), (strides, padding, _, _) = patch_shape(layer, rows), layer.geometry
+    """Turns [N, H, W, C] into [N, phases, H', W', C], padded for `rows` rows of output."""
+    _, *size = patch_shape(layer, rows)
+    strides, padding, _, _ = layer.geometry
     edges = [(before, size[i] * strides[i] - before - x.shape[1 + i], 0) for i, (before, _) in enumerate(padding)]
     x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
     starts = itertools.product(phases(layer, 0), phases(layer, 1))

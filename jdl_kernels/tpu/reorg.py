@@ -1,20 +1,20 @@
 """Reorg as copies of whole slices. Mosaic cannot gather, so XLA transposes on either side of YOLOv2's layout."""
 
-from typing import Any
-
 import jax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from jdl_kernels.arithmetic import Ref
 from jdl_kernels.geometry import Shape
 from jdl_kernels.layers import Reorg
 
 
-def reorg(layer: Reorg, x: jax.Array, *, rows: int, interpret: Any) -> jax.Array:
+def reorg(layer: Reorg, x: jax.Array, *, rows: int, interpret: bool) -> jax.Array:
     if layer.layout == "reorg3d":
         return _move_blocks(layer, x, rows, interpret)
     # YOLOv2's layout is reorg3d on the NCHW buffer, read in other shapes.
-    (n, h, w, c), s = layer.output if layer.inverse else layer.x, layer.stride
+    n, h, w, c = layer.output if layer.inverse else layer.x
+    s = layer.stride
     inner = layer._replace(x=(n, h, w, c) if layer.inverse else (n, h * s, w * s, c // s**2))
     return _reread(_move_blocks(inner, _reread(x, inner.x), rows, interpret), layer.output)
 
@@ -25,13 +25,15 @@ def _reread(x: jax.Array, shape: Shape) -> jax.Array:
     return x.transpose(0, 3, 1, 2).reshape(n, c, h, w).transpose(0, 2, 3, 1)
 
 
-def _move_blocks(layer: Reorg, x: jax.Array, rows: int, interpret: Any) -> jax.Array:
-    (n, h, w, c), s = layer.x if layer.inverse else layer.output, layer.stride
+def _move_blocks(layer: Reorg, x: jax.Array, rows: int, interpret: bool) -> jax.Array:
+    n, h, w, c = layer.x if layer.inverse else layer.output
+    s = layer.stride
     run = c // s  # the elements that are neighbours on both sides
-    spread, packed = (n * h, s, w, run), (n * h, w, c)
+    spread = (n * h, s, w, run)
+    packed = (n * h, w, c)
     source, target = (packed, spread) if layer.inverse else (spread, packed)
 
-    def kernel(block: Any, output: Any) -> None:
+    def kernel(block: Ref, output: Ref) -> None:
         for line in range(s):
             if layer.inverse:
                 output[:, line] = block[:, :, line * run : (line + 1) * run]

@@ -21,7 +21,8 @@ class Tiles(NamedTuple):
 
 def taps(layer: Convolution, axis: int) -> list[tuple[int, int]]:
     """For each tap along an axis: how many strides it lies from the first, and its phase within a stride."""
-    stride, dilation = layer.geometry.strides[axis], layer.geometry.dilation[axis]
+    stride = layer.geometry.strides[axis]
+    dilation = layer.geometry.dilation[axis]
     return [divmod(tap * dilation, stride) for tap in range(layer.kernel[axis])]
 
 
@@ -31,7 +32,8 @@ def phases(layer: Convolution, axis: int) -> list[int]:
 
 def patch_shape(layer: Convolution, rows: int) -> Shape:
     """The phases, rows and columns of input that `rows` rows of output need."""
-    below, beside = (taps(layer, axis)[-1][0] for axis in (0, 1))
+    below = taps(layer, 0)[-1][0]
+    beside = taps(layer, 1)[-1][0]
     return len(phases(layer, 0)) * len(phases(layer, 1)), rows + below, round_up(layer.output[2], SUBLANES) + beside
 
 
@@ -40,8 +42,10 @@ def tilings(layer: Layer, target: Target) -> list[Tiles]:
     if isinstance(layer, Reorg):
         n, h, w, c = layer.x if layer.inverse else layer.output
         s = layer.stride
-        if layer.layout == "reorg":  # the kernel sees the same elements as a larger image with fewer channels
-            h, w, c = h * s, w * s, c // s**2
+        if layer.layout == "reorg":  # The kernel sees the same elements as a larger image with fewer channels.
+            h = h * s
+            w = w * s
+            c = c // s**2
         row_bytes = 3 * _bytes((s, w, c // s), layer.dtype) + 3 * _bytes((w, c), layer.dtype)
         counts = dict.fromkeys(min(rows, n * h) for rows in (8, 32, 1))
         return [Tiles(rows) for rows in counts if rows * row_bytes <= VMEM_BYTES]

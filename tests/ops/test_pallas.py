@@ -241,7 +241,7 @@ def test_the_default_takes_pallas_only_where_it_won_and_with_the_tiles_that_won(
     default = jax.jit(conv(None))
     assert_close(default(X[:2], KERNEL, BIAS), WANT[:2])
     assert_close(jax.vmap(default, (0, None, None))(np.stack([X, X]), KERNEL, BIAS), [WANT, WANT])
-    assert_close(jax.export.export(default)(X, KERNEL, BIAS).call(X, KERNEL, BIAS), WANT)
+    assert_close(jax.export.export(default, platforms=["cpu"])(X, KERNEL, BIAS).call(X, KERNEL, BIAS), WANT)
     assert_close(conv("xla")(X, KERNEL, BIAS), WANT)
     assert not launches
     assert_close(default(X, KERNEL, BIAS), WANT)
@@ -303,7 +303,7 @@ def test_xla_can_stand_in_for_a_kernel_whose_weights_were_packed(monkeypatch, la
     monkeypatch.setattr(dispatch, "choose", lambda *args, **options: "xla")  # as on a GPU
     predictor = jdl.for_inference(lambda x: conv("xla")(x, KERNEL, BIAS))
     assert_close(jax.vmap(predictor)(np.stack([X, X])), [WANT, WANT])
-    assert_close(jax.export.export(jax.jit(predictor))(X).call(X), WANT)
+    assert_close(jax.export.export(jax.jit(predictor), platforms=["cpu"])(X).call(X), WANT)
     assert not launches
     assert_close(predictor(X), WANT)
     assert [choice for choice, _ in launches] == [("mosaic", TILES["mosaic"])]

@@ -33,11 +33,12 @@ def test_seeded_networks_in_full_float32(name, tmp_path):
 
 
 @only_if(HAS_MOSAIC)
-@pytest.mark.parametrize(("dtype", "rounding"), [("float16", 2**-11)])
-def test_yolov4_tiny_through_the_mosaic_kernels(dtype, rounding, tmp_path):
+def test_yolov4_tiny_through_the_mosaic_kernels(tmp_path):
     """Each of the 21 convolutions rounds its weights and its output, by a relative error that is spread evenly within
     `rounding`. Independent errors add in squares, which bounds the deviation. The worst element may be 5 of those off.
     """
+    dtype = np.float16  # Its rounding is the finest of the 16-bit types, and equals TF32's.
+    rounding = float(np.finfo(dtype).eps) / 2
     deviation = rounding * math.sqrt(2 * 21 / 3)
     with interpreting("mosaic"):
         for got, want in heads(*load_seeded("yolov4-tiny", tmp_path), dtype):

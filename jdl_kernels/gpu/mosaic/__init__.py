@@ -29,7 +29,7 @@ def why_unsupported(layer: Layer, target: Target) -> str | None:
 
 
 def run(layer: Layer, target: Target, *operands: jax.Array, tiles: Sequence[int] | None = None) -> jax.Array:
-    chosen = tilings(layer, target)[0] if tiles is None else Tiles(*tiles)
+    chosen = tilings(layer, target)[0] if tiles is None else Tiles._make(tiles)
     if not target.interpreted:
         return _run(layer, target, chosen, *operands)
     # The interpreter wraps a negative start around, where a GPU is meant to read zeros.

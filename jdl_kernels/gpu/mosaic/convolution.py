@@ -88,7 +88,7 @@ def _depthwise(layer: Convolution, operands: Sequence[jax.Array], tiles: Tiles, 
 
         def multiply(tap: jax.Array, slot: jax.Array, total: jax.Array) -> jax.Array:
             values = plgpu.load(landed.at[slot], layout=layout).astype(jnp.float32)
-            plgpu.commit_smem()  # orders this read before the copy that next fills the slot
+            plgpu.commit_smem()  # This orders the read before the copy that next fills the slot.
             return total + values * tile.per_filter(kernel.at[tap], layout)
 
         for each in residual:

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jdl_kernels.arithmetic import Ref, split
@@ -17,7 +17,7 @@ def launch(
     kernel: Callable[..., None],
     operands: Sequence[jax.Array],
     output: Shape,
-    scratch: Sequence[Any],
+    scratch: Sequence[object],
     grid: Shape,
     interpret: bool,
 ) -> jax.Array:
@@ -48,7 +48,7 @@ def unravel(index: jax.Array, shape: Shape) -> list[jax.Array]:
     return [index, *reversed(places)]
 
 
-def shared(shape: Shape, dtype: str, *, tiled: bool = False) -> Any:
+def shared(shape: Shape, dtype: str, *, tiled: bool = False) -> pl.MemoryRef:
     """A swizzled buffer. The matrix units read only tiled ones, and a copy into one must start on 8 rows."""
     tiling = [plgpu.TilingTransform((8, shape[-1]))] if tiled else []
     swizzle = plgpu.SwizzleTransform(shape[-1] * jnp.dtype(dtype).itemsize)

@@ -1,7 +1,6 @@
 """The one part of the convolution that differs between Hopper and Blackwell: how the products are summed."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +11,11 @@ from jdl_kernels.arithmetic import Ref
 from jdl_kernels.geometry import Shape
 from jdl_kernels.layers import HOPPER, Target
 
-# Given the step, a tiled buffer of pixels and one of weights: adds their product, and returns once both are free.
+# Takes the step and tiled buffers of pixels and weights. Adds their product, and returns once both buffers are free.
 Multiply = Callable[[jax.Array, Ref, Ref], None]
 
 
-def layout_of(target: Target) -> Any:
+def layout_of(target: Target) -> plgpu.Layout:
     """How the sums are spread over the registers."""
     return plgpu.Layout.WGMMA if target.capability == HOPPER else plgpu.Layout.TCGEN05
 
@@ -27,7 +26,7 @@ def sum_of_products(target: Target, shape: Shape, loop: Callable[[Multiply], Non
     def in_registers(total: Ref) -> jax.Array:
         def multiply(step: jax.Array, pixels: Ref, weights: Ref) -> None:
             plgpu.wgmma(total, pixels, weights)
-            plgpu.wgmma_wait(0)  # the race detector cannot check this, so benchmarks/compile_kernels.py does
+            plgpu.wgmma_wait(0)  # The race detector cannot check this wait, so benchmarks/compile_kernels.py does.
 
         loop(multiply)
         return total[...]

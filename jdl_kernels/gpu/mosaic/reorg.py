@@ -1,7 +1,7 @@
 """Reorg as copies between two views. The inverse makes the same copies in the other direction."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,8 @@ from jdl_kernels.geometry import Shape
 from jdl_kernels.gpu.mosaic.launch import launch, pad_to, unravel
 from jdl_kernels.gpu.mosaic.tiling import Tiles, aligned
 from jdl_kernels.layers import Reorg
+
+Item = TypeVar("Item")
 
 
 def reorg(layer: Reorg, x: jax.Array, tiles: Tiles, interpret: bool) -> jax.Array:
@@ -77,8 +79,8 @@ def _scrambled(layer: Reorg, x: jax.Array, tiles: Tiles, interpret: bool) -> jax
     return _between(layer, x, views(width), views(padded_width), reorg, [], (images, height, s), interpret)
 
 
-def _directed(layer: Reorg, spread: tuple[Any, ...], packed: tuple[Any, ...]) -> tuple[Any, Any]:
-    """Puts the source's first. The spread image is the larger one, with fewer channels."""
+def _directed(layer: Reorg, spread: Item, packed: Item) -> tuple[Item, Item]:
+    """Orders a pair as source and target. The spread image is the larger one, with fewer channels."""
     return (packed, spread) if layer.inverse else (spread, packed)
 
 
@@ -88,7 +90,7 @@ def _between(
     views: tuple[Shape, Shape],
     padded: tuple[Shape, Shape],
     kernel: Callable[..., None],
-    scratch: Sequence[Any],
+    scratch: Sequence[object],
     grid: Shape,
     interpret: bool,
 ) -> jax.Array:

@@ -7,7 +7,6 @@ start at any pixel. It reads zeros beyond the far edges of an array, and drops w
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +28,7 @@ def live_rows(layer: Convolution, tiles: Tiles) -> int:
 
 
 def input_view(layer: Convolution, tiles: Tiles, x: jax.Array) -> jax.Array:
-    """x as [N, H, W / stride, stride * groups, C / groups], with the padding that TMA does not supply."""
+    """Views x as [N, H, W / stride, stride * groups, C / groups], with the padding that TMA does not supply."""
     images, height, width, _ = x.shape
     stride = layer.geometry.strides[1]
     top, left = _margins(layer, tiles)
@@ -52,8 +51,8 @@ def output_view(layer: Convolution, y: jax.Array) -> jax.Array:
     return pad_to(y.reshape(*output_shape(layer)[:4], -1), output_shape(layer))
 
 
-def output_buffers(layer: Convolution, tiles: Tiles) -> list[Any]:
-    """Where the residual lands and the results wait, and the barrier for the residual."""
+def output_buffers(layer: Convolution, tiles: Tiles) -> list[object]:
+    """The buffer that holds the residual and then the results, and the barrier for the residual."""
     width = swizzled_width(layer, tiles.channels)
     blocks = tiles.channels // width
     buffer = shared((blocks, tiles.rows * tiles.columns, width), layer.dtype)
@@ -84,7 +83,7 @@ class Tile:
         return cls(layer, tiles, image, down * tiles.rows, across * tiles.columns, group, block * tiles.channels)
 
     @property
-    def filters(self) -> pl.Slice:
+    def filters(self) -> pl.Slice | slice:
         """Its filters among the packed ones."""
         return pl.ds(self.group * padded_filters(self.layer) + self.channel, self.tiles.channels)
 
@@ -108,12 +107,12 @@ class Tile:
             for far, near in self._rows(residual, results, block):
                 plgpu.copy_gmem_to_smem(far, near, barrier)
 
-    def per_filter(self, vector: Ref, layout: Any) -> jax.Array:
+    def per_filter(self, vector: Ref, layout: plgpu.Layout) -> jax.Array:
         """A packed vector's values for the tile's filters, repeated for each pixel."""
         values = plgpu.load(vector.at[self.filters], layout=layout.reduce(0), optimized=False)
         return lax.broadcast_in_dim(values, (self.tiles.rows * self.tiles.columns, self.tiles.channels), [1])
 
-    def finish(self, total: jax.Array, layout: Any, output: Ref, results: Ref, barrier: Ref) -> None:
+    def finish(self, total: jax.Array, layout: plgpu.Layout, output: Ref, results: Ref, barrier: Ref) -> None:
         """Applies the activation, adds any residual, rounds once, and writes the tile."""
         blocks, _, width = results.shape
         if self.layer.residual:
@@ -138,5 +137,5 @@ class Tile:
             for row in range(live_rows(self.layer, self.tiles))
         ]
 
-    def _pixels(self, row: int) -> pl.Slice:
+    def _pixels(self, row: int) -> pl.Slice | slice:
         return pl.ds(row * self.tiles.columns, self.tiles.columns)

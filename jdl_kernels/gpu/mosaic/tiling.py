@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jdl_kernels.geometry import Shape, round_up
+from jdl_kernels.geometry import Shape, power_of_two, round_up
 from jdl_kernels.layers import BLACKWELL, Convolution, Layer, Reorg, Target
 
 THREADS = 128  # of a program, which is one warpgroup
@@ -34,7 +34,7 @@ def aligned(layer: Layer, channels: int) -> int:
 
 def swizzled_width(layer: Layer, channels: int) -> int:
     """How many channels one row of a shared buffer holds. A row has 32, 64 or 128 bytes."""
-    return _covering(channels, 32 // itemsize(layer), 128 // itemsize(layer))
+    return power_of_two(channels, 32 // itemsize(layer), 128 // itemsize(layer))
 
 
 def groups_of(layer: Convolution) -> int:
@@ -43,9 +43,9 @@ def groups_of(layer: Convolution) -> int:
 
 
 def max_channels(layer: Convolution) -> int:
-    """The most output channels that one program makes. Those of every tiling divide it."""
+    """The largest number of output channels that one program makes. That of every tiling divides it."""
     filters = layer.kernel[3] // groups_of(layer)
-    return swizzled_width(layer, filters) if layer.depthwise else _covering(filters, 16, 128)
+    return swizzled_width(layer, filters) if layer.depthwise else power_of_two(filters, 16, 128)
 
 
 def is_pointwise(layer: Convolution) -> bool:
@@ -74,9 +74,9 @@ def tilings(layer: Layer, target: Target) -> list[Tiles]:
     narrow = min(widest, 64)
     if layer.depthwise:
         sizes = [(64, widest)]
-    elif target.capability == BLACKWELL:  # whose sums come in 128 rows
+    elif target.capability == BLACKWELL:  # Its accumulator has 128 rows.
         sizes = [(128, narrow), (128, min(widest, 32))]
-    else:  # 128 by 128 would leave too few registers for the activation
+    else:  # A tile of 128 by 128 would leave too few registers for the activation.
         sizes = [(64, widest)] * (widest > narrow) + [(128, narrow), (64, narrow)]
     choices = [_shaped(layer, pixels, channels) for pixels, channels in sizes]
     default = next((tiles for tiles in choices if math.prod(grid(layer, tiles)) >= _CORES), choices[-1])
@@ -109,11 +109,7 @@ def _reorg_tilings(layer: Reorg) -> list[Tiles]:
     _, _, width, channels = layer.x if layer.inverse else layer.output
     run = channels // layer.stride
     if layer.layout == "reorg3d":
-        return list(dict.fromkeys(Tiles(1, min(width, most), min(aligned(layer, run), _MAX_BOX)) for most in (16, 32)))
+        return list(dict.fromkeys(Tiles(1, min(width, size), min(aligned(layer, run), _MAX_BOX)) for size in (16, 32)))
     # Each thread moves one element at a time. The block must not be longer than the run that it is cut from.
     block = min(1 << ((run // layer.stride**2).bit_length() - 1), THREADS)
     return [Tiles(1, THREADS // block, block)]
-
-
-def _covering(size: int, least: int, most: int) -> int:
-    return min(max(1 << (size - 1).bit_length(), least), most)

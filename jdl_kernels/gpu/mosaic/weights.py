@@ -23,7 +23,7 @@ def round_to_tf32(values: jax.Array) -> jax.Array:
     """The matrix units would cut the last 13 bits off, and so shrink the values a little at every layer."""
     bits = lax.bitcast_convert_type(values, jnp.int32)
     rounded = lax.bitcast_convert_type((bits + jnp.int32(0x1000)) & jnp.int32(-0x2000), jnp.float32)
-    return jnp.where(values == values, rounded, values)  # the carry could turn a NaN into zero
+    return jnp.where(values == values, rounded, values)  # The carry could turn a NaN into zero.
 
 
 def pack(layer: Convolution, kernel: jax.Array, bias: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -41,7 +41,7 @@ def pack(layer: Convolution, kernel: jax.Array, bias: jax.Array) -> tuple[jax.Ar
 
 
 def unpack(layer: Convolution, kernel: jax.Array, bias: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Undoes `pack`, but for the rounding to TF32."""
+    """Undoes `pack`, except for the rounding to TF32."""
     height, width, channels, filters = layer.kernel
     groups = groups_of(layer)
     if layer.depthwise:

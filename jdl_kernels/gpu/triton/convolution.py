@@ -13,13 +13,14 @@ from jdl_kernels.gpu.triton.launch import Buffer, launch, span
 from jdl_kernels.gpu.triton.tiling import Tiles
 from jdl_kernels.layers import Convolution
 
-# Given a tap's row and column, channels, and which of them are live: those inputs for each of a tile's pixels.
+# Takes a tap's row and column, some channels, and which of those are live. Returns those inputs for a tile's pixels.
 Gather = Callable[[jax.Array, jax.Array | int, jax.Array, jax.Array], jax.Array]
 
 
 def convolve(layer: Convolution, operands: Sequence[jax.Array], tiles: Tiles, interpret: bool) -> jax.Array:
     """A program makes `tiles.rows` output pixels for `tiles.columns` filters of one group."""
-    pixels, filters = math.prod(layer.output[:3]), layer.kernel[3]
+    pixels = math.prod(layer.output[:3])
+    filters = layer.kernel[3]
     groups = 1 if layer.depthwise else layer.geometry.groups
     per_group = filters // groups
     across = pl.cdiv(per_group, tiles.columns)
@@ -28,14 +29,17 @@ def convolve(layer: Convolution, operands: Sequence[jax.Array], tiles: Tiles, in
         # Neighbouring programs take the same pixels, which the later ones then find in the cache.
         down, block = split(pl.program_id(0), across)
         group = pl.program_id(1)
-        row, within = span(down, tiles.rows)[:, None], span(block, tiles.columns)[None]
-        column, live = group * per_group + within, within < per_group
+        row = span(down, tiles.rows)[:, None]
+        within = span(block, tiles.columns)[None]
+        column = group * per_group + within
+        live = within < per_group
         gather = _gatherer(layer, x, row, row < pixels)
         if layer.depthwise:
             total = _depthwise_sum(layer, tiles, gather, kernel, column, live)
         else:
             total = _matrix_sum(layer, tiles, gather, kernel, column, live, group)
-        at, inside = row * filters + column, (row < pixels) & live
+        at = row * filters + column
+        inside = (row < pixels) & live
         y = epilogue(layer, total, bias.load(column, live), *(each.load(at, inside) for each in residual))
         output.store(at, y, inside)
 
@@ -43,16 +47,19 @@ def convolve(layer: Convolution, operands: Sequence[jax.Array], tiles: Tiles, in
 
 
 def _gatherer(layer: Convolution, x: Buffer, pixel: jax.Array, exists: jax.Array) -> Gather:
-    (_, height, width, channels), (strides, padding, dilation, _) = layer.x, layer.geometry
+    _, height, width, channels = layer.x
+    strides, padding, dilation, _ = layer.geometry
     if layer.kernel[:2] == strides == (1, 1) and not any(map(any, padding)):
         return lambda i, j, channel, live: x.load(pixel * channels + channel, exists & live)
     line, across = split(pixel, layer.output[2])
     image, down = split(line, layer.output[1])
-    top, left = down * strides[0] - padding[0][0], across * strides[1] - padding[1][0]
+    top = down * strides[0] - padding[0][0]
+    left = across * strides[1] - padding[1][0]
     corner = ((image * height + top) * width + left) * channels
 
     def gather(i: jax.Array, j: jax.Array | int, channel: jax.Array, live: jax.Array) -> jax.Array:
-        dy, dx = i * dilation[0], j * dilation[1]
+        dy = i * dilation[0]
+        dx = j * dilation[1]
         inside = (top + dy >= 0) & (top + dy < height) & (left + dx >= 0) & (left + dx < width)
         return x.load(corner + ((dy * width + dx) * channels + channel), exists & inside & live)
 
@@ -69,13 +76,14 @@ def _matrix_sum(
     group: jax.Array,
 ) -> jax.Array:
     """Taps and channels form one axis, so that three channels fill a step as well as many do."""
-    (_, window_width, channels, filters), terms = layer.kernel, math.prod(layer.kernel[:3])
+    _, window_width, channels, filters = layer.kernel
+    terms = math.prod(layer.kernel[:3])
 
     def step(number: jax.Array, total: jax.Array) -> jax.Array:
         term = span(number, tiles.depth)
         if channels % tiles.depth:
             tap, channel = split(term[None], channels)
-        else:  # one tap for the whole step, which saves a division in each lane
+        else:  # The whole step lies in one tap, which saves a division in each lane.
             tap, block = split(number, channels // tiles.depth)
             channel = span(block, tiles.depth)[None]
         patches = gather(*split(tap, window_width), group * channels + channel, term[None] < terms)

@@ -31,7 +31,7 @@ class Buffer:
         return values
 
     def store(self, index: jax.Array, values: jax.Array, live: jax.Array) -> None:
-        if self.interpreted:  # there, a dead lane overwrites a live one with the same index
+        if self.interpreted:  # In the interpreter, a dead lane overwrites a live one with the same index.
             index = jnp.where(live, index, self.ref.size)
         triton.store(self.ref.at[index], values, mask=jnp.broadcast_to(live, index.shape))
 

@@ -25,7 +25,8 @@ def reorg(layer: Reorg, x: jax.Array, *, tiles: Tiles, interpret: bool) -> jax.A
 
 def _transposes(layer: Reorg) -> list[tuple[Shape, Shape]]:
     """The layer as steps that each view the buffer in a shape and put its axes in an order."""
-    (n, h, w, c), s = layer.output if layer.inverse else layer.x, layer.stride
+    n, h, w, c = layer.output if layer.inverse else layer.x
+    s = layer.stride
     steps: list[tuple[Shape, Shape]]
     if layer.layout == "reorg3d":  # runs of s * c elements stay together, so the loads are wide
         steps = [((n * h // s, s, w // s, s * c), (0, 2, 1, 3))]

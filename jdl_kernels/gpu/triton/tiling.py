@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from jdl_kernels.geometry import power_of_two
 from jdl_kernels.layers import Convolution, Layer, Reorg, Target
 
 _CORES = 128  # about what a large GPU has
@@ -12,7 +13,7 @@ _SHARED_BYTES = 96 << 10  # what every GPU since Ampere can give one program
 
 
 class Tiles(NamedTuple):
-    """Sizes are powers of two."""
+    """One program's share of the output. The sizes are powers of two."""
 
     rows: int  # output pixels; for reorg, elements
     columns: int = 1  # filters
@@ -26,21 +27,24 @@ def tilings(layer: Layer, target: Target) -> list[Tiles]:
     if isinstance(layer, Reorg):
         return [Tiles(size) for size in (1024, 2048, 512)]
     if layer.depthwise:
-        columns = _covering(layer.kernel[3], 4, 32)
+        columns = power_of_two(layer.kernel[3], 4, 32)
         return [Tiles(size // columns, columns, 1, warps) for size, warps in [(512, 4), (1024, 8), (256, 4)]]
     return _matrix_tilings(layer)
 
 
 def _matrix_tilings(layer: Convolution) -> list[Tiles]:
-    groups, channels = layer.geometry.groups, layer.kernel[2]
-    pixels, filters, terms = math.prod(layer.output[:3]), layer.kernel[3] // groups, math.prod(layer.kernel[:3])
+    groups = layer.geometry.groups
+    channels = layer.kernel[2]
+    pixels = math.prod(layer.output[:3])
+    filters = layer.kernel[3] // groups
+    terms = math.prod(layer.kernel[:3])
     wide = layer.dtype == "float32"
     # Rows that do not start on 16 bytes are loaded an element at a time, with an address register for each.
     ragged = any(size % (4 if wide else 8) for size in (channels, filters))
-    depth = _covering(terms, 16, 16 if layer.exact else 32 if wide or ragged else _STEP_BYTES // 2)
+    depth = power_of_two(terms, 16, 16 if layer.exact else 32 if wide or ragged else _STEP_BYTES // 2)
     if channels % depth == depth // 2 >= 16:
         depth //= 2  # so that a step stays within one tap
-    widest = _covering(filters, 16, 64 if ragged or layer.exact else 128)
+    widest = power_of_two(filters, 16, 64 if ragged or layer.exact else 128)
 
     def programs(rows: int, columns: int) -> int:
         return math.ceil(pixels / rows) * math.ceil(filters / columns) * groups
@@ -59,11 +63,7 @@ def _matrix_tilings(layer: Convolution) -> list[Tiles]:
         if programs(*sizes[at]) < 2 * _CORES and channels % (2 * depth) == 0:
             choices.append(tiles(*sizes[at], 2 * depth))
         elif filters % 256 == 0 and programs(128, 256) >= _CORES and layer.activation in ("linear", "leaky", "relu"):
-            choices.append(tiles(128, 256, depth))  # which leaves no registers for an exponential
+            choices.append(tiles(128, 256, depth))  # This leaves no registers for an exponential.
         elif widest <= 64 and programs(256, widest) >= _CORES:
             choices.append(tiles(256, widest, depth))
     return list(dict.fromkeys(choices))
-
-
-def _covering(size: int, least: int, most: int) -> int:
-    return min(max(1 << (size - 1).bit_length(), least), most)
