@@ -53,7 +53,7 @@ def test_both_kinds_of_matrix_unit(capability, dtype, rounding):
 
 @with_mosaic
 @exhaustive
-@pytest.mark.parametrize("tiles", [(1, 64, 128, 2), (8, 16, 64, 6), (2, 32, 64, 1)])
+@pytest.mark.parametrize("tiles", [(1, 64, 128, 2, False), (8, 16, 64, 6, False), (2, 32, 64, 1, False)])
 def test_the_tiles_of_large_layers(tiles):
     layer = conv((1, 3, 18, 40), 2, 136, residual=True)
     operands = operands_of(layer)

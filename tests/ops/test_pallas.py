@@ -227,7 +227,7 @@ TILES = {"triton": (128, 16, 16, 8, 2), "mosaic": (8, 16, 16, 2, False)}
 
 def win_with(monkeypatch, family):
     win = {"kernels": family, "tiles": list(TILES[family])}
-    reorg = {"kernels": family, "tiles": {"triton": [512], "mosaic": [1, 4, 16]}[family]}
+    reorg = {"kernels": family, "tiles": {"triton": [512], "mosaic": [1, 4, 16, 1, False]}[family]}
     won = {LAYER: win, LAYER.replace("leaky", "linear"): win, "reorg3d float32 4x6x10x8 stride 2": reorg}
     monkeypatch.setattr(wins, "table", lambda: {"cpu": won, "another device": {}})
 
