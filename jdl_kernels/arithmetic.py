@@ -1,12 +1,21 @@
-"""The float32 arithmetic that the GPU and TPU convolutions share."""
+"""The arithmetic that the GPU and TPU kernels share."""
 
 from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jdl_kernels.layers import Convolution
+
+# A kernel's view of memory. JAX exports no type that covers the slices of one.
+Ref: TypeAlias = Any
+
+
+def split(index: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
+    """`divmod` of an index that is not negative, without the sign corrections that hide contiguity from a compiler."""
+    return lax.div(index, jnp.int32(size)), lax.rem(index, jnp.int32(size))
 
 
 def _mish(z: jax.Array) -> jax.Array:
@@ -19,7 +28,7 @@ def _mish(z: jax.Array) -> jax.Array:
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "linear": lambda z: z,
     "leaky": lambda z: jnp.where(z > 0, z, 0.1 * z),
-    # Selects, since Triton's maximum turns a NaN into the other operand.
+    # These use `where`, since a GPU's maximum turns a NaN into the other operand.
     "relu": lambda z: jnp.where(z < 0, 0.0, z),
     "relu6": lambda z: jnp.where(z < 0, 0.0, jnp.where(z > 6, 6.0, z)),
     "logistic": lambda z: 1.0 / (1.0 + jnp.exp(-z)),
@@ -29,7 +38,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 
 def product(layer: Convolution, pixels: jax.Array, weights: jax.Array) -> jax.Array:
-    """One step on the matrix units."""
+    """Multiplies on the matrix units, into float32."""
     precision = lax.Precision.HIGHEST if layer.exact else lax.Precision.DEFAULT
     return jnp.dot(pixels, weights, precision=precision, preferred_element_type=jnp.float32)
 

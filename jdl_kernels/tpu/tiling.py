@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jdl_kernels.geometry import Shape
-from jdl_kernels.layers import Convolution, Layer, Reorg
+from jdl_kernels.geometry import Shape, round_up
+from jdl_kernels.layers import Convolution, Layer, Reorg, Target
 
 LANES = 128
 SUBLANES = 16  # of bfloat16; float32's 8 divides it
@@ -19,13 +19,10 @@ class Tiles(NamedTuple):
     channels: int = 1
 
 
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
 def taps(layer: Convolution, axis: int) -> list[tuple[int, int]]:
     """For each tap along an axis: how many strides it lies from the first, and its phase within a stride."""
-    stride, dilation = layer.geometry.strides[axis], layer.geometry.dilation[axis]
+    stride = layer.geometry.strides[axis]
+    dilation = layer.geometry.dilation[axis]
     return [divmod(tap * dilation, stride) for tap in range(layer.kernel[axis])]
 
 
@@ -35,17 +32,20 @@ def phases(layer: Convolution, axis: int) -> list[int]:
 
 def patch_shape(layer: Convolution, rows: int) -> Shape:
     """The phases, rows and columns of input that `rows` rows of output need."""
-    below, beside = (taps(layer, axis)[-1][0] for axis in (0, 1))
+    below = taps(layer, 0)[-1][0]
+    beside = taps(layer, 1)[-1][0]
     return len(phases(layer, 0)) * len(phases(layer, 1)), rows + below, round_up(layer.output[2], SUBLANES) + beside
 
 
-def tilings(layer: Layer) -> list[Tiles]:
+def tilings(layer: Layer, target: Target) -> list[Tiles]:
     """The tilings that fit, the default first."""
     if isinstance(layer, Reorg):
         n, h, w, c = layer.x if layer.inverse else layer.output
         s = layer.stride
-        if layer.layout == "reorg":  # the kernel sees the same elements as a larger image with fewer channels
-            h, w, c = h * s, w * s, c // s**2
+        if layer.layout == "reorg":  # The kernel sees the same elements as a larger image with fewer channels.
+            h = h * s
+            w = w * s
+            c = c // s**2
         row_bytes = 3 * _bytes((s, w, c // s), layer.dtype) + 3 * _bytes((w, c), layer.dtype)
         counts = dict.fromkeys(min(rows, n * h) for rows in (8, 32, 1))
         return [Tiles(rows) for rows in counts if rows * row_bytes <= VMEM_BYTES]
