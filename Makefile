@@ -6,8 +6,6 @@ PINS ?=
 TESTS ?=
 # MARKS= adds the slow sweeps.
 MARKS ?= not exhaustive
-# The suite is written for four CPU devices. docs/accelerators.md says how to test on a GPU or a TPU.
-PLATFORMS ?= cpu
 # Most of the tests' time goes into compiling small programs, so they skip LLVM's optimisations. CI sets XLA_FLAGS=.
 XLA_FLAGS ?= --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true \
   --xla_cpu_parallel_codegen_split_count=1
@@ -23,8 +21,7 @@ demo: $(VENV)/installed
 	@$(BIN)/jdl demo
 
 test: $(VENV)/installed-dev
-	JAX_PLATFORMS=$(PLATFORMS) XLA_FLAGS="$(XLA_FLAGS)" \
-	  $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m "$(MARKS)" $(TESTS)
+	XLA_FLAGS="$(XLA_FLAGS)" $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m "$(MARKS)" $(TESTS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

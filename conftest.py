@@ -14,11 +14,11 @@ from hypothesis.internal.conjecture import providers
 import jdl
 from tests.support import REFERENCE, needs_reference
 
+# The suite is written for four CPU devices, also where JAX sees a GPU. benchmarks/accelerator_benchmark.py checks one.
+os.environ["JAX_PLATFORMS"] = "cpu"  # for the processes that tests start
+jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
-# An accelerator would round float32 operands. On a CPU the default stays, as "highest" would leave Winograd untested.
-if jax.default_backend() != "cpu":
-    jax.config.update("jax_default_matmul_precision", "highest")
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -32,19 +32,6 @@ def only_if(condition):
 
 
 @contextlib.contextmanager
-def _cpu_defaults():
-    with jax.default_device(jax.devices("cpu")[0]), jax.default_matmul_precision(None):
-        yield
-
-
-@pytest.fixture
-def on_the_cpu():
-    """Kernels are interpreted only on a CPU, so these tests stay there even if JAX sees an accelerator."""
-    with _cpu_defaults():
-        yield
-
-
-@contextlib.contextmanager
 def without_triton():
     """Makes JAX's Triton module fail to import, as it does from jax 0.12.2 on."""
     with pytest.MonkeyPatch.context() as patch:
@@ -60,7 +47,6 @@ def interpreting(family):
     """Makes the ops interpret that family, if any. The Mosaic kernels must manage without Triton."""
     with contextlib.ExitStack() as stack:
         if family:
-            stack.enter_context(_cpu_defaults())
             stack.enter_context(pallas.interpreted(family))
         if family == "mosaic":
             stack.enter_context(without_triton())

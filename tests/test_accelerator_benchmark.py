@@ -14,10 +14,8 @@ from jdl_kernels import families
 from jdl_kernels.geometry import Geometry
 from jdl_kernels.layers import Convolution
 from tests import oracles
-from tests.pallas_support import GPU_FAMILIES, HAS_MOSAIC, on_the_cpu, only_if  # noqa: F401
+from tests.pallas_support import GPU_FAMILIES, HAS_MOSAIC, only_if
 from tests.support import ROOT, assert_close, normal
-
-pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 PADDED = Convolution((2, 3, 6, 8), (2, 2, 8, 8), "bfloat16", Geometry((1, 1), ((1, 0), (1, 0)), (1, 1)))
 

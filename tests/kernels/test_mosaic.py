@@ -7,10 +7,9 @@ import pytest
 from jdl_kernels import families
 from jdl_kernels.geometry import Geometry
 from jdl_kernels.layers import BLACKWELL, HOPPER, Target
-from tests.pallas_support import HAS_MOSAIC, conv, expected, on_the_cpu, only_if, operands_of, run  # noqa: F401
+from tests.pallas_support import HAS_MOSAIC, conv, expected, only_if, operands_of, run
 from tests.support import assert_close
 
-pytestmark = pytest.mark.usefixtures("on_the_cpu")
 with_mosaic = only_if(HAS_MOSAIC)
 exhaustive = pytest.mark.exhaustive
 

@@ -17,14 +17,11 @@ from tests.pallas_support import (
     HAS_TRITON,
     conv,
     expected,
-    on_the_cpu,  # noqa: F401
     only_if,
     operands_of,
     run,
 )
 from tests.support import assert_close, normal
-
-pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 CONVOLUTIONS = {
     "three channels": conv((2, 13, 17, 3), 3, 32),

@@ -26,13 +26,10 @@ from tests.pallas_support import (
     HAS_MOSAIC,
     HAS_TRITON,
     interpreting,
-    on_the_cpu,  # noqa: F401
     only_if,
     without_triton,
 )
 from tests.support import DATA, assert_close, normal, randomised
-
-pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 X = normal(0, 4, 6, 10, 4)
 KERNEL = normal(1, 3, 3, 4, 8)

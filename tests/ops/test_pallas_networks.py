@@ -8,11 +8,11 @@ import pytest
 
 import jdl
 from jdl.darknet._network import output_layers
-from tests.pallas_support import FAMILIES, HAS_MOSAIC, interpreting, on_the_cpu, only_if  # noqa: F401
+from tests.pallas_support import FAMILIES, HAS_MOSAIC, interpreting, only_if
 from tests.support import assert_close, needs_reference
 from tests.test_reference_models import load_seeded
 
-pytestmark = [needs_reference, pytest.mark.exhaustive, pytest.mark.usefixtures("on_the_cpu")]
+pytestmark = [needs_reference, pytest.mark.exhaustive]
 
 
 def heads(model, darknet, dtype=None):
