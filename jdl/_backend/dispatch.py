@@ -3,11 +3,14 @@
 import functools
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 from jdl._backend import jax_internals
 from jdl._base import checks
@@ -26,9 +29,9 @@ def default_platform() -> str:
 
 
 def choose(op: str, implementation: str | None, *, not_native: str | None) -> str:
-    """Returns the named implementation, or else "native" or "xla". `_pallas.is_chosen` has the say on Pallas.
+    """Returns the named implementation, or else "native" or "xla". Pallas is chosen for each layer, in pallas.py.
 
-    `not_native` is why the CPU kernels cannot do this call, if so.
+    `not_native` says why the CPU kernels cannot run this call, or is None if they can.
     """
     if implementation is not None:
         checks.choice(op, "implementation", implementation, IMPLEMENTATIONS)
@@ -41,8 +44,8 @@ def choose(op: str, implementation: str | None, *, not_native: str | None) -> st
     return implementation or ("xla" if not_native else "native")
 
 
-def must_be_portable(context: Any) -> bool:
-    """While lowering: XLA can split only its own ops over devices, and an exported program must not need jdl."""
+def must_be_portable(context: mlir.LoweringRuleContext) -> bool:
+    """XLA can split only its own ops over devices, and an exported program must run without jdl."""
     return jax_internals.device_count(context) > 1 or jax_internals.is_for_export(context)
 
 
@@ -56,6 +59,27 @@ def eager_rule(primitive: Primitive, *parameters: str) -> Callable[..., Any]:
             return compiled(*arrays, **values)
 
     return rule
+
+
+def register_lowerings(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """The rule's first argument is the platform: "cpu", "cuda", "tpu" or "other"."""
+    for platform in (None, "cpu", "cuda", "tpu"):
+        mlir.register_lowering(primitive, functools.partial(rule, platform or "other"), platform=platform)
+
+
+def batch(
+    bind: Callable[..., jax.Array], images: Sequence[int], operands: Sequence[jax.Array], axes: Sequence[int | None]
+) -> tuple[jax.Array, int]:
+    """A batching rule. It joins the batches if just the operands that hold images are mapped, and otherwise loops."""
+    mapped = {i: jnp.moveaxis(operands[i], axis, 0) for i, axis in enumerate(axes) if axis is not None}
+
+    def with_replaced(arrays: dict[int, jax.Array]) -> jax.Array:
+        return bind(*(arrays.get(i, operand) for i, operand in enumerate(operands)))
+
+    if list(mapped) != list(images) or not mapped[images[0]].size:
+        return lax.map(with_replaced, mapped), 0
+    y = with_replaced({i: lax.collapse(array, 0, 2) for i, array in mapped.items()})
+    return y.reshape(*mapped[images[0]].shape[:2], *y.shape[1:]), 0
 
 
 @functools.cache
