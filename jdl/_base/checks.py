@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -71,6 +71,21 @@ def boxes(op: str, name: str, value: Any) -> jax.Array:
     if value.shape[-1:] != (4,):
         raise ShapeError(f"{op}: {name} must have shape [..., 4], not {value.shape}")
     return value if value.dtype == jnp.float64 else value.astype(jnp.float32)
+
+
+def channel_counts(op: str, value: Sequence[int]) -> tuple[int, ...]:
+    if not isinstance(value, Sequence) or not value:
+        raise ShapeError(f"{op}: in_features must list the channels of each map, not {value!r}")
+    return per_axis(op, "in_features", value, len(value))
+
+
+def class_names(op: str, names: Iterable[str] | Mapping[int, str]) -> tuple[str, ...]:
+    """Takes a list, or a mapping from the classes' numbers, as Ultralytics' models have."""
+    if isinstance(names, Mapping):
+        if set(names) != set(range(len(names))):
+            raise JdlError(f"{op}: the keys of names must be the integers from 0 to {len(names) - 1}")
+        names = [names[index] for index in range(len(names))]
+    return tuple(map(str, names))
 
 
 def maps(op: str, value: Sequence[jax.Array], count: int) -> list[jax.Array]:

@@ -1,5 +1,6 @@
 """Fills a module from a PyTorch state dict."""
 
+import os
 import zipfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from flax import nnx
 
 from jdl._base.errors import JdlError, WeightsError, closest, some
 from jdl._base.files import PathLike, describe_impostor, reading
+from jdl._modules.tensors import stored_model
 from jdl._modules.wrapping import variables_of
 
 MAX_BYTES = 2 << 30
@@ -48,7 +50,7 @@ def load_state_dict(
             opens; the error says how to convert it.
         names: from the path of a PyTorch module or tensor to the path of yours, as in {"stem.bn": "stem.norm"}. The
             longest match counts, "" is the whole model, and None leaves those tensors out.
-        fresh: the paths of submodules that keep their present values where the file has none, such as a new head.
+        fresh: the paths of submodules that keep their present values, whatever the file holds, such as a new head.
 
     Example:
         >>> block = jdl.nn.ConvBlock(3, 2, 1, rngs=nnx.Rngs(0))
@@ -61,16 +63,38 @@ def load_state_dict(
         raise JdlError(f"load_state_dict: model must be an NNX module, not a {type(model).__name__}")
     if isinstance(fresh, str):
         raise JdlError(f"load_state_dict: fresh must be a list of paths, as in [{fresh!r}]")
+    if not isinstance(names := names or {}, Mapping):
+        raise JdlError(f"load_state_dict: names must be a mapping of paths, not a {type(names).__name__}")
     if isinstance(source, Mapping):
-        fill(model, {name: np.asarray(value) for name, value in source.items()}, names or {}, "the state dict", fresh)
+        tensors = {name: _as_array(name, value) for name, value in source.items()}
+        where: object = "the state dict"
+    elif not isinstance(source, str | os.PathLike):
+        raise JdlError(f"load_state_dict: source must be a file or a state dict, not a {type(source).__name__}")
+    elif stored_model(source) is not None:
+        raise WeightsError(f"{source}: jdl saved this file, so use jdl.load or jdl.training.restore")
     else:
-        fill(model, read_tensors(source), names or {}, source, fresh)
+        tensors = read_tensors(where := source)
+    for kind, starts, paths in (("names", names, tensors), ("fresh", fresh, _variables(model))):
+        if unused := [start for start in starts if all(_renamed(path, {start: None}) is not None for path in paths)]:
+            raise WeightsError(f"{where}: in {kind}, nothing starts with {some(unused)}")
+    fill(model, tensors, names, where, fresh)
+
+
+def _as_array(name: str, value: Any) -> np.ndarray:
+    try:
+        return np.asarray(value)
+    except (TypeError, RuntimeError) as error:  # PyTorch's tensors in bfloat16, with gradients, or on a GPU
+        raise WeightsError(f"the state dict: {name} is no NumPy array ({error}); use .detach().float().cpu()") from None
+
+
+def _variables(model: nnx.Module) -> dict[str, nnx.Variable]:
+    return {".".join(map(str, path)): variable for path, variable in variables_of(model).items()}
 
 
 def fill(
     model: nnx.Module, tensors: Tensors, names: Mapping[str, str | None], where: object, fresh: Collection[str] = ()
 ) -> None:
-    variables = {".".join(map(str, path)): variable for path, variable in variables_of(model).items()}
+    variables = _variables(model)
     owners = {".".join(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Module)}
     sources: dict[str, str] = {}
     unknown = []
@@ -81,6 +105,8 @@ def fill(
         paths = (owner + dot + each for each in (last, *_VARIABLES.get(last, ())))
         if (path := next(filter(variables.__contains__, paths), None)) is None:
             unknown.append(name)
+        elif _renamed(path, dict.fromkeys(fresh)) is None:
+            continue
         elif sources.setdefault(path, name) != name:
             raise WeightsError(f"{where}: {sources[path]} and {name} would both fill {path}")
     needed = [path for path, variable in variables.items() if isinstance(variable, nnx.Param | nnx.BatchStat)]
@@ -115,7 +141,7 @@ def _misfit(unknown: list[str], lacking: list[str]) -> str:
 
 def _converted(array: np.ndarray, path: str, variable: nnx.Variable, owner: Any, where: str) -> np.ndarray:
     axes = tuple(range(len(variable.shape)))
-    if path.rpartition(".")[2] == "kernel" and len(axes) > 1:
+    if path.rpartition(".")[2] == "kernel" and len(axes) > 1 and not where.endswith("kernel"):  # as Flax names it
         if isinstance(owner, nnx.ConvTranspose):  # A kernel with equal channels would fit, and give wrong values.
             raise WeightsError(f"{where} is for nnx.ConvTranspose, which mirrors its kernel; use jdl.nn.ConvTranspose")
         axes = (axes[-1], axes[-2], *axes[:-2])
@@ -127,6 +153,8 @@ def _converted(array: np.ndarray, path: str, variable: nnx.Variable, owner: Any,
     has_finite_floats = jnp.issubdtype(array.dtype, np.floating) and np.isfinite(array).all()
     if jnp.issubdtype(variable.dtype, np.floating) and not has_finite_floats:
         raise WeightsError(f"{where} must hold finite floats")
+    if isinstance(variable, nnx.BatchStat) and path.rpartition(".")[2] == "var" and (array < 0).any():
+        raise WeightsError(f"{where} is a variance, but has a negative value")
     return array.astype(variable.dtype).transpose(np.argsort(axes))
 
 
@@ -157,7 +185,8 @@ def read_tensors(path: PathLike) -> dict[str, np.ndarray]:
     except WeightsError:
         raise
     except Exception as error:  # both libraries raise many kinds for a damaged file
-        raise WeightsError(f"{path}: is not a whole .npz or safetensors file: {error}") from None
+        hint = '. If it was a checkpoint, save only its state dict, such as state["model"]' * ("pickle" in str(error))
+        raise WeightsError(f"{path}: is not a whole .npz or safetensors file: {error}{hint}") from None
 
 
 def _pickle_error(path: PathLike) -> WeightsError:

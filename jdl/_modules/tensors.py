@@ -11,6 +11,7 @@ import numpy as np
 import safetensors.numpy
 from flax import nnx
 
+from jdl._base import checks
 from jdl._base.errors import WeightsError, some, warn
 from jdl._base.files import PathLike, reading, writing
 
@@ -77,7 +78,7 @@ def save(model: nnx.Module, path: PathLike) -> None:
     metadata = {_VERSION_KEY: _FORMATS[-1], _RANDOM_KEY: json.dumps(random)}
     names = getattr(model, "class_names", None)
     metadata[_MODEL_KEY] = json.dumps(
-        {"architecture": architecture_of(model), "names": names and list(map(str, names))}
+        {"architecture": architecture_of(model), "names": names and checks.class_names("save", names)}
     )
     with writing(path) as file:
         file.write(safetensors.numpy.save({each.name: _stored(each.value) for each in entries}, metadata))

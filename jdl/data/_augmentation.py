@@ -65,7 +65,7 @@ class Sample(NamedTuple):
 class Sampler:
     augmentation: Augmentation
     size: tuple[int, int]  # (width, height)
-    letterbox: bool
+    letterbox: bool | str
     capacity: int  # of boxes
     grey: int  # of the letterbox, from 0 to 255
 
@@ -128,7 +128,8 @@ class Sampler:
             excess = source.aspect * span[0] / span[1] / (self.size[0] / self.size[1])
             span = span * (max(1 / excess, 1), max(excess, 1))
         zoomed = span * _factor(self.augmentation.resize, random)
-        return near - (span - jittered) / 2 + (span - zoomed) * random.uniform(0, 1, 2), zoomed
+        margin = 0 if self.letterbox == "top_left" else (span - jittered) / 2
+        return near - margin + (span - zoomed) * random.uniform(0, 1, 2), zoomed
 
 
 def _factor(limit: float, random: np.random.Generator) -> float:

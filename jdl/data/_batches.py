@@ -12,6 +12,7 @@ import numpy as np
 from jdl._base import checks
 from jdl._base.ahead import ahead
 from jdl._base.errors import JdlError, ShapeError
+from jdl._images.resizing import placement
 from jdl.data._augmentation import Augmentation, Sampler
 from jdl.data._dataset import Dataset
 from jdl.data._image_cache import ImageCache
@@ -43,7 +44,7 @@ def batches(
     batch_size: int,
     *,
     augmentation: Augmentation | None = None,
-    letterbox: bool = False,
+    letterbox: bool | str = False,
     pad_value: float = 0.5,
     seed: int = 0,
     start: int = 0,
@@ -59,7 +60,8 @@ def batches(
         input_shape: (height, width, channels), with 1 or 3 channels.
         batch_size: the number of images in a batch, over all shards.
         augmentation: how the images are varied; by default not at all.
-        letterbox: keep the images' proportions and pad with grey, instead of stretching them.
+        letterbox: False stretches the images. True or "centred" keeps their proportions and centres them on grey, and
+            "top_left" puts them in that corner.
         pad_value: that grey, from 0 to 1.
         seed: the seed of the order and of the augmentation.
         start: the number of batches to skip, at no cost.
@@ -76,6 +78,7 @@ def batches(
     height, width = checks.per_axis("data.batches", "input_shape", tuple(input_shape[:2]), 2)
     if not 0 <= shard[0] < shard[1] or checks.positive("data.batches", "batch_size", batch_size) % shard[1]:
         raise JdlError(f"data.batches: a batch of {batch_size} has no equal shard {shard[0]} of {shard[1]}")
+    placement((1, 1), (1, 1), letterbox)  # checks its name
     if not 0 <= pad_value <= 1:
         raise JdlError(f"data.batches: pad_value is a fraction from 0 to 1, such as 114 / 255, not {pad_value!r}")
     augmentation = augmentation or Augmentation()

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jdl._base import checks
 from jdl._base.errors import DataError, counted, warn
 from jdl._images.reading import ImageLike, read_pixels
 from jdl.data._classes import Alphabetical, check_count
@@ -74,7 +75,7 @@ class Dataset:
         object.__setattr__(self, "examples", tuple(self.examples))
         check_count(self.names, self.source)
         if not isinstance(self.names, Alphabetical):  # evaluation must know that their order is a guess
-            object.__setattr__(self, "names", tuple(map(str, self.names)))
+            object.__setattr__(self, "names", checks.class_names("Dataset", self.names))
         if not self.examples:
             raise DataError(f"{self.source}: holds no images")
         highest = max(max(each.labels.max(initial=0), each.ignored_labels.max(initial=0)) for each in self.examples)

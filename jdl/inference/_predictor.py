@@ -95,7 +95,7 @@ class Predictor:
         names = getattr(model, "class_names", None) if names is None else names
         if isinstance(names, str | os.PathLike):
             raise JdlError("for_inference: names must be a list; read a file of them with jdl.darknet.read_names")
-        self._names = None if names is None else tuple(map(str, names))
+        self._names = None if names is None else checks.class_names("for_inference", names)
         self._snapshot = Snapshot(model)
         self._start()
 

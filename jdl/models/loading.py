@@ -69,7 +69,7 @@ def _class_names(model: Any, names: Sequence[str] | PathLike) -> tuple[str, ...]
         names = darknet.read_names(names, count)
     elif count not in (None, len(names)):
         raise DataError(f"load: there are {len(names)} names, but the model has {count} classes")
-    return (*["background"] * bool(spec and spec.background), *map(str, names))
+    return (*["background"] * bool(spec and spec.background), *checks.class_names("load", names))
 
 
 def pretrained(name: str) -> darknet.Network:

@@ -14,6 +14,7 @@ from jdl._backend.dtypes import widen
 from jdl._backend.sharding import reshape_images
 from jdl._base import checks
 from jdl._base.errors import ShapeError
+from jdl._modules.building import shared_options
 from jdl.nn._convolution import ConvBlock
 
 
@@ -48,6 +49,7 @@ class AttentionBlock(nnx.Module):
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
+        shared_options("AttentionBlock", options)
         heads = (
             max(1, features // 64) if num_heads is None else checks.positive("AttentionBlock", "num_heads", num_heads)
         )

@@ -11,7 +11,7 @@ from flax import nnx
 from jdl._backend.activations import Activation
 from jdl._base import checks
 from jdl._base.errors import counted
-from jdl._modules.building import cells_of
+from jdl._modules.building import cells_of, shared_options
 from jdl._modules.trainable import Refit, refit_head, resize_entries
 from jdl.nn._convolution import ConvBlock
 from jdl.nn._mobile import SeparableConv
@@ -62,9 +62,11 @@ class DecoupledHead(nnx.Module):
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
-        self.num_classes = checks.positive("DecoupledHead", "num_classes", num_classes)
+        shared_options("DecoupledHead", options)
+        in_features = checks.channel_counts("DecoupledHead", in_features)
+        self.num_classes = num_classes = checks.positive("DecoupledHead", "num_classes", num_classes)
         sides = 4 * checks.positive("DecoupledHead", "bins", bins)
-        self.class_features = class_features or max(in_features[0], min(num_classes, 100))
+        self.class_features = int(class_features or max(in_features[0], min(num_classes, 100)))
         box_features = box_features or max(16, sides, in_features[0] // 4)
 
         def branches(hidden: int, separable: bool, outputs: int, bias: float) -> nnx.List:
@@ -73,6 +75,7 @@ class DecoupledHead(nnx.Module):
             )
             last: dict[str, Any] = options | {
                 "batch_norm": False,
+                "use_bias": True,
                 "activation": "linear",
                 "bias_init": nnx.initializers.constant(bias),
             }

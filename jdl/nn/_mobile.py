@@ -12,6 +12,7 @@ from jdl._backend.activations import Activation
 from jdl._backend.dtypes import widen
 from jdl._backend.windows import Size
 from jdl._base import checks
+from jdl._modules.building import shared_options
 from jdl.nn._convolution import ConvBlock
 
 
@@ -26,7 +27,8 @@ class SeparableConv(nnx.Module):
         kernel_size: the depthwise kernel's size: one integer, or (height, width).
         strides: the depthwise convolution's strides.
         rngs: the source of the initial weights.
-        options: further arguments for both `ConvBlock`s, such as `activation` and `epsilon`.
+        options: further arguments for both `ConvBlock`s, such as `epsilon`, and `activation`, which is Darknet's
+            leaky by default. `padding` and `kernel_dilation` are for the depthwise one.
 
     Example:
         >>> jdl.nn.SeparableConv(4, 8, 3, strides=2, rngs=nnx.Rngs(0))(jnp.ones((1, 6, 10, 4))).shape
@@ -43,6 +45,7 @@ class SeparableConv(nnx.Module):
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
+        shared_options("SeparableConv", options, "activation", "padding", "kernel_dilation")
         conv: Callable[..., Any] = functools.partial(ConvBlock, rngs=rngs, **options)
         self.depthwise = conv(in_features, in_features, kernel_size, strides=strides, feature_group_count=in_features)
         self.pointwise = conv(in_features, out_features, 1, kernel_dilation=1, padding=0)
@@ -79,7 +82,8 @@ class SqueezeExcite(nnx.Module):
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
-        options["batch_norm"] = False
+        shared_options("SqueezeExcite", options)
+        options |= {"batch_norm": False, "use_bias": True}
         conv: Callable[..., Any] = functools.partial(ConvBlock, kernel_size=1, rngs=rngs, **options)
         self.reduce = conv(features, hidden_features, activation=activation)
         self.expand = conv(hidden_features, features, activation=gate)
@@ -120,12 +124,13 @@ class InvertedResidual(nnx.Module):
         out_features: int,
         kernel_size: Size = 3,
         *,
-        strides: int = 1,
+        strides: Size = 1,
         squeeze_features: int | None = None,
         activation: Activation = "relu6",
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
+        shared_options("InvertedResidual", options)
         conv: Callable[..., Any] = functools.partial(ConvBlock, activation=activation, rngs=rngs, **options)
         hidden = hidden_features
         self.expand = None if hidden == in_features else conv(in_features, hidden, 1)
@@ -136,7 +141,9 @@ class InvertedResidual(nnx.Module):
             else SqueezeExcite(hidden, squeeze_features, gate="hard_sigmoid", rngs=rngs, **options)
         )
         self.project = conv(hidden, out_features, 1, activation="linear")
-        self.shortcut = strides == 1 and in_features == out_features
+        self.shortcut = checks.per_axis("InvertedResidual", "strides", strides, 2) == (1, 1) and bool(
+            in_features == out_features
+        )
 
     def __call__(self, x: jax.Array) -> jax.Array:
         y = self.depthwise(x if self.expand is None else self.expand(x))

@@ -11,10 +11,11 @@ from jdl import ops
 from jdl._backend.activations import Activation
 from jdl._base import checks
 from jdl._base.errors import ShapeError
-from jdl._modules.wrapping import Path, as_trainable_module
+from jdl._modules.building import shared_options
+from jdl._modules.wrapping import Path
 from jdl.nn._convolution import ConvBlock
 from jdl.nn._mobile import SeparableConv
-from jdl.nn._stages import C2f
+from jdl.nn._stages import C2f, made_by
 
 # Makes the block after a merge, from its input's and its output's channels.
 Stage = Callable[[int, int], Path]
@@ -50,6 +51,8 @@ class FPN(nnx.Module):
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
+        shared_options("FPN", options | {"batch_norm": batch_norm})
+        in_features = checks.channel_counts("FPN", in_features)
         conv: Callable[..., Any] = functools.partial(
             ConvBlock, batch_norm=batch_norm, activation=activation, rngs=rngs, **options
         )
@@ -74,7 +77,8 @@ class PAN(nnx.Module):
     Args:
         in_features: each map's channels, the finest first.
         out_features: each output's channels; by default the same.
-        block: makes a block, given its input's and its output's channels. By default it is a `C2f`.
+        block: makes a block, given its input's and its output's channels. By default it is YOLOv8's, a `C2f` with no
+            shortcuts.
         last_block: makes the coarsest output's block, if that differs.
         lateral: narrow each map with a 1x1 convolution before it is upsampled, as YOLOv5 and YOLOX do.
         separable: downsample with a `SeparableConv`.
@@ -104,20 +108,22 @@ class PAN(nnx.Module):
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
+        shared_options("PAN", options)
+        in_features = checks.channel_counts("PAN", in_features)
         out = checks.per_axis("PAN", "out_features", out_features or in_features, len(in_features))
         if len(out) < 2:
             raise ShapeError(f"PAN: needs at least two maps, but in_features is {in_features}")
         options |= {"activation": activation, "rngs": rngs}
-        stage: Callable[..., Path] = block or functools.partial(C2f, **options)
+        stage: Callable[..., Path] = block or functools.partial(C2f, shortcut=False, **options)
         gaps = range(len(out) - 1)
         coarser = [*out[1:-1], in_features[-1]]  # the channels that the top-down path brings to each gap
         passed = out if lateral else coarser
         blocks = [*[stage] * (len(gaps) - 1), last_block or stage]
         downsample = SeparableConv if separable else ConvBlock
         self.laterals = nnx.List(ConvBlock(coarser[i], out[i], 1, **options) for i in gaps if lateral)
-        self.top_down = nnx.List(as_trainable_module(stage(passed[i] + in_features[i], out[i]), "PAN") for i in gaps)
+        self.top_down = nnx.List(made_by("PAN", stage, passed[i] + in_features[i], out[i]) for i in gaps)
         self.downsamples = nnx.List(downsample(out[i], out[i], 3, strides=2, **options) for i in gaps)
-        self.bottom_up = nnx.List(as_trainable_module(blocks[i](out[i] + passed[i], out[i + 1]), "PAN") for i in gaps)
+        self.bottom_up = nnx.List(made_by("PAN", blocks[i], out[i] + passed[i], out[i + 1]) for i in gaps)
 
     def __call__(self, maps: Sequence[jax.Array]) -> list[jax.Array]:
         *finer, x = checks.maps("PAN", maps, len(self.top_down) + 1)

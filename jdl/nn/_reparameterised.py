@@ -9,6 +9,8 @@ from flax import nnx
 
 from jdl import ops
 from jdl._backend.activations import Activation, resolve_activation
+from jdl._backend.windows import Size
+from jdl._base import checks
 from jdl._modules.linen import statistics_are_fixed
 from jdl.nn._convolution import ConvBlock
 from jdl.nn._normalization import BatchNorm
@@ -30,6 +32,7 @@ class RepConv(nnx.Module):
         activation: the activation after the sum.
         epsilon: is added to each batch norm's variance.
         momentum: the share of the running statistics that each update keeps.
+        dtype: the dtype that it computes in and returns; by default the input's.
         rngs: the source of the initial weights.
 
     Example:
@@ -43,12 +46,13 @@ class RepConv(nnx.Module):
         in_features: int,
         out_features: int,
         *,
-        strides: int = 1,
+        strides: Size = 1,
         feature_group_count: int = 1,
         identity: bool = True,
         activation: Activation = "silu",
         epsilon: float = 1e-5,
         momentum: float = 0.9,
+        dtype: jax.typing.DTypeLike | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         norm: dict[str, Any] = {"epsilon": epsilon, "momentum": momentum}
@@ -59,11 +63,15 @@ class RepConv(nnx.Module):
         }
         self.dense = ConvBlock(in_features, out_features, 3, rngs=rngs, **options)
         self.pointwise = ConvBlock(in_features, out_features, 1, rngs=rngs, **options)
-        has_identity = identity and strides == 1 and in_features == out_features
+        has_identity = (
+            identity and checks.per_axis("RepConv", "strides", strides, 2) == (1, 1) and in_features == out_features
+        )
         self.identity = BatchNorm(out_features, **norm) if has_identity else None
         self.activation = resolve_activation("RepConv", activation)
+        self.dtype = None if dtype is None else jnp.dtype(dtype).name
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        x = checks.floats("RepConv", "x", x, "NHWC").astype(self.dtype or x.dtype)
         norms = [each for each in (self.dense.norm, self.pointwise.norm, self.identity) if each is not None]
         if not (statistics_are_fixed() or all(norm.use_running_average for norm in norms)):
             branches = [self.dense, self.pointwise, *norms[2:]]

@@ -11,7 +11,8 @@ from jdl import ops
 from jdl._backend.activations import Activation
 from jdl._backend.windows import Size
 from jdl._base import checks
-from jdl._base.errors import JdlError
+from jdl._base.errors import JdlError, ShapeError
+from jdl._modules.building import shared_options
 from jdl._modules.wrapping import Path, as_trainable_module
 from jdl.nn._convolution import ConvBlock
 from jdl.nn._mobile import SeparableConv
@@ -49,11 +50,14 @@ class Focus(nnx.Module):
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
+        shared_options("Focus", options)
         self.conv = ConvBlock(4 * in_features, out_features, kernel_size, activation=activation, rngs=rngs, **options)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        transposed = checks.array("Focus", "x", x, "NHWC").swapaxes(1, 2)
-        return self.conv(ops.space_to_depth(transposed, 2).swapaxes(1, 2))
+        x = checks.array("Focus", "x", x, "NHWC")
+        if x.shape[1] % 2 or x.shape[2] % 2:
+            raise ShapeError(f"Focus: the height and width of x must be even, but its shape is {x.shape}")
+        return self.conv(ops.space_to_depth(x.swapaxes(1, 2), 2).swapaxes(1, 2))
 
 
 class Bottleneck(nnx.Module):
@@ -86,6 +90,7 @@ class Bottleneck(nnx.Module):
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
+        shared_options("Bottleneck", options)
         hidden = features if hidden_features is None else hidden_features
         first, second = checks.per_axis("Bottleneck", "kernel_sizes", kernel_sizes, 2)
         options |= {"activation": activation, "rngs": rngs}
@@ -107,6 +112,7 @@ class C3(nnx.Module):
         in_features: the input's channels.
         out_features: the output's channels.
         depth: the number of inner blocks.
+        shortcut: give the default inner blocks their shortcuts. Those in a neck usually have none.
         block: makes an inner block, given its channels. By default it is a `Bottleneck` with kernels of 1 and 3.
         hidden_features: the inner blocks' channels; by default half of `out_features`.
         activation: every convolution's activation.
@@ -124,19 +130,20 @@ class C3(nnx.Module):
         out_features: int,
         *,
         depth: int = 1,
+        shortcut: bool = True,
         block: Block | None = None,
         hidden_features: int | None = None,
         activation: Activation = "silu",
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
+        shared_options("C3", options)
         hidden = max(1, out_features // 2) if hidden_features is None else hidden_features
         options |= {"activation": activation, "rngs": rngs}
         self.enter = ConvBlock(in_features, hidden, 1, **options)
         self.bypass = ConvBlock(in_features, hidden, 1, **options)
-        self.blocks = _blocks(
-            "C3", block or functools.partial(Bottleneck, kernel_sizes=(1, 3), **options), hidden, depth
-        )
+        usual = functools.partial(Bottleneck, kernel_sizes=(1, 3), shortcut=shortcut, **options)
+        self.blocks = _blocks("C3", _either("C3", block, usual, shortcut), hidden, depth)
         self.join = ConvBlock(2 * hidden, out_features, 1, **options)
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -158,6 +165,7 @@ class C2f(nnx.Module):
         in_features: the input's channels.
         out_features: the output's channels.
         depth: the number of inner blocks.
+        shortcut: give the default inner blocks their shortcuts. Those in a neck usually have none.
         block: makes an inner block, given its channels. By default it is a `Bottleneck`.
         hidden_features: the channels of each half; by default half of `out_features`.
         dense: False joins only the first half and the last block's result.
@@ -178,6 +186,7 @@ class C2f(nnx.Module):
         out_features: int,
         *,
         depth: int = 1,
+        shortcut: bool = True,
         block: Block | None = None,
         hidden_features: int | None = None,
         dense: bool = True,
@@ -185,10 +194,12 @@ class C2f(nnx.Module):
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
+        shared_options("C2f", options)
         hidden = max(1, out_features // 2) if hidden_features is None else hidden_features
         options |= {"activation": activation, "rngs": rngs}
         self.enter = ConvBlock(in_features, 2 * hidden, 1, **options)
-        self.blocks = _blocks("C2f", block or functools.partial(Bottleneck, **options), hidden, depth)
+        usual = functools.partial(Bottleneck, shortcut=shortcut, **options)
+        self.blocks = _blocks("C2f", _either("C2f", block, usual, shortcut), hidden, depth)
         self.join = ConvBlock((2 + depth if dense else 2) * hidden, out_features, 1, **options)
         self.dense = dense
 
@@ -201,10 +212,23 @@ class C2f(nnx.Module):
         return self.join(ops.concat(y, *parts[2:]) if self.dense else ops.concat(parts[0], parts[-1]))
 
 
+def _either(op: str, block: Block | None, usual: Block, shortcut: bool) -> Block:
+    if block is not None and not shortcut:
+        raise JdlError(f"{op}: shortcut is for the default block; give it to your own block instead")
+    return usual if block is None else block
+
+
 def _blocks(op: str, block: Block, features: int, depth: int) -> nnx.List:
-    if isinstance(block, nnx.Module):
-        raise JdlError(f"{op}: block must make a module from its number of channels, as in lambda features: ...")
-    return nnx.List(as_trainable_module(block(features), op) for _ in range(checks.positive(op, "depth", depth)))
+    return nnx.List(made_by(op, block, features) for _ in range(checks.positive(op, "depth", depth)))
+
+
+def made_by(op: str, block: Callable[..., Path], *features: int) -> Any:
+    """Calls the function that a user gave to make a block."""
+    if isinstance(block, nnx.Module | type):
+        raise JdlError(
+            f"{op}: block must make a module from its channels alone, as functools.partial(kind, rngs=rngs) does"
+        )
+    return as_trainable_module(block(*features), op)
 
 
 class SPPF(nnx.Module):
@@ -240,6 +264,7 @@ class SPPF(nnx.Module):
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
+        shared_options("SPPF", options)
         hidden = max(1, in_features // 2)
         self.reduce = ConvBlock(
             in_features, hidden, 1, activation=reduce_activation or activation, rngs=rngs, **options

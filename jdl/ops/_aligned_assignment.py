@@ -55,6 +55,7 @@ def task_aligned_assignment(
     Returns:
         A named tuple of `truth` [N, K], the index of each cell's truth or -1, and `weight` [N, K]. The weight is the
         metric, scaled so that a truth's best cell has the truth's best overlap. It is also the target for its class.
+        A label that is no class makes its image's weights NaN.
 
     Example:
         >>> predicted = jnp.array([[[0, 0, 8, 8], [8, 0, 16, 8]]])
@@ -107,7 +108,8 @@ def _assign(
 
     metric = jnp.where(owned, metric, 0)
     scale = jnp.where(owned, overlap, 0).max(1, keepdims=True) / (metric.max(1, keepdims=True) + 1e-9)
-    return Assignment(jnp.where(owned.any(0), truth, -1), (metric * scale).max(0))
+    weight = jnp.where((labels < scores.shape[1]).all(), (metric * scale).max(0), jnp.nan)
+    return Assignment(jnp.where(owned.any(0), truth, -1), weight)
 
 
 def _inside(points: jax.Array, boxes: jax.Array, min_size: float) -> jax.Array:

@@ -41,7 +41,8 @@ def task_aligned_loss(
     7.5 * w * (1 - CIoU). `classes` is 0.5 * the binary cross-entropy of all cells, against w for the truth's class and
     0 for the others. `distribution` is 1.5 * w * the distribution focal loss (Li et al., 2020, arXiv:2006.04388); with
     one bin, the mean absolute error of the sides in fractions of the input. Each is summed over the batch, and divided
-    by max(sum of w, 1). A label that is no class, or a centre outside the image, makes the loss NaN.
+    by max(sum of w, 1). A label that is no class, a centre outside the image, or corners in the wrong order make the
+    loss NaN.
 
     Args:
         box_logits: [N, K, 4 * bins], with the cells in the order of `grid_points`.
@@ -49,7 +50,8 @@ def task_aligned_loss(
         boxes: the truths, [N, T, 4], as (x1, y1, x2, y2) in fractions of the input.
         labels: their classes, [N, T], from 0. Label -1 marks padding.
         input_size: (height, width) of the network's input.
-        strides: each map's stride. Truths narrower than the second are widened to it when they look for cells.
+        strides: each map's stride, the finest first. Truths narrower than the second are widened to it when they look
+            for cells.
         top_k: the number of cells that each truth takes.
         keep: the number that it keeps; by default all. A head that needs no NMS has `top_k=7, keep=1`.
 
@@ -87,8 +89,9 @@ def task_aligned_loss(
             (weight * side_errors.mean(-1)).sum(),
         )
         # Nothing can be raised under jit, and a finite loss would hide the mistake.
-        in_image = (jnp.abs(fractions[..., :2] + fractions[..., 2:] - 1) <= 1).all()
-        total = jnp.where(in_image & (labels < class_logits.shape[2]).all(), jnp.maximum(weight.sum(), 1), jnp.nan)
+        are_sound = (jnp.abs(fractions[..., :2] + fractions[..., 2:] - 1) <= 1).all()
+        are_sound &= (fractions[..., 2:] >= fractions[..., :2]).all()
+        total = jnp.where(are_sound & (labels < class_logits.shape[2]).all(), jnp.maximum(weight.sum(), 1), jnp.nan)
         return AlignedLoss(*(gain * each / total for gain, each in zip(_GAINS, sums, strict=True)))
 
     return replicated_result(terms, box_logits, class_logits, boxes, labels)

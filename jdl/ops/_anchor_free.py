@@ -122,7 +122,7 @@ def decode_anchor_free(
         box_logits: [N, K, 4 * bins], which `decode_distribution` turns into distances in strides.
         class_logits: [N, K, classes]. The K cells are in the order of `grid_points`.
         input_size: (height, width) of the network's input.
-        strides: each map's stride.
+        strides: each map's stride, the finest first.
 
     Returns:
         Boxes [N, K, 4] as (x1, y1, x2, y2) in fractions of the input, and scores [N, K, classes].
@@ -149,6 +149,8 @@ def checked_head(
     class_logits = checks.floats(op, "class_logits", class_logits, "NKC")
     height, width = checks.per_axis(op, "input_size", input_size, 2)
     cells = len(grid_points(input_size, strides)[0])
+    if list(strides) != sorted(strides):  # The number of cells would be the same, and so hide the mistake.
+        raise ShapeError(f"{op}: the finest map must come first, but the strides are {tuple(strides)}")
     if box_logits.shape[:2] != class_logits.shape[:2] or box_logits.shape[1] != cells or box_logits.shape[2] % 4:
         raise ShapeError(
             f"{op}: an input of {height}x{width} with strides {tuple(strides)} needs box_logits [N, {cells}, 4 * bins] "

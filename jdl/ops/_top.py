@@ -43,6 +43,7 @@ def top_detections(
     cells, classes = scores.shape[1:]
 
     def select(boxes: jax.Array, scores: jax.Array) -> Selection:
+        scores = jnp.where(scores > score_threshold, scores, -jnp.inf)  # A NaN would rank first.
         # The best pairs lie in the cells with the best maxima, and sorting those alone is far cheaper.
         rows = jax.lax.top_k(scores.max(2), min(count, cells))[1]
         pairs = jnp.take_along_axis(scores, rows[..., None], 1).reshape(scores.shape[0], rows.shape[1] * classes)

@@ -10,7 +10,7 @@ from flax import nnx
 from jdl import nn
 from jdl._base import checks
 from jdl._base.errors import ShapeError, counted
-from jdl._modules.building import cells_of
+from jdl._modules.building import cells_of, shared_options
 from jdl._modules.trainable import RARE_OBJECT, Refit, refit_head, resize_entries, set_bias
 
 
@@ -47,6 +47,7 @@ class MultiBoxHead(nnx.Module):
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
+        shared_options("MultiBoxHead", options, "activation")
         if len(in_features) != len(priors_per_cell) or not in_features:
             raise ShapeError(
                 f"MultiBoxHead: {len(in_features)} in_features, but {len(priors_per_cell)} priors_per_cell"
@@ -56,7 +57,7 @@ class MultiBoxHead(nnx.Module):
         conv: Callable[..., Any] = functools.partial(nn.ConvBlock, rngs=rngs, **options)
 
         def layer(features: int, outputs: int) -> nnx.Module:
-            linear = functools.partial(conv, batch_norm=False, activation="linear")
+            linear = functools.partial(conv, batch_norm=False, use_bias=True, activation="linear")
             if not separable:
                 return linear(features, outputs, 3)
             depthwise = conv(features, features, 3, feature_group_count=features)
@@ -65,7 +66,7 @@ class MultiBoxHead(nnx.Module):
         pairs = list(zip(in_features, priors_per_cell, strict=True))
         self.code_layers = nnx.List(layer(features, priors * 4) for features, priors in pairs)
         self.class_layers = nnx.List(layer(features, priors * num_classes) for features, priors in pairs)
-        self.num_classes = num_classes
+        self.num_classes = int(num_classes)
 
     def __call__(self, maps: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
         maps = checks.maps("MultiBoxHead", maps, len(self.code_layers))

@@ -1,5 +1,6 @@
 """Recognises and loads the state dicts of PyTorch's SSDs."""
 
+import itertools
 from collections.abc import Iterator
 
 from flax import nnx
@@ -81,10 +82,12 @@ def _ssdlite(stored: Tensors, where: object) -> SSDLite | None:
         return None
     # The hidden channels of the backbone's blocks tell its width, and whether its tail is reduced.
     found = sorted(len(array) for name, array in tensors.items() if "features" in name and array.shape[1:2] == (1,))
-    choices = ((hundredths / 100, reduced) for hundredths in (100, *range(25, 305, 5)) for reduced in (True, False))
-    width, reduced = next(
-        (each for each in choices if sorted(block.hidden for block in mobilenet_blocks(*each)) == found), (1.0, True)
-    )
+    widths = (thousandths / 1000 for thousandths in (1000, *range(250, 3001, 250), *range(100, 3001, 5)))
+    for width, reduced in itertools.product(widths, (True, False)):
+        if sorted(block.hidden for block in mobilenet_blocks(width, reduced)) == found:
+            break
+    else:
+        raise WeightsError(f"{where}: has the names of SSDLite, but no width of MobileNetV3-Large has its channels")
     model = nnx.eval_shape(lambda: SSDLite(bias.size // 6, width=width, reduced_tail=reduced, rngs=nnx.Rngs(0)))
     fill(model, tensors, dict(_ssdlite_names(model)), where)
     return model

@@ -209,7 +209,7 @@ def _stream(
 ) -> Generator[Batch, None, None]:
     spec = model.detector_spec
     options = options | {"augmentation": recipe.augmentation, "seed": settings.seed}
-    return batches(dataset, spec.input_shape, size, letterbox=bool(spec.letterbox), pad_value=spec.pad_value, **options)
+    return batches(dataset, spec.input_shape, size, letterbox=spec.letterbox, pad_value=spec.pad_value, **options)
 
 
 def _plan(recipe: Recipe, settings: Settings, hosts: Hosts) -> str:

@@ -82,7 +82,7 @@ def _architecture(model: Network) -> dict[str, Any] | None:
     # A file cannot hold a user's subclass, decoder or loss.
     if not type(model).__module__.startswith("jdl.") or (spec.decode, spec.loss) != (
         Decoder(STRIDES),
-        Loss(STRIDES, not spec.nms),
+        Loss(STRIDES, hasattr(model, "one_to_many_head")),
     ):
         return None
     head = model.head

@@ -9,6 +9,7 @@ import jax
 from jdl import ops
 from jdl._base import checks
 from jdl._base.detector import DetectorSpec
+from jdl._base.errors import ShapeError
 
 STRIDES = (8, 16, 32)
 
@@ -62,6 +63,8 @@ def detector_spec(
         >>> print(jdl.detect(jdl.for_inference(model, detector_spec=spec), np.zeros((40, 40))).xyxy)
         [[10. 10. 30. 30.]]
     """
+    if not isinstance(input_shape, Sequence):
+        raise ShapeError(f"detector_spec: input_shape must be (height, width, channels), not {input_shape!r}")
     height, width, channels = checks.per_axis("detector_spec", "input_shape", input_shape, 3)
     ops.grid_points((height, width), strides)  # checks the strides
     usual: dict[str, Any] = {"letterbox": "centred", "pad_value": 114 / 255, "align_corners": False}

@@ -117,7 +117,7 @@ class YOLO26(NumberedNetwork):
 
     It takes RGB from 0 to 1, at any size, and returns the box and class logits of its one-to-one head. In training mode
     those of its one-to-many head follow, and only that head's gradient reaches the neck (Wang et al., 2024,
-    arXiv:2405.14458).
+    arXiv:2405.14458). `train()` and `eval()` choose between the two; for `nnx.view` the flag is `deterministic`.
 
     Args:
         num_classes: the number of classes.

@@ -62,10 +62,8 @@ class YOLOv8(NumberedNetwork):
             layers.append(nn.C2f(after, after, depth=repeats(depth), **options))
         self.backbone = Backbone([*layers, nn.SPPF(features[-1], features[-1], **options)], taps=(4, 6))
 
-        plain = functools.partial(nn.Bottleneck, shortcut=False, **options)
-        self.neck = nn.PAN(
-            features[2:], block=functools.partial(nn.C2f, depth=repeats(3), block=plain, **options), **options
-        )
+        block = functools.partial(nn.C2f, depth=repeats(3), shortcut=False, **options)
+        self.neck = nn.PAN(features[2:], block=block, **options)
         self.head = nn.DecoupledHead(features[2:], num_classes, class_features=class_features, **options)
         self.scale = scale
         self.detector_spec = detector_spec(input_shape("YOLOv8", input_size))

@@ -53,13 +53,7 @@ def from_state_dict(stored: Tensors, where: object) -> NumberedNetwork | None:
     options: dict[str, Any] = {"scale": scale, "class_features": last.shape[1]}
     model = nnx.eval_shape(lambda: kind(len(last), rngs=nnx.Rngs(0), **options))
 
-    modules = {".".join(map(str, path)): node for path, node in nnx.iter_graph(model)}
-    parts = {alias.removeprefix("layer_"): path for alias, path in model.layer_aliases.items()}
-    for prefix, head in {"one2one_": "head", "": "one_to_many_head"}.items() if is_yolo26 else [("", "head")]:
-        parts |= {f"{number}.{prefix}cv2": f"{head}.box_layers", f"{number}.{prefix}cv3": f"{head}.class_layers"}
-    names: dict[str, str | None] = dict(
-        pair for theirs, ours in parts.items() for pair in _names(theirs, ours, modules[ours])
-    )
+    names: dict[str, str | None] = {**original_names(model)}
     # This convolution takes the mean bin. jdl computes that, so the tensor may only hold the bins' numbers.
     if np.array_equal(np.ravel(tensors.get(f"{number}.dfl.conv.weight", [])), np.arange(16)):
         names[f"{number}.dfl"] = None
@@ -67,8 +61,18 @@ def from_state_dict(stored: Tensors, where: object) -> NumberedNetwork | None:
     return model
 
 
+def original_names(model: NumberedNetwork) -> dict[str, str]:
+    """Maps the path of each convolution and batch norm in a state dict to its path in the model."""
+    modules = {".".join(map(str, path)): node for path, node in nnx.iter_graph(model)}
+    parts = {alias.removeprefix("layer_"): path for alias, path in model.layer_aliases.items()}
+    number = max(map(int, parts)) + 1
+    heads = {"one2one_": "head", "": "one_to_many_head"} if isinstance(model, _yolo11.YOLO26) else {"": "head"}
+    for prefix, head in heads.items():
+        parts |= {f"{number}.{prefix}cv2": f"{head}.box_layers", f"{number}.{prefix}cv3": f"{head}.class_layers"}
+    return dict(pair for theirs, ours in parts.items() for pair in _names(theirs, ours, modules[ours]))
+
+
 def _names(theirs: str, ours: str, module: nnx.Module) -> Iterator[tuple[str, str]]:
-    """Pairs the path of each convolution and batch norm in a state dict with its path in the module."""
     if isinstance(module, nn.ConvBlock):
         yield from ((f"{theirs}.conv", ours), (f"{theirs}.bn", f"{ours}.norm")) if module.norm else [(theirs, ours)]
     elif isinstance(module, nnx.Sequential):

@@ -63,7 +63,9 @@ def test_a_new_head_stays_fresh_only_when_that_is_asked_for():
     before = np.array(model.dense.kernel[...])
     with pytest.raises(jdl.WeightsError, match=r"lacks tensors \(2\) for the model's dense.bias, dense.kernel"):
         jdl.load_state_dict(model, state_dict(), NAMES | {"classifier": None})
-    jdl.load_state_dict(model, state_dict(), NAMES | {"classifier": None}, fresh=["dense"])
+    with pytest.raises(jdl.WeightsError, match=r"in fresh, nothing starts with dens$"):
+        jdl.load_state_dict(model, state_dict(), NAMES, fresh=["dens"])
+    jdl.load_state_dict(model, state_dict() | {"classifier.bias": np.ones(80)}, NAMES, fresh=["dense"])
     assert_close(model.dense.kernel[...], before, 0)
     assert_close(model.stem.norm.var[...], state_dict()["features.1.running_var"], 0)
 
@@ -76,6 +78,8 @@ def test_a_new_head_stays_fresh_only_when_that_is_asked_for():
         ({"gain": np.ones(2)}, {}, r"gain has shape \(2,\), but must have \(1, 1, 1, 2\)"),
         ({"classifier.weight": np.ones((4, 2))}, {}, r"has shape \(4, 2\), but must have \(2, 4\)"),
         ({"gain": np.full((1, 1, 1, 2), np.nan)}, {}, "gain must hold finite floats"),
+        ({}, {"feature": "stem"}, "in names, nothing starts with feature$"),
+        ({"features.1.running_var": -np.ones(4)}, {}, "is a variance, but has a negative value"),
         ({"old.bias": np.ones(2)}, {"old": "dense"}, "classifier.bias and old.bias would both fill dense.bias"),
     ],
 )
@@ -84,6 +88,22 @@ def test_a_misfit_is_reported_and_changes_nothing(change, names, message):
     with pytest.raises(jdl.WeightsError, match=message):
         jdl.load_state_dict(model, state_dict() | change, NAMES | names)
     jax.tree.map(np.testing.assert_array_equal, nnx.state(model), nnx.state(Net()))
+
+
+def test_flaxs_own_kernels_are_never_transposed(tmp_path):
+    model, kernel = nnx.Linear(3, 3, use_bias=False, rngs=nnx.Rngs(0)), normal(0, 3, 3)
+    jdl.load_state_dict(model, {"kernel": kernel})
+    assert_close(model.kernel[...], kernel, 0)
+    jdl.save(model, tmp_path / "own.safetensors")
+    with pytest.raises(jdl.WeightsError, match=r"jdl\.training\.restore"):
+        jdl.load_state_dict(model, tmp_path / "own.safetensors")
+
+
+def test_class_names_may_be_a_mapping_from_their_numbers():
+    model = jdl.load("demo", names={2: "c", 0: "a", 1: "b"})
+    assert model.class_names == jdl.for_inference(model, names={1: "b", 0: "a", 2: "c"}).names == ("a", "b", "c")
+    with pytest.raises(jdl.JdlError, match="the integers from 0 to 2"):
+        jdl.for_inference(model, names={1: "a", 2: "b", 3: "c"})
 
 
 def test_a_transposed_convolution_takes_pytorchs_order_of_axes():

@@ -64,6 +64,10 @@ def c3(block, x):
     return conv(block.join, joined(y, conv(block.bypass, x)))
 
 
+def plain(block, x):
+    return conv(block.expand, conv(block.reduce, x))
+
+
 def c2f(block, x, inner=bottleneck):
     parts = np.split(conv(block.enter, x), 2, 3)
     for each in block.blocks:
@@ -129,13 +133,14 @@ def fpn(block, x):
 
 def pan(block, x, lateral=False):
     neck, (fine, middle, coarse) = block.inner, pyramid(x)
+    stage = functools.partial(c2f, inner=plain)
     down = separable if lateral else functools.partial(conv, stride=2)
     coarse = conv(neck.laterals[1], coarse) if lateral else coarse
-    middle = c2f(neck.top_down[1], joined(doubled(coarse, middle), middle))
+    middle = stage(neck.top_down[1], joined(doubled(coarse, middle), middle))
     middle = conv(neck.laterals[0], middle) if lateral else middle
-    fine = c2f(neck.top_down[0], joined(doubled(middle, fine), fine))
-    middle = c2f(neck.bottom_up[0], joined(down(neck.downsamples[0], fine), middle))
-    return flattened([fine, middle, c2f(neck.bottom_up[1], joined(down(neck.downsamples[1], middle), coarse))])
+    fine = stage(neck.top_down[0], joined(doubled(middle, fine), fine))
+    middle = stage(neck.bottom_up[0], joined(down(neck.downsamples[0], fine), middle))
+    return flattened([fine, middle, stage(neck.bottom_up[1], joined(down(neck.downsamples[1], middle), coarse))])
 
 
 def head(block, x):
@@ -155,7 +160,7 @@ BLOCKS = {
         lambda **o: nn.SqueezeExcite(4, 3, **o),
         functools.partial(excite, gate=oracles.ACTIVATIONS["logistic"]),
     ),
-    "inverted": (lambda **o: nn.InvertedResidual(4, 8, 4, 5, squeeze_features=3, **o), inverted),
+    "inverted": (lambda **o: nn.InvertedResidual(4, 8, 4, 5, strides=(1, 1), squeeze_features=3, **o), inverted),
     "c3": (lambda **o: nn.C3(4, 6, depth=2, **o), c3),
     "c2f": (lambda **o: nn.C2f(4, 6, depth=2, **o), c2f),
     "c3k2": (lambda **o: nn.C2f(4, 8, block=lambda n: nn.C3(n, n, **o), **o), functools.partial(c2f, inner=c3)),
@@ -164,7 +169,7 @@ BLOCKS = {
         partial_attention,
     ),
     "sppf": (lambda **o: nn.SPPF(4, 4, window=3, shortcut=True, reduce_activation="linear", **o), sppf),
-    "rep": (lambda **o: nn.RepConv(4, 4, feature_group_count=2, **o), rep),
+    "rep": (lambda **o: nn.RepConv(4, 4, strides=(1, 1), feature_group_count=2, **o), rep),
     "rep-strided": (lambda **o: nn.RepConv(4, 6, strides=2, **o), functools.partial(rep, stride=2)),
     "fpn": (lambda **o: OnPyramid(nn.FPN([4, 3, 2], 5, **o)), fpn),
     "pan": (lambda **o: OnPyramid(nn.PAN([4, 3, 2], [2, 4, 6], **o)), pan),
@@ -218,6 +223,11 @@ def test_the_dtype_reaches_every_convolution(name):
     assert_close(y, BLOCKS[name][1](block, X), 16 * 2.0**-8)
 
 
+def test_numpy_integers_are_counts_and_outputs_keep_their_bias():
+    head = nn.DecoupledHead(list(np.array([4])), np.int64(3), use_bias=False, rngs=nnx.Rngs(0))
+    assert_close(head.class_layers[0].layers[-1].bias[...], np.full(3, np.log(1 / 900)))
+
+
 def test_a_conv_block_with_a_bias_before_its_batch_norm():
     options = {"use_bias": True, "epsilon": EPSILON, "momentum": 0.75, "activation": "silu"}
     block = randomised(nn.ConvBlock(4, 6, 3, **options, rngs=nnx.Rngs(0)))
@@ -256,6 +266,12 @@ def test_a_block_is_one_native_call(name):
     ("mistake", "message"),
     [
         (lambda rngs: nn.C2f(4, 8, block=nn.Bottleneck(4, rngs=rngs), rngs=rngs), "block must make a module"),
+        (lambda rngs: nn.C2f(4, 8, block=nn.AttentionBlock, rngs=rngs), "block must make a module"),
+        (lambda rngs: nn.C3(4, 8, block=lambda n: [], shortcut=False, rngs=rngs), "give it to your own block"),
+        (lambda rngs: nn.SPPF(4, 4, strides=2, rngs=rngs), "unknown option 'strides'"),
+        (lambda rngs: nn.Bottleneck(4, batch_norm=nn.BatchNorm(4), rngs=rngs), "would share one module"),
+        (lambda rngs: nn.DecoupledHead(8, 3, rngs=rngs), "must list the channels of each map"),
+        (lambda rngs: nn.Focus(4, 4, rngs=rngs)(X[:, 1:]), r"must be even, but its shape is \(2, 5, 10, 4\)"),
         (lambda rngs: nn.FPN([4, 4], 4, rngs=rngs)([X[:, ::2, ::2], X]), "half the size of the one before"),
         (lambda rngs: nn.DecoupledHead([4, 4], 2, rngs=rngs)(X), "needs a list of 2 feature maps"),
         (lambda rngs: nn.AttentionBlock(6, num_heads=2, rngs=rngs), "multiple of twice its 2 heads"),

@@ -79,6 +79,7 @@ def test_padding_may_hold_anything_and_a_wrong_truth_makes_the_loss_nan():
     labels = np.pad(labels, ((0, 0), (0, 1)), constant_values=-1)
     assert_recorded(terms_and_gradients(box_logits, class_logits, boxes, labels), PLAIN)
     assert np.isnan(terms_and_gradients(box_logits, class_logits, boxes * 160, labels)[0]).all()
+    assert np.isnan(terms_and_gradients(box_logits, class_logits, boxes[..., ::-1], labels)[0]).all()
     too_high = np.where(labels < 0, -1, class_logits.shape[2]).astype(labels.dtype)
     assert np.isnan(terms_and_gradients(box_logits, class_logits, boxes, too_high)[0]).all()
 
@@ -102,6 +103,23 @@ def test_logits_for_another_size_are_refused():
         jdl.ShapeError, match=r"96x192 with strides \(8, 16, 32\) needs box_logits \[N, 378, 4 \* bins\]"
     ):
         ops.task_aligned_loss(*arguments(PLAIN), (96, 192))
+
+
+def test_strides_in_the_wrong_order_are_refused():
+    with pytest.raises(jdl.ShapeError, match="the finest map must come first"):
+        ops.task_aligned_loss(*arguments(PLAIN), SIZE, strides=(32, 16, 8))
+
+
+def test_a_label_that_is_no_class_gives_no_weights():
+    box = np.float32([[[0, 0, 8, 8]]])
+    assert np.isnan(
+        jax.jit(ops.task_aligned_assignment)(box, np.ones((1, 1, 2)), box[0, :, 2:] / 2, box, [[2]]).weight
+    ).all()
+
+
+def test_a_nan_hides_no_other_detection():
+    kept = ops.top_detections(np.zeros((1, 2, 4)), np.array([[[np.nan, 0.1], [0.9, 0.2]]]), max_detections=1)
+    assert (kept.box_index.item(), kept.class_id.item()) == (1, 0)
 
 
 def test_the_grid_rounds_up_and_goes_by_map_row_and_column():

@@ -13,6 +13,7 @@ from flax import nnx
 import jdl
 from jdl import nn, yolo
 from jdl._modules.state_dicts import read_tensors
+from jdl.yolo import state_dicts
 from tests.support import REFERENCE, assert_close, needs_reference, normal, randomised
 
 ZOO = REFERENCE / "zoo"
@@ -92,6 +93,24 @@ def test_a_state_dict_may_have_a_prefix_but_nothing_unknown_or_missing(name, tmp
     np.savez(tmp_path / "weights.npz", **tensors)
     with pytest.raises(jdl.WeightsError, match=r"unknown tensors \(1\): .*extra.weight; lacks tensors \(1\) .*\.var"):
         jdl.load(tmp_path / "weights.npz")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("kind", "scale"), [(yolo.YOLOv8, "m"), (yolo.YOLO11, "l"), (yolo.YOLO26, "m"), (yolo.YOLO11, "s")]
+)
+def test_a_state_dict_tells_its_scale_and_its_classes(kind, scale, tmp_path):
+    model = nnx.eval_shape(lambda: kind(5, scale=scale, class_features=24, rngs=nnx.Rngs(0)))
+    theirs = {ours: f"model.{name}" for name, ours in state_dicts.original_names(model).items()}
+    words = {"kernel": "weight", "scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
+    tensors = {}
+    for (*path, last), variable in nnx.to_flat_state(nnx.state(model)):
+        shape = np.take(variable.shape, (3, 2, 0, 1)) if last == "kernel" else variable.shape
+        tensors[f"{theirs['.'.join(map(str, path))]}.{words[last]}"] = np.full(shape, len(tensors), np.float16)
+    np.savez(tmp_path / "weights.npz", **tensors)
+    loaded = jdl.load(tmp_path / "weights.npz")
+    assert (type(loaded), loaded.scale, loaded.head.num_classes) == (kind, scale, 5)
+    assert [leaf.ravel()[0] for leaf in jax.device_get(jax.tree.leaves(nnx.state(loaded)))] == list(range(len(tensors)))
 
 
 def yolox_convolutions(model):
