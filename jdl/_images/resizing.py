@@ -105,7 +105,7 @@ def _cubic(pixels: np.ndarray, axis: int, target: int) -> np.ndarray:
     weights = np.where(gap <= 1, (1.25 * gap - 2.25) * gap**2 + 1, -0.75 * (gap - 1) * (gap - 2) ** 2)
     weights = weights.astype(np.float32).reshape(4, target, *[1] * (2 - axis))
     terms = [pixels.take(each, axis, mode="clip") * weight for each, weight in zip(taps, weights, strict=True)]
-    return np.sum(terms, 0, np.float32)
+    return np.asarray(sum(terms), np.float32)
 
 
 def _neighbours(source: int, target: int, align_corners: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
