@@ -3,14 +3,13 @@
 import dataclasses
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jdl import ops, ssd
+from jdl._backend.grids import from_yolox
 from jdl._imported.decoding import Outputs, Size
 
 _VARIANCES = np.array([0.1, 0.1, 0.2, 0.2], np.float32)
-_MAX_EXPONENT = 8.0  # of a size in strides, so that a wild box cannot overflow
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,20 +18,12 @@ class Aligned:
     one_to_one: bool = False
 
     def __call__(self, logits: Outputs, boxes: jax.Array, labels: jax.Array, size: Size) -> dict[str, jax.Array]:
-        box_logits, class_logits = _from_yolox(*logits) if len(logits) == 3 else logits
+        box_logits, class_logits = from_yolox(*logits) if len(logits) == 3 else logits
         top_k, keep = (7, 1) if self.one_to_one else (10, None)
         terms = ops.task_aligned_loss(
             box_logits, class_logits, boxes, labels, size, strides=self.strides, top_k=top_k, keep=keep
         )
         return terms._asdict()
-
-
-def _from_yolox(codes: jax.Array, objectness: jax.Array, classes: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns the distances from each cell's centre, and the logit of sigmoid(objectness) * sigmoid(classes)."""
-    offsets = codes[..., :2] - 0.5
-    halves = jnp.exp(jnp.minimum(codes[..., 2:], _MAX_EXPONENT)) / 2
-    distances = jnp.concatenate([halves - offsets, halves + offsets], -1)
-    return distances, -jnp.logaddexp(-objectness, jax.nn.softplus(-objectness) - classes)
 
 
 def multibox(logits: Outputs, boxes: jax.Array, labels: jax.Array, size: Size) -> dict[str, jax.Array]:

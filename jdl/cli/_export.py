@@ -78,8 +78,10 @@ def export(
     elif outputs is None and (reason := getattr(model, "why_no_detector", None)):
         print(f"  The outputs are raw, because {printable(reason)}")
     elif outputs != "raw" and spec:
-        print("  boxes   x1, y1, x2, y2 in fractions of the input, before NMS")
-        detail = "with the background first" if spec.background else "objectness included"
+        print(
+            f"  boxes   x1, y1, x2, y2 in fractions of the input, {'before NMS' if spec.nms else 'which need no NMS'}"
+        )
+        detail = "with the background first" if spec.background else "with any objectness included"
         print(f"  scores  of each class for each box, {detail}")
 
 

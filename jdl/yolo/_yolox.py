@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from jdl import nn
 from jdl._backend.dtypes import widen
+from jdl._backend.grids import from_yolox
 from jdl._backend.windows import Size
 from jdl._base import checks
 from jdl.yolo._network import CONV, Backbone, Network, Scale, input_shape
@@ -106,9 +106,4 @@ class YOLOX(Network):
 
     def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         boxes, classes = map(widen, self.raw(x))
-        offset = boxes[..., :2] - 0.5  # The original counts from the cell's corner.
-        half = jnp.exp(boxes[..., 2:4]) / 2
-        objectness = boxes[..., 4:]
-        # logit(sigmoid(a) * sigmoid(b)) = -log(exp(-a) + exp(-b) * (1 + exp(-a)))
-        logits = -jnp.logaddexp(-objectness, jax.nn.softplus(-objectness) - classes)
-        return jnp.concatenate([half - offset, half + offset], -1), logits
+        return from_yolox(boxes[..., :4], boxes[..., 4:], classes)
