@@ -112,7 +112,7 @@ def fill(
     needed = [path for path, variable in variables.items() if isinstance(variable, nnx.Param | nnx.BatchStat)]
     lacking = [path for path in needed if path not in sources and _renamed(path, dict.fromkeys(fresh)) is not None]
     if unknown or lacking:
-        raise WeightsError(f"{where}: {_misfit(unknown, lacking)}")
+        raise WeightsError(f"{where}: {_misfit(unknown, lacking, names)}")
     arrays = {
         path: _converted(tensors[name], path, variables[path], owners.get(path.rpartition(".")[0]), f"{where}: {name}")
         for path, name in sources.items()
@@ -131,9 +131,13 @@ def _renamed(name: str, names: Mapping[str, str | None]) -> str | None:
     return name
 
 
-def _misfit(unknown: list[str], lacking: list[str]) -> str:
+def _misfit(unknown: list[str], lacking: list[str], names: Mapping[str, str | None]) -> str:
     findings = [f"has unknown tensors ({len(unknown)}): {some(unknown, 5)}"] if unknown else []
-    findings += [f"lacks tensors ({len(lacking)}) for the model's {some(lacking, 5)}"] if lacking else []
+    if lacking:
+        findings.append(f"lacks tensors ({len(lacking)}) for the model's {some(lacking, 5)}")
+        source = _renamed(lacking[0], {ours: theirs for theirs, ours in names.items() if ours is not None})
+        if source and source != lacking[0]:
+            findings.append(f"the first belongs in {source.rpartition('.')[0] or source}")
     if unknown and (near := closest(unknown[0], lacking)):
         findings.append(f"should {unknown[0]} fill {near}?")
     return "; ".join(findings)

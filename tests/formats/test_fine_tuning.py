@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 import jdl
-from jdl._imported.losses import _from_yolox
+from jdl._backend.grids import from_yolox
 from jdl._modules.trainable import trainable
 from jdl.training._refitting import fitted
 from tests.formats import caffe_files, onnx_files
@@ -82,7 +82,7 @@ def test_new_classes_and_size_in_the_originals_convention(tmp_path, kind):
 
 def test_yolox_logits_decode_as_its_outputs_do():
     codes, objectness, classes = normal(0, 1, 42, 4), 3 * normal(1, 1, 42, 1), 3 * normal(2, 1, 42, 2)
-    boxes, scores = jdl.ops.decode_anchor_free(*_from_yolox(codes, objectness, classes), onnx_files.SIZE)
+    boxes, scores = jdl.ops.decode_anchor_free(*from_yolox(codes, objectness, classes), onnx_files.SIZE)
     grid, strides = onnx_files.cells()
     assert_close((boxes[0, :, :2] + boxes[0, :, 2:]) / 2, (codes[0, :, :2] + grid) * strides / [64, 32])
     assert_close(boxes[0, :, 2:] - boxes[0, :, :2], np.exp(codes[0, :, 2:]) * strides / [64, 32])

@@ -48,7 +48,7 @@ def test_seeded_ssd300(tmp_path, variant, suffix):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"vgg.2.bias": None}, r"lacks tensors \(1\), such as vgg.2.bias"),
+        ({"vgg.2.bias": None}, r"lacks tensors \(1\) for the model's .*bias; the first belongs in vgg.2$"),
         ({"extra": np.zeros(1)}, "has unknown tensors"),
         ({"vgg.0.weight": np.zeros((3, 3, 3, 64))}, r"vgg.0.weight has shape .* must have \(64, 3, 3, 3\)"),
         ({"vgg.0.bias": np.full(64, np.nan)}, "vgg.0.bias must hold finite floats"),
