@@ -11,6 +11,7 @@ from jdl._imported.values import channels_last
 
 _EPSILON = 1e-3
 _MIN_CELLS = 9  # A smaller map gives a batch too few values for its statistics.
+_FILTER_NORM = 0.5  # Near that of PyTorch's fresh filters. Longer ones turn too slowly, and validate worse.
 
 
 def with_batch_norm(graph: Graph, images: np.ndarray) -> tuple[Graph, int]:
@@ -56,7 +57,7 @@ def _add_normalized(editor: Editor, node: Node, mean: np.ndarray, variance: np.n
     kernel = editor.constants[node.inputs[1]]
     bias = editor.constants[node.inputs[2]] if len(node.inputs) > 2 else 0
     # Adam's steps have one size, and folding left the kernels at any scale. Batch norm makes the scale free to choose.
-    gain = np.float32(np.sqrt(2 * len(kernel)) / (np.linalg.norm(kernel) or 1))
+    gain = np.float32(_FILTER_NORM * np.sqrt(len(kernel)) / (np.linalg.norm(kernel) or 1))
     editor.constants[node.inputs[1]] = kernel * gain
     inner = editor.names.new(f"{node.name}/before_norm")
     editor.nodes.append(node._replace(inputs=node.inputs[:2], outputs=(inner,)))
