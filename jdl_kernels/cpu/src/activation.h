@@ -9,7 +9,18 @@
 namespace jdl {
 
 // These are in the order of ACTIVATIONS in steps.py.
-enum class Activation : Index { kLinear, kLeaky, kRelu, kRelu6, kLogistic, kSwish, kMish, kRelie, kHardSwish };
+enum class Activation : Index {
+  kLinear,
+  kLeaky,
+  kRelu,
+  kRelu6,
+  kLogistic,
+  kSwish,
+  kMish,
+  kRelie,
+  kHardSwish,
+  kHardSigmoid
+};
 
 // The other functions here take only activations that have passed this check.
 inline bool is_known(Activation activation) {
@@ -22,56 +33,59 @@ inline bool is_known(Activation activation) {
     case Activation::kSwish:
     case Activation::kMish:
     case Activation::kRelie:
-    case Activation::kHardSwish: return true;
+    case Activation::kHardSwish:
+    case Activation::kHardSigmoid: return true;
   }
   return false;
 }
 
-// Computes exp(x) to 2 ulp, with x clamped to [-87, high]. NaN stays NaN.
-JDL_INLINE Vec clamped_exp(Vec x, float high) {
-  x = splat(high) < x ? splat(high) : x;
-  x = splat(-87.f) > x ? splat(-87.f) : x;
-  // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
-  const Vec shifted = x * 1.44269504f + 12582912.f, n = shifted - 12582912.f;
-  const Vec r = (x - n * 0.693359375f) + n * 2.12194440e-4f;
-  Vec series = r * 8.31252494e-3f + 4.18901134e-2f;
-  series = series * r + 1.66671145e-1f;
-  series = series * r + 4.99992318e-1f;
-  series = series * r + 1.f;
-  series = series * r + 1.f;
-  return series * (Vec)(((Bits)shifted << 23) + (127u << 23));
+// e^x is scale * above / below. Most activations divide anyway, and a quotient needs half the terms of a series.
+struct Exponential {
+  Vec scale, above, below;
+};
+
+// Computes e^(Sign * x) to 6e-7 of its value, with x clamped to [-87, high]. NaN stays NaN.
+template <int Sign>
+JDL_INLINE Exponential exponential(Vec x, float high = 87.f) {
+  // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits, here with a float's exponent bias.
+  constexpr float kLog2e = Sign * 1.44269504f, kShift = 12582912.f + 127;
+  x = at_least(at_most(x, splat(high)), splat(-87.f));
+  const Vec shifted = x * kLog2e + kShift, r = x * kLog2e - (shifted - kShift);
+  const Vec even = r * r + 25.0391273f;
+  return {(Vec)((Bits)shifted << 23), even + r * 8.67784595f, even - r * 8.67784595f};
 }
 
-JDL_INLINE Vec leaky(Vec x, float slope = 0.1f) {
-  const Vec low = x * slope;
-  return low > x ? low : x;
+JDL_INLINE Vec leaky(Vec x, float slope = 0.1f) { return at_least(x, x * slope); }
+JDL_INLINE Vec relu(Vec x) { return at_least(x, Vec{}); }
+JDL_INLINE Vec relu6(Vec x) { return at_most(relu(x), splat(6.f)); }
+JDL_INLINE Vec hard_sigmoid(Vec x) { return at_most(relu(x * (1.f / 6.f) + 0.5f), splat(1.f)); }
+
+JDL_INLINE Vec logistic(Vec x) {
+  const Exponential e = exponential<-1>(x);
+  return e.below / (e.scale * e.above + e.below);
 }
 
-JDL_INLINE Vec relu(Vec x) { return Vec{} > x ? Vec{} : x; }
-JDL_INLINE Vec relu6(Vec x) { return splat(6.f) < x ? splat(6.f) : relu(x); }
-JDL_INLINE Vec hard_sigmoid(Vec x) { return relu6(x + 3.f) * (1.f / 6.f); }
-JDL_INLINE Vec logistic(Vec x) { return 1.f / (1.f + clamped_exp(-x, 88.f)); }
-JDL_INLINE Vec swish(Vec x) { return x / (1.f + clamped_exp(-x, 88.f)); }
-
-// tanh(softplus(x)) is n / (n + 2) with n = e^x (e^x + 2): one exp and no log.
+// tanh(softplus(x)) is n / (n + 2) with n = e^x (e^x + 2): one exponential and no logarithm.
 JDL_INLINE Vec mish(Vec x) {
-  const Vec e = clamped_exp(x, 20.f), n = e * (e + 2.f);
-  return x * (n / (n + 2.f));
+  const Exponential e = exponential<1>(x, 20.f);
+  const Vec top = e.scale * e.above, twice = e.below + e.below, n = top * (top + twice);
+  return x * (n / (n + e.below * twice));
 }
 
 // Calls body(f) with the activation as a lambda, so that the choice stays outside body's loops.
 template <typename Body>
 JDL_INLINE void with_activation(Activation activation, Body&& body) {
   switch (activation) {
-    case Activation::kLeaky: return body([](Vec x) { return leaky(x); });
-    case Activation::kRelu: return body([](Vec x) { return relu(x); });
-    case Activation::kRelu6: return body([](Vec x) { return relu6(x); });
-    case Activation::kLogistic: return body([](Vec x) { return logistic(x); });
-    case Activation::kSwish: return body([](Vec x) { return swish(x); });
-    case Activation::kMish: return body([](Vec x) { return mish(x); });
-    case Activation::kRelie: return body([](Vec x) { return leaky(x, 0.01f); });
-    case Activation::kHardSwish: return body([](Vec x) { return x * hard_sigmoid(x); });
-    case Activation::kLinear: return body([](Vec x) { return x; });
+    case Activation::kLeaky: return body([](Vec x) JDL_INLINED { return leaky(x); });
+    case Activation::kRelu: return body([](Vec x) JDL_INLINED { return relu(x); });
+    case Activation::kRelu6: return body([](Vec x) JDL_INLINED { return relu6(x); });
+    case Activation::kLogistic: return body([](Vec x) JDL_INLINED { return logistic(x); });
+    case Activation::kSwish: return body([](Vec x) JDL_INLINED { return x * logistic(x); });
+    case Activation::kMish: return body([](Vec x) JDL_INLINED { return mish(x); });
+    case Activation::kRelie: return body([](Vec x) JDL_INLINED { return leaky(x, 0.01f); });
+    case Activation::kHardSwish: return body([](Vec x) JDL_INLINED { return x * hard_sigmoid(x); });
+    case Activation::kHardSigmoid: return body([](Vec x) JDL_INLINED { return hard_sigmoid(x); });
+    case Activation::kLinear: return body([](Vec x) JDL_INLINED { return x; });
   }
   __builtin_unreachable();
 }
@@ -80,29 +94,32 @@ JDL_INLINE void with_activation(Activation activation, Body&& body) {
 template <typename Body>
 JDL_INLINE void with_slope(Activation activation, Body&& body) {
   switch (activation) {
-    case Activation::kLeaky: return body([](Vec x) { return x > Vec{} ? splat(1.f) : splat(0.1f); });
-    case Activation::kRelu: return body([](Vec x) { return x > Vec{} ? splat(1.f) : Vec{}; });
-    case Activation::kRelu6: return body([](Vec x) { return (x > Vec{}) & (x < splat(6.f)) ? splat(1.f) : Vec{}; });
+    case Activation::kLeaky: return body([](Vec x) JDL_INLINED { return x > Vec{} ? splat(1.f) : splat(0.1f); });
+    case Activation::kRelu: return body([](Vec x) JDL_INLINED { return x > Vec{} ? splat(1.f) : Vec{}; });
+    case Activation::kRelu6: return body([](Vec x) JDL_INLINED { return (x > Vec{}) & (x < splat(6.f)) ? splat(1.f) : Vec{}; });
     case Activation::kLogistic:
-      return body([](Vec x) {
+      return body([](Vec x) JDL_INLINED {
         const Vec s = logistic(x);
         return s * (1.f - s);
       });
     case Activation::kSwish:
-      return body([](Vec x) {
+      return body([](Vec x) JDL_INLINED {
         const Vec s = logistic(x);
         return s + x * (s * (1.f - s));
       });
     case Activation::kMish:
-      return body([](Vec x) {
-        const Vec e = clamped_exp(x, 20.f), n = e * (e + 2.f), r = 1.f / (n + 2.f);
+      return body([](Vec x) JDL_INLINED {
+        const Exponential parts = exponential<1>(x, 20.f);
+        const Vec e = parts.scale * parts.above / parts.below, n = e * (e + 2.f), r = 1.f / (n + 2.f);
         return n * r + (x > splat(20.f) ? Vec{} : x) * (4.f * e * (e + 1.f) * r * r);
       });
-    case Activation::kRelie: return body([](Vec x) { return x > Vec{} ? splat(1.f) : splat(0.01f); });
+    case Activation::kRelie: return body([](Vec x) JDL_INLINED { return x > Vec{} ? splat(1.f) : splat(0.01f); });
     case Activation::kHardSwish:
-      return body([](Vec x) {
+      return body([](Vec x) JDL_INLINED {
         return hard_sigmoid(x) + ((x > splat(-3.f)) & (x < splat(3.f)) ? x * (1.f / 6.f) : Vec{});
       });
+    case Activation::kHardSigmoid:
+      return body([](Vec x) JDL_INLINED { return (x > splat(-3.f)) & (x < splat(3.f)) ? splat(1.f / 6.f) : Vec{}; });
     case Activation::kLinear: return body([](Vec) { return splat(1.f); });
   }
   __builtin_unreachable();

@@ -47,11 +47,12 @@ void convolve_row(const Layer& layer, Index row) {
   for (Index next = 0; next < l.out.width; next += Pixels) {
     const Index x = std::min(next, l.out.width - Pixels);  // the last block overlaps the one before
     const Epilogue epilogue = l.epilogue().at(row * l.out.width + x, 0);
-    const auto convolve = [&](Index c, Index count) __attribute__((always_inline)) {
+    const auto convolve = [&](Index c, Index count) JDL_INLINED {
       convolve_pixels<Size, Stride, Pixels>(l, rows, weights, taps, l.x.start(x), c, count, epilogue.at(0, c));
     };
     for (Index c = 0; c < whole; c += kLanes) convolve(c, kLanes);
-    if (whole < l.in.channels) convolve(whole, l.in.channels - whole);
+    // The last vector overlaps the one before too, since a whole one is cheaper than a part.
+    if (whole < l.in.channels) whole ? convolve(l.in.channels - kLanes, kLanes) : convolve(0, l.in.channels);
   }
 }
 

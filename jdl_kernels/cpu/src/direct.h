@@ -57,7 +57,7 @@ inline void gather_window(const Layer& l, Index group, Index n, Index top, Index
 
 // Gathers windows that hold no padding, and whose rows are contiguous in memory.
 inline void gather_runs(Matrix from, Index row_step, Index rows, Index run, Index windows, Matrix to) {
-  const auto gather = [&](auto window_rows, auto floats) __attribute__((always_inline)) {
+  const auto gather = [&](auto window_rows, auto floats) JDL_INLINED {
     for (Index w = 0; w < windows; ++w) {
       const Index count = window_rows;
       _Pragma("GCC unroll 3") for (Index i = 0; i < count; ++i) {
@@ -110,7 +110,7 @@ constexpr Index gathered_stride(Index depth) { return (ceil_div(depth + kLanes -
 
 inline Index max_gathered(const Layer& l) { return kMaxRows * gathered_stride(depth(l)) + 2 * kCacheLine; }
 
-inline void multiply_pooled(Matrix left, const float* packed, Index pixels, Index depth, Index columns,
+inline void multiply_pooled(Runs left, const float* packed, Index pixels, Index depth, Index columns,
                             const Epilogue& epilogue) {
   alignas(64) float buffer[kMaxRows * kPanel];
   const Matrix sums{buffer, kPanel};
@@ -149,7 +149,7 @@ inline void run(const Layer& l, Team& team, Scratch& scratch) {
     for (Index group = 0; group < l.groups; ++group) {
       const Matrix left = in_place ? l.in.at(first, group * k) : Matrix{memory + member * own, stride};
       if (!in_place) (l.pooled ? gather<2> : gather<1>)(l, group, first, end, left);
-      (l.pooled ? multiply_pooled : multiply)(left, l.kernel + group * group_size(l) + column * k, end - first, k,
+      (l.pooled ? multiply_pooled : multiply)({left}, l.kernel + group * group_size(l) + column * k, end - first, k,
                                               width, l.epilogue().at(first, group * count + column));
     }
   });

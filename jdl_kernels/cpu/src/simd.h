@@ -9,7 +9,8 @@
 #include <immintrin.h>
 #endif
 
-#define JDL_INLINE inline __attribute__((always_inline))
+#define JDL_INLINED __attribute__((always_inline))  // for a lambda
+#define JDL_INLINE inline JDL_INLINED
 #ifndef JDL_UNROLL
 #define JDL_UNROLL _Pragma("GCC unroll 32")
 #endif
@@ -91,6 +92,44 @@ JDL_INLINE void copy_padded(float* to, const float* from, Index count) {
 // Copies exactly `count` floats.
 JDL_INLINE void copy(float* to, const float* from, Index count) {
   for (Index i = 0; i < count; i += kLanes) store(to + i, load(from + i, count - i), count - i);
+}
+
+// Adds a * b to sum, which stays in its register. Left to itself, GCC moves a tile's sums about and spills some.
+JDL_INLINE void add_product(Vec& sum, Vec a, Vec b) {
+#if defined(__AVX512F__) || (defined(__AVX2__) && !defined(JDL_WIDE))
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum += a * b;
+#endif
+}
+
+// Steps a pointer out of the compiler's sight. Else it computes the address of every row of a tile ahead of the loop,
+// and keeps them all on the stack.
+template <typename T>
+JDL_INLINE void advance(T*& pointer, Index step) {
+  pointer += step;
+  asm("" : "+r"(pointer));
+}
+
+// These two keep a NaN in x. On x86 the compiler would otherwise compare and blend.
+JDL_INLINE Vec at_least(Vec x, Vec low) {
+#if defined(__AVX512F__)
+  return (Vec)_mm512_max_ps((__m512)low, (__m512)x);
+#elif defined(__AVX2__) && !defined(JDL_WIDE)
+  return (Vec)_mm256_max_ps((__m256)low, (__m256)x);
+#else
+  return low > x ? low : x;
+#endif
+}
+
+JDL_INLINE Vec at_most(Vec x, Vec high) {
+#if defined(__AVX512F__)
+  return (Vec)_mm512_min_ps((__m512)high, (__m512)x);
+#elif defined(__AVX2__) && !defined(JDL_WIDE)
+  return (Vec)_mm256_min_ps((__m256)high, (__m256)x);
+#else
+  return high < x ? high : x;
+#endif
 }
 
 // Unlike the hardware's maximum, this keeps a NaN from either side.

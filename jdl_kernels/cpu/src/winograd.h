@@ -166,7 +166,7 @@ inline void finish_band(const Layer& l, const Tiling& tiling, Index first, Index
       const Index row = std::max(first, users.first) - first, rows = std::min(end, users.second) - first - row;
       if (rows <= 0) continue;
       const Index which = weight_at(i, l.x.stride) * (l.tile + 2) + weight_at(j, l.x.stride);
-      multiply(inputs.point(p).at(row, 0), weights + which * depth * width, rows, depth, width,
+      multiply({inputs.point(p).at(row, 0)}, weights + which * depth * width, rows, depth, width,
                {sums.point(p).at(row, 0)});
     }
   }
