@@ -1,10 +1,10 @@
 """One call of the CPU kernels under construction, with the arrays that it takes."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from jdl._graph.plan import Node, Value
+from jdl._graph.plan import Node, Value, constant
 from jdl._graph.weights import WeightCache, derived
 from jdl_kernels import cpu
 
@@ -15,21 +15,43 @@ _MAX_BUNDLED_FLOATS = 1 << 15
 class NativeCall(cpu.Program):
     """A program that also records which value of the plan each tensor and argument holds."""
 
-    def __init__(self, weights: WeightCache) -> None:
+    def __init__(self, weights: WeightCache, wanted_in_order: Collection[Value] = ()) -> None:
         super().__init__()
         self.weights = weights
-        self.tensors: dict[Value, cpu.Tensor] = {}
+        self.wanted_in_order = wanted_in_order  # the values that leave the call, perhaps after a reshape
+        self.views: dict[Value, cpu.Tensor | cpu.Array] = {}
         self._arguments: list[Value] = []
         self._bundle = self.bundle()
         self._bundled = [np.zeros(cpu.CACHE_LINE, np.float32)]
         self._sources: list[Value] = []
 
+    def view(self, value: Value) -> cpu.Tensor | cpu.Array:
+        """Returns what holds a value: a tensor, if that takes no copy. One that no step wrote becomes an argument."""
+        if value not in self.views:
+            self.views[value] = self._argument(value) if value.constant is None else self._constant(value.constant)
+        view = self.views[value]
+        return view if isinstance(view, cpu.Tensor) else view.as_tensor() or view
+
     def read(self, value: Value) -> cpu.Tensor:
-        """Returns the tensor that holds a map. A map that no earlier step wrote becomes an argument."""
-        if value not in self.tensors:
-            self.tensors[value] = self.input(value.shape)
-            self._arguments.append(value)
-        return self.tensors[value]
+        """Returns an NHWC value as a tensor."""
+        view = self.view(value)
+        if isinstance(view, cpu.Array):
+            view = self.views[value] = self.tensor(view)
+        return view
+
+    def array(self, value: Value) -> cpu.Array:
+        self.view(value)
+        view = self.views[value]
+        return view.as_array() if isinstance(view, cpu.Tensor) else view
+
+    def _argument(self, value: Value) -> cpu.Array:
+        self._arguments.append(value)
+        return self.input_array(value.shape)
+
+    def _constant(self, array: np.ndarray) -> cpu.Array:
+        distinct = array[tuple(slice(None if stride else 1) for stride in array.strides)]  # undoes a broadcast
+        buffer, offset = self.place(constant(np.ravel(distinct)))
+        return cpu.Array.new(np.shape(distinct), buffer=buffer)._replace(offset=offset).broadcast(array.shape)
 
     def place(self, packed: Value) -> cpu.Place:
         """Passes a flat array of weights to the call, and says where its steps find it."""
@@ -44,5 +66,5 @@ class NativeCall(cpu.Program):
 
     def node(self, outputs: Sequence[Value]) -> Node:
         """Finishes the call, and returns the node that makes it."""
-        run = self.finish([self.tensors[value] for value in outputs])
+        run = self.finish([self.views[value] for value in outputs])
         return Node(run, (derived(np.concatenate(self._bundled), self._sources), *self._arguments), tuple(outputs))

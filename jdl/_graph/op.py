@@ -19,6 +19,7 @@ class Op(abc.ABC):
 
     # XLA fuses cheap ops with their neighbours, so those only join a native call that is made anyway.
     worth_a_call: ClassVar[bool] = False
+    precedence: ClassVar[int] = 0  # Where several ops match, the highest wins.
 
     @classmethod
     @abc.abstractmethod
@@ -36,6 +37,10 @@ class Op(abc.ABC):
     def lower(self, call: NativeCall, x: cpu.Tensor, *others: cpu.Tensor) -> cpu.Tensor:
         """Appends the op's steps to a call of the CPU kernels."""
         raise NotImplementedError(f"{self} has no CPU kernel, so its why_not_native must say so")
+
+    def lower_strided(self, call: NativeCall, node: Node) -> cpu.Array | None:
+        """Does the same where an input is not laid out as a map. With None it is copied into one, for `lower`."""
+        return None
 
     def lower_alone(self, node: Node, implementation: str | None, weights: WeightCache) -> Node:
         """Returns the node that runs the op outside a shared native call."""

@@ -8,8 +8,12 @@ from jdl._backend.marks import mark_of
 from jdl._graph.nodes import Conv
 from jdl._graph.op import Op
 from jdl._graph.plan import ARITHMETIC, Node, Opaque, Plan, Value
+from jdl._graph.softmax import Softmax
 from jdl._graph.weights import WeightCache
-from jdl.inference._lowering import lower_alone, schedule
+from jdl.inference._lowering import lower_alone
+from jdl.inference._scheduling import has_kernel, schedule
+
+_ALONE = "there is no convolution or pool beside it to share a call with"
 
 
 def explain(plan: Plan, implementation: str, named: str | None, weights: WeightCache) -> str:
@@ -51,7 +55,7 @@ def _label(node: Node) -> str:
     if isinstance(node.op, Opaque):
         return mark_of(node.op.equation) or node.op.name
     residual = isinstance(node.op, Conv) and len(node.inputs) > 1
-    return f"{node.op}{' + residual' * residual}" if isinstance(node.op, Op) else "convert"
+    return f"{node.op}{' + residual' * residual}" if isinstance(node.op, Op | Softmax) else "convert"
 
 
 def _reason(node: Node, implementation: str, convolved: set[Value]) -> str:
@@ -61,9 +65,13 @@ def _reason(node: Node, implementation: str, convolved: set[Value]) -> str:
         scales = node.op.name in ARITHMETIC and any(x.constant is not None for x in node.inputs)
         if scales and convolved.intersection(node.inputs):
             return "a constant is folded only per channel, before any activation, and if nothing else reads the map"
+        if implementation == "native" and has_kernel(node):
+            return "XLA merges it with the ops beside it"
         return "it changes the layout" if node.op.name == "transpose" else "no fused op matches it"
+    if isinstance(node.op, Softmax):
+        return _ALONE
     if not isinstance(node.op, Op):
         return "the predictor's dtype is not the model's"
     if implementation != "native":
         return f"the predictor's implementation is {implementation!r}"
-    return node.op.why_not_native(node.inputs[0]) or "there is no convolution or pool beside it to share a call with"
+    return node.op.why_not_native(node.inputs[0]) or _ALONE

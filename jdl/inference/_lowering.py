@@ -3,17 +3,20 @@
 import collections
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jdl._backend.stand_in import unless_exported
+from jdl._graph import arrays
 from jdl._graph.native_call import NativeCall
 from jdl._graph.op import Op
 from jdl._graph.plan import Node, Opaque, Plan, Value, run_nodes
+from jdl._graph.softmax import Softmax
 from jdl._graph.weights import WeightCache
+from jdl.inference._scheduling import schedule
+from jdl_kernels import cpu
 
 
 def compute_in(plan: Plan, dtype: np.dtype) -> Plan:
@@ -40,33 +43,6 @@ def compute_in(plan: Plan, dtype: np.dtype) -> Plan:
     return plan._replace(nodes=tuple(nodes), outputs=results)
 
 
-class Group(NamedTuple):
-    """Consecutive nodes. If `native` they share one call of the CPU kernels; otherwise each runs on its own."""
-
-    nodes: list[Node]
-    native: bool
-
-
-def schedule(plan: Plan, implementation: str) -> list[Group]:
-    """Gathers the nodes that have CPU kernels into as few calls as their order allows."""
-    turns: dict[int, list[Node]] = collections.defaultdict(list)  # XLA has the even turns, and the kernels the odd
-    ready_at: dict[Value, int] = {}
-    last_call = 0
-    for node in plan.nodes:
-        native = implementation == "native" and isinstance(node.op, Op) and not node.op.why_not_native(node.inputs[0])
-        # Convolutions keep their order, or every branch's maps would be alive at once.
-        earliest = max([ready_at.get(value, 0) for value in node.inputs] + [last_call if native else 0])
-        turn = earliest + (earliest % 2 != native)
-        turns[turn].append(node)
-        ready_at |= dict.fromkeys(node.outputs, turn)
-        last_call = turn if native and _is_worth_a_call(node) else last_call
-    return [Group(nodes, turn % 2 == 1 and any(map(_is_worth_a_call, nodes))) for turn, nodes in sorted(turns.items())]
-
-
-def _is_worth_a_call(node: Node) -> bool:
-    return isinstance(node.op, Op) and node.op.worth_a_call
-
-
 def lower(plan: Plan, implementation: str, named: str | None, weights: WeightCache) -> Plan:
     """Replaces each native group with one call.
 
@@ -78,12 +54,9 @@ def lower(plan: Plan, implementation: str, named: str | None, weights: WeightCac
         if not group.native:
             nodes += [lower_alone(node, named, weights) for node in group.nodes]
             continue
-        call = NativeCall(weights)
-        for op, inputs, [output] in group.nodes:
-            assert isinstance(op, Op)
-            call.tensors[output] = op.lower(call, *map(call.read, inputs))
         inside = collections.Counter(value for node in group.nodes for value in node.inputs)
-        program = call.node([value for node in group.nodes for value in node.outputs if uses[value] > inside[value]])
+        outputs = [value for node in group.nodes for value in node.outputs if uses[value] > inside[value]]
+        program = _native_call(group.nodes, outputs, weights)
         if not named:
             stand_in = functools.partial(_on_xla, group.nodes, program)
             program = program._replace(op=functools.partial(unless_exported, program.op, stand_in))
@@ -91,9 +64,30 @@ def lower(plan: Plan, implementation: str, named: str | None, weights: WeightCac
     return plan.with_nodes(nodes)
 
 
+def _native_call(nodes: Sequence[Node], outputs: Sequence[Value], weights: WeightCache) -> Node:
+    in_order = set(outputs)
+    for node in reversed(nodes):
+        if isinstance(node.op, Opaque) and node.op.name in arrays.RESHAPES and node.outputs[0] in in_order:
+            in_order.update(node.inputs)
+    call = NativeCall(weights, in_order)
+    for node in nodes:
+        call.views[node.outputs[0]] = _append(call, node)
+    return call.node(outputs)
+
+
+def _append(call: NativeCall, node: Node) -> cpu.Tensor | cpu.Array:
+    if isinstance(node.op, Softmax):
+        return node.op.lower(call, call.array(node.inputs[0]))
+    if not isinstance(node.op, Op):
+        return arrays.lower(call, node)
+    is_strided = any(isinstance(call.view(value), cpu.Array) for value in node.inputs)
+    return (is_strided and node.op.lower_strided(call, node)) or node.op.lower(call, *map(call.read, node.inputs))
+
+
 def lower_alone(node: Node, named: str | None, weights: WeightCache) -> Node:
     return node.op.lower_alone(node, named, weights) if isinstance(node.op, Op) else node
 
 
-def _on_xla(nodes: Sequence[Node], program: Node, *arrays: jax.Array) -> list[jax.Array]:
-    return run_nodes(nodes, dict(zip(program.inputs, arrays, strict=True)), program.outputs)
+def _on_xla(nodes: Sequence[Node], program: Node, *arguments: jax.Array) -> list[jax.Array]:
+    constants = {value: value.constant for node in nodes for value in node.inputs if value.constant is not None}
+    return run_nodes(nodes, constants | dict(zip(program.inputs, arguments, strict=True)), program.outputs)

@@ -16,6 +16,7 @@ from jdl._base.detector import DetectorSpec
 from jdl._base.errors import JdlError
 from jdl._graph.fusion import fuse
 from jdl._graph.plan import Plan
+from jdl._graph.softmax import fuse_softmax
 from jdl._graph.tracing import Model, Snapshot, trace
 from jdl._graph.weights import WeightCache
 from jdl.inference._explanation import explain
@@ -177,7 +178,8 @@ class Predictor:
 
     def _plan(self, x: jax.Array | jax.ShapeDtypeStruct) -> Plan:
         plan = fuse(trace(self._snapshot, x.shape, x.dtype))
-        return plan if self._dtype is None else compute_in(plan, self._dtype)
+        plan = plan if self._dtype is None else compute_in(plan, self._dtype)
+        return fuse_softmax(plan) if self._implementation == "native" else plan
 
     def _compile(self, x: jax.Array) -> functools.partial:
         return compile_plan(lower(self._plan(x), self._implementation, self._named, self._weights), self._snapshot)

@@ -4,14 +4,19 @@ from jdl_kernels.cpu.algorithms import convolution_layer
 from jdl_kernels.cpu.forward import conv2d, max_pool, why_unsupported
 from jdl_kernels.cpu.gradients import input_gradient, kernel_gradient, max_pool_gradient
 from jdl_kernels.cpu.library import build_name, release_scratch, unavailable
+from jdl_kernels.cpu.loops import MAX_AXES, OPERATIONS
 from jdl_kernels.cpu.normalization import batch_norm
-from jdl_kernels.cpu.program import Program, Tensor
+from jdl_kernels.cpu.program import Program
 from jdl_kernels.cpu.steps import ACTIVATIONS, CACHE_LINE, Layer, Place, pool_layer
+from jdl_kernels.cpu.tensors import Array, Tensor
 from jdl_kernels.cpu.weights import pack
 
 __all__ = [
     "ACTIVATIONS",
     "CACHE_LINE",
+    "MAX_AXES",
+    "OPERATIONS",
+    "Array",
     "Layer",
     "Place",
     "Program",

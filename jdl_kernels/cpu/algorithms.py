@@ -87,6 +87,7 @@ def worth_chaining(first: Layer, second: Layer) -> bool:
         layer.kind in (Kind.DIRECT, Kind.DEPTHWISE)
         and not layer.pooled
         and math.prod(layer.window) * layer.input_shape[3] * layer.output_shape[3] / layer.geometry.groups <= 1 << 15
-        for layer in (first, second)
+        for layer in (first, second) if layer.kind != "max_pool"
     )
-    return light and math.prod(first.output_shape) >= 1 << 18
+    import os
+    return light and math.prod(first.output_shape) >= 1 << int(os.environ.get("CH", 18))

@@ -1,7 +1,6 @@
-"""Builds a run of layers that executes in one call, with slices and concatenations as mere views."""
+"""Builds a run of layers that executes in one call, with slices, transposes and concatenations as mere views."""
 
 import collections
-import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -11,47 +10,11 @@ import jax
 
 from jdl_kernels.cpu import library
 from jdl_kernels.cpu.algorithms import worth_chaining
-from jdl_kernels.cpu.steps import ABSENT, CACHE_LINE, POINTWISE, Layer, Place, View
+from jdl_kernels.cpu.loops import Loop
+from jdl_kernels.cpu.scratch import lay_out
+from jdl_kernels.cpu.steps import ABSENT, POINTWISE, Kind, Layer, Place, View
+from jdl_kernels.cpu.tensors import Array, Storage, Tensor, dense_strides, located
 from jdl_kernels.geometry import Shape
-
-
-@dataclasses.dataclass(eq=False)
-class _Storage:
-    """Memory for one NHWC array: an argument or result of the call, a slot in another, or scratch."""
-
-    shape: Shape
-    buffer: int | None = None
-    slot: "Tensor | None" = None
-
-    @property
-    def scratch_stride(self) -> int:
-        # Pixels that are a large power of two apart would compete for the same cache sets.
-        return self.shape[3] + (CACHE_LINE if self.shape[3] % 128 == 0 else 0)
-
-
-class Tensor(NamedTuple):
-    """A range of the channels of a storage."""
-
-    storage: _Storage
-    first: int
-    channels: int
-
-    @property
-    def shape(self) -> Shape:
-        return (*self.storage.shape[:3], self.channels)
-
-    def slice_channels(self, first: int, end: int) -> "Tensor":
-        return Tensor(self.storage, self.first + first, end - first)
-
-    def resolved(self) -> "Tensor":
-        slot = self.storage.slot
-        return self if slot is None else slot.slice_channels(self.first, self.first + self.channels).resolved()
-
-    @property
-    def movable(self) -> bool:
-        """Whether its producer can still be told to write somewhere else."""
-        storage = self.storage
-        return storage.buffer is None and storage.slot is None and self.channels == storage.shape[3]
 
 
 class _Step(NamedTuple):
@@ -59,23 +22,26 @@ class _Step(NamedTuple):
     x: Tensor
     out: Tensor
     residual: Tensor | None = None
-    kernel: Place = ABSENT
+    kernel: Place | Array = ABSENT  # packed weights, or a matrix that an earlier step computed
     bias: Place = ABSENT
 
-
-def _new_tensor(shape: Shape, buffer: int | None = None) -> Tensor:
-    return Tensor(_Storage(shape, buffer), 0, shape[3])
+    @property
+    def arrays(self) -> tuple[Tensor | Array, ...]:
+        return tuple(each for each in (self.out, self.x, self.residual, self.kernel) if isinstance(each, Tensor | Array))
 
 
 class Program:
     """Records layers; `finish` returns a function of the arrays declared to it, in order."""
 
     def __init__(self) -> None:
-        self._steps: list[_Step] = []
+        self._steps: list[_Step | Loop] = []
         self._buffers = 0
 
     def input(self, shape: Shape) -> Tensor:
-        return _new_tensor(shape, self._new_buffer())
+        return Tensor.new(shape, self._new_buffer())
+
+    def input_array(self, shape: Shape) -> Array:
+        return Array.new(shape, buffer=self._new_buffer())
 
     def bundle(self) -> Place:
         """Declares one more argument, which holds the weights of several layers."""
@@ -86,15 +52,16 @@ class Program:
     ) -> Tensor:
         """Appends a convolution. Its weights, from `pack`, are at `place`, or else become one more argument."""
         weights = place or self.bundle()
-        out = _new_tensor(layer.output_shape)
+        out = Tensor.new(layer.output_shape)
         bias = weights._replace(offset=weights.offset + weights_size - out.channels)
         self._steps.append(_Step(layer, x, out, residual, weights, bias))
         return out
 
-    def step(self, layer: Layer, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        """Appends a step that has no weights, and returns its output."""
-        self._steps.append(_Step(layer, x, _new_tensor(layer.output_shape), residual))
-        return self._steps[-1].out
+    def step(self, layer: Layer, x: Tensor, residual: Tensor | None = None, table: Place = ABSENT) -> Tensor:
+        """Appends a step that is no convolution, and returns its output."""
+        out = Tensor.new(layer.output_shape)
+        self._steps.append(_Step(layer, x, out, residual, table))
+        return out
 
     def upsample(self, x: Tensor, factors: Shape) -> Tensor:
         shape = (x.shape[0], x.shape[1] * factors[0], x.shape[2] * factors[1], x.channels)
@@ -105,31 +72,102 @@ class Program:
         return self.step(Layer("upsample", x.shape, x.shape, activation=activation), x, residual)
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
-        whole = _new_tensor((*parts[0].shape[:3], sum(part.channels for part in parts)))
+        """Joins maps along their channels. Their producers write straight into the result, where they still can."""
+        runs: list[Tensor] = []
+        for part in parts:  # The halves of a split are often joined again.
+            follows = runs and (runs[-1].storage, runs[-1].first + runs[-1].channels) == part[:2]
+            runs.append(runs[-1].slice_channels(0, runs.pop().channels + part.channels) if follows else part)
+        whole = Tensor.new((*parts[0].shape[:3], sum(part.channels for part in parts)))
         first = 0
-        for part in parts:
-            self._movable(part).storage.slot = whole.slice_channels(first, first + part.channels)
+        for part in runs:
+            source = part if part.movable else self.elementwise(part)
+            source.storage.slot = whole.slice_channels(first, first + part.channels)
             first += part.channels
         return whole
 
-    def finish(self, outputs: Sequence[Tensor]) -> Callable[..., list[jax.Array]]:
+    def copy(self, x: Array, out: Array | None = None) -> Array:
+        """Writes x, with its activation applied, to `out`. By default that is a new array with its axes in order."""
+        out = out or Array.new(x.shape)
+        self._steps.append(Loop("copy", out, x, x._replace(strides=(0,) * len(x.shape))))
+        return out
+
+    def activated(self, x: Array) -> Array:
+        """Applies the activation that x still waits for, if any."""
+        return x if x.activation == "linear" else self.copy(x, Array.new(x.shape, x.innermost))
+
+    def reshape(self, x: Array, shape: Shape) -> Array:
+        return x.reshaped(shape) or self.copy(x)._replace(shape=shape, strides=dense_strides(shape))
+
+    def tensor(self, x: Array) -> Tensor:
+        """Returns an NHWC array as a tensor, after a copy if its strides need one."""
+        if tensor := x.as_tensor():
+            return tensor
+        out = Tensor.new(x.shape)
+        self.copy(x, out.as_array())
+        return out
+
+    def combine(self, operation: str, a: Array, b: Array, shape: Shape) -> Array:
+        """Appends one of `OPERATIONS`. An operand is a scalar, or has the rank of `shape` and broadcasts to it."""
+        out = Array.new(shape, max(a, b, key=lambda x: (math.prod(x.shape), x.storage.buffer is None)).innermost)
+        self._steps.append(Loop(operation, out, *(self.activated(x).broadcast(shape) for x in (a, b))))
+        return out
+
+    def join(self, parts: Sequence[Array], axis: int, in_order: bool = False) -> Array:
+        """Concatenates along any axis. The result has its largest part's layout, unless it is wanted `in_order`."""
+        largest = max(parts, key=lambda part: math.prod(part.shape))
+        ends = [0, *itertools.accumulate(part.shape[axis] for part in parts)]
+        shape = (*largest.shape[:axis], ends[-1], *largest.shape[axis + 1 :])
+        whole = Array.new(shape, -1 if in_order else largest.innermost)
+        for part, (first, end) in zip(parts, itertools.pairwise(ends), strict=True):
+            target = whole.sliced(axis, first, end)
+            if part.fills_its_storage and part.has_strides(target.strides):
+                part.storage.within = whole.storage, target.offset
+            else:
+                self.copy(part, target)
+        return whole
+
+    def softmax(self, x: Array) -> Array:
+        """Appends a softmax over the last axis."""
+        rows = self.tensor(self.reshape(x, (1, 1, math.prod(x.shape[:-1]), x.shape[-1])))
+        return self.reshape(self.step(Layer("softmax", rows.shape, rows.shape), rows).as_array(), x.shape)
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        """Multiplies [B, M, K] by [B, K, N], as one 1x1 convolution for each of B."""
+        if a.innermost == 1 and math.prod(a.shape) > math.prod(b.shape):  # Then only the smaller one is transposed.
+            return self.matmul(b.transposed((0, 2, 1)), a.transposed((0, 2, 1))).transposed((0, 2, 1))
+        out = Array.new((*a.shape[:2], b.shape[2]))
+        kernels = self.copy(b)
+        for at in range(a.shape[0]):
+            x, y = (self.tensor(self.reshape(each.sliced(0, at, at + 1), (1, 1, *each.shape[1:]))) for each in (a, out))
+            self._steps.append(_Step(Layer(Kind.DIRECT, x.shape, y.shape), x, y, kernel=kernels.sliced(0, at, at + 1)))
+        return out
+
+    def finish(self, outputs: Sequence[Tensor | Array]) -> Callable[..., list[jax.Array]]:
         for output in outputs:
-            self._movable(output).storage.buffer = self._new_buffer()
+            array = output.as_array() if isinstance(output, Tensor) else output
+            is_ready = array.fills_its_storage and array.has_strides(dense_strides(array.shape))
+            (array if is_ready else self.copy(array)).storage.buffer = self._new_buffer()
         links = self._links()
-        offsets, scratch = self._lay_out_scratch(links)
+        offsets, scratch = lay_out(self._lives(links))
+
+        def place(array: Tensor | Array) -> Place:
+            storage, offset = located(array)
+            if storage.buffer is not None:
+                return Place(storage.buffer, offset)
+            return ABSENT if storage in links else Place(self._buffers, offsets[storage] + offset)
 
         def view(tensor: Tensor) -> View:
-            storage, first, _ = tensor.resolved()
-            if storage in links:
-                return View(ABSENT, storage.scratch_stride)
-            if storage.buffer is not None:
-                return View(Place(storage.buffer, first), storage.shape[3])
-            return View(Place(self._buffers, offsets[storage] + first), storage.scratch_stride)
+            return View(place(tensor), tensor.resolved().storage.stride)
 
         code = []
-        for layer, x, out, residual, kernel, bias in self._steps:
+        for step in self._steps:
+            if isinstance(step, Loop):
+                code += step.encode(place)
+                continue
+            layer, x, out, residual, kernel, bias = step
             views = view(x), view(out), residual and view(residual)
-            code += layer.encode(*views, kernel, bias, packed=True, chained=out.storage in links)
+            weights = kernel if isinstance(kernel, Place) else place(kernel)
+            code += layer.encode(*views, weights, bias, packed=weights is kernel, chained=out.storage in links)
         shapes = [output.shape for output in outputs]
         return lambda *arrays: library.run_program(code, arrays, shapes, scratch)
 
@@ -137,40 +175,24 @@ class Program:
         self._buffers += 1
         return self._buffers - 1
 
-    def _movable(self, tensor: Tensor) -> Tensor:
-        return tensor if tensor.movable else self.elementwise(tensor)
-
-    def _links(self) -> set[_Storage]:
+    def _links(self) -> set[Storage]:
         """Returns the maps that need no memory, since one step hands them to the next by rows."""
-        reads = collections.Counter(t.resolved().storage for s in self._steps for t in (s.x, s.residual) if t)
+        reads = collections.Counter(located(array)[0] for step in self._steps for array in step.arrays[1:])
         return {
             step.out.storage
             for step, after in itertools.pairwise(self._steps)
+            if isinstance(step, _Step) and isinstance(after, _Step)
             if step.out == after.x and step.out.movable and reads[step.out.storage] == 1
             if worth_chaining(step.layer, after.layer)
         }
 
-    def _lay_out_scratch(self, links: set[_Storage]) -> tuple[dict[_Storage, int], int]:
-        """Gives each storage the lowest free offset for as long as it is used, which keeps memory in cache."""
-        lives: dict[_Storage, list[int]] = {}
+    def _lives(self, links: set[Storage]) -> dict[Storage, list[int]]:
+        """Returns when each storage in scratch is first and last used."""
+        lives: dict[Storage, list[int]] = {}
         time = 0  # a whole chain runs at once
         for step in self._steps:
-            for tensor in (step.x, step.residual, step.out):
-                if tensor and (storage := tensor.resolved().storage).buffer is None and storage not in links:
+            for storage, _ in map(located, step.arrays):
+                if storage.buffer is None and storage not in links:
                     lives.setdefault(storage, [time, time])[1] = time
             time += step.out.storage not in links
-        offsets = {}
-        total = 0
-        taken: list[tuple[int, int, int]] = []  # start, end, last use
-        for storage, (birth, death) in lives.items():
-            size = -(-math.prod(storage.shape[:3]) * storage.scratch_stride // CACHE_LINE) * CACHE_LINE
-            taken = sorted(block for block in taken if block[2] >= birth)
-            offset = 0
-            for start, end, _ in taken:
-                if offset + size <= start:
-                    break
-                offset = end
-            taken.append((offset, offset + size, death))
-            offsets[storage] = offset
-            total = max(total, offset + size)
-        return offsets, total
+        return lives

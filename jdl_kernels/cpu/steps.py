@@ -7,6 +7,7 @@ from jdl_kernels.cpu.library import kind_number
 from jdl_kernels.geometry import Geometry, Shape
 
 CACHE_LINE = 16  # in floats
+STEP_FIELDS = 41
 ACTIVATIONS = ("linear", "leaky", "relu", "relu6", "logistic", "swish", "mish", "relie", "hard_swish", "hard_sigmoid")
 
 

@@ -33,6 +33,7 @@ _SPELLINGS: dict[str, list[Callable[[jax.Array], jax.Array]]] = {
     "swish": [nn.silu, lambda x: x * nn.sigmoid(x), lambda x: x / (1 + jnp.exp(-x))],
     "mish": [nn.mish, lambda x: x * jnp.tanh(nn.softplus(x))],
     "hard_swish": [nn.hard_swish, lambda x: x * nn.relu6(x + 3) / 6],
+    "hard_sigmoid": [nn.hard_sigmoid],
 }
 _EXACT = ("relu", "relu6")  # these never round; in 16 bits the others differ from jdl's, which compute in float32
 
@@ -82,6 +83,9 @@ class Activate(Op):
 
     def lower(self, call: NativeCall, x: cpu.Tensor, *_: cpu.Tensor) -> cpu.Tensor:
         return call.elementwise(x, self.name)
+
+    def lower_strided(self, call: NativeCall, node: Node) -> cpu.Array:
+        return call.activated(call.array(node.inputs[0]))._replace(activation=self.name)
 
     def to_onnx(self, graph: Graph, node: Node) -> None:
         if self.name not in _IN_ONNX:

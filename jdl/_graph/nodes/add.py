@@ -6,6 +6,7 @@ from jdl import ops
 from jdl._graph.matching import Answer, Match, Site
 from jdl._graph.native_call import NativeCall
 from jdl._graph.op import Op
+from jdl._graph.plan import Node
 from jdl_kernels import cpu
 
 
@@ -23,6 +24,10 @@ class Add(Op):
 
     def lower(self, call: NativeCall, x: cpu.Tensor, *others: cpu.Tensor) -> cpu.Tensor:
         return call.elementwise(x, residual=others[0])
+
+    def lower_strided(self, call: NativeCall, node: Node) -> cpu.Array:
+        a, b = map(call.array, node.inputs)
+        return call.combine("add", a, b, a.shape)
 
     def __str__(self) -> str:
         return "add"

@@ -6,6 +6,7 @@ from jdl import ops
 from jdl._graph.matching import Answer, Match, Site
 from jdl._graph.native_call import NativeCall
 from jdl._graph.op import Op
+from jdl._graph.plan import Node
 from jdl_kernels import cpu
 
 
@@ -23,6 +24,9 @@ class Concat(Op):
 
     def lower(self, call: NativeCall, *maps: cpu.Tensor) -> cpu.Tensor:
         return call.concat(maps)
+
+    def lower_strided(self, call: NativeCall, node: Node) -> cpu.Array:
+        return call.join([*map(call.array, node.inputs)], 3, node.outputs[0] in call.wanted_in_order)
 
     def __str__(self) -> str:
         return "concat"

@@ -35,7 +35,16 @@ class MaxPool(Op):
         return super().why_not_native(x) or cpu.why_unsupported(x.shape, self.window, x.dtype, self.geometry)
 
     def lower(self, call: NativeCall, x: cpu.Tensor, *_: cpu.Tensor) -> cpu.Tensor:
-        return call.step(cpu.pool_layer("max_pool", x.shape, self.window, self.geometry), x)
+        passes = [(self.window, self.geometry)]
+        if min(self.window) > 3:  # A large window, as in spatial pyramid pooling, is cheaper one axis at a time.
+            (down, across), (vertical, horizontal) = self.geometry[:2]
+            passes = [
+                ((self.window[0], 1), Geometry((down, 1), (vertical, (0, 0)), (1, 1))),
+                ((1, self.window[1]), Geometry((1, across), ((0, 0), horizontal), (1, 1))),
+            ]
+        for window, geometry in passes:
+            x = call.step(cpu.pool_layer("max_pool", x.shape, window, geometry), x)
+        return x
 
     def to_onnx(self, graph: Graph, node: Node) -> None:
         name = graph.add("MaxPool", graph.get(node.inputs[0], NCHW), **window_attributes(self.window, self.geometry))

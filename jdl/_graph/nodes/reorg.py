@@ -1,4 +1,4 @@
-"""Moves blocks of pixels into the channels, or back. It has a Pallas kernel, and none for the CPU."""
+"""Moves blocks of pixels into the channels, or back."""
 
 import dataclasses
 import functools
@@ -9,10 +9,12 @@ from jdl import ops
 from jdl._backend import reorg_primitive
 from jdl._backend.reorg_xla import LAYOUTS
 from jdl._graph.matching import Answer, Match, Site
+from jdl._graph.native_call import NativeCall
 from jdl._graph.onnx_graph import Graph
 from jdl._graph.op import Op
-from jdl._graph.plan import NCHW, NHWC, Node, Value, permuted
+from jdl._graph.plan import NCHW, NHWC, Node, permuted
 from jdl._graph.weights import WeightCache
+from jdl_kernels import cpu
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,8 +37,20 @@ class Reorg(Op):
     def __call__(self, x: jax.Array, *_: jax.Array, implementation: str | None = "xla") -> jax.Array:
         return ops.reorg(x, self.stride, layout=self.layout, inverse=self.inverse, implementation=implementation)
 
-    def why_not_native(self, x: Value) -> str | None:
-        return "it has no CPU kernel"
+    def lower(self, call: NativeCall, x: cpu.Tensor, *_: cpu.Tensor) -> cpu.Tensor:
+        s = self.stride
+        n, height, width, channels = x.shape
+        h, w, c = (height, width, channels // s**2) if self.inverse else (height // s, width // s, channels)
+        fine, coarse = (n, h * s, w * s, c), (n, h, w, c * s**2)
+        if self.layout == "reorg":  # YOLOv2's layout moves the same blocks, of the NCHW buffer seen in another shape
+            blocks = (n, s, s, c // s**2, h * s, w * s) if self.inverse else (n, c // s**2, h * s, s, w * s, s)
+            order = (0, 3, 4, 1, 5, 2) if self.inverse else (0, 3, 5, 1, 2, 4)
+            moved = call.reshape(x.as_array().transposed(NCHW), blocks).transposed(order)
+            planes = call.reshape(moved, permuted(fine if self.inverse else coarse, NCHW))
+            return call.tensor(planes.transposed((0, 2, 3, 1)))
+        blocks = (n, h, w, s, s, c) if self.inverse else (n, h, s, w, s, c)
+        moved = call.reshape(x.as_array(), blocks).transposed((0, 1, 3, 2, 4, 5))
+        return call.tensor(call.reshape(moved, fine if self.inverse else coarse))
 
     def lower_alone(self, node: Node, implementation: str | None, weights: WeightCache) -> Node:
         if implementation == "native":

@@ -7,6 +7,7 @@ import jax
 from jdl._graph.matching import Answer, Match, Site
 from jdl._graph.native_call import NativeCall
 from jdl._graph.op import Op
+from jdl._graph.plan import Node
 from jdl_kernels import cpu
 
 
@@ -31,6 +32,9 @@ class SliceChannels(Op):
 
     def lower(self, call: NativeCall, x: cpu.Tensor, *_: cpu.Tensor) -> cpu.Tensor:
         return x.slice_channels(self.first, self.end)
+
+    def lower_strided(self, call: NativeCall, node: Node) -> cpu.Array:
+        return call.array(node.inputs[0]).sliced(3, self.first, self.end)
 
     def __str__(self) -> str:
         return f"channels {self.first}:{self.end}"

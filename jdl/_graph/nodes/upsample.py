@@ -75,13 +75,20 @@ def _repeats_from(site: Site) -> Site | None:
 
 
 def _gathers_repeats(site: Site) -> bool:
+    if (axis := gathered_axis(site)) is None:
+        return False
+    x, indices = site.inputs
+    return np.array_equal(indices.constant[:, 0], np.arange(x.shape[axis]).repeat(indices.shape[0] // x.shape[axis]))
+
+
+def gathered_axis(site: Site) -> int | None:
+    """If a gather takes whole slices of a map at fixed places along one axis, returns that axis."""
     x, indices = site.inputs
     numbers = site.params["dimension_numbers"]
-    if indices.constant is None or len(x.shape) != 4 or len(numbers.start_index_map) != 1:
-        return False
+    if indices.constant is None or len(x.shape) != 4 or len(indices.shape) != 2 or len(numbers.start_index_map) != 1:
+        return None
     [axis] = numbers.start_index_map
     others = tuple(other for other in range(4) if other != axis)
     along_one_axis = numbers == jax.lax.GatherDimensionNumbers(others, (axis,), (axis,))
     whole = permuted(site.params["slice_sizes"], others) == permuted(x.shape, others)
-    repeated = np.arange(x.shape[axis]).repeat(indices.shape[0] // x.shape[axis])
-    return along_one_axis and whole and np.array_equal(indices.constant, repeated[:, None])
+    return axis if along_one_axis and whole else None

@@ -1,18 +1,17 @@
-// Runs several convolutions a few rows at a time, so that the wide maps between them never leave a core's cache.
+// Runs several convolutions and pools a few rows at a time, so that the wide maps between them never leave a core's cache.
 #pragma once
 
 #include <deque>
 #include <numeric>
 #include <vector>
 
-#include "depthwise.h"
-#include "direct.h"
+#include "kinds.h"
 
 namespace jdl::chain {
 
 struct Link {
   Layer layer;
-  bool depthwise;
+  Kind kind;
 };
 
 // The rows [first, end) of one image's map.
@@ -29,8 +28,8 @@ inline Rows inputs_of(const Layer& l, const Rows& rows) {
 // rows that they share.
 class Worker {
  public:
-  Worker(const std::vector<Link>& links, const std::vector<Index>& sizes, float* memory, Scratch& scratch)
-      : links_(links), held_(sizes.size()), scratch_(scratch) {
+  Worker(const std::vector<Link>& links, const std::vector<Index>& sizes, float* memory, Workspace& own)
+      : links_(links), held_(sizes.size()), own_(own) {
     for (const Index size : sizes) windows_.push_back(memory), memory += size;
   }
 
@@ -42,7 +41,7 @@ class Worker {
     l.y.before = needed.first - l.y.start(rows.first);
     l.in.batch = l.out.batch = 1, l.in.height = needed.end - needed.first, l.out.height = rows.end - rows.first;
     l.out.data = to;
-    links_[link].depthwise ? depthwise::run(l, alone_) : direct::run(l, alone_, scratch_);
+    describe(links_[link].kind).run(l, alone_, own_);
   }
 
  private:
@@ -62,7 +61,7 @@ class Worker {
   const std::vector<Link>& links_;
   std::vector<float*> windows_;
   std::vector<Rows> held_;
-  Scratch& scratch_;
+  Workspace& own_;
   Team alone_;
 };
 
@@ -88,15 +87,15 @@ inline void run(const std::vector<Link>& links, Team& team, Workspace& workspace
   while (rows < out.batch * out.height / (4 * team.size()) && rows < out.height && total(rows + 1) <= kMaxFloats)
     ++rows;
   const Index bands = std::min(out.height, round_up(ceil_div(out.height, rows), out.batch > 1 ? 1 : team.size()));
-  float* const memory = workspace.work.reserve(total(rows) * team.size());
+  const Matrix memory = workspace.work.shares(team.size(), total(rows));
   if (Index(workspace.members.size()) < team.size()) workspace.members.resize(team.size());
   std::deque<Worker> workers;
   for (Index member = 0; member < team.size(); ++member) {
     // Memory is taken here, where running out of it can be reported.
     for (const Link& link : links) {
-      if (!link.depthwise) workspace.members[member].reserve(direct::max_gathered(link.layer));
+      if (link.kind == Kind::kDirect) workspace.members[member].work.reserve(direct::max_scratch(link.layer));
     }
-    workers.emplace_back(links, window_sizes(links, rows), memory + member * total(rows), workspace.members[member]);
+    workers.emplace_back(links, window_sizes(links, rows), memory.row(member), workspace.members[member]);
   }
   team.run(out.batch * bands, [&](Index job, Index member) {
     const Rows band{job / bands, Team::cut(out.height, bands, job % bands),

@@ -190,8 +190,10 @@ struct Lines {
 
 template <typename Transform>
 __attribute__((noinline)) void transform_lines(Lines from, Lines to, Index lines, Index channels) {
+  const Index last = std::max<Index>(channels - kLanes, 0);
   for (Index line = 0; line < lines; ++line) {
-    for (Index c = 0; c < channels; c += kLanes) {
+    for (Index next = 0; next < channels; next += kLanes) {
+      const Index c = std::min(next, last);
       Vec in[Transform::kIn], out[Transform::kOut];
       const float* source = from.data + line * from.across + c;
       float* target = to.data + line * to.across + c;
@@ -204,16 +206,22 @@ __attribute__((noinline)) void transform_lines(Lines from, Lines to, Index lines
   }
 }
 
-// Applies a transform for tiles of a run-time size to whole vectors of `channels`.
+// Applies a transform for tiles of a run-time size to `channels`, or to one vector if they are fewer.
 template <template <int> class Transform>
 JDL_INLINE void transform(Index tile, Lines from, Lines to, Index lines, Index channels) {
   with_constant<kMaxTile>(tile, [&](auto n) { transform_lines<Transform<n()>>(from, to, lines, channels); });
 }
 
+// Calls f with an instance of the transform for this stride and tile.
+template <template <int> class Plain, template <int> class Strided, typename F>
+JDL_INLINE void with_transform(Index stride, Index tile, const F& f) {
+  if (stride == 1) return with_constant<kMaxTile>(tile, [&](auto n) { f(Plain<n()>{}); });
+  with_constant<kMaxStridedTile>(tile, [&](auto n) { f(Strided<n()>{}); });
+}
+
 template <template <int> class Plain, template <int> class Strided>
 JDL_INLINE void transform(Index stride, Index tile, Lines from, Lines to, Index lines, Index channels) {
-  if (stride == 1) return transform<Plain>(tile, from, to, lines, channels);
-  with_constant<kMaxStridedTile>(tile, [&](auto n) { transform_lines<Strided<n()>>(from, to, lines, channels); });
+  with_transform<Plain, Strided>(stride, tile, [&](auto t) { transform_lines<decltype(t)>(from, to, lines, channels); });
 }
 
 }  // namespace jdl::winograd

@@ -31,7 +31,7 @@ struct Epilogue {
       const auto finish = [=](Index c, Index count, auto has_residual) JDL_INLINED {
         const Vec offset = e.bias ? load(e.bias + c, count) : Vec{};
         for (Index r = 0; r < rows; ++r) {
-          Vec value = activate(load(sums.row(r) + c) + offset);
+          Vec value = activate(load(sums.row(r) + c, count) + offset);
           if (has_residual) value += load(e.residual.row(r) + c, count);
           store(e.out.row(r) + c, value, count);
         }

@@ -46,7 +46,7 @@ inline void run_winograd(const Layer& l, Team& team, Workspace& workspace) {
   float* const packed = workspace.weights.reserve(winograd::packed_size(r));
   winograd::pack(r, reversed_kernel(l, y, x), packed, team);
   r.kernel = packed;
-  winograd::run(r, team, workspace.work);
+  winograd::run(r, team, workspace);
 }
 
 // Runs the convolution `r` of one phase, and spreads its pixels over the input of `l`.
@@ -54,9 +54,9 @@ inline void run_phase(const Layer& l, const Layer& r, Index top, Index left, Tea
   const Index k = direct::depth(r), count = direct::columns(r), stride = direct::gathered_stride(k);
   const Index target = std::clamp<Index>(49152 / (k + count), 48, kMaxRows);
   const Index own = round_up(target * (stride + count) + kLanes, kCacheLine);
-  float* const memory = scratch.reserve(own * team.size());
+  const Matrix memory = scratch.shares(team.size(), own);
   team.run_ranges(r.out.pixels(), target, [&](Index first, Index end, Index member) {
-    const Matrix sums{memory + member * own, count}, windows{sums.row(target), stride};
+    const Matrix sums{memory.row(member), count}, windows{sums.row(target), stride};
     for (Index group = 0; group < r.groups; ++group) {
       if (k) {
         direct::gather<1>(r, group, first, end, windows);

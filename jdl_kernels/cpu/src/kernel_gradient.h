@@ -56,7 +56,7 @@ inline void run_direct(const Layer& l, float* result, Team& team, Workspace& wor
   const Index taps = whole ? 1 : l.y.size * l.x.size, bands = whole ? 1 : ceil_div(channels, kMaxChannels);
   const Index stride = round_up(whole ? direct::depth(l) : kMaxChannels, 2 * kCacheLine) + kCacheLine;
   const Index own = kPixels * stride + kCacheLine;
-  float* const memory = workspace.work.reserve(own * team.size());
+  const Matrix memory = workspace.work.shares(team.size(), own);
 
   const auto job = [&](Index piece, Index first_pixel, Index end_pixel, float* sums, Index member) {
     const Index band = piece % bands, tap = piece / bands % taps, group = piece / bands / taps;
@@ -71,7 +71,7 @@ inline void run_direct(const Layer& l, float* result, Team& team, Workspace& wor
     const Matrix target = Matrix{sums, l.out.channels}.at(tap * channels + channel, group * count);
     const bool in_place = direct::is_pointwise(part) && l.in.stride % 64 != 0;
     in_blocks(first_pixel, end_pixel, kPixels, [&](Index first, Index end) {
-      const Matrix windows = in_place ? part.in.at(first, 0) : Matrix{memory + member * own, stride};
+      const Matrix windows = in_place ? part.in.at(first, 0) : Matrix{memory.row(member), stride};
       if (!in_place) direct::gather<1>(part, 0, first, end, windows);
       multiply_transposed(windows, l.out.at(first, group * count), end - first, direct::depth(part), count,
                           adding_to(target));
@@ -91,7 +91,7 @@ inline void transform_cotangent(const Layer& l, const winograd::Tile& tile, Inde
         copy_padded(padded[i][j], source.data + i * source.along + j * source.across, count);
       }
     }
-    source = {padded[0][0], kPatchRow, kBand};
+    source = {padded[0][0], kPatchRow, kBand}, count = round_up(count, kLanes);
   }
   transform<CotangentTransform>(tile.height, source, {half[0][0], kPatchRow, kBand}, tile.width, count);
   const Lines target{stack.point(0).row(row), stack.point_step, (l.tile + 2) * stack.point_step};
@@ -123,10 +123,10 @@ inline void run_winograd(const Layer& l, float* result, Team& team, Workspace& w
   const auto odd = [](Index floats) { return round_up(floats, 2 * kCacheLine) + kCacheLine; };
   const Stack shapes[] = {{kTiles, odd(start(1))}, {kTiles, odd(width)}, {kRows, width}};
   const Index own = points(l) * (shapes[0].point_step + shapes[1].point_step + shapes[2].point_step);
-  float* const memory = workspace.work.reserve(own * team.size());
+  const Matrix memory = workspace.work.shares(team.size(), own);
 
   const auto job = [&](Index piece, Index first_tile, Index end_tile, float* sums, Index member) {
-    const Stack inputs = shapes[0].placed(memory + member * own);
+    const Stack inputs = shapes[0].placed(memory.row(member));
     const Stack cotangents = shapes[1].placed(inputs.point(points(l)).data);
     const Stack products = shapes[2].placed(cotangents.point(points(l)).data);
     Layer part = l;

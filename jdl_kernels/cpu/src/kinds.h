@@ -4,13 +4,16 @@
 #include "step_avg_pool.h"
 #include "step_depthwise.h"
 #include "step_direct.h"
+#include "step_interpolate.h"
 #include "step_max_pool.h"
+#include "step_softmax.h"
+#include "step_sum_pool.h"
 #include "step_upsample.h"
 #include "step_winograd.h"
 
 namespace jdl {
 
-enum class Kind : Index { kDirect, kWinograd, kDepthwise, kMaxPool, kUpsample, kAvgPool };
+enum class Kind : Index { kDirect, kWinograd, kDepthwise, kMaxPool, kUpsample, kAvgPool, kSumPool, kInterpolate, kSoftmax };
 
 inline const StepKind& describe(Kind kind) {
   switch (kind) {
@@ -20,6 +23,9 @@ inline const StepKind& describe(Kind kind) {
     case Kind::kMaxPool: return max_pool_step::kKind;
     case Kind::kUpsample: return upsample_step::kKind;
     case Kind::kAvgPool: return avg_pool_step::kKind;
+    case Kind::kSumPool: return sum_pool_step::kKind;
+    case Kind::kInterpolate: return interpolate_step::kKind;
+    case Kind::kSoftmax: return softmax_step::kKind;
   }
   throw std::invalid_argument("jdl's CPU kernels: unknown kind of step");
 }

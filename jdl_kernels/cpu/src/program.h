@@ -6,6 +6,7 @@
 
 #include "chain.h"
 #include "kinds.h"
+#include "loop.h"
 
 namespace jdl {
 
@@ -30,6 +31,24 @@ struct Step {
 
 constexpr Index kStepFields = sizeof(Step) / sizeof(Index);
 
+// A step of this kind is a LoopStep, followed by zeros.
+constexpr Kind kLoop = Kind(-1);
+
+struct Strided {
+  Place place;
+  loop::Axes strides;
+};
+
+struct LoopStep {
+  Kind kind;
+  loop::Operation operation;
+  Activation activation;
+  loop::Axes sizes;
+  Strided out, a, b;
+};
+
+static_assert(sizeof(LoopStep) <= sizeof(Step));
+
 struct Buffer {
   float* data;
   Index size;
@@ -46,7 +65,8 @@ inline Index product(std::initializer_list<Index> sizes) {
   return result;
 }
 
-inline bool is_convolution(Kind kind) { return describe(kind).packed_size != nullptr; }
+inline bool has_weights(Kind kind) { return describe(kind).packed_size != nullptr; }
+inline bool is_convolution(Kind kind) { return describe(kind).kernel_gradient != nullptr; }
 
 // Checks what does not depend on the buffers.
 inline Layer shapes_of(const Step& step) {
@@ -85,9 +105,9 @@ inline Layer shapes_of(const Step& step) {
   return l;
 }
 
-// The next two functions take only convolutions.
 inline Index packed_size(Kind kind, const Layer& l) { return describe(kind).packed_size(l); }
 
+// Takes only convolutions.
 inline void pack(Kind kind, const Layer& l, float* packed, Team& team) {
   if (const auto run = describe(kind).pack) return run(l, KernelView(l), packed, team);
   std::copy_n(l.kernel, kernel_size(l), packed);
@@ -95,19 +115,41 @@ inline void pack(Kind kind, const Layer& l, float* packed, Team& team) {
 
 inline void check_link(const Step& step, const Step& next) {
   for (const Step* s : {&step, &next}) {
-    require((s->kind == Kind::kDirect || s->kind == Kind::kDepthwise) && s->role == Role::kOutput && s->packed &&
-                !s->options.pooled,
+    require((s->kind == Kind::kDirect || s->kind == Kind::kDepthwise || s->kind == Kind::kMaxPool) &&
+                s->role == Role::kOutput && s->packed && !s->options.pooled,
             "this step cannot be chained");
   }
   require(!std::memcmp(&step.out, &next.in, sizeof(View)), "chained steps do not fit each other");
 }
 
-inline Layer resolve(const Step& step, bool follows_link, const std::vector<Buffer>& buffers) {
-  const auto find = [&](const Place& place, Index size) {
-    require(within(place.buffer, 0, Index(buffers.size()) - 1), "no such buffer");
-    require(within(place.offset, 0, buffers[place.buffer].size - size), "a tensor overruns its buffer");
-    return buffers[place.buffer].data + place.offset;
+inline float* find_in(const std::vector<Buffer>& buffers, const Place& place, Index size) {
+  require(within(place.buffer, 0, Index(buffers.size()) - 1), "no such buffer");
+  require(within(place.offset, 0, buffers[place.buffer].size - size), "a tensor overruns its buffer");
+  return buffers[place.buffer].data + place.offset;
+}
+
+inline loop::Loop resolve_loop(const Step& step, const std::vector<Buffer>& buffers) {
+  LoopStep s;
+  std::memcpy(static_cast<void*>(&s), &step, sizeof s);
+  require(within(Index(s.operation), 0, Index(loop::Operation::kMinimum)), "unknown operation");
+  require(is_known(s.activation), "unknown activation");
+  require(s.out.strides[loop::kColumn] == 1, "the output's columns are not contiguous");
+  Index count = 1;
+  for (const Index size : s.sizes) count = product({count, size});
+  const auto operand = [&](const Strided& array) {
+    Index span = 1;
+    for (int axis = 0; axis < loop::kRank; ++axis) {
+      if (array.strides[axis]) span += product({s.sizes[axis], array.strides[axis]}) - array.strides[axis];
+    }
+    return loop::Operand{find_in(buffers, array.place, span), array.strides};
   };
+  const loop::Loop resolved{s.operation, s.activation, s.sizes, operand(s.out), operand(s.a), operand(s.b)};
+  require(buffers[s.out.place.buffer].writable, "an input would be overwritten");
+  return resolved;
+}
+
+inline Layer resolve(const Step& step, bool follows_link, const std::vector<Buffer>& buffers) {
+  const auto find = [&](const Place& place, Index size) { return find_in(buffers, place, size); };
   const auto attach = [&](Tensor& t, const View& view) {
     t.data = find(view.place, (t.pixels() - 1) * t.stride + t.channels);
   };
@@ -116,8 +158,8 @@ inline Layer resolve(const Step& step, bool follows_link, const std::vector<Buff
   if (!step.chained) attach(l.out, step.out);
   if (step.residual.place.buffer >= 0) attach(l.residual, step.residual);
   if (step.bias.buffer >= 0) l.bias = find(step.bias, l.out.channels);
-  if (is_convolution(step.kind)) {
-    l.kernel = find(step.kernel, step.packed ? packed_size(step.kind, l) : kernel_size(l));
+  if (has_weights(step.kind)) {
+    l.kernel = find(step.kernel, step.packed || !describe(step.kind).pack ? packed_size(step.kind, l) : kernel_size(l));
   } else if (step.role == Role::kInput) {
     l.kernel = find(step.kernel, l.in.pixels() * l.in.channels);
   }
@@ -145,7 +187,7 @@ inline void run_step(const Step& step, Layer l, Team& team, Workspace& workspace
 inline Index run_from(const Step* step, const Layer* layer, Team& team, Workspace& workspace) {
   if (!step->chained) return run_step(*step, *layer, team, workspace), 1;
   std::vector<chain::Link> links;
-  do links.push_back({*layer++, step->kind == Kind::kDepthwise});
+  do links.push_back({*layer++, step->kind});
   while (step++->chained);
   chain::run(links, team, workspace);
   return links.size();
@@ -159,13 +201,24 @@ inline void run_program(const Index* code, Index length, std::vector<Buffer> buf
   std::copy_n(code, length, reinterpret_cast<Index*>(steps.data()));
   WorkspaceLease lease;
   buffers.push_back({(*lease).tensors.reserve(scratch), scratch, true});
-  std::vector<Layer> layers;
+  std::vector<Layer> layers(steps.size());
+  std::vector<loop::Loop> loops;
   for (size_t i = 0; i < steps.size(); ++i) {
+    if (steps[i].kind == kLoop) {
+      loops.push_back(resolve_loop(steps[i], buffers));
+      continue;
+    }
     require(!steps[i].chained || i + 1 < steps.size(), "the last step is chained");
     if (steps[i].chained) check_link(steps[i], steps[i + 1]);
-    layers.push_back(resolve(steps[i], i && steps[i - 1].chained, buffers));
+    layers[i] = resolve(steps[i], i && steps[i - 1].kind != kLoop && steps[i - 1].chained, buffers);
   }
-  for (size_t i = 0; i < steps.size();) i += run_from(&steps[i], &layers[i], team, *lease);
+  for (size_t i = 0, next_loop = 0; i < steps.size();) {
+    if (steps[i].kind == kLoop) {
+      loop::run(loops[next_loop++], team), ++i;
+    } else {
+      i += run_from(&steps[i], &layers[i], team, *lease);
+    }
+  }
 }
 
 }  // namespace jdl

@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <functional>
+#include <utility>
 
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -133,7 +135,41 @@ JDL_INLINE Vec at_most(Vec x, Vec high) {
 }
 
 // Unlike the hardware's maximum, this keeps a NaN from either side.
-JDL_INLINE Vec maximum(Vec a, Vec b) { return (a > b) | (a != a) ? a : b; }
+JDL_INLINE Vec maximum(Vec a, Vec b) { return (Vec)((Bits)at_least(a, b) | (Bits)(b != b)); }
+
+template <size_t... Lane>
+JDL_INLINE Bits lane_numbers(std::index_sequence<Lane...>) {
+  return Bits{Lane...};
+}
+
+JDL_INLINE Bits lane_numbers() { return lane_numbers(std::make_index_sequence<kLanes>()); }
+
+template <int Half, size_t... Lane>
+JDL_INLINE Vec zip(Vec a, Vec b, std::index_sequence<Lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (Lane % 2 * kLanes + Half * kLanes / 2 + Lane / 2)...);
+#else
+  return __builtin_shuffle(a, b, Bits{(Lane % 2 * kLanes + Half * kLanes / 2 + Lane / 2)...});
+#endif
+}
+
+// Takes lanes from a and b in turn: from their first halves, or with Half = 1 from their second.
+template <int Half>
+JDL_INLINE Vec zip(Vec a, Vec b) {
+  return zip<Half>(a, b, std::make_index_sequence<kLanes>());
+}
+
+JDL_INLINE void transpose(Vec (&square)[kLanes]) {
+  JDL_UNROLL for (int width = 1; width < kLanes; width *= 2) {
+    Vec next[kLanes];
+    JDL_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+      next[2 * i] = zip<0>(square[i], square[i + kLanes / 2]);
+      next[2 * i + 1] = zip<1>(square[i], square[i + kLanes / 2]);
+    }
+    JDL_UNROLL for (int i = 0; i < kLanes; ++i)
+      square[i] = next[i];
+  }
+}
 
 // Calls f(std::integral_constant<int, n>) for a run-time n in [1, Max].
 template <int Max, typename F>

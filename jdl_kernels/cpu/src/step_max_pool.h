@@ -4,22 +4,15 @@
 #include <limits>
 
 #include "resample.h"
-#include "step_kind.h"
 
 namespace jdl::max_pool_step {
 
-inline void check(const Layer& l, Role) { require(l.in.channels == l.out.channels, "channels differ"); }
-
 inline void run(const Layer& l, Team& team, Workspace&) {
-  resample::fill(l, team, [&](const Cursor& at, Index channel, Index count, float* to) {
-    const Index top = l.y.start(at.y), left = l.x.start(at.x);
-    for (Index c = 0; c < count; c += kLanes) store(to + c, splat(-std::numeric_limits<float>::infinity()));
-    for (Index y = std::max<Index>(top, 0); y < std::min(top + l.y.size, l.in.height); ++y) {
-      for (Index x = std::max<Index>(left, 0); x < std::min(left + l.x.size, l.in.width); ++x) {
-        const float* from = l.in.pixel(at.n, y, x) + channel;
-        for (Index c = 0; c < count; c += kLanes) store(to + c, maximum(load(to + c), load(from + c, count - c)));
-      }
-    }
+  resample::fill(l, team, [&](Index n, Index y, Index x) {
+    return [window = resample::Window(l, n, y, x)](Index channel, Index count) {
+      const Vec lowest = splat(-std::numeric_limits<float>::infinity());
+      return window.reduce(channel, count, lowest, [](Vec a, Vec b) { return maximum(a, b); });
+    };
   });
 }
 
@@ -68,7 +61,7 @@ inline void gradient(const Layer& l, Team& team, Workspace&) {
 
 inline constexpr StepKind kKind = {
     "max_pool",
-    check,
+    resample::check,
     run,
     gradient,
     /*kernel_gradient=*/nullptr,

@@ -2,19 +2,27 @@
 #pragma once
 
 #include "resample.h"
-#include "step_kind.h"
 
 namespace jdl::upsample_step {
 
-inline void check(const Layer& l, Role) {
+inline bool is_elementwise(const Layer& l) { return l.y.stride * l.x.stride == 1; }
+
+inline void check(const Layer& l, Role role) {
+  if (!is_elementwise(l)) resample::check(l, role);
   require(l.in.channels == l.out.channels, "channels differ");
   require(l.out.height == l.in.height * l.y.stride && l.out.width == l.in.width * l.x.stride, "bad upsample");
 }
 
-// At stride 1 this is the epilogue alone: a copy, an activation or a sum.
 inline void run(const Layer& l, Team& team, Workspace&) {
-  resample::fill(l, team, [&](const Cursor& at, Index channel, Index count, float* to) {
-    copy_padded(to, l.in.pixel(at.n, at.y / l.y.stride, at.x / l.x.stride) + channel, count);
+  // At stride 1 this is the epilogue alone: a copy, an activation or a sum.
+  if (is_elementwise(l)) {
+    return team.run_ranges(l.out.pixels(), 4096 / l.out.channels, [&](Index first, Index end, Index) {
+      l.epilogue().at(first, 0).write(l.in.at(first, 0), end - first, l.out.channels);
+    });
+  }
+  resample::fill(l, team, [&](Index n, Index y, Index x) {
+    const float* from = l.in.pixel(n, int(y) / int(l.y.stride), int(x) / int(l.x.stride));
+    return [from](Index channel, Index count) { return load(from + channel, count); };
   });
 }
 

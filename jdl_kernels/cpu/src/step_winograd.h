@@ -15,7 +15,7 @@ inline void check(const Layer& l, Role role) {
   require(l.groups == 1 && within(l.tile, 1, max_tile) && !(l.pooled && l.tile % 2), "bad tile");
 }
 
-inline void run(const Layer& l, Team& team, Workspace& workspace) { winograd::run(l, team, workspace.work); }
+inline void run(const Layer& l, Team& team, Workspace& workspace) { winograd::run(l, team, workspace); }
 
 inline constexpr StepKind kKind = {
     "winograd",

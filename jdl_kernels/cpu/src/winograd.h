@@ -112,7 +112,7 @@ inline void transform_input(const Layer& l, const Tile& tile, const Stack& input
   for (Index c = 0; c < in.channels; c += kBand) {
     const Index count = std::min(kBand, in.channels - c);
     Lines source{padded[0][0], kPatchRow, kBand};
-    if (inside && count % kLanes == 0) {
+    if (inside && count >= kLanes) {
       source = {in.pixel(tile.n, top, left) + c, in.width * in.stride, in.stride};
     } else {
       for (Index i = 0; i < rows; ++i) {
@@ -134,23 +134,47 @@ inline void transform_input(const Layer& l, const Tile& tile, const Stack& input
   }
 }
 
+// Applies the last transform to rows of a tile, and finishes each of its pixels from the registers.
+template <typename Transform>
+__attribute__((noinline)) void finish_rows(Lines from, Index rows, Index channels, const Epilogue& epilogue,
+                                           Index width) {
+  for (Index row = 0; row < rows; ++row) {
+    for (Index c = 0; c < channels; c += kLanes) {
+      Vec in[Transform::kIn], out[Transform::kOut], sums[Transform::kOut][1];
+      JDL_UNROLL for (int i = 0; i < Transform::kIn; ++i)
+        in[i] = load(from.data + row * from.across + c + i * kBand);
+      Transform::apply(in, out);
+      const Vec bias = epilogue.bias ? load(epilogue.bias + c, channels - c) : Vec{};
+      JDL_UNROLL for (int i = 0; i < Transform::kOut; ++i)
+        sums[i][0] = out[i] + bias;
+      epilogue.at(row * width, c).write(sums, channels - c);
+    }
+  }
+}
+
 inline void transform_output(const Layer& l, const Tile& tile, const Stack& sums, Index row, Index band, Index count) {
   alignas(64) Patch half, full;
+  const Index padded = round_up(count, kLanes);
   const Lines source{sums.point(0).row(row), side(l, l.tile) * sums.point_step, sums.point_step};
   transform<OutputTransform, StridedOutputTransform>(l.x.stride, tile.height, source, {half[0][0], kPatchRow, kBand},
-                                                     side(l, tile.width), count);
-  transform<OutputTransform, StridedOutputTransform>(l.x.stride, tile.width, {half[0][0], kBand, kPatchRow},
-                                                     {full[0][0], kBand, kPatchRow}, tile.height, count);
-  const Index width = tile.width >> l.pooled;
-  for (Index i = 0; i < tile.height >> l.pooled; ++i) {
-    for (Index j = 0; l.pooled && j < width; ++j) {
+                                                     side(l, tile.width), padded);
+  const Lines rows{half[0][0], kBand, kPatchRow};
+  const Epilogue epilogue = l.epilogue().at(l.out.index(tile.n, tile.y >> l.pooled, tile.x >> l.pooled), band);
+  if (!l.pooled) {
+    return with_transform<OutputTransform, StridedOutputTransform>(l.x.stride, tile.width, [&](auto transform) {
+      finish_rows<decltype(transform)>(rows, tile.height, count, epilogue, l.out.width);
+    });
+  }
+  transform<OutputTransform, StridedOutputTransform>(l.x.stride, tile.width, rows, {full[0][0], kBand, kPatchRow},
+                                                     tile.height, padded);
+  for (Index i = 0; i < tile.height / 2; ++i) {
+    for (Index j = 0; j < tile.width / 2; ++j) {
       for (Index c = 0; c < count; c += kLanes) {
         const auto corner = [&](int y, int x) { return load(full[2 * i + y][2 * j + x] + c); };
         store(full[i][j] + c, maximum(maximum(corner(0, 0), corner(0, 1)), maximum(corner(1, 0), corner(1, 1))));
       }
     }
-    const Index pixel = l.out.index(tile.n, (tile.y >> l.pooled) + i, tile.x >> l.pooled);
-    l.epilogue().at(pixel, band).write({full[i][0], kBand}, width, count);
+    epilogue.at(i * l.out.width, 0).write({full[i][0], kBand}, tile.width / 2, count);
   }
 }
 
@@ -173,7 +197,7 @@ inline void finish_band(const Layer& l, const Tiling& tiling, Index first, Index
   for (Index t = first; t < end; ++t) transform_output(l, tiling[t], sums, t - first, band, count);
 }
 
-inline void run(const Layer& l, Team& team, Scratch& scratch) {
+inline void run(const Layer& l, Team& team, Workspace& workspace) {
   const Tiling tiling(l);
   const Index tiles = tiling.count(), bands = ceil_div(l.out.channels, kBand);
   // Large weights come from memory, and should come once: then the members share the tiles and split
@@ -183,11 +207,10 @@ inline void run(const Layer& l, Team& team, Scratch& scratch) {
   const Index max_tiles = ceil_div(tiles, blocks);
   const Stack inputs(max_tiles, l.in.channels), sums(max_tiles, std::min(kBand, l.out.channels));
   const Index inputs_size = points(l) * inputs.point_step, sums_size = points(l) * sums.point_step;
-  float* const memory = scratch.reserve(sums_size * team.size() + inputs_size * (shared ? 1 : team.size()));
-  const auto sums_of = [&](Index member) { return sums.placed(memory + member * sums_size); };
-  const auto inputs_of = [&](Index member) {
-    return inputs.placed(memory + team.size() * sums_size + member * inputs_size);
-  };
+  const Matrix memory = workspace.work.shares(team.size(), sums_size + (shared ? 0 : inputs_size));
+  float* const common = shared ? workspace.common.reserve(inputs_size) : nullptr;
+  const auto sums_of = [&](Index member) { return sums.placed(memory.row(member)); };
+  const auto inputs_of = [&](Index member) { return inputs.placed(shared ? common : memory.row(member) + sums_size); };
 
   if (!shared) {
     team.run(blocks, [&](Index block, Index member) {

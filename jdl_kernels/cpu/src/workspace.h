@@ -9,7 +9,7 @@
 #include <new>
 #include <vector>
 
-#include "simd.h"
+#include "epilogue.h"
 
 namespace jdl {
 
@@ -44,6 +44,13 @@ class Scratch {
     return data_.get();
   }
 
+  // Returns a row of `floats` values for each member. Its place stays the same from layer to layer, since writing
+  // a cache line that another core holds is slow.
+  Matrix shares(Index members, Index floats) {
+    float* const data = reserve(members * round_up(floats, kCacheLine));
+    return {data, capacity_ / members / kCacheLine * kCacheLine};
+  }
+
   void release() { data_.reset(), capacity_ = 0; }
   Index capacity() const { return capacity_; }
 
@@ -59,10 +66,17 @@ class Scratch {
 };
 
 struct Workspace {
-  Scratch tensors;               // what one step hands to another
-  Scratch weights;               // a kernel that arrived unpacked
-  std::vector<Scratch> members;  // for steps that each member runs alone
-  Scratch work;                  // a step's own temporaries
+  Scratch tensors;                 // what one step hands to another
+  Scratch weights;                 // a kernel that arrived unpacked
+  Scratch work;                    // a step's own temporaries, in shares
+  Scratch common;                  // those that all members read
+  std::vector<Workspace> members;  // for steps that each member runs alone
+
+  Index capacity() const {
+    Index floats = tensors.capacity() + weights.capacity() + work.capacity() + common.capacity();
+    for (const Workspace& own : members) floats += own.capacity();
+    return floats;
+  }
 };
 
 // Lends each running call a workspace of its own.
@@ -76,7 +90,7 @@ class WorkspaceLease {
   }
 
   ~WorkspaceLease() {
-    for (Scratch* scratch : {&workspace_.tensors, &workspace_.weights, &workspace_.work}) {
+    for (Scratch* scratch : {&workspace_.tensors, &workspace_.weights, &workspace_.work, &workspace_.common}) {
       if (scratch->capacity() > kMaxKept) scratch->release();
     }
     std::lock_guard<std::mutex> lock(shelf().mutex);
@@ -89,10 +103,7 @@ class WorkspaceLease {
   static Index release_idle() {
     std::lock_guard<std::mutex> lock(shelf().mutex);
     Index floats = 0;
-    for (const Workspace& w : shelf().idle) floats += w.tensors.capacity() + w.weights.capacity() + w.work.capacity();
-    for (const Workspace& w : shelf().idle) {
-      for (const Scratch& own : w.members) floats += own.capacity();
-    }
+    for (const Workspace& w : shelf().idle) floats += w.capacity();
     shelf().idle.clear();
     return floats;
   }

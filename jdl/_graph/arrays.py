@@ -1,0 +1,127 @@
+"""The equations outside any fused op that a native call can run too: those of heads, attention and gates."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jdl._graph.native_call import NativeCall
+from jdl._graph.nodes import Conv
+from jdl._graph.plan import Node, Opaque, Value, permuted
+from jdl_kernels import cpu
+from jdl_kernels.geometry import Geometry
+
+RESHAPES = ("reshape", "squeeze")
+VIEWS = (*RESHAPES, "broadcast_in_dim", "slice")  # XLA reads through these for nothing, as a native call does
+
+_BINARY = cpu.OPERATIONS[1:]
+_MAX_MATRICES = 64  # in a batch, since each is a step of its own
+_POOLS = {"reduce_sum": "sum_pool", "reduce_max": "max_pool"}
+_POINTWISE = Geometry((1, 1), ((0, 0), (0, 0)), (1, 1))
+
+
+def can_lower(node: Node) -> bool:
+    if not isinstance(node.op, Opaque) or node.op.name not in _LOWERINGS:
+        return False
+    if not all(map(is_native_array, (*node.inputs, *node.outputs))):
+        return False
+    params = node.op.equation.params
+    shape = node.inputs[0].shape
+    if node.op.name == "dot_general":
+        return math.prod(permuted(shape, params["dimension_numbers"][1][0])) <= _MAX_MATRICES
+    if node.op.name in _POOLS:  # over the pixels of a map, as in squeeze-and-excitation
+        window = permuted(shape, params["axes"])
+        return (len(shape), len(window)) == (4, 2) and not cpu.why_unsupported(shape, window, np.float32, _POINTWISE)
+    return node.op.name != "integer_pow" or params["y"] == 2
+
+
+def is_native_array(value: Value) -> bool:
+    fits = all(isinstance(size, int) and size > 0 for size in value.shape)
+    return fits and value.dtype == np.float32 and sum(size > 1 for size in value.shape) < cpu.MAX_AXES
+
+
+def lower(call: NativeCall, node: Node) -> cpu.Array:
+    """Appends the steps of an equation that `can_lower` accepts."""
+    assert isinstance(node.op, Opaque)
+    return _LOWERINGS[node.op.name](call, node.op, *node.inputs, y=node.outputs[0])
+
+
+def _reshape(call: NativeCall, op: Opaque, x: Value, y: Value) -> cpu.Array:
+    order = op.equation.params["dimensions"] if op.name == "reshape" else None
+    return call.reshape(call.array(x).transposed(order or range(len(x.shape))), y.shape)
+
+
+def _slice(call: NativeCall, op: Opaque, x: Value, y: Value) -> cpu.Array:
+    params = op.equation.params
+    steps = params["strides"] or [1] * len(x.shape)
+    array = call.array(x)
+    for axis, bounds in enumerate(zip(params["start_indices"], params["limit_indices"], steps, strict=True)):
+        array = array.sliced(axis, *map(int, bounds))
+    return array
+
+
+def _transpose(call: NativeCall, op: Opaque, x: Value, y: Value) -> cpu.Array:
+    return call.array(x).transposed(op.equation.params["permutation"])
+
+
+def _broadcast(call: NativeCall, op: Opaque, x: Value, y: Value) -> cpu.Array:
+    return call.array(x).broadcast(y.shape, op.equation.params["broadcast_dimensions"])
+
+
+def _concatenate(call: NativeCall, op: Opaque, *parts: Value, y: Value) -> cpu.Array:
+    return call.join([*map(call.array, parts)], op.equation.params["dimension"], y in call.wanted_in_order)
+
+
+def _binary(call: NativeCall, op: Opaque, a: Value, b: Value, y: Value) -> cpu.Array:
+    return call.combine(op.name, call.array(a), call.array(b), y.shape)
+
+
+def _square(call: NativeCall, op: Opaque, x: Value, y: Value) -> cpu.Array:
+    array = call.activated(call.array(x))
+    return call.combine("mul", array, array, y.shape)
+
+
+def _logistic(call: NativeCall, op: Opaque, x: Value, y: Value) -> cpu.Array:
+    return call.activated(call.array(x))._replace(activation="logistic")
+
+
+def _reduce(call: NativeCall, op: Opaque, x: Value, y: Value) -> cpu.Array:
+    axes = op.equation.params["axes"]
+    images, channels = (axis for axis in range(4) if axis not in axes)
+    maps = call.tensor(call.array(x).transposed((images, *axes, channels)))
+    pooled = call.step(cpu.pool_layer(_POOLS[op.name], maps.shape, maps.shape[1:3], _POINTWISE), maps)
+    return call.reshape(pooled.as_array(), y.shape)
+
+
+def _dot(call: NativeCall, op: Opaque, a: Value, b: Value, y: Value) -> cpu.Array:
+    (inner_a, inner_b), (batch_a, batch_b) = op.equation.params["dimension_numbers"]
+    rows = [axis for axis in range(len(a.shape)) if axis not in (*inner_a, *batch_a)]
+    columns = [axis for axis in range(len(b.shape)) if axis not in (*inner_b, *batch_b)]
+    count, height, depth = (math.prod(permuted(a.shape, tuple(axes))) for axes in (batch_a, rows, inner_a))
+    width = math.prod(y.shape) // (count * height)
+    left = call.array(a).transposed([*batch_a, *rows, *inner_a])
+    order = [*batch_b, *inner_b, *columns]
+    if b.constant is not None and count == 1:  # A dense layer's weights are packed once, as a convolution's are.
+        kernel = b.constant.transpose(order).reshape(1, 1, depth, width)
+        dense = Conv(kernel, np.ones(width), np.zeros(width), _POINTWISE)
+        product = dense.lower(call, call.tensor(call.reshape(left, (1, 1, height, depth)))).as_array()
+    else:
+        right = call.reshape(call.array(b).transposed(order), (count, depth, width))
+        product = call.matmul(call.reshape(left, (count, height, depth)), right)
+    return call.reshape(product, y.shape)
+
+
+_LOWERINGS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(RESHAPES, _reshape),
+    **dict.fromkeys(_BINARY, _binary),
+    **dict.fromkeys(_POOLS, _reduce),
+    "broadcast_in_dim": _broadcast,
+    "concatenate": _concatenate,
+    "dot_general": _dot,
+    "integer_pow": _square,
+    "logistic": _logistic,
+    "slice": _slice,
+    "square": _square,
+    "transpose": _transpose,
+}

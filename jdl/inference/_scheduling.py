@@ -1,0 +1,75 @@
+"""Decides which nodes of a plan share a call of the CPU kernels."""
+
+import collections
+from typing import NamedTuple
+
+from jdl._graph import arrays
+from jdl._graph.nodes import Activate
+from jdl._graph.op import Op
+from jdl._graph.plan import Node, Opaque, Plan, Value
+from jdl._graph.softmax import Softmax
+
+# A native call takes a pass over memory for each equation of a formula, and XLA one for all of them.
+_MAX_FORMULA = 6
+
+
+class Group(NamedTuple):
+    """Consecutive nodes. If `native` they share one call of the CPU kernels; otherwise each runs on its own."""
+
+    nodes: list[Node]
+    native: bool
+
+
+def schedule(plan: Plan, implementation: str) -> list[Group]:
+    """Gathers the nodes that have CPU kernels into as few calls as their order allows."""
+    results = _native_results(plan) if implementation == "native" else set()
+    turns: dict[int, list[Node]] = collections.defaultdict(list)  # XLA has the even turns, and the kernels the odd
+    ready_at: dict[Value, int] = {}
+    last_call = 0
+    for node in plan.nodes:
+        native = not results.isdisjoint(node.outputs)
+        # Convolutions keep their order, or every branch's maps would be alive at once.
+        earliest = max([ready_at.get(value, 0) for value in node.inputs] + [last_call if native else 0])
+        turn = earliest + (earliest % 2 != native)
+        turns[turn].append(node)
+        ready_at |= dict.fromkeys(node.outputs, turn)
+        last_call = turn if native and _is_worth_a_call(node) else last_call
+    return [Group(nodes, turn % 2 == 1 and any(map(_is_worth_a_call, nodes))) for turn, nodes in sorted(turns.items())]
+
+
+def has_kernel(node: Node) -> bool:
+    if isinstance(node.op, Op):
+        return not node.op.why_not_native(node.inputs[0])
+    return isinstance(node.op, Softmax) or arrays.can_lower(node)
+
+
+def _is_worth_a_call(node: Node) -> bool:
+    return isinstance(node.op, Op) and node.op.worth_a_call
+
+
+def _native_results(plan: Plan) -> set[Value]:
+    """Returns the outputs of the nodes that have a kernel, less those that XLA does better."""
+    results = {node.outputs[0] for node in plan.nodes if has_kernel(node)}
+    for formula in _formulas(plan):
+        if len(formula) > _MAX_FORMULA or not formula <= results:
+            results -= formula
+    needed = set(plan.outputs)
+    for node in reversed(plan.nodes):
+        if isinstance(node.op, Opaque) and node.op.name in arrays.VIEWS and node.outputs[0] not in needed:
+            results.discard(node.outputs[0])  # Only XLA reads it, so it would be copied out for nothing.
+        if not results.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+    return results
+
+
+def _formulas(plan: Plan) -> list[set[Value]]:
+    """Returns the outputs of each connected set of equations that keep their input's shape, as elementwise ones do."""
+    formulas: dict[Value, set[Value]] = {}
+    for node in plan.nodes:
+        is_equation = isinstance(node.op, Opaque) and node.op.name not in ("transpose", "dot_general")
+        if len(node.outputs) != 1 or not (is_equation or (isinstance(node.op, Activate) and not has_kernel(node))):
+            continue
+        if sources := [value for value in node.inputs if value.shape == node.outputs[0].shape]:
+            formula = set(node.outputs).union(*(formulas.get(value, ()) for value in sources))
+            formulas |= dict.fromkeys(formula, formula)
+    return list({id(formula): formula for formula in formulas.values()}.values())

@@ -1,0 +1,27 @@
+// The sum of each window.
+#pragma once
+
+#include "resample.h"
+
+namespace jdl::sum_pool_step {
+
+inline void run(const Layer& l, Team& team, Workspace&) {
+  resample::fill(l, team, [&](Index n, Index y, Index x) {
+    return [window = resample::Window(l, n, y, x)](Index channel, Index count) {
+      return window.reduce(channel, count, Vec{}, std::plus<>());
+    };
+  });
+}
+
+inline constexpr StepKind kKind = {
+    "sum_pool",
+    resample::check,
+    run,
+    /*input_gradient=*/nullptr,
+    /*kernel_gradient=*/nullptr,
+    /*packed_size=*/nullptr,
+    /*pack=*/nullptr,
+    /*can_pool=*/false,
+};
+
+}  // namespace jdl::sum_pool_step
