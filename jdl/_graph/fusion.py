@@ -1,23 +1,26 @@
 """Rewrites that merge the nodes after a convolution into it. Each keeps the plan's result."""
 
+import collections
 import dataclasses
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from jdl._graph.nodes import Activate, Add, Conv, MaxPool
+from jdl._graph.nodes import Activate, Add, Conv, MaxPool, SliceChannels
 from jdl._graph.plan import ARITHMETIC, Node, Opaque, Plan, Value
-from jdl_kernels.cpu import ACTIVATIONS
+from jdl_kernels.cpu import ACTIVATIONS, CACHE_LINE
 
 # A rule takes a convolution, its node and the only reader of its output. It returns their fused op, or None.
 Rule = Callable[[Conv, Node, Node], Conv | None]
 
+_WEIGHTS = ("kernel", "scale", "bias")
 _MONOTONIC = ("linear", "leaky", "relie", "relu", "relu6")  # a maximum can be taken before these or after
 
 
 def fuse(plan: Plan) -> Plan:
     """Merges activations, pools and residuals into the convolutions before them."""
-    return fuse_residuals(fuse_pools(fuse_activations(plan)))
+    return merge_siblings(fuse_residuals(fuse_pools(fuse_activations(plan))))
 
 
 def fold_batch_norm(plan: Plan) -> Plan:
@@ -73,6 +76,41 @@ def fuse_residuals(plan: Plan) -> Plan:
     return _absorb_readers(
         plan, lambda conv, node, reader: conv if isinstance(reader.op, Add) and len(node.inputs) == 1 else None
     )
+
+
+def merge_siblings(plan: Plan) -> Plan:
+    """Makes one convolution of the narrow ones that read the same map, as a head's often do.
+
+    Each alone would fill only part of a vector, and read the whole map again.
+    """
+    families: dict[Hashable, list[Node]] = collections.defaultdict(list)
+    for node in plan.nodes:
+        conv = node.op
+        is_plain = isinstance(conv, Conv) and len(node.inputs) == 1 and conv.geometry.groups == 1
+        if isinstance(conv, Conv) and is_plain and len(conv.bias) < CACHE_LINE:
+            settings = conv.kernel.shape[:2], conv.geometry, conv.precision, conv.activation, conv.pooled
+            families[node.inputs[0], *settings].append(node)
+    replaced: dict[Value, list[Node]] = {}
+    for siblings in families.values():
+        if len(siblings) > 1:
+            replaced |= {node.outputs[0]: [] for node in siblings}
+            replaced[siblings[0].outputs[0]] = _merged(siblings)
+    return plan.with_nodes(
+        [new for node in plan.nodes for new in (replaced.get(node.outputs[0], [node]) if node.outputs else [node])]
+    )
+
+
+def _merged(siblings: list[Node]) -> list[Node]:
+    weights = {name: np.concatenate([getattr(node.op, name) for node in siblings], -1) for name in _WEIGHTS}
+    conv, inputs, [first] = siblings[0]
+    assert isinstance(conv, Conv)
+    ends = [0, *itertools.accumulate(node.outputs[0].shape[3] for node in siblings)]
+    whole = (Value((*first.shape[:3], ends[-1]), first.dtype),)
+    parts = zip(siblings, itertools.pairwise(ends), strict=True)
+    return [
+        Node(dataclasses.replace(conv, **weights), inputs, whole),
+        *(Node(SliceChannels(*channels), whole, node.outputs) for node, channels in parts),
+    ]
 
 
 def _is_bare(conv: Conv, node: Node) -> bool:

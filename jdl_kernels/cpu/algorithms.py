@@ -45,7 +45,7 @@ def convolution_layer(
     batch, height, width, filters = geometry.output_shape(x, kernel)
     output = (batch, height >> pooled, width >> pooled, filters)
     layer = Layer(Kind.DIRECT, x, output, kernel[:2], geometry, activation, pooled=pooled, role=role)
-    if 1 < geometry.groups == x[3] == filters and not pooled:
+    if geometry.groups == x[3] == filters and not pooled:
         return layer._replace(kind=Kind.DEPTHWISE)
     tiles = [tile for tile in tile_sizes(kernel, geometry) if not (direct or (pooled and tile % 2))]
     # Winograd's gradients exist only at stride 1.
@@ -79,15 +79,3 @@ def work(tile: int, size: Shape, kernel: Shape, geometry: Geometry) -> tuple[int
     stride = geometry.strides[0]
     points = [side * stride + (3 - stride) * math.ceil(side / tile) for side in size[1:]]
     return size[0] * math.prod(points), (tile + 2) ** 2
-
-
-def worth_chaining(first: Layer, second: Layer) -> bool:
-    """Returns whether the map between two layers is too large for a core's cache, while their weights fit in it."""
-    light = all(
-        layer.kind in (Kind.DIRECT, Kind.DEPTHWISE)
-        and not layer.pooled
-        and math.prod(layer.window) * layer.input_shape[3] * layer.output_shape[3] / layer.geometry.groups <= 1 << 15
-        for layer in (first, second) if layer.kind != "max_pool"
-    )
-    import os
-    return light and math.prod(first.output_shape) >= 1 << int(os.environ.get("CH", 18))

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import jax
 
-from jdl_kernels.cpu import library
-from jdl_kernels.cpu.algorithms import worth_chaining
+from jdl_kernels.cpu import chains, library
 from jdl_kernels.cpu.loops import Loop
 from jdl_kernels.cpu.scratch import lay_out
 from jdl_kernels.cpu.steps import ABSENT, POINTWISE, Kind, Layer, Place, View
@@ -133,7 +132,7 @@ class Program:
 
     def matmul(self, a: Array, b: Array) -> Array:
         """Multiplies [B, M, K] by [B, K, N], as one 1x1 convolution for each of B."""
-        if a.innermost == 1 and math.prod(a.shape) > math.prod(b.shape):  # Then only the smaller one is transposed.
+        if b.innermost == 1 and math.prod(b.shape) > math.prod(a.shape):  # The right side is copied, so keep it small.
             return self.matmul(b.transposed((0, 2, 1)), a.transposed((0, 2, 1))).transposed((0, 2, 1))
         out = Array.new((*a.shape[:2], b.shape[2]))
         kernels = self.copy(b)
@@ -147,6 +146,7 @@ class Program:
             array = output.as_array() if isinstance(output, Tensor) else output
             is_ready = array.fills_its_storage and array.has_strides(dense_strides(array.shape))
             (array if is_ready else self.copy(array)).storage.buffer = self._new_buffer()
+        self._merge_sums()
         links = self._links()
         offsets, scratch = lay_out(self._lives(links))
 
@@ -175,16 +175,39 @@ class Program:
         self._buffers += 1
         return self._buffers - 1
 
+    def _reads(self) -> collections.Counter[Storage]:
+        return collections.Counter(located(array)[0] for step in self._steps for array in step.arrays[1:])
+
+    def _merge_sums(self) -> None:
+        """Lets a resize add what the next step would add to its result, as in a feature pyramid."""
+        reads = self._reads()
+        for at in reversed(range(len(self._steps) - 1)):
+            step, after = self._steps[at : at + 2]
+            if not isinstance(step, _Step) or not isinstance(after, _Step) or step.residual or not after.residual:
+                continue
+            is_sum = after.layer == Layer("upsample", step.out.shape, step.out.shape)
+            is_only_reader = step.out in (after.x, after.residual) and step.out.movable and reads[step.out.storage] == 1
+            if is_sum and is_only_reader and step.layer.kind in ("upsample", "interpolate"):
+                other = after.x if after.residual == step.out else after.residual
+                self._steps[at : at + 2] = [step._replace(out=after.out, residual=other)]
+
     def _links(self) -> set[Storage]:
         """Returns the maps that need no memory, since one step hands them to the next by rows."""
-        reads = collections.Counter(located(array)[0] for step in self._steps for array in step.arrays[1:])
-        return {
-            step.out.storage
-            for step, after in itertools.pairwise(self._steps)
-            if isinstance(step, _Step) and isinstance(after, _Step)
-            if step.out == after.x and step.out.movable and reads[step.out.storage] == 1
-            if worth_chaining(step.layer, after.layer)
-        }
+        reads = self._reads()
+        runs: list[list[_Step]] = []
+        for step, after in itertools.pairwise(self._steps):
+            if not isinstance(step, _Step) or not isinstance(after, _Step):
+                continue
+            is_only_reader = step.out == after.x and step.out.movable and reads[step.out.storage] == 1
+            if is_only_reader and isinstance(after.kernel, Place) and chains.worth_chaining(step.layer, after.layer):
+                if not runs or runs[-1][-1] is not step:
+                    runs.append([step])
+                runs[-1].append(after)
+        links = set()
+        for run in runs:
+            breaks = chains.breaks([step.layer for step in run])
+            links |= {step.out.storage for at, step in enumerate(run[:-1]) if at not in breaks}
+        return links
 
     def _lives(self, links: set[Storage]) -> dict[Storage, list[int]]:
         """Returns when each storage in scratch is first and last used."""

@@ -17,15 +17,16 @@ JDL_INLINE void each_vector(Index channels, const F& f) {
   for (Index c = 0; c < channels; c += kLanes) f(std::min(c, channels - kLanes), kLanes);
 }
 
-// pixel(n, y, x) returns a function of (channel, count), which gives one vector of that output pixel.
+// pixel(layer, n, y, x) returns a function of (channel, count), which gives one vector of that output pixel.
 template <typename Pixel>
-void fill(const Layer& l, Team& team, const Pixel& pixel) {
-  team.run_ranges(l.out.pixels(), 8192 / l.out.channels, [&](Index first, Index end, Index) {
-    const Tensor out = l.out;
+void fill(const Layer& layer, Team& team, const Pixel& pixel) {
+  team.run_ranges(layer.out.pixels(), 8192 / layer.out.channels, [&](Index first, Index end, Index) {
+    const Layer l = layer;  // a copy, which the stores cannot alias
+    const Tensor& out = l.out;
     const Matrix residual = l.residual;
     Cursor at(out, first);
     for (Index p = first; p < end; ++p, at.advance(out)) {
-      const auto value = pixel(at.n, at.y, at.x);
+      const auto value = pixel(l, at.n, at.y, at.x);
       each_vector(out.channels, [&](Index c, Index count) JDL_INLINED {
         const Vec v = value(c, count);
         store(out.row(p) + c, residual.data ? v + load(residual.row(p) + c, count) : v, count);
@@ -51,6 +52,21 @@ struct Window {
   // Combines each row first, which keeps the chains of operations short and a sum's rounding small.
   template <typename Combine>
   JDL_INLINE Vec reduce(Index channel, Index count, Vec neutral, const Combine& combine) const {
+    const auto square = [&](auto side) JDL_INLINED {
+      constexpr int kSide = decltype(side)::value;
+      Vec cells[kSide][kSide];
+      JDL_UNROLL for (int i = 0; i < kSide; ++i) {
+        JDL_UNROLL for (int j = 0; j < kSide; ++j) {
+          cells[i][j] = load(corner + i * row_step + j * column_step + channel, count);
+          if (j) cells[i][0] = combine(cells[i][0], cells[i][j]);
+        }
+        if (i) cells[0][0] = combine(cells[0][0], cells[i][0]);
+      }
+      return cells[0][0];
+    };
+    // For the usual windows the loops would cost more than the work.
+    if (rows == 2 && columns == 2) return square(std::integral_constant<int, 2>{});
+    if (rows == 3 && columns == 3) return square(std::integral_constant<int, 3>{});
     Vec total = neutral;
     for (Index i = 0; i < rows && columns > 0; ++i) {
       const float* cell = corner + i * row_step + channel;

@@ -20,7 +20,7 @@ inline void check(const Layer& l, Role role) {
 }
 
 inline void run(const Layer& l, Team& team, Workspace&) {
-  resample::fill(l, team, [&](Index n, Index y, Index x) {
+  resample::fill(l, team, [](const Layer& l, Index n, Index y, Index x) JDL_INLINED {
     Blend blend;
     std::memcpy(&blend, l.kernel + (is_of_rows(l) ? y : x) * 4, sizeof blend);
     const auto source = [&](float place) {
@@ -28,7 +28,7 @@ inline void run(const Layer& l, Team& team, Workspace&) {
       const Index at = place < float(last) ? Index(std::max(place, 0.f)) : last;
       return is_of_rows(l) ? l.in.pixel(n, at, x) : l.in.pixel(n, y, at);
     };
-    return [blend, first = source(blend.first), second = source(blend.second)](Index channel, Index count) {
+    return [blend, first = source(blend.first), second = source(blend.second)](Index channel, Index count) JDL_INLINED {
       return load(first + channel, count) * blend.first_weight + load(second + channel, count) * blend.second_weight;
     };
   });

@@ -8,8 +8,8 @@
 namespace jdl::max_pool_step {
 
 inline void run(const Layer& l, Team& team, Workspace&) {
-  resample::fill(l, team, [&](Index n, Index y, Index x) {
-    return [window = resample::Window(l, n, y, x)](Index channel, Index count) {
+  resample::fill(l, team, [](const Layer& l, Index n, Index y, Index x) JDL_INLINED {
+    return [window = resample::Window(l, n, y, x)](Index channel, Index count) JDL_INLINED {
       const Vec lowest = splat(-std::numeric_limits<float>::infinity());
       return window.reduce(channel, count, lowest, [](Vec a, Vec b) { return maximum(a, b); });
     };

@@ -20,9 +20,9 @@ inline void run(const Layer& l, Team& team, Workspace&) {
       l.epilogue().at(first, 0).write(l.in.at(first, 0), end - first, l.out.channels);
     });
   }
-  resample::fill(l, team, [&](Index n, Index y, Index x) {
+  resample::fill(l, team, [](const Layer& l, Index n, Index y, Index x) JDL_INLINED {
     const float* from = l.in.pixel(n, int(y) / int(l.y.stride), int(x) / int(l.x.stride));
-    return [from](Index channel, Index count) { return load(from + channel, count); };
+    return [from](Index channel, Index count) JDL_INLINED { return load(from + channel, count); };
   });
 }
 
