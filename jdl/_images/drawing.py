@@ -1,18 +1,15 @@
 """Draws detections on their image."""
 
 import colorsys
-import functools
 from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from jdl._base.errors import DataError
+from jdl._images import fonts
 from jdl._images.reading import ImageLike, as_bytes, read_pixels
-
-# Pillow's own font has few letters beyond ASCII, so one of the system's is tried first.
-_FONTS = ("DejaVuSans.ttf", "NotoSans-Regular.ttf", "Arial Unicode.ttf", "arial.ttf")
 
 
 class Boxes(Protocol):
@@ -34,6 +31,9 @@ def draw(
 ) -> Image.Image:
     """Returns an upright RGB copy of the image with a labelled box for each detection.
 
+    Names in any script are drawn with the installed fonts. One that no font has is drawn as its class's number, and a
+    warning says which font to install.
+
     Args:
         image: a path, a PIL image or an array.
         detections: what `jdl.detect` found in it.
@@ -51,28 +51,36 @@ def draw(
     if names is not None and len(detections) and detections.class_id.max() >= len(names):
         raise DataError(f"draw: class {detections.class_id.max()} has no name among the {len(names)} given")
     canvas = Image.fromarray(as_bytes(read_pixels(image, stretch_contrast), 3))
+    classes = detections.class_id.tolist()
+    shown = {each: each if names is None else fonts.legible(str(names[each]), each) for each in set(classes)}
+    labels = [f"{shown[each]} {score:.2f}" for each, score in zip(classes, detections.confidence, strict=True)]
+    draw_boxes(canvas, detections.xyxy, labels, list(map(class_colour, classes)))
+    return canvas
+
+
+def draw_boxes(canvas: Image.Image, xyxy: np.ndarray, labels: Sequence[str], colours: Sequence[fonts.Colour]) -> None:
+    """Draws boxes in pixels. Where they crowd, the first ones lie on top and keep their labels."""
     pen = ImageDraw.Draw(canvas)
     scale = max(canvas.size) / 640
-    corners = np.nan_to_num(detections.xyxy).clip(0, np.tile(canvas.size, 2) - 1).round().astype(int)
-    rows = list(zip(corners.tolist(), detections.class_id.tolist(), detections.confidence, strict=True))
-    for (x1, y1, x2, y2), class_id, _ in reversed(rows):  # the best ends up on top
+    corners = np.nan_to_num(xyxy).clip(0, np.tile(canvas.size, 2) - 1).round().astype(int)
+    rows = list(zip(corners.tolist(), labels, colours, strict=True))
+    for (x1, y1, x2, y2), _, colour in reversed(rows):
         box = (min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2))
-        pen.rectangle(box, outline=class_colour(class_id), width=max(1, round(2 * scale)))
-    font = label_font(max(10, round(13 * scale)))
+        pen.rectangle(box, outline=colour, width=max(1, round(2 * scale)))
+    size = max(10, round(13 * scale))
     tags = list[tuple[float, ...]]()
-    for (x, y, _, _), class_id, score in rows:
-        label = f"{class_id if names is None else names[class_id]} {score:.2f}"
-        width = font.getlength(label) + 4
-        height = font.getbbox("Ag")[3] + 2
+    for (x, y, _, _), label, colour in rows:
+        width, height = fonts.extent(label, size)
+        width += 4
+        height += 2
         left = max(0, min(x, canvas.width - width))
-        # Above the box, or else down its side, wherever no better detection has its label.
+        # Above the box, or else down its side, wherever no earlier box has its label.
         tops = [y + line * (height + 1) for line in range(-1 if y > height else 0, 4)]
         places = ((left, top, left + width, top + height) for top in tops)
-        if tag := next((place for place in places if not any(_overlap(place, t) for t in tags)), None):
+        if label and (tag := next((place for place in places if not any(_overlap(place, t) for t in tags)), None)):
             tags.append(tag)
-            pen.rectangle(tag, fill=class_colour(class_id))
-            pen.text((tag[0] + 2, tag[1]), label, fill="black", font=font)
-    return canvas
+            pen.rectangle(tag, fill=colour)
+            fonts.write(pen, (tag[0] + 2, tag[1]), label, size, "black")
 
 
 def _overlap(a: Sequence[float], b: Sequence[float]) -> bool:
@@ -82,13 +90,3 @@ def _overlap(a: Sequence[float], b: Sequence[float]) -> bool:
 def class_colour(class_id: int) -> tuple[int, ...]:
     """Steps of the golden ratio keep neighbouring classes far apart in hue."""
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb((0.33 + class_id * 0.618034) % 1, 0.6, 1))
-
-
-@functools.cache
-def label_font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-    for name in _FONTS:
-        try:
-            return ImageFont.truetype(name, size)
-        except OSError:
-            continue
-    return ImageFont.load_default(size)

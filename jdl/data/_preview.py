@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw
 
-from jdl._images.drawing import class_colour, label_font
+from jdl._images import fonts
+from jdl._images.drawing import class_colour
 from jdl.data._batches import Batch
 
 _GAP = 4
@@ -36,8 +37,8 @@ def draw_batch(batch: Batch, names: Sequence[str] | None = None) -> Image.Image:
         pen = ImageDraw.Draw(image)
         for box, label in zip(boxes[labels >= 0] * np.tile(image.size, 2), labels[labels >= 0].tolist(), strict=True):
             colour = class_colour(label)
-            name = str(label) if names is None else names[label]
+            name = str(label) if names is None else fonts.legible(str(names[label]), label)
             pen.rectangle(box.tolist(), outline=colour, width=2)
-            pen.text((box[0] + 3, box[1] + 2), name, colour, label_font(11), stroke_width=1, stroke_fill="black")
+            fonts.write(pen, (box[0] + 3, box[1] + 2), name, 11, colour, outline=1)
         sheet.paste(image, (index % columns * (width + _GAP), index // columns * (height + _GAP)))
     return sheet

@@ -51,7 +51,7 @@ def test_nan_is_an_error_and_not_an_empty_result():
 def test_draw_outlines_each_box_on_a_copy():
     image = np.zeros((100, 160, 3), np.uint8)
     found = jdl.Detections(np.array([[40.0, 50, 120, 400]]), np.array([0.5]), np.array([1]))
-    drawn = np.asarray(jdl.draw(image, found, ["a", "\u732b"])).any(2)
+    drawn = np.asarray(jdl.draw(image, found, ["a", "b"])).any(2)
     assert drawn[60:, [40, 120]].all()
     assert drawn[99, 40:120].all()
     assert not drawn[55:95, 45:115].any()
