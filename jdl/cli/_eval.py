@@ -1,7 +1,8 @@
 """jdl eval"""
 
 import functools
-import json
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import click
@@ -20,7 +21,16 @@ from jdl.cli._terminal import errors, printable, say, table
 @click.option("--names", metavar="FILE", help="The model's class names; by default those of a NAME or of a run.")
 @click.option("--coco", is_flag=True, help="Also score by COCO's protocol.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+@click.option(
+    "--out",
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    help="Draw the precision-recall curves, the confusion matrix and the worst images here.",
+)
 @skip_bad_option
+@click.option(
+    "--skip-unknown", is_flag=True, help="Leave out objects of classes that the model lacks; keep the images."
+)
 @stretch_contrast_option
 @dialect_option
 def evaluate(
@@ -29,14 +39,18 @@ def evaluate(
     names: str | None,
     coco: bool,
     as_json: bool,
+    out: Path | None,
     skip_bad: bool,
+    skip_unknown: bool,
     stretch_contrast: bool,
     dialect: str,
 ) -> None:
-    """Measure a detector's mAP on labelled images.
+    """Measure a detector's mAP, precision and recall on labelled images, and find its best threshold.
 
     DATA is a Darknet .data file or list, a YOLO folder or data.yaml, a Pascal VOC folder, or COCO's JSON.
     """
+    from jdl import evaluation
+
     given, data = arguments
     model = given.detector(names, dialect)
     console = errors()
@@ -51,30 +65,54 @@ def evaluate(
             data,
             split=split,
             coco=coco,
+            out=out,
             skip_bad=skip_bad,
+            skip_unknown=skip_unknown,
             on_picture=advance,
             stretch_contrast=stretch_contrast,
             log=functools.partial(say, console=console),
         )
-    print(json.dumps(_as_dict(result)) if as_json else _as_text(result))
+    print(evaluation.as_json(result) if as_json else as_text(result))
+    if out is not None:
+        say(f"{', '.join(evaluation.REPORT_FILES)} are in {out}")
 
 
-def _as_dict(result: "jdl.Evaluation") -> dict[str, Any]:
-    rows = zip(result.names, result.objects, result.ap50, strict=True)
-    classes = [{"name": name, "objects": objects, "ap50": ap} for name, objects, ap in rows]
-    scores = {key: getattr(result, key) for key in ("map50", "map50_present", "protocol", "pictures")}
-    return scores | {"classes": classes} | ({"coco": result.coco._asdict()} if result.coco else {})
-
-
-def _as_text(result: "jdl.Evaluation") -> str:
-    columns = {"class": result.names, "objects": result.objects, "AP@0.5": [f"{ap:.3f}" for ap in result.ap50]}
+def as_text(result: "jdl.Evaluation") -> str:
+    header = ["class", "objects", "AP@0.5", "threshold", "precision", "recall", "F1", "hits", "false", "missed"]
+    classes = zip(result.names, result.objects, result.ap50, result.per_class, strict=True)
+    rows = [_row(*each) for each in (*classes, ("all classes", sum(result.objects), result.map50, result.overall))]
     lines = [f"mAP@0.5 {result.map50:.4f}  ({result.protocol})"]
     if absent := result.objects.count(0):
         lines.append(
             f"  Classes without objects ({absent}) count as 0. Over the rest it is {result.map50_present:.4f}."
         )
     if coco := result.coco:
-        columns["COCO AP"] = ["-" if ap is None else f"{ap:.3f}" for ap in coco.ap]
+        header.insert(3, "COCO AP")
+        for row, ap in zip(rows, (*coco.ap, coco.map), strict=True):
+            row.insert(3, "-" if ap is None else f"{ap:.3f}")
         lines.append(f"COCO mAP {coco.map:.4f}, at 0.5 {coco.map50:.4f}, at 0.75 {coco.map75:.4f}  ({coco.protocol})")
-    cells = table(list(columns), zip(*columns.values(), strict=True), "lrrr", "  ")
-    return "\n".join([f"{printable(result.source)}: {counted(result.pictures, 'image')}", cells, "", *lines])
+    cells = table(header, rows, "l".ljust(len(header), "r"), "  ")
+    title = f"{printable(result.source)}: {counted(result.pictures, 'image')}"
+    return "\n".join([title, cells, "", *lines, *_advice(result)])
+
+
+def _row(name: str, objects: int, ap: float, point: Any) -> list[object]:
+    shares = [f"{each:.3f}" for each in (point.precision, point.recall, point.f1)]
+    at_threshold = (
+        ["-"] * 4 + [0, "-"] if point.threshold is None else [point.threshold, *shares, point.hits, point.false]
+    )
+    return [name, objects, f"{ap:.3f}", *at_threshold, point.missed]
+
+
+def _advice(result: "jdl.Evaluation") -> Iterator[str]:
+    best = result.overall
+    if best.threshold is None:
+        yield "No detection is a hit, at any threshold."
+        return
+    yield (
+        f"Best F1 {best.f1:.3f} with --threshold {best.threshold}: precision {best.precision:.3f}, recall "
+        f"{best.recall:.3f}  (each class's row is at its own best threshold)"
+    )
+    pairs = result.confusion.items()
+    if unlabelled := sum(count for (_, label), count in pairs if label is not None and not result.objects[label]):
+        yield f"  Classes without objects make {unlabelled:,} of the {counted(best.false, 'false detection')}."

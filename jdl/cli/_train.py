@@ -14,6 +14,7 @@ import jdl
 from jdl._base.errors import counted
 from jdl.cli import _compile_cache, _images
 from jdl.cli._allocator import keep_freed_memory
+from jdl.cli._eval import as_text
 from jdl.cli._models import MODEL_HELP, Model, model_and
 from jdl.cli._options import dialect_option, height_and_width, skip_bad_option, stretch_contrast_option
 from jdl.cli._terminal import errors, printable, say
@@ -91,6 +92,9 @@ def _frozen(_context: click.Context, _option: click.Parameter, texts: tuple[str,
 @click.option("--processes", type=_COUNT, metavar="N", help="Number of processes.")
 @click.option("--process-id", type=click.IntRange(0), metavar="I", help="This process's index, from 0.")
 @skip_bad_option
+@click.option(
+    "--skip-unknown", is_flag=True, help="Leave out objects of classes that are not trained; keep the images."
+)
 @stretch_contrast_option
 @dialect_option
 def train(
@@ -188,7 +192,9 @@ def _train(model: Any, data: str, out: Path, options: dict[str, Any]) -> None:
             bar.update(task, description=f"step {step:,}, loss {loss:<8.4g}", completed=share, total=1)
 
         result = jdl.train(model, data, out, log=functools.partial(say, console=console), on_step=advance, **options)
+    if jax.process_index() == 0:
+        print(as_text(result.evaluation), end="\n\n")
     print(f"Best validation mAP@0.5: {result.map50:.4f} (Darknet's protocol), in {counted(result.steps, 'step')}")
     if jax.process_index() == 0:
         best = ", ".join(path.name for path in sorted(out.glob("best.*")) if path.suffix in _MODEL_SUFFIXES)
-        print(f"{best}, names.txt and metrics.png are in {printable(out)}")
+        print(f"{best}, names.txt, metrics.png and report/ are in {printable(out)}")

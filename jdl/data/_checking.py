@@ -15,7 +15,7 @@ from jdl.data._records import UNREADABLE, Object, Record, Report
 
 MAX_OBJECTS = 10_000  # in one image
 
-ClassOf = Callable[[int | str], int]
+ClassOf = Callable[[int | str], int | None]
 
 
 def examples_of(
@@ -58,7 +58,8 @@ def _example(record: Record, size: tuple[float, ...], class_of: ClassOf, report:
     found = dict[tuple[bool, int, tuple[float, ...]], None]()
     for each in (each for each in objects if each is not UNREADABLE):
         try:
-            label = class_of(each.label)
+            if (label := class_of(each.label)) is None:
+                continue
             box = _fractions(each, stated, record.in_pixels, report)
         except DataError as error:
             report.fault(f"{each.where}: {error}")

@@ -84,9 +84,14 @@ def _table(own: NameList, declared: NameList, report: Report) -> list[int] | Non
 
 
 class ClassMap:
-    """From the labels of files whose classes are `own` to the classes `wanted`: by name, wherever there are names."""
+    """From the labels of files whose classes are `own` to the classes `wanted`: by name, wherever there are names.
 
-    def __init__(self, own: Sequence[str], wanted: Sequence[str], source: str) -> None:
+    `unknown` counts the objects of classes that are not wanted. They are faults, or with `skip_unknown` map to None.
+    """
+
+    def __init__(self, own: Sequence[str], wanted: Sequence[str], source: str, skip_unknown: bool) -> None:
+        self.unknown = collections.Counter[str]()
+        self._skip_unknown = skip_unknown
         self._own = own
         self._wanted = wanted
         self._index = {name: index for index, name in enumerate(wanted)}
@@ -95,7 +100,7 @@ class ClassMap:
         stand_ins = not shared and (are_numbers(own) or are_numbers(wanted))
         self._by_position = isinstance(own, Unnamed) or tuple(own) == tuple(wanted) or stand_ins
         same_order = len(own) == len(wanted) and all(own[self._index[name]] == name for name in shared)
-        if same_order and not self._by_position and 2 * len(shared) > len(own):
+        if same_order and not (self._by_position or skip_unknown) and 2 * len(shared) > len(own):
             # Darknet's coco.names has "motorbike" where COCO has "motorcycle".
             pairs = [f"{a!r} as {b!r}" for a, b in zip(own, wanted, strict=True) if a != b]
             warn(source, f"classes are matched by their order, so {some(pairs, 8)}")
@@ -108,18 +113,25 @@ class ClassMap:
                 f"{source}: none of its classes ({some(own, 6)}) is among the names given ({some(wanted, 6)})"
             )
 
-    def __call__(self, label: int | str) -> int:
-        if isinstance(label, int) and label >= (count := len(self._wanted if self._by_position else self._own)):
-            raise DataError(f"unknown class {label}; the {count} classes are numbered from 0 to {count - 1}")
-        if isinstance(label, int) and self._by_position:
+    def __call__(self, label: int | str) -> int | None:
+        if isinstance(label, int) and self._by_position and label < len(self._wanted):
             return label
+        if isinstance(label, int) and label >= len(self._own):
+            count = len(self._wanted if self._by_position else self._own)
+            raise DataError(f"unknown class {label}; the {count} classes are numbered from 0 to {count - 1}")
         name = self._own[label] if isinstance(label, int) else label
         index = (self._own_index if self._by_position else self._index).get(name, len(self._wanted))
-        if index >= len(self._wanted):
-            near = closest(name, self._wanted[:100])
-            hint = f"did you mean {near!r}?" if near else f"the choices are {some(self._wanted, 6)}"
-            raise DataError(f"unknown class {name!r}; {hint}")
-        return index
+        if index < len(self._wanted):
+            return index
+        self.unknown[name] += 1
+        if self._skip_unknown:
+            return None
+        if isinstance(label, int) and self._by_position:
+            count = len(self._wanted)
+            raise DataError(f"unknown class {label}; the {count} classes are numbered from 0 to {count - 1}")
+        near = closest(name, self._wanted[:100])
+        hint = f"did you mean {near!r}?" if near else f"the choices are {some(self._wanted, 6)}"
+        raise DataError(f"unknown class {name!r}; {hint}")
 
 
 def warn_of_guessed_order(names: Sequence[str], source: str) -> None:

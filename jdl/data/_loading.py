@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
-from jdl._base.errors import DataError, suggestion
+from jdl._base.errors import DataError, counted, some, suggestion, warn
 from jdl._base.files import PathLike
 from jdl.data._checking import examples_of
 from jdl.data._classes import Alphabetical, ClassMap, Unnamed, check_count, longest, names_in, renumbered
@@ -33,6 +33,7 @@ def load(
     *,
     names: Sequence[str] | None = None,
     skip_bad: bool = False,
+    skip_unknown: bool = False,
     stretch_contrast: bool = False,
 ) -> Dataset:
     """Reads one split of a data set, and checks every image and every label in it.
@@ -46,6 +47,7 @@ def load(
         split: one of `splits(path)`. It may be left out if there is only one.
         names: the classes to number the objects by, such as a model's. By default, the data set's own.
         skip_bad: leave out the images that have a fault, with a warning, instead of raising.
+        skip_unknown: leave out the objects of classes that are not in `names`, with a warning, and keep their images.
         stretch_contrast: spread a 16-bit image's values, from its lowest to its highest, over the whole range.
 
     Raises:
@@ -58,7 +60,7 @@ def load(
         >>> print(jdl.data.load(tmp_path).examples[0].boxes)
         [[0.25  0.375 0.75  0.625]]
     """
-    return Labels(path, split).dataset(names, skip_bad, stretch_contrast)
+    return Labels(path, split).dataset(names, skip_bad, skip_unknown, stretch_contrast)
 
 
 class Labels:
@@ -118,11 +120,17 @@ class Labels:
         names = [name for name in self._all_splits if name not in (self.split, *but)]
         return {f"the split {name}": [each.image for each in self._quietly_read(name)] for name in names}
 
-    def dataset(self, names: Sequence[str] | None, skip_bad: bool, stretch_contrast: bool) -> Dataset:
+    def dataset(
+        self, names: Sequence[str] | None, skip_bad: bool, skip_unknown: bool, stretch_contrast: bool
+    ) -> Dataset:
         wanted = self.classes if names is None else _checked_names(names)
-        class_of = ClassMap(self.classes, wanted, self.title)
+        class_of = ClassMap(self.classes, wanted, self.title, skip_unknown)
         examples = list(examples_of(self._records, class_of, self._report, stretch_contrast))
-        self._report.deliver(self.title, skip_bad)
+        advice = ["To leave out only the objects of unknown classes, use --skip-unknown (skip_unknown=True)."]
+        self._report.deliver(self.title, skip_bad, advice if class_of.unknown and not skip_unknown else ())
+        if class_of.unknown and skip_unknown:
+            counts = some([f"{name} ({count:,})" for name, count in class_of.unknown.most_common()], 20)
+            warn(self.title, f"left out {counted(class_of.unknown.total(), 'object')} of unknown classes: {counts}")
         return Dataset(examples, wanted, self.title, stretch_contrast)
 
 

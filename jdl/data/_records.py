@@ -67,14 +67,15 @@ class Report:
         if paths:
             self.remark(folder, f"passed over {counted(len(paths), 'file')} {what}: {some([p.name for p in paths])}")
 
-    def deliver(self, source: str, skip_bad: bool) -> None:
+    def deliver(self, source: str, skip_bad: bool, advice: Sequence[str] = ()) -> None:
         for what, places in self._remarks.items():
             for message in _abridged([f"{place}: {what}" for place in places], source):
                 warnings.warn(message, JdlWarning, stacklevel=3)
         messages = _abridged(self.faults, source)
         if messages and not skip_bad:
             error = DataError(messages[0])
-            for note in (*messages[1:], "Mend the data, or leave out what is faulty with --skip-bad (skip_bad=True)."):
+            mend = "Mend the data, or leave out what is faulty with --skip-bad (skip_bad=True)."
+            for note in (*messages[1:], mend, *advice):
                 error.add_note(note)
             raise error
         for message in messages:

@@ -1,7 +1,5 @@
 """The protocol of Darknet's `detector map`."""
 
-from collections.abc import Iterable
-
 import numpy as np
 
 from jdl._backend.overlaps import plain_iou
@@ -15,23 +13,32 @@ PROTOCOL = (
     f"Darknet's protocol: IoU above {MIN_OVERLAP}, area under the precision envelope, "
     f"scores above {MIN_SCORE}, NMS at {NMS_OVERLAP}"
 )
+FALSE = -1
+EXCUSED = -2  # it found a difficult object or a crowd
 
 
 def select(found: Candidates) -> Detections:
     return found.select(MIN_SCORE, NMS_OVERLAP)
 
 
-def judge(found: Detections, example: Example) -> np.ndarray:
-    """Rows of (class, score, 1 for a hit), for detections in fractions, best first.
+def match(found: Detections, example: Example) -> np.ndarray:
+    """For each detection, the index of the object that it hits, or FALSE, or EXCUSED. They come best first.
 
     Each claims the truth that it overlaps most. The first claim is a hit; a later one has no second choice.
     """
     truth, overlap = _nearest(found, example.boxes, example.labels)
     claims = np.flatnonzero(overlap > MIN_OVERLAP)
-    hit = np.zeros(len(found))
-    hit[claims[np.unique(truth[claims], return_index=True)[1]]] = 1
+    hits = claims[np.unique(truth[claims], return_index=True)[1]]
     excused = (overlap <= MIN_OVERLAP) & (_nearest(found, example.ignored, example.ignored_labels)[1] > MIN_OVERLAP)
-    return np.stack([found.class_id, found.confidence, hit], 1).astype(np.float32)[~excused]
+    matches = np.where(excused, EXCUSED, FALSE)
+    matches[hits] = truth[hits]
+    return matches
+
+
+def judge(found: Detections, example: Example) -> np.ndarray:
+    """Rows of (class, score, 1 for a hit), for detections in fractions, best first."""
+    matches = match(found, example)
+    return np.stack([found.class_id, found.confidence, matches >= 0], 1).astype(np.float32)[matches != EXCUSED]
 
 
 def _nearest(found: Detections, boxes: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -41,13 +48,15 @@ def _nearest(found: Detections, boxes: np.ndarray, labels: np.ndarray) -> tuple[
     return overlaps.argmax(1), overlaps.max(1)
 
 
-def average_precisions(rows: np.ndarray, truths: Iterable[int]) -> list[float]:
-    """Computes each class's AP from the rows of all images. A class without truths scores 0."""
+def by_class(rows: np.ndarray, classes: int) -> list[np.ndarray]:
+    """Splits the rows of all images by their class, each best first."""
     rows = rows[np.lexsort((rows[:, 2], -rows[:, 1], rows[:, 0]))]  # ties must not depend on the images' order
-    result = []
-    for label, count in enumerate(truths):
-        hits = rows[slice(*np.searchsorted(rows[:, 0], [label, label + 1])), 2].astype(float)
-        precision = hits.cumsum() / np.arange(1, len(hits) + 1)
-        envelope = np.maximum.accumulate(precision[::-1])[::-1]
-        result.append(float(envelope @ hits / max(count, 1)))
-    return result
+    return np.split(rows, np.searchsorted(rows[:, 0], range(1, classes)))
+
+
+def average_precision(rows: np.ndarray, objects: int) -> float:
+    """Computes one class's AP from its rows, best first. A class without objects scores 0."""
+    hits = rows[:, 2].astype(float)
+    precision = hits.cumsum() / np.arange(1, len(hits) + 1)
+    envelope = np.maximum.accumulate(precision[::-1])[::-1]
+    return float(envelope @ hits / max(objects, 1))

@@ -1,7 +1,9 @@
 """Runs a detector over a data set and scores it."""
 
+import collections
 import contextlib
 import dataclasses
+import heapq
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,43 +29,14 @@ from jdl.data import (
     warn_of_guessed_order,
 )
 from jdl.evaluation import _coco, _darknet
-from jdl.inference import Candidates, Predictor, candidates, for_inference, network_input, spec_of
+from jdl.evaluation._errors import Outcome
+from jdl.evaluation._folder import check_folder, write_report
+from jdl.evaluation._report import Evaluation, Report
+from jdl.evaluation._thresholds import Curve
+from jdl.inference import Candidates, Detections, Predictor, candidates, for_inference, network_input, spec_of
 
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Evaluation:
-    """What `evaluate` returns.
-
-    Attributes:
-        map50: the mean of `ap50` over ALL classes, as in Darknet, where one without objects scores 0.
-        names, objects, ap50: for each class its name, its number of objects, and its average precision.
-        source, pictures: where the data came from, and how many images it has.
-        protocol: how `map50` was measured, in words.
-        coco: if asked for, a named tuple of `map` (over IoU 0.50 to 0.95), `map50`, `map75`, `ap` for each
-            class (None where it has no objects) and `protocol`.
-
-    Example:
-        >>> result = jdl.evaluate(jdl.pretrained("demo"), jdl.data.Dataset([jdl.demo.scene(3)], jdl.demo.NAMES))
-        >>> result.objects, round(result.map50, 2), result.map50_present
-        ((0, 1, 2), 0.67, 1.0)
-    """
-
-    map50: float = dataclasses.field(init=False)
-    source: str
-    pictures: int
-    names: tuple[str, ...] = dataclasses.field(repr=False)
-    objects: tuple[int, ...] = dataclasses.field(repr=False)
-    ap50: tuple[float, ...] = dataclasses.field(repr=False)
-    protocol: str = _darknet.PROTOCOL
-    coco: _coco.CocoScores | None = None
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "map50", sum(self.ap50) / len(self.ap50))
-
-    @property
-    def map50_present(self) -> float:
-        """The mean over the classes that have objects."""
-        return sum(self.ap50) / sum(count > 0 for count in self.objects)
+_WORST = 6  # images
+_USUAL_THRESHOLD = 0.25  # that of `jdl.detect`, for a model that has no best one
 
 
 def evaluate(
@@ -73,12 +46,14 @@ def evaluate(
     split: str | None = None,
     names: Sequence[str] | None = None,
     coco: bool = False,
+    out: PathLike | None = None,
     skip_bad: bool = False,
+    skip_unknown: bool = False,
     on_picture: Callable[[int, int], None] | None = None,
     stretch_contrast: bool = False,
     log: Callable[[str], None] | None = None,
 ) -> Evaluation:
-    """Measures a detector's mean average precision.
+    """Measures a detector's mean average precision, and its precision and recall at the threshold with the best F1.
 
     Args:
         model: a model with a `detector_spec`, or a `Predictor`.
@@ -87,7 +62,10 @@ def evaluate(
         names: the model's classes, without an SSD's background; by default its `class_names`. Without any, the data
             set's classes are taken to be the model's, in the same order.
         coco: also score by COCO's protocol, as Darknet does for its published figures. This needs the `train` extra.
+        out: a folder for report.json and three figures: the precision-recall curves, the confusion matrix, and the
+            images with the most errors. An earlier report there is replaced. This needs the `train` extra.
         skip_bad: leave out the images that have a fault, with a warning, instead of raising.
+        skip_unknown: leave out the objects of classes that the model lacks, with a warning, and keep their images.
         on_picture: is called with the number of images done and their total.
         stretch_contrast: spread a 16-bit image's values, from its lowest to its highest, over the whole range.
         log: takes the lines that say which folders, images and objects were found.
@@ -99,13 +77,16 @@ def evaluate(
     """
     if coco:
         _coco.library()
+    log = log or (lambda _: None)
+    if out is not None:
+        check_folder(Path(out), log)
     predictor = model if isinstance(model, Predictor) else for_inference(model)
     if predictor.detector_spec is None:
         raise JdlError(predictor.why_no_detector or "evaluate: this model has no detection head, or no detector_spec")
     classes = count_classes(predictor, predictor.detector_spec)
     background = predictor.detector_spec.background
-    if isinstance(data, Dataset) and (split is not None or names is not None):
-        raise JdlError("evaluate: split and names go to jdl.data.load; a Dataset has been read already")
+    if isinstance(data, Dataset) and (split is not None or names is not None or skip_unknown):
+        raise JdlError("evaluate: split, names and skip_unknown go to jdl.data.load; a Dataset has been read already")
     if names is None and predictor.names is not None:
         names = predictor.names[background:]
     if names is not None and len(names) != classes:
@@ -117,7 +98,7 @@ def evaluate(
         labels = Labels(data, split, preferred=("val", "test"))
         if split is None and labels.split == "train" != split_name(Path(data).stem):
             warn(data, "has no validation or test split, so its training images are scored")
-        dataset = labels.dataset(_classes_to_read(labels, names, classes), skip_bad, stretch_contrast)
+        dataset = labels.dataset(_classes_to_read(labels, names, classes), skip_bad, skip_unknown, stretch_contrast)
         others = labels.other_images()
     if len(dataset.names) != classes:
         raise DataError(
@@ -128,20 +109,21 @@ def evaluate(
         warn_of_guessed_order(dataset.names, dataset.source)
     _require_same_order(dataset, names or ())
     require_objects(dataset)
-    log = log or (lambda _: None)
     for line in describe(dataset, "Scoring"):
         log(line)
     report_overlap(dataset, others, log)
 
-    rows = []
+    detections = []
     for_coco = []
-    for judged, found in judge_all(predictor, dataset, dataset.examples):
-        rows.append(judged)
+    for selected, found in detect_all(predictor, dataset, dataset.examples):
+        detections.append(selected)
         for_coco += [_coco.select(found)] if coco else []
         if on_picture:
-            on_picture(len(rows), len(dataset))
-    result = summarise(dataset, np.concatenate(rows))
-    return dataclasses.replace(result, coco=_coco.coco_scores(dataset, for_coco)) if coco else result
+            on_picture(len(detections), len(dataset))
+    report = report_on(dataset, detections, _coco.coco_scores(dataset, for_coco) if coco else None)
+    if out is not None:
+        write_report(report, Path(out))
+    return report.evaluation
 
 
 def _classes_to_read(labels: Labels, names: Sequence[str] | None, count: int) -> Sequence[str] | None:
@@ -168,10 +150,10 @@ def require_objects(dataset: Dataset) -> None:
         raise DataError(f"{dataset.source}: none of its images has an object")
 
 
-def judge_all(
+def detect_all(
     predictor: Predictor, dataset: Dataset, examples: Sequence[Example]
-) -> Iterator[tuple[np.ndarray, Candidates]]:
-    """Yields each image's rows for `summarise`, and its candidates with classes numbered as in the data set.
+) -> Iterator[tuple[Detections, Candidates]]:
+    """Yields each image's detections by Darknet's protocol, and its candidates. Classes are the data set's.
 
     The network runs in the caller's thread, and so under the caller's JAX settings.
     """
@@ -182,15 +164,36 @@ def judge_all(
         return network_input(pixels, spec), pixels.shape[:2]
 
     with contextlib.closing(ahead(prepare, examples, threads=2)) as inputs:
-        for example, prepared in zip(examples, inputs, strict=True):
+        for prepared in inputs:
             found = candidates(predictor, *prepared.result())
             found = found._replace(scores=found.scores[:, int(spec.background) :], names=None)
-            yield _darknet.judge(_darknet.select(found), example), found
+            yield _darknet.select(found), found
+
+
+def report_on(dataset: Dataset, found: Sequence[Detections], coco: _coco.CocoScores | None = None) -> Report:
+    """Takes each image's detections, in fractions and best first."""
+    images = list(zip(dataset.examples, found, strict=True))
+    rows = np.concatenate([_darknet.judge(each, example) for example, each in images])
+    scores = summarise(dataset, rows)
+    threshold = scores.overall.threshold or _USUAL_THRESHOLD
+    outcomes = [Outcome.of(index, example, each, threshold) for index, (example, each) in enumerate(images)]
+    counts = collections.Counter(pair for outcome in outcomes for pair in outcome.pairs())
+    order = sorted(counts, key=lambda pair: [len(dataset.names) if each is None else each for each in pair])
+    evaluation = dataclasses.replace(scores, confusion={pair: counts[pair] for pair in order}, coco=coco)
+    worst = heapq.nlargest(_WORST, (each for each in outcomes if each.errors), lambda each: each.errors)
+    return Report(evaluation, dataset, rows, threshold, worst)
 
 
 def summarise(dataset: Dataset, rows: np.ndarray) -> Evaluation:
+    """The scores that follow from the judged rows of all images."""
     objects = tuple(objects_per_class(dataset))
-    ap50 = tuple(_darknet.average_precisions(rows, objects))
+    classes = list(zip(_darknet.by_class(rows, len(objects)), objects, strict=True))
     return Evaluation(
-        source=dataset.source, pictures=len(dataset), names=tuple(dataset.names), objects=objects, ap50=ap50
+        source=dataset.source,
+        pictures=len(dataset),
+        overall=Curve.of(rows, sum(objects)).best(),
+        names=tuple(dataset.names),
+        objects=objects,
+        ap50=tuple(_darknet.average_precision(*each) for each in classes),
+        per_class=tuple(Curve.of(*each).best() for each in classes),
     )

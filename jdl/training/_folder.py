@@ -15,13 +15,15 @@ from jdl._base.errors import JdlError
 from jdl._base.extras import require
 from jdl._base.files import writing
 from jdl._modules.trainable import trainable
+from jdl.evaluation import REPORT_FILES, Report, write_report
 from jdl.models.loading import load
 from jdl.training._checkpoints import Checkpoints
 from jdl.training._plot import plot
 
 _METRICS_FORMAT = 1
 _RESULTS = "best.cfg best.weights last.weights best.safetensors last.safetensors metrics.json metrics.png".split()
-_RESULTS += ["best.onnx"]
+_REPORT = [f"report/{name}" for name in REPORT_FILES]
+_RESULTS += ["best.onnx", *_REPORT]
 
 
 class Folder:
@@ -88,6 +90,13 @@ class Folder:
             file.write(_lines(names))
         with writing(self.path / "batches.jpg") as file:
             batches.save(file, "JPEG", quality=90)
+
+    def write_report(self, report: Report) -> None:
+        write_report(report, self.path / "report")
+
+    def remove_report(self) -> None:
+        for name in _REPORT:
+            (self.path / name).unlink(missing_ok=True)
 
     def write_metrics(
         self, history: list[dict[str, Any]], names: Sequence[str], protocol: str, facts: dict[str, Any]

@@ -16,8 +16,8 @@ import numpy as np
 from jdl._base.errors import DataError, JdlError
 from jdl._modules.trainable import trainable
 from jdl.data import Batch, Dataset
-from jdl.evaluation import PROTOCOL, judge_all, summarise
-from jdl.inference import NotFiniteError, for_inference
+from jdl.evaluation import PROTOCOL, Report, detect_all, report_on
+from jdl.inference import Detections, NotFiniteError, for_inference
 from jdl.training._checkpoints import filled
 from jdl.training._engine import Engine, State, Weights
 from jdl.training._folder import Folder
@@ -47,6 +47,7 @@ class Loop:
     def __post_init__(self) -> None:
         self._state: State = self.engine.initial_state()
         self._best: Weights = self._state.weights
+        self._best_report: Report | None = None
         self._stop_asked = False
 
     def resume(self) -> None:
@@ -71,6 +72,10 @@ class Loop:
     def best_model(self) -> Any:
         return self.engine.model_with(self._best, self._state)
 
+    def best_report(self) -> Report:
+        """A checkpoint holds no report, so after resuming the best weights may have to be scored again."""
+        return self._best_report or self._score(self._best)[0]
+
     def run(self, stream: Iterator[Batch], on_step: Callable[[int, float, float], None] | None) -> None:
         try:
             self._run(stream, on_step)
@@ -90,6 +95,7 @@ class Loop:
                 self._validate(1.0)
             return
         self._state = self.hosts.replicate(self._state)
+        self.hosts.on_first(self.folder.remove_report)  # the best weights may now change
         record.finished = None
         first_step = record.step + 1
         saved_at = record.seconds
@@ -166,25 +172,15 @@ class Loop:
     def _validate(self, share: float) -> None:
         record = self.record
         start = self.record.seconds
-        predictor = for_inference(self.engine.model_with(self._state.average, self._state))
-        examples = self.validation.examples[self.hosts.index :: self.hosts.count]
-        rows = [np.zeros((0, 3), np.float32)]
-
-        def judged() -> bool:
-            try:
-                rows.extend(each for each, _ in judge_all(predictor, self.validation, examples))
-            except NotFiniteError:  # early on, running statistics can lag so far that a box's size overflows
-                return False
-            return True
-
-        [failed] = self.hosts.highest(not self.hosts.on_each(judged))
-        result = summarise(self.validation, rows[0] if failed else self.hosts.join(np.concatenate(rows)))
+        report, failed = self._score(self._state.average)
+        result = report.evaluation
         record.history[-1] |= {"map50": result.map50, "ap50": list(result.ap50)}
         improved = record.best_map50 is None or (result.map50 >= record.best_map50 and not failed)
         if improved:
             record.best_map50 = result.map50
             record.best_step = record.step
             self._best = self._state.average
+            self._best_report = report
         record.validated_at = share
         self._read_clock()
         record.validation_seconds = record.seconds - start
@@ -194,6 +190,30 @@ class Loop:
             f"{share:4.0%}  {int(record.seconds) // 60:3}:{int(record.seconds) % 60:02}  step {record.step:<7,} "
             f"loss {sum(record.history[-1]['loss'].values()):<8.4g} validation mAP@0.5 {score}{'  best' * improved}"
         )
+
+    def _score(self, weights: Weights) -> tuple[Report, bool]:
+        """Returns the validation report on every host, and whether it is empty because the output overflowed."""
+        predictor = for_inference(self.engine.model_with(weights, self._state))
+        own = slice(self.hosts.index, None, self.hosts.count)
+        indices = range(len(self.validation))
+        rows = [np.zeros((0, 7), np.float32)]
+
+        def detected() -> bool:
+            found = detect_all(predictor, self.validation, self.validation.examples[own])
+            try:
+                for index, (each, _) in zip(indices[own], found, strict=True):
+                    columns = [np.full(len(each), index), each.class_id, each.confidence, each.xyxy]
+                    rows.append(np.column_stack(columns).astype(np.float32))
+            except NotFiniteError:  # early on, running statistics can lag so far that a box's size overflows
+                return False
+            return True
+
+        [failed] = self.hosts.highest(not self.hosts.on_each(detected))
+        joined = rows[0] if failed else self.hosts.join(np.concatenate(rows))
+        joined = joined[np.argsort(joined[:, 0], kind="stable")]
+        parts = np.split(joined, np.searchsorted(joined[:, 0], indices[1:]))
+        found = [Detections(part[:, 3:], part[:, 2], part[:, 1].astype(int)) for part in parts]
+        return report_on(self.validation, found), bool(failed)
 
     def _save(self) -> None:
         def write() -> None:

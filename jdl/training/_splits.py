@@ -23,6 +23,7 @@ class Sources:
     validation: PathLike | Dataset | None = None
     names: Sequence[str] | None = None
     skip_bad: bool = False
+    skip_unknown: bool = False
     stretch_contrast: bool = False
 
 
@@ -82,13 +83,13 @@ def _training(sources: Sources, earlier: Inputs) -> tuple[Dataset, Labels | None
         names = earlier.names  # the run counts Roboflow's empty parent category as a class
     elif names is None and earlier.label_hashes and earlier.names and are_numbers(earlier.names):
         names = earlier.names  # The first release did not find every list of classes.
-    return labels.dataset(names, sources.skip_bad, sources.stretch_contrast), labels
+    return labels.dataset(names, sources.skip_bad, sources.skip_unknown, sources.stretch_contrast), labels
 
 
 def _validation(given: PathLike | Dataset, training: Dataset, sources: Sources) -> Dataset:
     if not isinstance(given, Dataset):
         return Labels(given, None, preferred=["val"]).dataset(
-            training.names, sources.skip_bad, training.stretch_contrast
+            training.names, sources.skip_bad, sources.skip_unknown, training.stretch_contrast
         )
     # Numbers stand for no names, unless the training set has classes of those names in other places.
     moved = any(name != str(index) and name in given.names for index, name in enumerate(training.names))

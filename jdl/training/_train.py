@@ -19,6 +19,7 @@ from jdl._base.errors import JdlError, JdlWarning, counted
 from jdl._base.files import PathLike
 from jdl._modules.trainable import trainable
 from jdl.data import Batch, Dataset, batches, draw_batch
+from jdl.evaluation import Evaluation
 from jdl.training._engine import Engine
 from jdl.training._folder import Folder
 from jdl.training._hosts import Hosts
@@ -43,10 +44,11 @@ class Result:
         map50: its validation mAP@0.5, by Darknet's protocol.
         steps: the updates that were made.
         history: the rows of metrics.json.
+        evaluation: its scores on the validation images, as `jdl.evaluate` gives them.
 
     Example:
         >>> [field.name for field in dataclasses.fields(jdl.training.Result)]
-        ['model', 'names', 'map50', 'steps', 'history']
+        ['model', 'names', 'map50', 'steps', 'history', 'evaluation']
     """
 
     model: Any = dataclasses.field(repr=False)
@@ -54,6 +56,7 @@ class Result:
     map50: float
     steps: int
     history: list[dict[str, Any]] = dataclasses.field(repr=False)
+    evaluation: Evaluation = dataclasses.field(repr=False)
 
 
 def _to_stderr(line: str) -> None:
@@ -72,6 +75,7 @@ def train(
     validation: PathLike | Dataset | None = None,
     names: Sequence[str] | None = None,
     skip_bad: bool = False,
+    skip_unknown: bool = False,
     stretch_contrast: bool = False,
     resume: bool = False,
     overwrite: bool = False,
@@ -86,10 +90,12 @@ def train(
     Args:
         model: a detector that `jdl.load` returned, or any NNX module whose `detector_spec` has a `loss`.
         data: a `Dataset`, or a path as in `jdl.data.load`, of which the split "train" is read.
-        out: a folder for best.cfg and best.weights (or best.safetensors), names.txt, metrics and checkpoints.
+        out: a folder for best.cfg and best.weights (or best.safetensors), names.txt, metrics, checkpoints, and
+            the report that `jdl.evaluate` draws.
         validation: by default the split "val" of `data`, or else a tenth of the training images, held out.
         names: the classes in order, in place of the data set's own.
         skip_bad: leave out the images that have a fault, with a warning, instead of raising.
+        skip_unknown: leave out the objects of classes that are not trained, with a warning, and keep their images.
         stretch_contrast: spread a 16-bit image's values, from its lowest to its highest, over the whole range.
         resume: go on from the last whole checkpoint in `out`, if there is one. The images and their labels must be
             those that the run began with, but with `skip_bad` some may have been damaged or lost.
@@ -120,7 +126,7 @@ def train(
     earlier = (
         Inputs(**json.loads(hosts.share(json.dumps(hosts.on_first(folder.earlier_inputs))))) if resume else Inputs()
     )
-    sources = Sources(data, validation, names, skip_bad, stretch_contrast)
+    sources = Sources(data, validation, names, skip_bad, skip_unknown, stretch_contrast)
     model, sets, recipe = _prepare(model, sources, chosen, len(hosts.devices), say, earlier)
     inputs = earlier if earlier.training else Inputs.of(*sets, trainable(model).anchors())
     record = Record(identity_of(model, sets[0].names, recipe, chosen))
@@ -144,6 +150,8 @@ def train(
         shard = (hosts.index, hosts.count)
         parts = stream(recipe.batch_size // recipe.accumulate, start=start, shard=shard)
         loop.run(stack.enter_context(contextlib.closing(parts)), on_step)
+        report = loop.best_report()
+        hosts.on_first(lambda: folder.write_report(report))
 
     record = loop.record
     if chosen.minutes and record.setup_seconds > 30 * chosen.minutes:
@@ -155,6 +163,7 @@ def train(
         map50=record.best_map50 or 0.0,
         steps=record.step,
         history=record.history,
+        evaluation=report.evaluation,
     )
 
 
@@ -164,6 +173,7 @@ def preview(
     *,
     names: Sequence[str] | None = None,
     skip_bad: bool = False,
+    skip_unknown: bool = False,
     stretch_contrast: bool = False,
     log: Callable[[str], None] | None = None,
     **settings: Any,
@@ -175,6 +185,7 @@ def preview(
         data: a `Dataset`, or a path that `jdl.data.load` reads.
         names: the classes in order, in place of the data set's own.
         skip_bad: leave out the images that have a fault, with a warning, instead of raising.
+        skip_unknown: leave out the objects of classes that are not trained, with a warning, and keep their images.
         stretch_contrast: spread a 16-bit image's values, from its lowest to its highest, over the whole range.
         log: takes the lines that say what was found.
         settings: the fields of `jdl.training.Settings`.
@@ -185,7 +196,7 @@ def preview(
         (1036, 780)
     """
     chosen = with_changes(Settings(), settings, "setting")
-    sources = Sources(data, None, names, skip_bad, stretch_contrast)
+    sources = Sources(data, None, names, skip_bad, skip_unknown, stretch_contrast)
     model, (training, _), recipe = _prepare(model, sources, chosen, 1, log or _silent, Inputs())
     return draw_batch(next(_stream(model, training, recipe, chosen, _PREVIEWED)), training.names)
 

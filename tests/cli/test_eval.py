@@ -44,3 +44,17 @@ def test_what_was_resolved_is_printed_first_with_any_overlap(tmp_path):
     ]
     shutil.copy(data / "images/validation/validation0.jpg", data / "images/train/train1.jpg")
     assert "1 of its 1 image can also be found in the split train" in run("eval", "demo", data).stderr
+
+
+def test_classes_that_the_model_lacks_are_left_out_and_their_images_kept(tmp_path):
+    jdl.demo.write_scenes(data := tmp_path / "data", 10)
+    want = json.loads(run("eval", "demo", data, "--split", "train", "--json").stdout)
+    (data / "classes.txt").write_text("circle\nsquare\ntriangle\nstar\n")
+    for path in sorted(data.glob("labels/train/*.txt"))[:3]:
+        path.write_text(f"3 .5 .5 .2 .1\n{path.read_text()}")
+    refused = run("eval", "demo", data, "--split", "train")
+    assert refused.exit_code == 2
+    assert "unknown class 'star'" in refused.stderr and "--skip-unknown" in refused.stderr
+    result = run("eval", "demo", data, "--split", "train", "--json", "--skip-unknown", "--out", tmp_path / "out")
+    assert "left out 3 objects of unknown classes: star (3)" in result.stderr
+    assert json.loads(result.stdout) == json.loads((tmp_path / "out/report.json").read_text()) == want

@@ -40,6 +40,10 @@ def test_from_fresh_weights_to_a_detector_that_works_on_unseen_images(task, tmp_
     assert [Image.open(out / name).format for name in ("metrics.png", "batches.jpg")] == ["PNG", "JPEG"]
     trained = [out / "best.cfg", out / "best.weights"]
     assert json.loads(run("eval", *trained, data, "--json").stdout)["map50"] == best
+    scored = run("eval", out, data, "--out", tmp_path / "report").stdout
+    assert result.stdout.startswith(scored) and "Best F1" in scored
+    for name in ("report.json", "curves.png", "confusion.png", "worst.jpg"):
+        assert (out / "report" / name).read_bytes() == (tmp_path / "report" / name).read_bytes()
     assert jdl.evaluate(jdl.darknet.load(*trained), data, split="test").map50 > 0.85
 
     again = run("train", trained[0], data, "--weights", trained[1], "--out", out, "--overwrite")
@@ -62,6 +66,15 @@ def test_every_fault_is_listed_before_training_starts(task, tmp_path):
     assert (result.exit_code, result.stderr.count("warning: left out: ")) == (0, 3)
     assert [path.name for path in (tmp_path / "run").iterdir()] == ["batches.jpg"]
     assert Image.open(result.stdout.strip()).size == (4 * 256 + 12, 4 * 128 + 12)
+
+
+def test_some_of_the_classes_can_be_trained_on_all_of_the_images(task, tmp_path):
+    (tmp_path / "own.names").write_text("blue")
+    options = ["--out", tmp_path / "run", "--names", tmp_path / "own.names", "--preview", "--skip-unknown"]
+    errors = run("train", *task, *options).stderr
+    red, blue = np.bincount(np.concatenate([each.labels for each in scenes(40).examples]))
+    assert f"left out {red} objects of unknown classes: red ({red})" in errors
+    assert f"40 images, {blue} objects, 1 class" in errors and "val): 6 images" in errors
 
 
 @pytest.mark.parametrize("field", dataclasses.fields(jdl.data.Augmentation), ids=lambda field: field.name)

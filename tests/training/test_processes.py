@@ -105,3 +105,5 @@ def test_two_processes_give_the_one_device_result(start, unbroken, tmp_path):
         return np.concatenate([np.ravel(each) for each in (*jax.tree.leaves(state), *rows)])
 
     assert_close(outcome(tmp_path / "0"), outcome(unbroken), 2e-5)
+    two, one = (json.loads((out / "report/report.json").read_text()) for out in (tmp_path / "0", unbroken))
+    assert two["confusion"] == one["confusion"] and two["overall"] == pytest.approx(one["overall"], abs=1e-4)

@@ -95,6 +95,7 @@ def test_a_run_is_never_overwritten_unasked(model, plain):
         train(model, out, overwrite=True)
     finished = train(model, out, resume=True, on_step=pytest.fail)
     assert (finished.steps, finished.map50) == (4, result.map50)
+    assert finished.evaluation == result.evaluation == jdl.evaluate(result.model, VALIDATION)
     assert before == {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
 
 
