@@ -15,6 +15,7 @@ ACTIVATIONS = {
     "mish": lambda x: x * np.tanh(np.logaddexp(0, x)),
     "relie": lambda x: np.where(x > 0, x, 0.01 * x),
     "hard_swish": lambda x: x * np.clip(x + 3, 0, 6) / 6,
+    "hard_sigmoid": lambda x: np.clip(x + 3, 0, 6) / 6,
     "tanh": np.tanh,
     "elu": lambda x: np.where(x > 0, x, np.exp(np.minimum(x, 0)) - 1),
 }

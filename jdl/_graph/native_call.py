@@ -15,9 +15,10 @@ _MAX_BUNDLED_FLOATS = 1 << 15
 class NativeCall(cpu.Program):
     """A program that also records which value of the plan each tensor and argument holds."""
 
-    def __init__(self, weights: WeightCache, wanted_in_order: Collection[Value] = ()) -> None:
+    def __init__(self, weights: WeightCache, wanted_in_order: Collection[Value], thrifty: bool) -> None:
         super().__init__()
         self.weights = weights
+        self.thrifty = thrifty  # whether the memory of packed weights matters
         self.wanted_in_order = wanted_in_order  # the values that leave the call, perhaps after a reshape
         self.views: dict[Value, cpu.Tensor | cpu.Array] = {}
         self._arguments: list[Value] = []

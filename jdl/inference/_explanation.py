@@ -33,6 +33,8 @@ def explain(plan: Plan, implementation: str, named: str | None, weights: WeightC
                 lines.append(f"native call {calls}:" if starts_call else f"{runner}:")
             heading = runner
             reason = "" if group.native or runner == "Pallas" else f": {_reason(node, implementation, convolved)}"
+            if group.native and isinstance(node.op, Opaque) and node.op.reason:
+                reason = f": not fused, since {node.op.reason}"
             lines.append(f"  {_label(node)} -> {', '.join(str(list(y.shape)) for y in node.outputs)}{reason}")
     return "\n".join([f"Native calls: {calls}. Ops left to XLA: {left}.", *lines])
 

@@ -15,8 +15,8 @@ _TRANSFORM_OUTPUT = 17
 _GATHER = 1
 # This one prices the memory of packed weights, which the last tenth of speed would nearly double.
 _KEEP_WEIGHT = 10
-# At stride 2 Winograd saves a quarter at best, which on a small map is not worth the larger weights.
-_MIN_STRIDED_PIXELS = 1024
+# At stride 2 Winograd saves 40% at best, which on a tiny map is not worth the larger weights.
+_MIN_STRIDED_PIXELS = 128
 
 
 def convolution_layer(
@@ -27,6 +27,7 @@ def convolution_layer(
     *,
     pooled: bool = False,
     packed: bool = False,
+    thrifty: bool = False,
     direct: bool = False,
     role: Role = Role.OUTPUT,
 ) -> Layer:
@@ -39,6 +40,7 @@ def convolution_layer(
         activation: a name in `ACTIVATIONS`.
         pooled: take a 2x2 maximum at stride 2 before the bias and the activation.
         packed: the weights are packed once, ahead of the calls.
+        thrifty: count the memory that packed weights take as a cost.
         direct: rule out Winograd's method.
         role: the array that the step computes.
     """
@@ -57,7 +59,7 @@ def convolution_layer(
     def cost(tile: int) -> float:
         products, weights = work(tile, size, kernel, geometry)
         transforming = _TRANSFORM_INPUT * max(channels, 8) + _TRANSFORM_OUTPUT * max(filters, 8)
-        packing = weights * (_KEEP_WEIGHT if packed else _PACK_WEIGHT)
+        packing = weights * (_KEEP_WEIGHT * thrifty if packed else _PACK_WEIGHT)
         # Arithmetic and the stream of weights overlap, but not perfectly.
         multiplying = math.hypot(products, weights * _STREAM_WEIGHT) + packing
         return products * (transforming if tile else _GATHER * channels) + multiplying * channels * filters

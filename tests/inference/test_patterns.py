@@ -68,6 +68,7 @@ ACTIVATIONS = {
     "swish": [nn.silu, nn.swish, lambda x: nn.sigmoid(x) * x, lambda x: x / (1 + jnp.exp(-x))],
     "mish": [nn.mish, lambda x: x * jnp.tanh(nn.softplus(x))],
     "hard_swish": [nn.hard_swish, lambda x: x * nn.relu6(x + 3) / 6, lambda x: x * nn.hard_sigmoid(x)],
+    "hard_sigmoid": [nn.hard_sigmoid, lambda x: nn.relu6(x + 3) / 6],
 }
 
 

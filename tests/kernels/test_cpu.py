@@ -129,7 +129,7 @@ def test_chains_of_layers_run_by_rows(data, n, h, w):
         arguments += [normal(7, *layer.output_shape), cpu.pack(layer, kernel, bias)]
         tensor = program.conv(layer, tensor, arguments[-1].size, program.input(layer.output_shape))
         want = oracles.conv(want, kernel, bias, *geometry, "leaky") + arguments[-2]
-    with mock.patch("jdl_kernels.cpu.program.worth_chaining", return_value=True) as asked:
+    with mock.patch("jdl_kernels.cpu.chains.worth_chaining", return_value=True) as asked:
         run = jax.jit(program.finish([tensor]))
     assert asked.called
     [got] = run(*arguments)

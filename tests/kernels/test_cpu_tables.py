@@ -14,7 +14,7 @@ from tests.support import ROOT
     ("header", "old", "new", "error"),
     [
         ("kinds.h", "kDirect, ", "kDirect, kForgotten, ", "kForgotten.* not handled in switch"),
-        ("activation.h", "kHardSwish };", "kHardSwish, kForgotten };", "kForgotten.* not handled in switch"),
+        ("activation.h", "kHardSigmoid\n};", "kHardSigmoid, kForgotten };", "kForgotten.* not handled in switch"),
         ("step_upsample.h", "/*can_pool=*/false,", "", "missing .*can_pool"),
     ],
 )

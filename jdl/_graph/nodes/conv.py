@@ -94,9 +94,15 @@ class Conv(Op):
         return super().why_not_native(x) or cpu.why_unsupported(x.shape, self.kernel.shape, x.dtype, self.geometry)
 
     def lower(self, call: NativeCall, x: cpu.Tensor, *residual: cpu.Tensor) -> cpu.Tensor:
-        direct = is_above_default(self.precision)
         layer = cpu.convolution_layer(
-            x.shape, self.kernel.shape, self.geometry, self.activation, pooled=self.pooled, packed=True, direct=direct
+            x.shape,
+            self.kernel.shape,
+            self.geometry,
+            self.activation,
+            pooled=self.pooled,
+            packed=True,
+            thrifty=call.thrifty,
+            direct=is_above_default(self.precision),
         )
         form = layer.packing, self.geometry.groups
         packed = self._cached(call.weights, form, lambda: cpu.pack(layer, self.folded_kernel(), self.bias))
