@@ -239,7 +239,7 @@ class NetworkTrial:
             # A call would disturb XLA while it tunes other programs on the device, so this compiles ahead of time.
             x = jax.ShapeDtypeStruct(self.shape, jnp.float32)
             predictor = jdl.for_inference(self.model, implementation=implementation, dtype=self.dtype)
-            bound = predictor._for_input(x)  # type: ignore[arg-type]
+            bound = predictor._for_input(x)
             self.weights[name] = bound.args
             return bound.func.lower(*bound.args, x)  # type: ignore[attr-defined]
 

@@ -116,7 +116,7 @@ def check_network(devices: Devices, family: str, name: str) -> str:
     model = detector.load()
     x = jax.ShapeDtypeStruct((1, detector.size, detector.size, 3), "float32")
     with pallas.interpreted(family):  # The weights are then packed for that family.
-        bound = jdl.for_inference(model, implementation="pallas", dtype="bfloat16")._for_input(x)  # type: ignore[arg-type]
+        bound = jdl.for_inference(model, implementation="pallas", dtype="bfloat16")._for_input(x)
     text = compile_for(devices[:1], bound.func, [*bound.args, x])
     return expect_calls(text, CUSTOM_CALLS[family], len(layers_of(plan_of(model, x.shape), 1, "bfloat16")))
 

@@ -13,6 +13,8 @@ from ._base.errors import JdlError as JdlError
 from ._base.errors import JdlWarning as JdlWarning
 from ._base.errors import ShapeError as ShapeError
 from ._base.errors import WeightsError as WeightsError
+from ._images.drawing import draw as draw
+from ._images.resizing import preprocess as preprocess
 from ._modules.state_dicts import load_state_dict as load_state_dict
 from .comparison import Comparison as Comparison
 from .comparison import compare as compare
@@ -24,9 +26,7 @@ from .export import export_onnx as export_onnx
 from .inference import Detections as Detections
 from .inference import Predictor as Predictor
 from .inference import detect as detect
-from .inference import draw as draw
 from .inference import for_inference as for_inference
-from .inference import preprocess as preprocess
 from .models.fetching import fetch as fetch
 from .models.loading import load as load
 from .models.loading import pretrained as pretrained

@@ -101,14 +101,14 @@ def merge_siblings(plan: Plan) -> Plan:
 
 
 def _merged(siblings: list[Node]) -> list[Node]:
-    weights = {name: np.concatenate([getattr(node.op, name) for node in siblings], -1) for name in _WEIGHTS}
+    kernel, scale, bias = (np.concatenate([getattr(node.op, name) for node in siblings], -1) for name in _WEIGHTS)
     conv, inputs, [first] = siblings[0]
     assert isinstance(conv, Conv)
     ends = [0, *itertools.accumulate(node.outputs[0].shape[3] for node in siblings)]
     whole = (Value((*first.shape[:3], ends[-1]), first.dtype),)
     parts = zip(siblings, itertools.pairwise(ends), strict=True)
     return [
-        Node(dataclasses.replace(conv, **weights), inputs, whole),
+        Node(dataclasses.replace(conv, kernel=kernel, scale=scale, bias=bias), inputs, whole),
         *(Node(SliceChannels(*channels), whole, node.outputs) for node, channels in parts),
     ]
 

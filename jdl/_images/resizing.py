@@ -1,5 +1,6 @@
 """Darknet's resize and letterbox. They run in NumPy, so that a new image size compiles nothing."""
 
+import functools
 from collections.abc import Sequence
 from fractions import Fraction
 
@@ -40,12 +41,7 @@ def preprocess(
         >>> print(jdl.preprocess(np.array([[0, 255]], np.uint8), (1, 3, 1)).ravel())
         [0.  0.5 1. ]
     """
-    if len(shape) != 3 or min(shape) < 1 or shape[2] > 4:
-        raise ShapeError(f"preprocess: shape must be (height, width, channels) with 1 to 4 channels, not {shape}")
-    if not 0 <= pad_value <= 1:
-        raise JdlError(f"preprocess: pad_value is a fraction from 0 to 1, such as 114 / 255, not {pad_value!r}")
-    if cubic and align_corners:
-        raise JdlError("preprocess: cubic follows OpenCV, so it needs align_corners=False")
+    check_resize(shape, pad_value, align_corners, cubic)
     pixels = read_pixels(image, stretch_contrast)
     top, left, height, width = placement(pixels.shape[:2], shape[:2], letterbox)
     if cubic:  # It overshoots at edges.
@@ -58,6 +54,15 @@ def preprocess(
     canvas = np.full(shape, pad_value, np.float32)
     canvas[top : top + height, left : left + width] = resized
     return canvas
+
+
+def check_resize(shape: Sequence[int], pad_value: float, align_corners: bool, cubic: bool) -> None:
+    if len(shape) != 3 or min(shape) < 1 or shape[2] > 4:
+        raise ShapeError(f"preprocess: shape must be (height, width, channels) with 1 to 4 channels, not {shape}")
+    if not 0 <= pad_value <= 1:
+        raise JdlError(f"preprocess: pad_value is a fraction from 0 to 1, such as 114 / 255, not {pad_value!r}")
+    if cubic and align_corners:
+        raise JdlError("preprocess: cubic follows OpenCV, so it needs align_corners=False")
 
 
 def placement(image: Sequence[int], canvas: Sequence[int], letterbox: bool | str) -> tuple[int, int, int, int]:
@@ -88,10 +93,10 @@ def to_image_fractions(
 
 def _resize(pixels: np.ndarray, height: int, width: int, align_corners: bool) -> np.ndarray:
     channels = pixels.shape[2]
-    above, below, down = _neighbours(pixels.shape[0], height, align_corners)
+    above, below, down = neighbours(pixels.shape[0], height, align_corners)
     rows = _blend(pixels[above], pixels[below], down[:, None, None]).reshape(height, -1)
     # Flat indices: NumPy is slow at arrays whose last axis is as short as three channels.
-    left, right, across = (np.repeat(each, channels) for each in _neighbours(pixels.shape[1], width, align_corners))
+    left, right, across = (np.repeat(each, channels) for each in neighbours(pixels.shape[1], width, align_corners))
     channel = np.tile(np.arange(channels), width)
     first, second = (rows.take(column * channels + channel, 1) for column in (left, right))
     return _blend(first, second, across).reshape(height, width, channels)
@@ -108,7 +113,9 @@ def _cubic(pixels: np.ndarray, axis: int, target: int) -> np.ndarray:
     return np.asarray(sum(terms), np.float32)
 
 
-def _neighbours(source: int, target: int, align_corners: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+@functools.lru_cache(64)
+def neighbours(source: int, target: int, align_corners: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each output pixel along an axis, the two inputs around it and the share of the second."""
     if align_corners:
         position = np.arange(target, dtype=np.float32) * (np.float32(source - 1) / np.float32(max(target - 1, 1)))
         position[-1] = source - 1

@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,21 @@ import click
 from rich.progress import MofNCompleteColumn, Progress
 
 import jdl
+from jdl import inference
 from jdl._base.ahead import ahead
 from jdl._images import video
-from jdl.cli import _detections, _images
+from jdl.cli import _detections, _images, _labels
 from jdl.cli._exits import BAD_INPUT
+from jdl.cli._images import Input
 from jdl.cli._models import MODEL_HELP, model_and
-from jdl.cli._options import dialect_option, stretch_contrast_option
-from jdl.cli._terminal import errors, report, working
+from jdl.cli._options import dialect_option, height_and_width, stretch_contrast_option
+from jdl.cli._terminal import errors, report
 
 _FRACTION = click.FloatRange(0, 1)
+_PATH = click.Path(path_type=Path)
 _MANY = 4  # images, for a progress bar
+
+Finder = Callable[..., Iterator[Any]]  # `inference.find`, which still takes the items and the way to read them
 
 
 @click.command(epilog=MODEL_HELP)
@@ -28,7 +34,16 @@ _MANY = 4  # images, for a progress bar
 @click.option("--names", metavar="FILE", help="Class names, one to a line; by default those of a NAME or of a run.")
 @click.option("--threshold", type=_FRACTION, default=0.25, help="Report scores above this.")
 @click.option("--iou", type=_FRACTION, default=0.45, help="The overlap above which NMS drops a box.")
-@click.option("--out", type=click.Path(path_type=Path), metavar="DIR", help="Write annotated copies here.")
+@click.option("--class-agnostic", is_flag=True, help="Apply NMS across classes, so that an object gets one label.")
+@click.option("--class", "classes", multiple=True, metavar="NAME", help="Find only this class or number; repeatable.")
+@click.option("--size", callback=height_and_width, metavar="N|WxH", help="Input size; by default the model's.")
+@click.option("--tile", callback=height_and_width, metavar="N|WxH", help="Also search tiles of this many pixels.")
+@click.option("--tile-overlap", type=click.FloatRange(0, 0.9), default=0.2, help="The part of a side that tiles share.")
+@click.option("--recursive", is_flag=True, help="Also search the subfolders of each folder.")
+@click.option("--out", type=_PATH, metavar="DIR", help="Write annotated copies here.")
+@click.option("--save-yolo", type=_PATH, metavar="DIR", help="Write the images and their boxes as a YOLO data set.")
+@click.option("--save-coco", type=_PATH, metavar="FILE", help="Write the boxes as COCO's results.")
+@click.option("--coco-ids", metavar="FILE", help="COCO annotations, whose image and category ids the results take.")
 @click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each image or frame.")
 @stretch_contrast_option
 @dialect_option
@@ -37,7 +52,16 @@ def detect(
     names: str | None,
     threshold: float,
     iou: float,
+    class_agnostic: bool,
+    classes: Sequence[str],
+    size: tuple[int, int] | None,
+    tile: tuple[int, int] | None,
+    tile_overlap: float,
+    recursive: bool,
     out: Path | None,
+    save_yolo: Path | None,
+    save_coco: Path | None,
+    coco_ids: str | None,
     as_json: bool,
     stretch_contrast: bool,
     dialect: str,
@@ -46,44 +70,50 @@ def detect(
 
     A file that cannot be read is reported, the others still run, and the exit status is 2.
     """
-    model, *inputs = arguments
-    paths, complete = _images.expand(inputs)
-    if not paths:
+    model, *given = arguments
+    inputs, complete = _images.expand(given, recursive, [each for each in (out, save_yolo) if each])
+    if not inputs:
         sys.exit(BAD_INPUT)
     if out is not None and not out.is_dir() and out.suffix.lower() in (".png", ".jpg", ".jpeg", ".mp4"):
         raise jdl.JdlError(f"--out takes a folder for the annotated copies, and {out} looks like a file")
-    if has_video := any(map(video.is_video, paths)):
+    if coco_ids and not save_coco:
+        raise jdl.JdlError("--coco-ids is for the results of --save-coco")
+    if videos := [each.path for each in inputs if each.is_video]:
+        if save_yolo or save_coco:
+            raise jdl.JdlError(f"{videos[0]}: labels are saved only for images; --json has the boxes of a video")
         video.opencv()
-    predictor = jdl.for_inference(model.detector(names, dialect))
-    targets = [None] * len(paths) if out is None else _images.output_paths(paths, out)
-    with working("Compiling the network..."):
-        _warm_up(predictor)
 
-    def process(path: str, pixels: Any, save: Callable[[Any], None] | None, frame: int | None = None) -> None:
-        found = jdl.detect(predictor, pixels, score_threshold=threshold, iou_threshold=iou)
-        print((_detections.as_json if as_json else _detections.as_text)(path, found, frame), flush=True)
-        if save:
-            save(jdl.draw(pixels, found))
+    from jdl._images.reading import read_pixels
+    from jdl.cli import _detector_cache
 
-    with _progress_bar(has_video or len(paths) >= _MANY) as progress:
-        upcoming = ahead(functools.partial(_read, stretch_contrast=stretch_contrast), paths)
-        readings = progress.track(upcoming, len(paths), description="Files")
-        for reading, path, target in zip(readings, paths, targets, strict=True):
+    detector = _detector_cache.detector(model, names, dialect, size)
+    wanted = [int(each) if each.isdecimal() and each not in (detector.names or ()) else each for each in classes]
+    search = inference.Search(threshold, iou, wanted or None, class_agnostic, tile, tile_overlap)
+    search.class_ids(detector)
+    find = functools.partial(inference.find, detector, search=search)
+    describe = _detections.as_json if as_json else _detections.as_text
+    with contextlib.ExitStack() as stack:
+        savers = [stack.enter_context(_labels.as_yolo(save_yolo, inputs, detector))] if save_yolo else []
+        savers += [stack.enter_context(_labels.as_coco(save_coco, coco_ids, inputs, detector))] if save_coco else []
+        targets = [None] * len(inputs) if out is None else _images.output_paths(inputs, out)
+        progress = stack.enter_context(_progress_bar(bool(videos) or len(inputs) >= _MANY))
+        paths = [each.path for each in inputs if not each.is_video]
+        results = find(paths, functools.partial(read_pixels, stretch_contrast=stretch_contrast))
+        for each, target in zip(progress.track(inputs, description="Files"), targets, strict=True):
             try:
-                if isinstance(content := reading.result(), video.Video):
-                    _each_frame(content, functools.partial(process, path), target, progress)
-                else:
-                    process(path, content, functools.partial(_images.save, path=target) if target else None)
+                if each.is_video:
+                    _each_frame(each, find, describe, target, progress)
+                    continue
+                pixels, found = inference.or_raise(next(results))
+                print(describe(each.path, found), flush=True)
+                if target:
+                    _images.save(jdl.draw(pixels, found), target)
+                for save in savers:
+                    save(each, pixels.shape[:2], found)
             except jdl.DataError as error:
                 report("error", error)
                 complete = False
     sys.exit(0 if complete else BAD_INPUT)
-
-
-def _warm_up(predictor: "jdl.Predictor") -> None:
-    import numpy as np
-
-    jdl.detect(predictor, np.zeros((32, 32), np.uint8), score_threshold=1)
 
 
 def _progress_bar(wanted: bool) -> Progress:
@@ -99,18 +129,23 @@ def _progress_bar(wanted: bool) -> Progress:
     )
 
 
-def _read(path: str, stretch_contrast: bool) -> Any:
-    from jdl._images.reading import read_pixels
-
-    return video.Video(path) if video.is_video(path) else read_pixels(path, stretch_contrast)
-
-
-def _each_frame(film: video.Video, process: Callable[..., None], target: Path | None, progress: Progress) -> None:
+def _each_frame(
+    file: Input, find: Finder, describe: Callable[..., str], target: Path | None, progress: Progress
+) -> None:
+    film = video.Video(file.path)
+    frames = iter(film)
+    # One thread decodes, which keeps the frames in order. A fault in the file then comes after the frames before it.
+    decoded = ahead(lambda _: next(frames, None), itertools.count())
+    upcoming = itertools.takewhile(lambda frame: frame.exception() or frame.result() is not None, decoded)
     task = progress.add_task("Frames", total=film.length)
     try:
         with video.recording(target, film.rate, _images.MARK) if target else contextlib.nullcontext() as save:
-            for index, frame in enumerate(film):
-                process(frame, save, index)
+            for index, result in enumerate(find(upcoming, lambda frame: frame.result())):
+                pixels, found = inference.or_raise(result)
+                print(describe(file.path, found, index), flush=True)
+                if save:
+                    save(jdl.draw(pixels, found))
                 progress.advance(task)
     finally:
         progress.remove_task(task)
+        decoded.close()

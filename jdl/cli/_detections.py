@@ -9,7 +9,7 @@ from jdl._base.errors import counted
 from jdl.cli._terminal import printable, table
 
 
-def _rows(found: "jdl.Detections") -> list[dict[str, Any]]:
+def rows_of(found: "jdl.Detections") -> list[dict[str, Any]]:
     return [
         {
             "class_id": class_id,
@@ -23,12 +23,12 @@ def _rows(found: "jdl.Detections") -> list[dict[str, Any]]:
 
 
 def as_json(image: str, found: "jdl.Detections", frame: int | None = None) -> str:
-    return json.dumps({"image": image, **({} if frame is None else {"frame": frame}), "detections": _rows(found)})
+    return json.dumps({"image": image, **({} if frame is None else {"frame": frame}), "detections": rows_of(found)})
 
 
 def as_text(image: str, found: "jdl.Detections", frame: int | None = None) -> str:
     """A table for an image. A video has many frames, so each gets one line."""
-    rows = _rows(found)
+    rows = rows_of(found)
     count = counted(len(found), "detection") if len(found) else "no detections"
     if frame is not None:
         classes = collections.Counter(row["name"] for row in rows).most_common()

@@ -1,9 +1,10 @@
 """Finds the images that a command is given, and names and writes their annotated copies."""
 
 import collections
+import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jdl._base.errors import JdlError, counted, some
 from jdl._base.files import writing
@@ -15,27 +16,48 @@ MARK = b"Annotated by jdl"
 _LABEL_SUFFIXES = (".txt", ".xml", ".json")
 
 
-def expand(arguments: Sequence[str]) -> tuple[list[str], bool]:
-    """Replaces each folder by the images directly in it. Also says whether every folder had some."""
+class Input(NamedTuple):
+    path: str
+    name: Path  # within the folder that it was found in
+
+    @property
+    def is_video(self) -> bool:
+        return is_video(self.path)
+
+
+def expand(arguments: Sequence[str], recursive: bool, outputs: Sequence[Path]) -> tuple[list[Input], bool]:
+    """Replaces each folder by its images. Also says whether every folder had some. `outputs` are not walked into."""
     from jdl._images.reading import SUFFIXES
 
     images = []
     complete = True
     for argument in arguments:
         try:
-            entries = sorted(path for path in Path(argument).iterdir() if not path.name.startswith("."))
+            entries = _entries(Path(argument), recursive, {path.resolve() for path in outputs})
         except OSError:  # a file, or something that will be reported when it is read
-            images.append(argument)
+            images.append(Input(argument, Path(Path(argument).name)))
             continue
         found = [path for path in entries if path.suffix.lower() in SUFFIXES]
         known = {*found, *(path.with_suffix(suffix) for path in found for suffix in _LABEL_SUFFIXES)}
+        others = [path for path in entries if path not in known]
+        hint = "; --recursive searches folders" if not recursive and any(map(Path.is_dir, others)) else ""
         if not found:
-            report("error", f"{argument}: no images in this folder (videos and folders in it must be named)")
-        elif others := [path for path in entries if path not in known]:
-            report("warning", f"{argument}: passed over {_kinds(others)}: {some([path.name for path in others])}")
-        images += map(str, found)
+            report("error", f"{argument}: no images in this folder (videos in it must be named){hint}")
+        elif others:
+            names = some([path.relative_to(argument) for path in others])
+            report("warning", f"{argument}: passed over {_kinds(others)}: {names}{hint}")
+        images += [Input(str(path), path.relative_to(argument)) for path in found]
         complete &= bool(found)
     return images, complete
+
+
+def _entries(folder: Path, recursive: bool, outputs: set[Path]) -> list[Path]:
+    """A link to a folder is not followed, since it may lead in a circle. It stays an entry, as a closed folder does."""
+    entries = []
+    for path in sorted(path for path in folder.iterdir() if not path.name.startswith(".")):
+        is_open = recursive and path.is_dir() and not path.is_symlink() and os.access(path, os.R_OK | os.X_OK)
+        entries += _entries(path, recursive, outputs) if is_open and path.resolve() not in outputs else [path]
+    return entries
 
 
 def _kinds(paths: Sequence[Path]) -> str:
@@ -45,29 +67,39 @@ def _kinds(paths: Sequence[Path]) -> str:
     return ", ".join(counted(count, kind) for kind, count in kinds.items())
 
 
-def output_paths(images: Sequence[str], folder: Path) -> list[Path]:
-    """One name for each image, all different. Only jdl's own earlier copies may be replaced."""
+def distinct(names: Sequence[Path]) -> list[Path]:
+    """Numbers the names that are taken, in any letter case."""
     taken = set[str]()
     uses = collections.Counter[str]()
     paths = []
-    for image in map(Path, images):
-        suffix = image.suffix if image.suffix.lower() in (".jpg", ".jpeg", ".png") else ".png"
-        suffix = ".mp4" if is_video(str(image)) else suffix
-        name = plain = image.stem + suffix
-        while name.casefold() in taken:
-            uses[plain.casefold()] += 1
-            name = f"{image.stem}-{uses[plain.casefold()] + 1}{suffix}"
-        taken.add(name.casefold())
-        paths.append(folder / name)
+    for plain in names:
+        name = plain
+        while str(name).casefold() in taken:
+            uses[str(plain).casefold()] += 1
+            name = plain.with_stem(f"{plain.stem}-{uses[str(plain).casefold()] + 1}")
+        taken.add(str(name).casefold())
+        paths.append(name)
+    return paths
+
+
+def _copy_name(image: Input) -> Path:
+    suffix = image.name.suffix if image.name.suffix.lower() in (".jpg", ".jpeg", ".png") else ".png"
+    return image.name.parent / (image.name.stem + (".mp4" if image.is_video else suffix))
+
+
+def output_paths(images: Sequence[Input], folder: Path) -> list[Path]:
+    """One name for each image, all different. Only jdl's own earlier copies may be replaced."""
+    paths = [folder / name for name in distinct([*map(_copy_name, images)])]
     if existing := [path for path in paths if path.exists()]:
-        originals = {Path(image).resolve() for image in images}
+        originals = {Path(image.path).resolve() for image in images}
         if kept := [path for path in existing if path.resolve() in originals or not _is_marked(path)]:
             raise JdlError(
                 f"--out would write over {some(kept)}, which jdl reads or has not marked as its own copy. "
                 "Choose another folder, or delete what you no longer need"
             )
         say(f"Replacing {counted(len(existing), 'annotated file')} in {folder}")
-    make_folder(folder)
+    for parent in sorted({path.parent for path in paths}):
+        make_folder(parent)
     return paths
 
 

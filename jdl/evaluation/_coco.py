@@ -10,11 +10,11 @@ from jdl.data import Dataset
 from jdl.inference import Candidates, Detections
 
 # Darknet's `detector valid` uses these for its published figures.
-_MIN_SCORE = 0.001
+MIN_SCORE = 0.001
 _NMS_OVERLAP = 0.6
 PROTOCOL = (
     "COCO's protocol: IoU 0.50 to 0.95, 101 recalls, the best 100 detections of each class in an image, "
-    f"classes without objects left out, scores above {_MIN_SCORE}, NMS at {_NMS_OVERLAP}, boxes clipped"
+    f"classes without objects left out, scores above {MIN_SCORE}, NMS at {_NMS_OVERLAP}, boxes clipped"
 )
 _MAX_DETECTIONS = 100
 
@@ -33,7 +33,7 @@ def library() -> Any:
 
 def select(found: Candidates) -> Detections:
     """Applies NMS and keeps only the detections that COCO can count, as an image has thousands."""
-    kept = found.select(_MIN_SCORE, _NMS_OVERLAP)
+    kept = found.select(MIN_SCORE, _NMS_OVERLAP)
     by_class = np.argsort(kept.class_id, kind="stable")
     classes = kept.class_id[by_class]
     best = by_class[np.arange(len(kept)) - np.searchsorted(classes, classes) < _MAX_DETECTIONS]

@@ -1,7 +1,6 @@
 """Runs a detector over a data set and scores it."""
 
 import collections
-import contextlib
 import dataclasses
 import heapq
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from jdl._base.ahead import ahead
 from jdl._base.detector import count_classes
 from jdl._base.errors import DataError, JdlError, warn
 from jdl._base.files import PathLike
@@ -33,7 +31,7 @@ from jdl.evaluation._errors import Outcome
 from jdl.evaluation._folder import check_folder, write_report
 from jdl.evaluation._report import Evaluation, Report
 from jdl.evaluation._thresholds import Curve
-from jdl.inference import Candidates, Detections, Predictor, candidates, for_inference, network_input, spec_of
+from jdl.inference import Candidates, Detections, Predictor, compiled_detector, for_inference, or_raise, scan
 
 _WORST = 6  # images
 _USUAL_THRESHOLD = 0.25  # that of `jdl.detect`, for a model that has no best one
@@ -157,17 +155,12 @@ def detect_all(
 
     The network runs in the caller's thread, and so under the caller's JAX settings.
     """
-    spec = spec_of(predictor)
-
-    def prepare(example: Example) -> tuple[np.ndarray, tuple[int, ...]]:
-        pixels = pixels_of(example, dataset)
-        return network_input(pixels, spec), pixels.shape[:2]
-
-    with contextlib.closing(ahead(prepare, examples, threads=2)) as inputs:
-        for prepared in inputs:
-            found = candidates(predictor, *prepared.result())
-            found = found._replace(scores=found.scores[:, int(spec.background) :], names=None)
-            yield _darknet.select(found), found
+    detector = compiled_detector(predictor)
+    first = int(detector.spec.background)
+    for result in scan(detector, examples, lambda example: pixels_of(example, dataset), _coco.MIN_SCORE):
+        found = or_raise(result).found
+        found = found._replace(class_id=found.class_id - first, names=None).where(found.class_id >= first)
+        yield _darknet.select(found), found
 
 
 def report_on(dataset: Dataset, found: Sequence[Detections], coco: _coco.CocoScores | None = None) -> Report:

@@ -1,22 +1,6 @@
 """Compiles a trained model into a `Predictor`, and detects objects with it."""
 
-from jdl._images.drawing import draw
-from jdl._images.resizing import preprocess
-from jdl.inference._baseline import plain_jax
-from jdl.inference._detect import Candidates, Detections, NotFiniteError, candidates, detect, network_input, spec_of
-from jdl.inference._predictor import Predictor, for_inference
+import lazy_loader
 
-__all__ = [
-    "Candidates",
-    "Detections",
-    "NotFiniteError",
-    "Predictor",
-    "candidates",
-    "detect",
-    "draw",
-    "for_inference",
-    "network_input",
-    "plain_jax",
-    "preprocess",
-    "spec_of",
-]
+# __init__.pyi lists the names. They are imported on first use, so that a stored detector runs without Flax.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

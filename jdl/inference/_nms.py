@@ -1,36 +1,36 @@
-"""Per-class NMS on the host, where the result needs no fixed size."""
+"""NMS on the host, where the result needs no fixed size."""
 
 import numpy as np
 
 from jdl._backend.overlaps import suppresses
+from jdl_kernels import cpu
 
 _BLOCK = 128  # the number of candidates whose overlaps are computed together
 
 
 def nms_on_host(
-    boxes: np.ndarray, scores: np.ndarray, score_threshold: float, iou_threshold: float, exponent: float | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Applies NMS to one image, with no cap. Returns the box index and the class of each detection, best first."""
-    index, class_id = np.divmod(np.flatnonzero(scores > score_threshold), scores.shape[1])
-    order = np.lexsort((index, class_id, -scores[index, class_id]))
-    index = index[order]
-    class_id = class_id[order]
-    # A box suppresses the same others in each of its classes, so they are found once.
-    distinct, place = np.unique(index, return_inverse=True)
-    candidates = boxes[distinct]
-    victims: dict[int, np.ndarray] = {}
-    suppressed = np.zeros((scores.shape[1], len(distinct)), bool)
-    kept: list[int] = []
+    boxes: np.ndarray, index: np.ndarray, group: np.ndarray, threshold: float, exponent: float | None
+) -> np.ndarray:
+    """Says which candidates are kept. Each is an `index` into `boxes` and a `group`, and they come best first."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        return (_in_numpy if cpu.unavailable() else cpu.suppress)(boxes, index, group, threshold, exponent)
+
+
+def _in_numpy(
+    boxes: np.ndarray, index: np.ndarray, group: np.ndarray, threshold: float, exponent: float | None
+) -> np.ndarray:
+    victims: dict[int, np.ndarray] = {}  # A box suppresses the same others in each group, so they are found once.
+    suppressed = np.zeros((group.max(initial=0) + 1, len(boxes)), bool)
+    kept = np.zeros(len(index), bool)
     for start in range(0, len(index), _BLOCK):
-        block = start + np.flatnonzero(~suppressed[class_id[start : start + _BLOCK], place[start : start + _BLOCK]])
-        new = sorted(set(place[block].tolist()) - victims.keys())
-        if new:
-            victims |= zip(new, _victims(candidates[new], candidates, iou_threshold, exponent), strict=True)
-        for at, box, label in zip(block.tolist(), place[block].tolist(), class_id[block].tolist(), strict=True):
+        block = start + np.flatnonzero(~suppressed[group[start : start + _BLOCK], index[start : start + _BLOCK]])
+        if new := sorted(set(index[block].tolist()) - victims.keys()):
+            victims |= zip(new, _victims(boxes[new], boxes, threshold, exponent), strict=True)
+        for at, box, label in zip(block.tolist(), index[block].tolist(), group[block].tolist(), strict=True):
             if not suppressed[label, box]:
                 suppressed[label][victims[box]] = True
-                kept.append(at)
-    return index[kept], class_id[kept]
+                kept[at] = True
+    return kept
 
 
 def _victims(best: np.ndarray, others: np.ndarray, threshold: float, exponent: float | None) -> list[np.ndarray]:

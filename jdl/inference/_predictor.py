@@ -13,7 +13,7 @@ import numpy as np
 from jdl._backend import dispatch
 from jdl._base import checks
 from jdl._base.detector import DetectorSpec
-from jdl._base.errors import JdlError
+from jdl._base.errors import JdlError, warn
 from jdl._graph.fusion import fuse
 from jdl._graph.plan import Plan
 from jdl._graph.softmax import fuse_softmax
@@ -24,6 +24,8 @@ from jdl.inference._lowering import compute_in, lower
 from jdl_kernels import cpu
 
 _MAX_SHAPES = 16
+
+Shaped = jax.Array | np.ndarray | jax.ShapeDtypeStruct
 
 
 def for_inference(
@@ -47,6 +49,7 @@ def for_inference(
             fastest that can run.
         dtype: float32, bfloat16 or float16, for the weights and maps of the layers that jdl knows; by default
             the model's own. Batch norm is folded before rounding. Other layers and the results keep their dtypes.
+            16 bits are for accelerators: on a CPU they are slower, and give a warning.
         detector_spec: how `jdl.detect` prepares images and decodes outputs; by default the model's `detector_spec`.
         names: the class names, for `jdl.detect` to pass on; by default the model's `class_names`.
 
@@ -55,8 +58,6 @@ def for_inference(
         >>> x = jnp.ones((1, 32, 48, 3))
         >>> bool(jnp.allclose(jdl.for_inference(model)(x)[0], model(x)[0], atol=1e-5))
         True
-        >>> jdl.for_inference(model, dtype=jnp.bfloat16)(x)[0].dtype
-        dtype('float32')
     """
     if not callable(model) or isinstance(model, Predictor):
         raise JdlError(f"for_inference: model must be a module or a function, not a {type(model).__name__}")
@@ -100,6 +101,8 @@ class Predictor:
         self._names = None if names is None else checks.class_names("for_inference", names)
         self._snapshot = Snapshot(model)
         self._start()
+        if self._dtype not in (None, np.float32) and dispatch.default_platform() == "cpu" and self._named != "pallas":
+            warn("for_inference", f"on a CPU, {self._dtype} is slower than float32, which the kernels compute in")
 
     def _start(self) -> None:
         """Sets up the state that is not pickled."""
@@ -136,6 +139,8 @@ class Predictor:
         Args:
             x: the model's input, usually [N, H, W, C]. A new shape or dtype is compiled first.
         """
+        if type(x) is np.ndarray and x.dtype == np.float32:
+            return self._for_input(x)(x)  # jit takes it as it is, which is quicker than device_put
         if isinstance(x, np.ndarray):
             x = jax.device_put(x)  # jnp.asarray would compile and keep a program for each shape
         x = x if isinstance(x, jax.Array) else checks.array("predictor", "x", x)
@@ -167,7 +172,7 @@ class Predictor:
     def __repr__(self) -> str:
         return f"<jdl.Predictor on {self._implementation}>"
 
-    def _for_input(self, x: jax.Array) -> functools.partial:
+    def _for_input(self, x: Shaped) -> functools.partial:
         key = x.shape, x.dtype, jax.default_matmul_precision.value
         with self._lock:
             compiled = self._compiled.pop(key, None) or self._compile(x)
@@ -176,12 +181,12 @@ class Predictor:
                 del self._compiled[next(iter(self._compiled))]
         return compiled
 
-    def _plan(self, x: jax.Array | jax.ShapeDtypeStruct) -> Plan:
+    def _plan(self, x: Shaped) -> Plan:
         plan = fuse(trace(self._snapshot, x.shape, x.dtype))
         plan = plan if self._dtype is None else compute_in(plan, self._dtype)
         return fuse_softmax(plan) if self._implementation == "native" else plan
 
-    def _compile(self, x: jax.Array) -> functools.partial:
+    def _compile(self, x: Shaped) -> functools.partial:
         return compile_plan(lower(self._plan(x), self._implementation, self._named, self._weights), self._snapshot)
 
 

@@ -3,13 +3,14 @@
 from jdl_kernels.cpu.algorithms import convolution_layer
 from jdl_kernels.cpu.forward import conv2d, max_pool, why_unsupported
 from jdl_kernels.cpu.gradients import input_gradient, kernel_gradient, max_pool_gradient
-from jdl_kernels.cpu.library import build_name, release_scratch, unavailable
+from jdl_kernels.cpu.host import resize_bytes, suppress
+from jdl_kernels.cpu.library import build_name, release_scratch, thread_count, unavailable
 from jdl_kernels.cpu.loops import MAX_AXES, OPERATIONS
 from jdl_kernels.cpu.normalization import batch_norm
 from jdl_kernels.cpu.program import Program
 from jdl_kernels.cpu.steps import ACTIVATIONS, CACHE_LINE, Layer, Place, pool_layer
 from jdl_kernels.cpu.tensors import Array, Tensor
-from jdl_kernels.cpu.weights import pack
+from jdl_kernels.cpu.weights import aligned_empty, pack
 
 __all__ = [
     "ACTIVATIONS",
@@ -21,6 +22,7 @@ __all__ = [
     "Place",
     "Program",
     "Tensor",
+    "aligned_empty",
     "batch_norm",
     "build_name",
     "conv2d",
@@ -32,6 +34,9 @@ __all__ = [
     "pack",
     "pool_layer",
     "release_scratch",
+    "resize_bytes",
+    "suppress",
+    "thread_count",
     "unavailable",
     "why_unsupported",
 ]

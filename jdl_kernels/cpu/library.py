@@ -107,7 +107,7 @@ def call(
     library()
     results = [jax.ShapeDtypeStruct(shape, np.float32) for shape in outputs]
     run = jax.ffi.ffi_call(handler, results, vmap_method="sequential", input_output_aliases=aliases)
-    return list(run(*inputs, threads=_threads(), **attributes))
+    return list(run(*inputs, threads=np.int64(thread_count()), **attributes))
 
 
 def run_program(
@@ -117,7 +117,7 @@ def run_program(
     return call("jdl_program", inputs, outputs, code=np.array(code, np.int64), scratch=np.int64(scratch))
 
 
-def _threads() -> np.int64:
+def thread_count() -> int:
     """Counts the cores. XLA's pool has a thread for each host device, which can be more."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return np.int64(cores or 1)
+    return cores or 1

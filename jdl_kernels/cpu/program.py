@@ -26,7 +26,9 @@ class _Step(NamedTuple):
 
     @property
     def arrays(self) -> tuple[Tensor | Array, ...]:
-        return tuple(each for each in (self.out, self.x, self.residual, self.kernel) if isinstance(each, Tensor | Array))
+        return tuple(
+            each for each in (self.out, self.x, self.residual, self.kernel) if isinstance(each, Tensor | Array)
+        )
 
 
 class Program:

@@ -33,7 +33,7 @@ def lay_out(lives: Mapping[Storage, list[int]]) -> tuple[dict[Storage, int], int
         block.tenants.append(storage)
         block.size = max(block.size, size + -size % CACHE_LINE)
         block.last_use = death
-    offsets = {}
+    offsets: dict[Storage, int] = {}
     total = 0
     for block in blocks:
         offsets |= {each: total + (block.size - each.size) // (2 * CACHE_LINE) * CACHE_LINE for each in block.tenants}

@@ -1,5 +1,8 @@
 """Packs a convolution's weights ahead of time, in the order in which its kernel reads them."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 
 from jdl_kernels.cpu.library import library
@@ -18,15 +21,16 @@ def pack(layer: Layer, kernel: np.ndarray, bias: np.ndarray) -> np.ndarray:
     size = run(None)
     if size < 0:
         raise ValueError(f"a kernel of shape {kernel.shape} does not fit {layer}")
-    packed = _aligned_empty(size + layer.output_shape[3])
+    packed = aligned_empty((size + layer.output_shape[3],))
     if run(packed.ctypes.data) != size:
         raise MemoryError("could not pack a kernel")
     packed[size:] = bias
     return packed
 
 
-def _aligned_empty(size: int) -> np.ndarray:
+def aligned_empty(shape: Sequence[int]) -> np.ndarray:
     """JAX adopts an array that starts on a cache line without copying it."""
+    size = math.prod(shape)
     memory = np.empty(size + CACHE_LINE, np.float32)
     start = -(memory.ctypes.data // memory.itemsize) % CACHE_LINE
-    return memory[start : start + size]
+    return memory[start : start + size].reshape(shape)

@@ -11,7 +11,7 @@ import pytest
 import jdl
 from jdl.evaluation._darknet import judge
 from jdl.evaluation._evaluate import summarise
-from jdl.inference import candidates, network_input
+from jdl.inference import compiled_detector, scan
 from jdl.models import catalogue
 from tests.support import REFERENCE, ROOT, assert_close, needs_reference
 
@@ -127,13 +127,14 @@ def test_map_on_coco(name):
     wanted = about(name)["coco_val100"]
     rule = wanted["rule"]
     dataset = jdl.data.load(REFERENCE / "datasets" / "coco_val100")
-    predictor = jdl.for_inference(loaded(name))
+    detector = compiled_detector(jdl.for_inference(loaded(name)))
     rows = []
-    for example in dataset.examples:
-        pixels = jdl.data.pixels_of(example, dataset)
-        found = candidates(predictor, network_input(pixels, predictor.detector_spec), pixels.shape[:2])
+    results = scan(detector, dataset.examples, lambda each: jdl.data.pixels_of(each, dataset), rule["score_threshold"])
+    for example, (_, found) in zip(dataset.examples, results, strict=True):
         if rule["classes_per_box"] == "best":
-            found = found._replace(scores=found.scores * (found.scores == found.scores.max(1, keepdims=True)))
+            highest = np.zeros(len(found.boxes), np.float32)
+            np.maximum.at(highest, found.row, found.score)
+            found = found.where(found.score == highest[found.row])
         kept = found.select(rule["score_threshold"], rule["iou_threshold"] or 1)
         best = jdl.Detections(kept.xyxy[:300].clip(0, 1), kept.confidence[:300], kept.class_id[:300])
         rows.append(judge(best, example))

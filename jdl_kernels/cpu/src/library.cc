@@ -1,5 +1,7 @@
 // The shared library exports XLA FFI handlers, and plain functions for ctypes.
 #include "batch_norm.h"
+#include "images.h"
+#include "nms.h"
 #include "program.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -115,6 +117,26 @@ JDL_EXPORT Index jdl_kind(const char* name) {
     return kind;
   } catch (const std::invalid_argument&) {
     return -1;
+  }
+}
+
+// These two return 1 if memory ran out.
+JDL_EXPORT int jdl_resize(const jdl::images::Resize* job) {
+  try {
+    return jdl::images::resize(*job), 0;
+  } catch (const std::bad_alloc&) {
+    return 1;
+  }
+}
+
+// An exponent that is NaN means plain NMS.
+JDL_EXPORT int jdl_suppress(const jdl::nms::Box* boxes, const Index* box, const Index* group, bool* kept,
+                            Index box_count, Index count, float threshold, float exponent) {
+  try {
+    const jdl::nms::Rule rule{threshold, std::isnan(exponent) ? std::nullopt : std::optional(exponent)};
+    return jdl::nms::suppress(boxes, box_count, box, group, count, rule, kept), 0;
+  } catch (const std::bad_alloc&) {
+    return 1;
   }
 }
 

@@ -105,6 +105,17 @@ JDL_INLINE void add_product(Vec& sum, Vec a, Vec b) {
 #endif
 }
 
+// Keeps a product from being fused with the next addition, where the result must equal NumPy's.
+template <typename T>
+JDL_INLINE T rounded(T product) {
+#if defined(__x86_64__) && !defined(JDL_WIDE)
+  asm("" : "+v"(product));
+#else
+  asm("" : "+m"(product));
+#endif
+  return product;
+}
+
 // Steps a pointer out of the compiler's sight. Else it computes the address of every row of a tile ahead of the loop,
 // and keeps them all on the stack.
 template <typename T>

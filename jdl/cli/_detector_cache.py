@@ -1,0 +1,100 @@
+"""Keeps compiled detectors, so that a repeated `jdl detect` neither builds nor traces its model.
+
+An entry's name is a hash of all that it was made from, the files' contents included, so none is ever stale.
+"""
+
+import contextlib
+import hashlib
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+import jaxlib
+import numpy as np
+
+import jdl
+from jdl import inference
+from jdl._backend.dispatch import default_platform
+from jdl._base.cache import cache_folder
+from jdl._base.errors import JdlError, JdlWarning
+from jdl.cli._models import Model
+from jdl.cli._terminal import working
+from jdl_kernels import cpu
+
+_MAX_BYTES = 2 << 30  # of all entries; those used longest ago go first
+_EXTERNAL_DATA = b"\n\x08location\x12"  # how an ONNX file names another file
+
+
+def detector(model: Model, names: str | None, dialect: str, size: tuple[int, int] | None) -> inference.CompiledDetector:
+    entry = _entry(model, names, dialect, size)
+    if entry and (stored := inference.restore(entry)):
+        with contextlib.suppress(OSError):
+            entry.touch()
+        for note in stored[1]:
+            warnings.warn(note, JdlWarning, stacklevel=1)
+        return stored[0]
+    with _noting_warnings() as notes:
+        predictor = jdl.for_inference(model.detector(names, dialect), implementation="native" if entry else None)
+        with working("Compiling the network..."):
+            compiled = inference.compiled_detector(predictor, size)
+            if entry:
+                parts = inference.parts_of(predictor, compiled)
+                compiled = inference.assembled(parts, compiled.spec, compiled.names)
+            compiled.run(np.zeros((compiled.batch_size, *compiled.spec.input_shape), np.float32))
+    if entry and entry == _entry(model, names, dialect, size):  # A run that is training may have replaced its files.
+        with contextlib.suppress(JdlError, OSError):  # A cache that cannot be written only costs time.
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            inference.store(entry, parts, compiled, notes)
+            _trim(entry.parent)
+    return compiled
+
+
+def _entry(model: Model, names: str | None, dialect: str, size: tuple[int, int] | None) -> Path | None:
+    """Returns None for a model that cannot be kept. If that is for a fault, loading will report it."""
+    if default_platform() != "cpu" or cpu.unavailable():
+        return None
+    files = model.files()
+    settings = sorted(item for item in os.environ.items() if item[0].startswith(("JAX_", "XLA_")))
+    versions = jax.__version__, jaxlib.__version__, cpu.build_name(), cpu.thread_count()
+    key = hashlib.sha256(repr((files, model.convention, names, dialect, size, settings, versions)).encode())
+    packages = [Path(each.__file__ or "").parent for each in (jdl, cpu)]
+    code = [path for folder in packages for pattern in ("*.py", "*.so") for path in sorted(folder.rglob(pattern))]
+    try:
+        for path in [*code, *map(Path, filter(None, [files.cfg, files.weights, files.names, names]))]:
+            if not path.is_file():  # A pipe can be read only once.
+                return None
+            with path.open("rb") as file:
+                key.update(hashlib.file_digest(file, "sha256").digest())
+        if files.format == "onnx" and _EXTERNAL_DATA in Path(str(files.weights)).read_bytes():
+            return None
+        return cache_folder() / "detectors" / key.hexdigest()
+    except (OSError, JdlError):
+        return None
+
+
+@contextlib.contextmanager
+def _noting_warnings() -> Iterator[list[str]]:
+    """Shows warnings as usual, and yields a list of jdl's own, for later runs to repeat."""
+    notes = []
+    show = warnings.showwarning
+
+    def note(message: Warning | str, *details: object) -> None:
+        if isinstance(message, JdlWarning):
+            notes.append(str(message))
+        show(message, *details)  # type: ignore[arg-type]
+
+    warnings.showwarning = note  # type: ignore[assignment]
+    try:
+        yield notes
+    finally:
+        warnings.showwarning = show
+
+
+def _trim(folder: Path) -> None:
+    total = 0
+    for path in sorted(folder.iterdir(), key=lambda path: -path.stat().st_mtime):
+        total += path.stat().st_size
+        if total > _MAX_BYTES:
+            path.unlink()

@@ -1,0 +1,87 @@
+"""Joins a predictor and its decoding into a `CompiledDetector`."""
+
+import dataclasses
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jdl._backend import dispatch
+from jdl._backend.windows import Size
+from jdl._base import checks
+from jdl._base.detector import DetectorSpec
+from jdl._base.errors import JdlError, ShapeError
+from jdl.inference._predictor import Predictor
+from jdl.inference._scanning import CompiledDetector
+from jdl.inference._storing import Parts
+
+_ACCELERATOR_BATCH = 8  # On a CPU a batch saves nothing.
+
+Decoder = Callable[[Any], tuple[jax.Array, jax.Array, jax.Array]]
+
+# For each predictor and input shape, the compiled decoder and the number of classes.
+_decoders: weakref.WeakKeyDictionary[Predictor, dict[Any, tuple[Decoder, int]]] = weakref.WeakKeyDictionary()
+
+
+def compiled_detector(predictor: Predictor, size: Size | None = None) -> CompiledDetector:
+    spec = spec_of(predictor)
+    if size is not None:
+        height, width = checks.per_axis("detect", "size", size, 2)
+        spec = dataclasses.replace(spec, input_shape=(height, width, spec.input_shape[2]))
+        checks.image_shape("detect: a size", spec.input_shape)
+    decode, classes = _decoder(predictor, spec)
+    batch_size = 1 if dispatch.default_platform() == "cpu" else _ACCELERATOR_BATCH
+    return CompiledDetector(lambda x: decode(predictor(x)), spec, predictor.names, classes, batch_size)
+
+
+def parts_of(predictor: Predictor, detector: CompiledDetector) -> Parts:
+    """Returns what `store` keeps of a detector. Its predictor's implementation must have been named."""
+    x = jax.ShapeDtypeStruct((1, *detector.spec.input_shape), np.float32)
+    network = predictor._for_input(x)
+    decode, _ = _decoder(predictor, detector.spec)
+    [weights] = network.args
+    function = jax.jit(lambda weights, x: decode(network.func(weights, x)))
+    allowed = [jax.export.DisabledSafetyCheck.custom_call("jdl_program")]
+    return Parts(jax.export.export(function, disabled_checks=allowed)(weights, x), weights)
+
+
+def spec_of(predictor: Predictor) -> DetectorSpec:
+    """Returns the predictor's `detector_spec`, or raises an error that says how to get one."""
+    if not isinstance(predictor, Predictor):
+        raise JdlError(f"detect: takes jdl.for_inference(model), not a {type(predictor).__name__}")
+    if predictor.detector_spec is None:
+        raise JdlError(
+            getattr(predictor, "why_no_detector", None)
+            or "detect: this model has no detection head. For a module of your own, pass for_inference a detector_spec"
+        )
+    return predictor.detector_spec
+
+
+def _decoder(predictor: Predictor, spec: DetectorSpec) -> tuple[Decoder, int]:
+    known = _decoders.setdefault(predictor, {})
+    shape = tuple(spec.input_shape)
+    if shape in known:
+        return known[shape]
+
+    @jax.jit
+    def decode(outputs: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+        boxes, scores = spec.decode(outputs, spec.input_shape[:2])
+        if scores.ndim != 3 or boxes.shape != (*scores.shape[:2], 4):
+            raise ShapeError(
+                f"detect: decode must return boxes [N, K, 4] and scores [N, K, classes], "
+                f"not {list(boxes.shape)} and {list(scores.shape)}"
+            )
+        return boxes.astype(jnp.float32), scores.astype(jnp.float32), ~jnp.isnan(scores).any((1, 2))
+
+    x = jax.ShapeDtypeStruct((1, *shape), np.float32)
+    images, _, classes = jax.eval_shape(decode, jax.eval_shape(predictor, x))[1].shape
+    if images != 1:
+        raise ShapeError(f"detect: decode must return boxes [N, K, 4] for N images, but for one it has N = {images}")
+    if predictor.names is not None and len(predictor.names) != classes:
+        hint = "; its class 0 is the background" if spec.background else ""
+        raise JdlError(f"detect: there are {len(predictor.names)} names, but the model has {classes} classes{hint}")
+    known[shape] = decode, classes
+    return decode, classes

@@ -1,0 +1,40 @@
+"""Turns an image's pixels into a detector's input."""
+
+import numpy as np
+
+from jdl._base.detector import DetectorSpec, normalized
+from jdl._images.resizing import check_resize, neighbours, placement, preprocess
+from jdl_kernels import cpu
+
+
+def network_input(pixels: np.ndarray, spec: DetectorSpec) -> np.ndarray:
+    """Resizes and normalises an image's `pixels` as the detector's `spec` says."""
+    shape = spec.input_shape
+    check_resize(shape, spec.pad_value, spec.align_corners, spec.cubic)
+    if pixels.dtype == np.uint8 and pixels.shape[2] >= shape[2] == 3 and not spec.cubic and not cpu.unavailable():
+        return _in_one_pass(pixels, spec)
+    x = preprocess(
+        pixels,
+        shape,
+        letterbox=spec.letterbox,
+        pad_value=spec.pad_value,
+        align_corners=spec.align_corners,
+        cubic=spec.cubic,
+    )
+    return normalized(x, spec)
+
+
+def _in_one_pass(pixels: np.ndarray, spec: DetectorSpec) -> np.ndarray:
+    """Gives the same bits as NumPy does, for colour bytes."""
+    top, left, height, width = placement(pixels.shape[:2], spec.input_shape[:2], spec.letterbox)
+    x = cpu.aligned_empty(spec.input_shape)
+    if (height, width) != x.shape[:2]:
+        row = normalized(np.full(x.shape[1:], spec.pad_value, np.float32), spec)
+        x[:top] = x[top + height :] = row
+        x[:, :left] = row[:left]
+        x[:, left + width :] = row[left + width :]
+    rows = neighbours(pixels.shape[0], height, spec.align_corners)
+    columns = neighbours(pixels.shape[1], width, spec.align_corners)
+    mean, std = (np.broadcast_to(each, 3).tolist() for each in (spec.mean, spec.std))
+    cpu.resize_bytes(pixels, rows, columns, x[top : top + height, left : left + width], spec.bgr, mean, std)
+    return x

@@ -1,0 +1,82 @@
+"""Runs a detector over a stream of images, and reads the next ones meanwhile."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from jdl._base.ahead import ahead
+from jdl._base.detector import DetectorSpec
+from jdl._base.errors import DataError
+from jdl._images.resizing import to_image_fractions
+from jdl.inference._candidates import Candidates, NotFiniteError
+from jdl.inference._inputs import network_input
+
+Item = TypeVar("Item")
+
+
+class CompiledDetector(NamedTuple):
+    """A network with its decoding, at one input size."""
+
+    run: Callable[[np.ndarray], Any]  # from inputs [N, H, W, C] to boxes, scores, and whether they hold no NaN
+    spec: DetectorSpec
+    names: Sequence[str] | None
+    classes: int
+    batch_size: int = 1
+
+
+class Scanned(NamedTuple):
+    pixels: np.ndarray
+    found: Candidates
+
+
+def scan(
+    detector: CompiledDetector, items: Iterable[Item], read: Callable[[Item], np.ndarray], floor: float
+) -> Iterator[Scanned | DataError]:
+    """Yields each item's pixels and its candidates above `floor`, or else the error from reading it.
+
+    `read` runs in other threads. The network runs in the caller's, and so under the caller's JAX settings.
+    """
+
+    def prepare(item: Item) -> tuple[np.ndarray, np.ndarray] | DataError:
+        try:
+            pixels = read(item)
+        except DataError as error:
+            return error
+        return pixels, network_input(pixels, detector.spec)
+
+    if isinstance(items, Sized) and len(items) == 1:
+        yield from _run(detector, [*map(prepare, items)], 1, floor)
+        return
+    with contextlib.closing(ahead(prepare, items, threads=2, depth=detector.batch_size)) as futures:
+        while batch := [future.result() for future in itertools.islice(futures, detector.batch_size)]:
+            yield from _run(detector, batch, detector.batch_size, floor)
+
+
+def or_raise(result: Item | DataError) -> Item:
+    if isinstance(result, DataError):
+        raise result
+    return result
+
+
+def _run(
+    detector: CompiledDetector, batch: Sequence[tuple[np.ndarray, np.ndarray] | DataError], size: int, floor: float
+) -> Iterator[Scanned | DataError]:
+    spec = detector.spec
+    results: Iterator[tuple[np.ndarray, ...]] = iter(())
+    if inputs := [each[1] for each in batch if not isinstance(each, DataError)]:
+        # A short batch is filled up, so that it compiles nothing.
+        x = inputs[0][None] if size == 1 else np.stack(inputs + inputs[-1:] * (size - len(inputs)))
+        results = zip(*map(np.asarray, detector.run(x)), strict=True)
+    for each in batch:
+        if isinstance(each, DataError):
+            yield each
+            continue
+        boxes, scores, has_no_nan = next(results)
+        if not has_no_nan:
+            raise NotFiniteError
+        found = Candidates.above(floor, boxes, scores, spec, detector.names)
+        boxes = to_image_fractions(found.boxes, each[0].shape[:2], spec.input_shape[:2], spec.letterbox)
+        yield Scanned(each[0], found._replace(boxes=boxes))

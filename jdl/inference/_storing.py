@@ -1,0 +1,81 @@
+"""A compiled detector as a file, which opens without building or tracing its model, and without Flax.
+
+It holds the length of a JSON header, the header, the program from `jax.export`, the packed weights, and a checksum. It
+suits only the jdl, the JAX and the processor that wrote it, so it is for a cache and has no version.
+"""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+import numpy as np
+
+from jdl._base.detector import DetectorSpec, conventions
+from jdl._base.files import writing
+from jdl.inference._scanning import CompiledDetector
+from jdl_kernels import cpu
+
+_ALIGNMENT = 64  # JAX adopts an array that starts on a cache line without copying it.
+
+
+class Parts(NamedTuple):
+    program: jax.export.Exported  # from the weights and one input to what `CompiledDetector.run` returns
+    weights: Sequence[jax.Array]
+
+
+def assembled(parts: Parts, spec: DetectorSpec, names: Sequence[str] | None) -> CompiledDetector:
+    cpu.build_name()  # registers the kernels with XLA
+    run = jax.jit(parts.program.call)
+    return CompiledDetector(lambda x: run(list(parts.weights), x), spec, names, parts.program.out_avals[1].shape[2])
+
+
+def store(path: Path, parts: Parts, detector: CompiledDetector, notes: Sequence[str]) -> None:
+    arrays = [np.frombuffer(parts.program.serialize(), np.uint8), *map(np.asarray, parts.weights)]
+    header = {
+        "arrays": [(array.dtype.name, array.shape) for array in arrays],
+        "spec": conventions(detector.spec),
+        "names": detector.names,
+        "notes": notes,
+    }
+    text = json.dumps(header).encode()
+    checksum = 0
+    with writing(path) as file:
+        for array in (np.frombuffer(len(text).to_bytes(8, "little") + text, np.uint8), *arrays):
+            data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+            whole = len(data) - len(data) % _ALIGNMENT
+            for piece in (data[:whole], np.pad(data[whole:], (0, -len(data) % _ALIGNMENT))):
+                file.write(piece.data)
+                checksum += _checksum(piece)
+        file.write(np.uint64(checksum % 2**64).tobytes())
+
+
+def restore(path: Path) -> tuple[CompiledDetector, list[str]] | None:
+    """Returns the detector and its notes, or None if the file is missing or damaged."""
+    try:
+        data = np.memmap(path, np.uint8, "r").view(np.ndarray)
+    except (OSError, ValueError):
+        return None
+    if len(data) % _ALIGNMENT != 8 or not 0 < _checksum(data[:-8]) == _checksum(data[-8:]):
+        return None
+    end = 8 + int.from_bytes(data[:8].tobytes(), "little")
+    header = json.loads(data[8:end].tobytes())
+    arrays = []
+    for dtype, shape in header["arrays"]:
+        start = end + -end % _ALIGNMENT
+        arrays.append(np.ndarray(shape, dtype, data, start))
+        end = start + arrays[-1].nbytes
+    fields: Any = {name: tuple(each) if isinstance(each, list) else each for name, each in header["spec"].items()}
+    parts = Parts(jax.export.deserialize(bytearray(arrays[0])), jax.device_put(arrays[1:]))
+    names = header["names"] and tuple(header["names"])
+    return assembled(parts, DetectorSpec(decode=_compiled_in, **fields), names), header["notes"]
+
+
+def _checksum(data: np.ndarray) -> int:
+    """A plain sum finds a damaged disk's errors at the speed of memory, where a hash would double the start-up."""
+    return int(data.view(np.uint64).sum())
+
+
+def _compiled_in(*_: object) -> NoReturn:
+    raise AssertionError("a stored detector's decoding is part of its program")

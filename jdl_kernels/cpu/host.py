@@ -1,0 +1,77 @@
+"""The kernels before and after a network. They take NumPy arrays, so that a new size compiles nothing."""
+
+import ctypes
+from collections.abc import Sequence
+
+import numpy as np
+
+from jdl_kernels.cpu.library import library
+
+Neighbours = tuple[np.ndarray, np.ndarray, np.ndarray]  # for each output, two inputs and the share of the second
+
+_Index = ctypes.c_int64
+_Pointer = ctypes.c_void_p
+
+
+class _Neighbours(ctypes.Structure):
+    _fields_ = (("count", _Index), ("first", _Pointer), ("second", _Pointer), ("share", _Pointer))
+
+
+class _Resize(ctypes.Structure):
+    _fields_ = (
+        ("pixels", _Pointer),
+        *((name, _Index) for name in ("row_step", "width", "pixel_step")),
+        ("rows", _Neighbours),
+        ("columns", _Neighbours),
+        ("out", _Pointer),
+        ("out_row_step", _Index),
+        ("reversed", _Index),
+        ("mean", ctypes.c_float * 3),
+        ("deviation", ctypes.c_float * 3),
+    )
+
+
+def resize_bytes(
+    pixels: np.ndarray,
+    rows: Neighbours,
+    columns: Neighbours,
+    out: np.ndarray,
+    reverse: bool,
+    mean: Sequence[float],
+    deviation: Sequence[float],
+) -> None:
+    """Writes (resized(pixels) / 255 - mean) / deviation to `out`, float32 [height, width, 3], which may be a slice.
+
+    `pixels` is uint8 [H, W, 3 or 4]. With `reverse`, `out` is blue, green and red, and so are `mean` and `deviation`.
+    """
+    if pixels.strides[1:] not in ((3, 1), (4, 1)):
+        pixels = np.ascontiguousarray(pixels)
+    tables = [(*np.array(each[:2], np.int64), np.array(each[2], np.float32)) for each in (rows, columns)]
+    fits = pixels.dtype == np.uint8 and pixels.shape[2] in (3, 4) and out.dtype == np.float32 and out.shape[2] == 3
+    for axis, (first, second, share) in enumerate(tables):
+        fits &= len(first) == len(share) == out.shape[axis]
+        fits &= bool(first.min() >= 0 and (first <= second).all() and second.max() < pixels.shape[axis])
+    if not fits or out.strides[1:] != (12, 4):
+        raise ValueError(f"cannot resize {pixels.dtype}{pixels.shape} to {out.dtype}{out.shape} with these tables")
+    neighbours = (_Neighbours(len(table[0]), *(each.ctypes.data for each in table)) for table in tables)
+    source = pixels.ctypes.data, pixels.strides[0], pixels.shape[1], pixels.strides[1]
+    job = _Resize(*source, *neighbours, out.ctypes.data, out.strides[0] // 4, reverse, (*mean,), (*deviation,))
+    if library().functions.jdl_resize(ctypes.byref(job)):
+        raise MemoryError("could not resize an image")
+
+
+def suppress(
+    boxes: np.ndarray, index: np.ndarray, group: np.ndarray, threshold: float, exponent: float | None
+) -> np.ndarray:
+    """Says which candidates NMS keeps. Each is an `index` into boxes [K, 4] and a `group`, and they come best first."""
+    if len(index) and not (index.min() >= 0 and index.max() < len(boxes) and group.min() >= 0):
+        raise ValueError("a candidate's box or group is out of range")
+    order = np.argsort(group, kind="stable")
+    arrays = np.ascontiguousarray(boxes, np.float32), index[order].astype(np.int64), group[order].astype(np.int64)
+    kept = np.empty(len(order), bool)
+    pointers = (_Pointer(array.ctypes.data) for array in (*arrays, kept))
+    rule = ctypes.c_float(threshold), ctypes.c_float(np.nan if exponent is None else exponent)
+    if library().functions.jdl_suppress(*pointers, _Index(arrays[0].size // 4), _Index(len(order)), *rule):
+        raise MemoryError("there is not enough memory for NMS")
+    kept[order] = kept.copy()
+    return kept
