@@ -12,6 +12,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from jdl._base.errors import DataError, Remark, warn
 from jdl._base.files import PathLike, reading
 from jdl._images.jpeg import without_end_marker
+from jdl._images.jpeg_bands import in_bands
 
 ImageLike = PathLike | Image.Image | Any
 
@@ -37,12 +38,12 @@ _LARGE = 1 << 24  # pixels
 _one_large_image = threading.Lock()
 
 
-def read_pixels(image: ImageLike, stretch_contrast: bool = False, remark: Remark = warn) -> np.ndarray:
+def read_pixels(image: ImageLike, stretch_contrast: bool = False, remark: Remark = warn, threads: int = 1) -> np.ndarray:
     """Returns [H, W, C] with 1 to 4 channels: uint8, or float32 in [0, 1]. Reading a result again changes nothing."""
     if isinstance(image, str | os.PathLike):
         name = str(image)
         with reading(image, DataError) as file, _decoding(name):
-            pixels = _upright_pixels(_loaded(_open(file), file))
+            pixels = _of_file(file, threads)
     elif isinstance(image, Image.Image):
         name = getattr(image, "filename", "") or "the image"
         with _decoding(name):
@@ -121,6 +122,17 @@ def _open(file: BinaryIO) -> Image.Image:
     except UnidentifiedImageError:
         Image.init()  # loads every plugin, which is slow
         return _within_limit(Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN]))
+
+
+def _of_file(file: BinaryIO, threads: int) -> np.ndarray:
+    image = _open(file)
+    if threads > 1 and image.format in ("JPEG", "MPO") and image.mode == "RGB" and file.seekable():
+        length = min(file.seek(0, os.SEEK_END), MAX_PIXELS)
+        file.seek(0)
+        if (pixels := in_bands(file.read(length), image.size, threads)) is not None:
+            turn = _UPRIGHT.get(_orientation(image) or 1)
+            return pixels if turn is None else np.asarray(Image.fromarray(pixels).transpose(turn))
+    return _upright_pixels(_loaded(image, file))
 
 
 def _within_limit(image: Image.Image) -> Image.Image:

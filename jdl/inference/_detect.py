@@ -16,6 +16,7 @@ from jdl.inference._detections import Detections, remember_image
 from jdl.inference._finding import Search, find
 from jdl.inference._predictor import Predictor
 from jdl.inference._scanning import or_raise
+from jdl_kernels import cpu
 
 
 def detect(
@@ -75,7 +76,9 @@ def detect(
         items, originals = itertools.tee(np.copy(each) if isinstance(each, np.ndarray) else each for each in image)
     else:
         items = originals = [image] if is_one else list(images)
-    results = find(detector, items, functools.partial(read_pixels, stretch_contrast=stretch_contrast), search)
+    threads = cpu.thread_count() if is_one else 1  # Several images keep the cores busy as it is.
+    read = functools.partial(read_pixels, stretch_contrast=stretch_contrast, threads=threads)
+    results = find(detector, items, read, search)
 
     def finish(result: tuple[np.ndarray, Detections] | DataError, original: ImageLike) -> Detections:
         pixels, found = or_raise(result)
