@@ -1,12 +1,14 @@
-"""Batch norm's formulas, and its training step as an op with CPU kernels."""
+"""Batch norm's formulas, and its two modes as ops with CPU kernels."""
 
 import dataclasses
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jdl._backend import fused_primitive
+from jdl._backend import dispatch, fused_primitive
 from jdl._backend.activations import Activation, apply_activation
 from jdl._backend.dtypes import widen
 from jdl._backend.fused_primitive import Arrays
@@ -44,10 +46,29 @@ def normalize(
     def channelwise(vector: jax.Array) -> jax.Array:
         return vector.astype(wide.dtype).reshape(*[1] * (x.ndim - 1), -1)
 
-    variance = channelwise(variance)
-    deviation = jnp.sqrt(variance + _TINY) + epsilon if epsilon_outside else jnp.sqrt(variance + epsilon)
+    deviation = _deviation(channelwise(variance), epsilon, epsilon_outside)
     y = (wide - channelwise(mean)) * ((1 if scale is None else channelwise(scale)) / deviation)
     return (y if bias is None else y + channelwise(bias)).astype(x.dtype)
+
+
+def _deviation(variance: jax.Array, epsilon: float, epsilon_outside: bool) -> jax.Array:
+    return jnp.sqrt(variance + _TINY) + epsilon if epsilon_outside else jnp.sqrt(variance + epsilon)
+
+
+def has_frozen_kernel(x: jax.Array, vectors: Sequence[jax.Array | None], activation: Activation) -> bool:
+    """Without an activation, XLA's one loop is as fast. A predictor folds batch norm away."""
+    if activation not in cpu.ACTIVATIONS[1:] or dispatch.plain_convolutions.value or x.dtype != jnp.float32:
+        return False
+    return all(each is not None and (each.shape, each.dtype) == (x.shape[-1:], x.dtype) for each in vectors)
+
+
+def normalize_frozen(
+    x: jax.Array, vectors: Sequence[Any], activation: Activation, epsilon: float, epsilon_outside: bool
+) -> jax.Array:
+    """Returns activation(batch norm of x), where `has_frozen_kernel`. `vectors` are the mean, variance, scale and bias."""
+    mean, variance, scale, bias = vectors
+    gain = scale / _deviation(variance, epsilon, epsilon_outside)
+    return fused_primitive.run(_NormalizeFrozen(str(activation)), x, gain, bias, mean)[0]
 
 
 def normalize_batch(
@@ -83,3 +104,24 @@ class _NormalizeBatch:
 
     def backward(self, operands: Arrays, statistics: Arrays, cotangent: jax.Array) -> Arrays:
         return cpu.batch_norm(*operands, cotangent, *statistics, **dataclasses.asdict(self))
+
+
+@dataclasses.dataclass(frozen=True)
+class _NormalizeFrozen:
+    activation: str
+    arity = 4
+
+    def shapes(self, x: Shape) -> list[Shape]:
+        return [x]
+
+    def formula(self, operands: Arrays) -> Arrays:
+        x, *vectors = operands
+        gain, bias, mean = (jnp.expand_dims(each, range(x.ndim - 1)) for each in vectors)
+        return [apply_activation((x - mean) * gain + bias, self.activation)]
+
+    def forward(self, operands: Arrays) -> Arrays:
+        return cpu.frozen_norm(*operands, activation=self.activation)
+
+    def backward(self, operands: Arrays, statistics: Arrays, cotangent: jax.Array) -> Arrays:
+        of_x, of_gain, of_bias = cpu.frozen_norm(*operands, cotangent, activation=self.activation)
+        return [of_x, of_gain, of_bias, -operands[1] * of_bias]

@@ -38,7 +38,9 @@ _LARGE = 1 << 24  # pixels
 _one_large_image = threading.Lock()
 
 
-def read_pixels(image: ImageLike, stretch_contrast: bool = False, remark: Remark = warn, threads: int = 1) -> np.ndarray:
+def read_pixels(
+    image: ImageLike, stretch_contrast: bool = False, remark: Remark = warn, threads: int = 1
+) -> np.ndarray:
     """Returns [H, W, C] with 1 to 4 channels: uint8, or float32 in [0, 1]. Reading a result again changes nothing."""
     if isinstance(image, str | os.PathLike):
         name = str(image)

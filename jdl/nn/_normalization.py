@@ -6,7 +6,7 @@ from flax import nnx
 
 from jdl import ops
 from jdl._backend.activations import Activation
-from jdl._backend.normalization import normalize_batch
+from jdl._backend.normalization import has_frozen_kernel, normalize_batch, normalize_frozen
 from jdl._base import checks
 from jdl._modules.linen import statistics_are_fixed
 
@@ -62,12 +62,14 @@ class BatchNorm(nnx.Module):
     def _activated(self, x: jax.Array, activation: Activation, fused: bool) -> jax.Array:
         scale = self.scale[...]
         bias = None if self.bias is None else self.bias[...]
+        stored = self.mean[...], self.var[...]
         training = not (self.use_running_average or statistics_are_fixed())
         if fused and training and self.axis_name is None:
             bias = jnp.zeros_like(scale) if bias is None else bias
             y, mean, variance = normalize_batch(x, scale, bias, activation, self.epsilon, self.epsilon_outside)
+        elif fused and not training and has_frozen_kernel(x, vectors := (*stored, scale, bias), activation):
+            return normalize_frozen(x, vectors, activation, self.epsilon, self.epsilon_outside)
         else:
-            stored = self.mean[...], self.var[...]
             mean, variance = ops.batch_statistics(x, axis_name=self.axis_name) if training else stored
             y = ops.batch_norm(
                 x, mean, variance, scale, bias, epsilon=self.epsilon, epsilon_outside=self.epsilon_outside

@@ -1,6 +1,5 @@
 """What the losses share: one image's truths, and how they meet a head's slots."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -92,7 +91,23 @@ def corners(centred: jax.Array) -> jax.Array:
 
 
 def cross_entropy(logits: jax.Array, targets: jax.Array | float) -> jax.Array:
-    return jax.nn.softplus(logits) - targets * logits
+    return _softplus(logits) - targets * logits
+
+
+@jax.custom_jvp
+def _softplus(x: jax.Array) -> jax.Array:
+    """XLA's log1p is slow on a CPU. In float32, seven terms of 2 atanh(e / (2 + e)) are as exact."""
+    if x.dtype != jnp.float32:
+        return jax.nn.softplus(x)
+    e = jnp.exp(-jnp.abs(x))
+    z = e / (2 + e)
+    series: jax.Array | float = 1 / 13
+    for n in range(11, 0, -2):
+        series = series * (z * z) + 1 / n
+    return jnp.maximum(x, 0) + 2 * z * series
+
+
+_softplus.defjvps(lambda tangent, _, x: tangent * jax.nn.sigmoid(x))
 
 
 def half_square(values: jax.Array, targets: jax.Array | float) -> jax.Array:

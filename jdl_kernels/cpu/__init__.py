@@ -6,7 +6,7 @@ from jdl_kernels.cpu.gradients import input_gradient, kernel_gradient, max_pool_
 from jdl_kernels.cpu.host import resize_bytes, suppress
 from jdl_kernels.cpu.library import build_name, release_scratch, thread_count, unavailable
 from jdl_kernels.cpu.loops import MAX_AXES, OPERATIONS
-from jdl_kernels.cpu.normalization import batch_norm
+from jdl_kernels.cpu.normalization import batch_norm, frozen_norm
 from jdl_kernels.cpu.program import Program
 from jdl_kernels.cpu.steps import ACTIVATIONS, CACHE_LINE, Layer, Place, pool_layer
 from jdl_kernels.cpu.tensors import Array, Tensor
@@ -27,6 +27,7 @@ __all__ = [
     "build_name",
     "conv2d",
     "convolution_layer",
+    "frozen_norm",
     "input_gradient",
     "kernel_gradient",
     "max_pool",

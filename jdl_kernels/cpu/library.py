@@ -14,7 +14,7 @@ from jdl_kernels.geometry import Shape
 
 _FOLDER = Path(__file__).parent
 _BEST_FIRST = ("avx512", "avx2", "baseline")
-_HANDLERS = ("jdl_program", "jdl_batch_norm")
+_HANDLERS = ("jdl_program", "jdl_batch_norm", "jdl_frozen_norm")
 
 
 class Library(NamedTuple):

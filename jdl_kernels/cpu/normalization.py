@@ -1,4 +1,4 @@
-"""Batch norm by the batch's own statistics, fused with an activation, for float32 [..., C]."""
+"""Batch norm, fused with an activation, for float32 [..., C]."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from jdl_kernels.cpu.steps import ACTIVATIONS
 
 
 def batch_norm(*arrays: jax.Array, activation: str, epsilon: float, epsilon_outside: bool) -> Sequence[jax.Array]:
-    """Runs the forward or the backward pass.
+    """Runs the forward or the backward pass, by the batch's own statistics.
 
     Args:
         arrays: (x, scale, bias), which gives (y, mean, variance); or (x, scale, bias, cotangent, mean, variance),
@@ -28,3 +28,14 @@ def batch_norm(*arrays: jax.Array, activation: str, epsilon: float, epsilon_outs
         epsilon=np.float64(epsilon),
         epsilon_outside=bool(epsilon_outside),
     )
+
+
+def frozen_norm(*arrays: jax.Array, activation: str) -> Sequence[jax.Array]:
+    """Computes activation((x - mean) * gain + bias) from (x, gain, bias, mean).
+
+    With a cotangent after those, it gives the gradients of (x, gain, bias).
+    """
+    backwards = len(arrays) > 4
+    shapes = [array.shape for array in arrays[: 3 if backwards else 1]]
+    aliases = {4: 0} if backwards else {}
+    return library.call("jdl_frozen_norm", arrays, shapes, aliases, activation=np.int64(ACTIVATIONS.index(activation)))

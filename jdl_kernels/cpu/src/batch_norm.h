@@ -1,4 +1,4 @@
-// Batch normalisation by the batch's own statistics, with its activation, forwards and backwards.
+// Batch normalisation with its activation, forwards and backwards.
 // Each direction reads the maps twice and writes one; the backward one needs only the forward's input.
 #pragma once
 
@@ -115,9 +115,10 @@ inline void statistics(const Problem& p, float* mean, float* variance, Team& tea
 // Computes (x - mean) * gain + bias, along a row.
 class Affine {
  public:
-  Affine(const Problem& p, const float* mean, const float* variance)
+  // Without a variance, the scale is the whole gain.
+  Affine(const Problem& p, const float* mean, const float* variance = nullptr)
       : mean_(Rows(p).repeated([&](Index c) { return mean[c]; })),
-        gain_(Rows(p).repeated([&](Index c) { return p.scale[c] / p.deviation(variance[c]); })),
+        gain_(Rows(p).repeated([&](Index c) { return p.scale[c] / (variance ? p.deviation(variance[c]) : 1); })),
         bias_(Rows(p).repeated([&](Index c) { return p.bias[c]; })) {}
 
   // The compiler can keep plain pointers in registers.
@@ -134,14 +135,17 @@ class Affine {
   std::vector<float> mean_, gain_, bias_;
 };
 
-inline void forward(const Problem& p, float* y, float* mean, float* variance, Team& team) {
-  statistics(p, mean, variance, team);
-  const Affine affine(p, mean, variance);
+inline void apply(const Problem& p, const Affine& affine, float* y, Team& team) {
   with_activation(p.activation, [&](auto activate) {
     Rows(p).each(team, [=, x = p.x, a = affine.view()](Index at, Index i, Index lanes) {
       store(y + at, activate(a.of_centred(a.centred(load(x + at, lanes), i), i)), lanes);
     });
   });
+}
+
+inline void forward(const Problem& p, float* y, float* mean, float* variance, Team& team) {
+  statistics(p, mean, variance, team);
+  apply(p, Affine(p, mean, variance), y, team);
 }
 
 struct Gradients {
@@ -173,6 +177,26 @@ inline void backward(const Problem& p, const float* mean, const float* variance,
       const auto [g, centred] = both(at, i, lanes);
       store(to + at, (g - load(shift + i) - centred * load(tilt + i)) * load(gain + i), lanes);
     });
+  });
+}
+
+// With fixed statistics, each direction is a single pass.
+inline void frozen_forward(const Problem& p, const float* mean, float* y, Team& team) {
+  apply(p, Affine(p, mean), y, team);
+}
+
+inline void frozen_backward(const Problem& p, const float* mean, const float* cotangent, const Gradients& gradients,
+                            Team& team) {
+  const Affine affine(p, mean);
+  with_slope(p.activation, [&](auto slope) {
+    const std::vector<double> sums =
+        Rows(p).sums(team, [=, x = p.x, to = gradients.x, a = affine.view()](Index at, Index i, Index lanes) {
+          const Vec centred = a.centred(load(x + at, lanes), i);
+          const Vec g = load(cotangent + at, lanes) * slope(a.of_centred(centred, i));
+          store(to + at, g * load(a.gain + i), lanes);
+          return std::pair{g, g * centred};
+        });
+    for (Index c = 0; c < p.channels; ++c) gradients.bias[c] = sums[c], gradients.scale[c] = sums[p.channels + c];
   });
 }
 

@@ -20,10 +20,11 @@ jdl::Buffer float_buffer(const ffi::AnyBuffer& buffer, bool writable) {
   return {static_cast<float*>(buffer.untyped_data()), Index(buffer.element_count()), writable};
 }
 
-// Calls body(inputs and then outputs, team), and turns what it throws into XLA's errors.
+// Calls body(inputs and then outputs, team), and turns what it throws into XLA's errors. A call of one layer is
+// part of a program whose other maps XLA holds.
 template <typename Body>
 ffi::Error guarded(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::RemainingRets outputs, Index threads,
-                   const Body& body) {
+                   bool is_one_layer, const Body& body) {
   try {
     Buffers buffers;
     for (size_t i = 0; i < inputs.size(); ++i) {
@@ -35,6 +36,7 @@ ffi::Error guarded(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::Remaini
       auto buffer = outputs.get<ffi::AnyBuffer>(i);
       if (!buffer.has_value()) return buffer.error();
       buffers.push_back(float_buffer(**buffer, true));
+      if (is_one_layer) jdl::prefer_huge_mapping(buffers.back().data, buffers.back().size);
       jdl::prefer_huge_pages(buffers.back().data, buffers.back().size);
     }
     jdl::Team team(std::max<Index>(1, std::min(threads, pool.num_threads())),
@@ -50,26 +52,46 @@ ffi::Error guarded(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::Remaini
 
 ffi::Error run(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::RemainingRets outputs, int64_t threads,
                ffi::Span<const int64_t> code, int64_t scratch) {
-  return guarded(pool, inputs, outputs, threads, [&](Buffers buffers, jdl::Team& team) {
+  return guarded(pool, inputs, outputs, threads, code.size() == jdl::kStepFields, [&](Buffers buffers, jdl::Team& team) {
     jdl::run_program(code.begin(), code.size(), std::move(buffers), scratch, team);
   });
+}
+
+// The buffers start with x, scale and bias. Those at `maps` are as large as x, and the others have a value per channel.
+jdl::batch_norm::Problem problem_of(const Buffers& b, std::array<size_t, 3> maps, int64_t activation, double epsilon,
+                                    bool epsilon_outside) {
+  const Index size = b[0].size, channels = b[1].size;
+  require(size > 0 && channels > 0 && size % channels == 0, "batch norm: the channels do not fit the map");
+  for (size_t i = 0; i < b.size(); ++i) {
+    require(b[i].size == (std::count(maps.begin(), maps.end(), i) ? size : channels), "batch norm: sizes differ");
+  }
+  require(jdl::is_known(jdl::Activation(activation)), "unknown activation");
+  return {size / channels, channels,  jdl::Activation(activation), epsilon, epsilon_outside, b[0].data,
+          b[1].data,       b[2].data};
 }
 
 // Forwards: x, scale, bias -> y, mean, variance.
 // Backwards: x, scale, bias, cotangent, mean, variance -> the gradients of x, scale and bias.
 ffi::Error normalize(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::RemainingRets outputs, int64_t threads,
                      int64_t activation, double epsilon, bool epsilon_outside) {
-  return guarded(pool, inputs, outputs, threads, [&](const Buffers& b, jdl::Team& team) {
+  return guarded(pool, inputs, outputs, threads, true, [&](const Buffers& b, jdl::Team& team) {
     require((inputs.size() == 3 || inputs.size() == 6) && outputs.size() == 3, "batch norm: wrong number of arrays");
-    const Index size = b[0].size, channels = b[1].size;
-    require(size > 0 && channels > 0 && size % channels == 0, "batch norm: the channels do not fit the map");
-    for (size_t i = 0; i < b.size(); ++i) require(b[i].size == (i % 3 ? channels : size), "batch norm: sizes differ");
-    require(jdl::is_known(jdl::Activation(activation)), "unknown activation");
-    const jdl::batch_norm::Problem problem{size / channels, channels,        jdl::Activation(activation),
-                                           epsilon,         epsilon_outside, b[0].data,
-                                           b[1].data,       b[2].data};
+    const jdl::batch_norm::Problem problem = problem_of(b, {0, 3, 6}, activation, epsilon, epsilon_outside);
     if (inputs.size() == 3) return jdl::batch_norm::forward(problem, b[3].data, b[4].data, b[5].data, team);
     jdl::batch_norm::backward(problem, b[4].data, b[5].data, b[3].data, {b[6].data, b[7].data, b[8].data}, team);
+  });
+}
+
+// Batch norm by fixed statistics. Forwards: x, gain, bias, mean -> y.
+// Backwards: x, gain, bias, mean, cotangent -> the gradients of x, gain and bias.
+ffi::Error rescale(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::RemainingRets outputs, int64_t threads,
+                   int64_t activation) {
+  return guarded(pool, inputs, outputs, threads, true, [&](const Buffers& b, jdl::Team& team) {
+    const bool forwards = inputs.size() == 4 && outputs.size() == 1;
+    require(forwards || (inputs.size() == 5 && outputs.size() == 3), "batch norm: wrong number of arrays");
+    const jdl::batch_norm::Problem problem = problem_of(b, {0, 4, 5}, activation, 0, false);
+    if (forwards) return jdl::batch_norm::frozen_forward(problem, b[3].data, b[4].data, team);
+    jdl::batch_norm::frozen_backward(problem, b[3].data, b[4].data, {b[5].data, b[6].data, b[7].data}, team);
   });
 }
 
@@ -91,6 +113,11 @@ JDL_EXPORT XLA_FFI_Error* jdl_batch_norm(XLA_FFI_CallFrame* frame) {
                              .Attr<bool>("epsilon_outside")
                              .To(normalize)
                              .release();
+  return handler->Call(frame);
+}
+
+JDL_EXPORT XLA_FFI_Error* jdl_frozen_norm(XLA_FFI_CallFrame* frame) {
+  static auto* handler = binding().Attr<int64_t>("activation").To(rescale).release();
   return handler->Call(frame);
 }
 

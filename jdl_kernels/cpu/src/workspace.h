@@ -1,8 +1,6 @@
 // Scratch memory that is kept between calls: faulting in fresh pages can cost as much as the network.
 #pragma once
 
-#include <sys/mman.h>
-
 #include <cstdlib>
 #include <memory>
 #include <mutex>
@@ -10,20 +8,9 @@
 #include <vector>
 
 #include "epilogue.h"
+#include "pages.h"
 
 namespace jdl {
-
-constexpr size_t kHugePage = 2 << 20;
-
-// XLA maps fresh memory for each large computation. Faulting it in by small pages takes half of a
-// training step, so ask for huge ones, also around the ends, where its neighbours lie.
-inline void prefer_huge_pages(const float* data, Index floats) {
-#ifdef MADV_HUGEPAGE
-  if (floats * sizeof(float) < kHugePage / 4) return;
-  const uintptr_t start = reinterpret_cast<uintptr_t>(data), first = start / kHugePage * kHugePage;
-  madvise(reinterpret_cast<void*>(first), round_up(start - first + floats * sizeof(float), kHugePage), MADV_HUGEPAGE);
-#endif
-}
 
 class Scratch {
  public:
@@ -32,7 +19,7 @@ class Scratch {
     if (floats > capacity_ || (kExact && floats != capacity_)) {
       release();
       const size_t bytes = floats * sizeof(float);
-      const bool huge = !kExact && bytes >= kHugePage / 4;
+      const bool huge = !kExact && is_large(floats);
       void* memory = nullptr;
       if (posix_memalign(&memory, huge ? kHugePage : 64, huge ? round_up(bytes, kHugePage) : bytes)) {
         throw std::bad_alloc();
