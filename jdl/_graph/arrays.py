@@ -17,6 +17,7 @@ VIEWS = (*RESHAPES, "broadcast_in_dim", "slice")  # XLA reads through these for 
 
 _BINARY = cpu.OPERATIONS[1:]
 _MAX_MATRICES = 64  # in a batch, since each is a step of its own
+_LARGE_PRODUCT = 1 << 23  # multiplications
 _POOLS = {"reduce_sum": "sum_pool", "reduce_max": "max_pool"}
 _POINTWISE = Geometry((1, 1), ((0, 0), (0, 0)), (1, 1))
 
@@ -33,7 +34,17 @@ def can_lower(node: Node) -> bool:
     if node.op.name in _POOLS:  # over the pixels of a map, as in squeeze-and-excitation
         window = permuted(shape, params["axes"])
         return (len(shape), len(window)) == (4, 2) and not cpu.why_unsupported(shape, window, np.float32, _POINTWISE)
+    if node.op.name == "pad":
+        return all(min(before, after) >= 0 == between for before, after, between in params["padding_config"])
     return node.op.name != "integer_pow" or params["y"] == 2
+
+
+def is_large_product(node: Node) -> bool:
+    """Whether this is a matrix product that is worth a call of its own."""
+    if not isinstance(node.op, Opaque) or node.op.name != "dot_general":
+        return False
+    inner = permuted(node.inputs[0].shape, node.op.equation.params["dimension_numbers"][0][0])
+    return math.prod([*node.outputs[0].shape, *inner]) >= _LARGE_PRODUCT
 
 
 def is_native_array(value: Value) -> bool:
@@ -71,6 +82,19 @@ def _broadcast(call: NativeCall, op: Opaque, x: Value, y: Value) -> cpu.Array:
 
 def _concatenate(call: NativeCall, op: Opaque, *parts: Value, y: Value) -> cpu.Array:
     return call.join([*map(call.array, parts)], op.equation.params["dimension"], y in call.wanted_in_order)
+
+
+def _pad(call: NativeCall, op: Opaque, x: Value, filler: Value, y: Value) -> cpu.Array:
+    inner = call.array(x)
+    rest = whole = cpu.Array.new(y.shape, inner.innermost)
+    for axis, (before, after, _) in enumerate(op.equation.params["padding_config"]):
+        end = y.shape[axis] - after
+        for margin in (rest.sliced(axis, 0, before), rest.sliced(axis, end, y.shape[axis])):
+            if margin.shape[axis]:
+                call.copy(call.array(filler).broadcast(margin.shape), margin)
+        rest = rest.sliced(axis, int(before), int(end))
+    call.copy(inner, rest)
+    return whole
 
 
 def _binary(call: NativeCall, op: Opaque, a: Value, b: Value, y: Value) -> cpu.Array:
@@ -121,6 +145,7 @@ _LOWERINGS: dict[str, Callable[..., Any]] = {
     "dot_general": _dot,
     "integer_pow": _square,
     "logistic": _logistic,
+    "pad": _pad,
     "slice": _slice,
     "square": _square,
     "transpose": _transpose,

@@ -18,8 +18,12 @@ Pairs = dict[Value, Value]  # maps the formula's values to the model's
 
 class Found(NamedTuple):
     x: Value
-    same_constants: bool
+    constants: list[tuple[np.ndarray, np.ndarray]]  # the formula's, each with the model's
     shared: bool  # something else reads one of its intermediate values
+
+    @property
+    def same_constants(self) -> bool:
+        return all((theirs == ours).all() for ours, theirs in self.constants)
 
 
 class Formula:
@@ -41,7 +45,7 @@ class Formula:
         reads = collections.Counter(read for value in inside for read in site.wiring.makers[value].inputs)
         return Found(
             pairs[self._x],
-            same_constants=all((theirs == ours).all() for ours, theirs in constants),
+            constants,
             shared=any(site.wiring.uses[value] > reads[value] for value in inside - {site.output}),
         )
 

@@ -51,7 +51,7 @@ class NativeCall(cpu.Program):
 
     def _constant(self, array: np.ndarray) -> cpu.Array:
         distinct = array[tuple(slice(None if stride else 1) for stride in array.strides)]  # undoes a broadcast
-        buffer, offset = self.place(constant(np.ravel(distinct)))
+        buffer, offset = self.table(distinct)
         return cpu.Array.new(np.shape(distinct), buffer=buffer)._replace(offset=offset).broadcast(array.shape)
 
     def place(self, packed: Value) -> cpu.Place:
@@ -64,6 +64,10 @@ class NativeCall(cpu.Program):
         self._sources.append(packed)
         self._bundled.append(np.pad(np.asarray(packed.constant), (0, -size % cpu.CACHE_LINE)))
         return place
+
+    def table(self, values: np.ndarray) -> cpu.Place:
+        """Passes any constant array to the call."""
+        return self.place(constant(np.ravel(values).astype(np.float32)))
 
     def node(self, outputs: Sequence[Value]) -> Node:
         """Finishes the call, and returns the node that makes it."""

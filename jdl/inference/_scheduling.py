@@ -44,7 +44,7 @@ def has_kernel(node: Node) -> bool:
 
 
 def _is_worth_a_call(node: Node) -> bool:
-    return isinstance(node.op, Op) and node.op.worth_a_call
+    return node.op.worth_a_call if isinstance(node.op, Op) else arrays.is_large_product(node)
 
 
 def _native_results(plan: Plan) -> set[Value]:

@@ -23,12 +23,28 @@ class _Step(NamedTuple):
     residual: Tensor | None = None
     kernel: Place | Array = ABSENT  # packed weights, or a matrix that an earlier step computed
     bias: Place = ABSENT
+    slopes: Place = ABSENT
 
     @property
     def arrays(self) -> tuple[Tensor | Array, ...]:
         return tuple(
             each for each in (self.out, self.x, self.residual, self.kernel) if isinstance(each, Tensor | Array)
         )
+
+    def with_epilogue(self, after: "_Step") -> "_Step | None":
+        """Returns one step for both, if `after` only adds to this one's result, or only rectifies it."""
+        is_elementwise = after.layer == Layer("upsample", self.out.shape, self.out.shape)
+        if not is_elementwise or self.out not in (after.x, after.residual) or not self.out.movable:
+            return None
+        is_resize = self.layer.kind == "interpolate" or (
+            self.layer.kind == "upsample" and self.x.shape != self.out.shape
+        )
+        if is_resize and after.residual and not self.residual and after.slopes == ABSENT:
+            return self._replace(out=after.out, residual=after.x if after.residual == self.out else after.residual)
+        has_epilogue = self.layer.kind in (*Kind, "upsample") and not is_resize
+        if has_epilogue and not after.residual and self.slopes == ABSENT != after.slopes:
+            return self._replace(out=after.out, slopes=after.slopes)
+        return None
 
 
 class Program:
@@ -71,6 +87,12 @@ class Program:
     def elementwise(self, x: Tensor, activation: str = "linear", residual: Tensor | None = None) -> Tensor:
         """Appends activation(x) + residual, in a storage of its own."""
         return self.step(Layer("upsample", x.shape, x.shape, activation=activation), x, residual)
+
+    def rectify(self, x: Tensor, slopes: Place) -> Tensor:
+        """Appends where(x > 0, x, slopes * x), with a slope for each channel."""
+        out = Tensor.new(x.shape)
+        self._steps.append(_Step(Layer("upsample", x.shape, x.shape), x, out, slopes=slopes))
+        return out
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         """Joins maps along their channels. Their producers write straight into the result, where they still can."""
@@ -148,7 +170,7 @@ class Program:
             array = output.as_array() if isinstance(output, Tensor) else output
             is_ready = array.fills_its_storage and array.has_strides(dense_strides(array.shape))
             (array if is_ready else self.copy(array)).storage.buffer = self._new_buffer()
-        self._merge_sums()
+        self._merge_epilogues()
         links = self._links()
         offsets, scratch = lay_out(self._lives(links))
 
@@ -166,10 +188,10 @@ class Program:
             if isinstance(step, Loop):
                 code += step.encode(place)
                 continue
-            layer, x, out, residual, kernel, bias = step
+            layer, x, out, residual, kernel, bias, slopes = step
             views = view(x), view(out), residual and view(residual)
             weights = kernel if isinstance(kernel, Place) else place(kernel)
-            code += layer.encode(*views, weights, bias, packed=weights is kernel, chained=out.storage in links)
+            code += layer.encode(*views, weights, bias, slopes, packed=weights is kernel, chained=out.storage in links)
         shapes = [output.shape for output in outputs]
         return lambda *arrays: library.run_program(code, arrays, shapes, scratch)
 
@@ -180,18 +202,13 @@ class Program:
     def _reads(self) -> collections.Counter[Storage]:
         return collections.Counter(located(array)[0] for step in self._steps for array in step.arrays[1:])
 
-    def _merge_sums(self) -> None:
-        """Lets a resize add what the next step would add to its result, as in a feature pyramid."""
+    def _merge_epilogues(self) -> None:
+        """Drops the elementwise steps whose work the step before them can do on its way to memory."""
         reads = self._reads()
         for at in reversed(range(len(self._steps) - 1)):
             step, after = self._steps[at : at + 2]
-            if not isinstance(step, _Step) or not isinstance(after, _Step) or step.residual or not after.residual:
-                continue
-            is_sum = after.layer == Layer("upsample", step.out.shape, step.out.shape)
-            is_only_reader = step.out in (after.x, after.residual) and step.out.movable and reads[step.out.storage] == 1
-            if is_sum and is_only_reader and step.layer.kind in ("upsample", "interpolate"):
-                other = after.x if after.residual == step.out else after.residual
-                self._steps[at : at + 2] = [step._replace(out=after.out, residual=other)]
+            if isinstance(step, _Step) and isinstance(after, _Step) and (merged := step.with_epilogue(after)):
+                self._steps[at : at + 2] = [merged] if reads[step.out.storage] == 1 else [step, after]
 
     def _links(self) -> set[Storage]:
         """Returns the maps that need no memory, since one step hands them to the next by rows."""

@@ -7,7 +7,7 @@ from jdl_kernels.cpu.library import kind_number
 from jdl_kernels.geometry import Geometry, Shape
 
 CACHE_LINE = 16  # in floats
-STEP_FIELDS = 41
+STEP_FIELDS = 43
 ACTIVATIONS = ("linear", "leaky", "relu", "relu6", "logistic", "swish", "mish", "relie", "hard_swish", "hard_sigmoid")
 
 
@@ -44,7 +44,7 @@ POINTWISE = Geometry((1, 1), ((0, 0), (0, 0)), (1, 1))
 
 
 class Layer(NamedTuple):
-    """A step without its buffers. It computes activation(pool(operation(x)) + bias) + residual."""
+    """A step without its buffers. It computes activation(pool(operation(x)) + bias) + residual, and may rectify that."""
 
     kind: str  # the name that its header in src/ gives it
     input_shape: Shape
@@ -68,6 +68,7 @@ class Layer(NamedTuple):
         residual: View | None = None,
         kernel: Place = ABSENT,
         bias: Place = ABSENT,
+        slopes: Place = ABSENT,
         packed: bool = False,
         chained: bool = False,
     ) -> list[int]:
@@ -79,7 +80,7 @@ class Layer(NamedTuple):
         views = (x, out, residual or View(ABSENT, 0))
         for view, shape in zip(views, (self.input_shape, self.output_shape, self.output_shape), strict=True):
             code += [*view.place, view.stride, *shape]
-        return [*code, *kernel, *bias, packed, chained]
+        return [*code, *kernel, *bias, *slopes, packed, chained]
 
 
 def pool_layer(kind: str, x: Shape, window: Shape, geometry: Geometry) -> Layer:

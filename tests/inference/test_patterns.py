@@ -181,10 +181,11 @@ SLOPES = np.array([0.1] * 7 + [1], np.float32).reshape(1, 1, 1, 8)
 
 # Each entry has a function, the op that must not be found in it, and a part of the reason that `explain` gives.
 NEAR_MISSES = {
-    "another slope": (lambda y: nn.leaky_relu(y, 0.2), "leaky", "other constants"),
-    "a slope one bit off": (lambda y: nn.leaky_relu(y, np.nextafter(np.float32(0.1), 1)), "leaky", "other constants"),
-    "a slope for each channel": (lambda y: nn.leaky_relu(y, SLOPES), "leaky", "other constants"),
-    "another threshold": (lambda y: jnp.where(y > 1, y, 0.1 * y), "leaky", "other constants"),
+    "another slope": (lambda y: nn.leaky_relu(y, 0.2), "leaky", "prelu"),
+    "a slope one bit off": (lambda y: nn.leaky_relu(y, np.nextafter(np.float32(0.1), 1)), "leaky", "prelu"),
+    "a slope for each channel": (lambda y: nn.leaky_relu(y, SLOPES), "leaky", "prelu"),
+    "a slope for each column": (lambda y: nn.leaky_relu(y, normal(0, 1, 1, 6, 1)), "prelu", "other constants"),
+    "another threshold": (lambda y: jnp.where(y > 1, y, 0.1 * y), "prelu", "other constants"),
     "swapped branches": (lambda y: jnp.where(y > 0, 0.1 * y, y), "leaky", "select_n"),
     "the smaller branch": (lambda y: jnp.minimum(y, 0.1 * y), "leaky", "min"),
     "another ceiling": (lambda y: jnp.clip(y, 0, 5), "relu6", "other constants"),
@@ -356,7 +357,8 @@ def test_a_head_that_decodes_each_level_in_turn_adds_no_call():
 def test_explain_lists_calls_and_reasons():
     def model(x):
         y = conv(x)
-        y = nn.leaky_relu(y + nn.silu(conv(y, normal(0, 1, 1, 8, 8)) * 2 + 1), 0.2)
+        y = y + nn.silu(conv(y, normal(0, 1, 1, 8, 8)) * 2 + 1)
+        y = jnp.where(y > 1, y, 0.1 * y)
         return jdl.ops.max_pool(y, 2).astype(jnp.float16)
 
     predictor = jdl.for_inference(model)
@@ -367,7 +369,7 @@ def test_explain_lists_calls_and_reasons():
         "  conv 3x3 -> [2, 4, 6, 8]",
         "  conv 1x1 + scale + bias + swish + residual -> [2, 4, 6, 8]",
         "XLA:",
-        "  ge -> [2, 4, 6, 8]: no fused op matches it",
+        "  gt -> [2, 4, 6, 8]: no fused op matches it",
         "  mul -> [2, 4, 6, 8]: a constant is folded only per channel, before any activation, "
         "and if nothing else reads the map",
         "  select_n -> [2, 4, 6, 8]: it has the form of leaky, with other constants",

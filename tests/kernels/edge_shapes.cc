@@ -4,6 +4,8 @@
 #include <random>
 
 #include "batch_norm.h"
+#include "images.h"
+#include "nms.h"
 #include "program.h"
 
 using namespace jdl;
@@ -51,16 +53,17 @@ double activate(Activation activation, double x) {
     case Activation::kMish: return x * std::tanh(std::log1p(std::exp(x)));
     case Activation::kRelie: return std::max(x, 0.01 * x);
     case Activation::kHardSwish: return x * std::clamp(x + 3, 0., 6.) / 6;
+    case Activation::kHardSigmoid: return std::clamp(x + 3, 0., 6.) / 6;
   }
   return NAN;
 }
 
-// Buffers: 0 input, 1 kernel, 2 output, 3 bias, 4 residual. The map may come out empty.
+// Buffers: 0 input, 1 kernel, 2 output, 3 bias, 4 residual, 5 slopes. The map may come out empty.
 Step random_step(Kind kind) {
   Step s{};
   Options& o = s.options;
   const bool pool = !is_convolution(kind), deep = between(0, 15) == 0;
-  s.kind = kind, s.role = Role(kind == Kind::kAvgPool ? 2 : pool ? 2 * between(0, 1) : between(0, 2));
+  s.kind = kind, s.role = Role(kind >= Kind::kAvgPool ? 2 : pool ? 2 * between(0, 1) : between(0, 2));
   const bool forward = s.role == Role::kOutput;
   o.groups = kind == Kind::kDirect ? between(1, 2) : 1;
   const Index channels = (deep ? one_of({140, 300, 530}) : channel_count()) * o.groups;
@@ -69,8 +72,8 @@ Step random_step(Kind kind) {
   const Index stride = forward ? between(1, 2) : 1;
   o.pooled = forward && kind <= Kind::kWinograd && between(0, 3) == 0;
   o.tile = o.pooled ? 2 * between(1, stride == 1 ? 3 : 1) : between(1, stride == 1 ? 6 : 3);
-  o.activation = Activation(!forward || pool ? 0 : between(0, o.pooled ? 3 : 8));
-  const Index sides[] = {between(1, deep ? 7 : 14), between(1, deep ? 9 : 40)};
+  o.activation = Activation(!forward || pool ? 0 : between(0, o.pooled ? 3 : 9));
+  const Index sides[] = {between(1, deep ? 7 : 14), between(1, deep ? 9 : one_of({40, 40, 110}))};
   Index outputs[2];
   for (int i = 0; i < 2; ++i) {
     Axis& a = i ? o.x : o.y;
@@ -85,6 +88,7 @@ Step random_step(Kind kind) {
   s.in = {{0, 0}, channels + margin, batch, sides[0], sides[1], channels};
   s.residual = s.out = {{2, 0}, filters, batch, outputs[0], outputs[1], filters};
   s.kernel = {1, 0}, s.bias = {forward && !pool ? 3 : -1, 0};
+  s.slopes = {forward && !pool && between(0, 2) == 0 ? 5 : -1, 0};
   s.residual.place.buffer = forward && between(0, 1) ? 4 : -1;
   return s;
 }
@@ -106,7 +110,7 @@ Doubles by_loops(const Step& s, const Layer& l, const std::vector<Floats>& array
         const Index column = l.x.start((pixel.x << l.pooled) + corner % 2) + tap % l.x.size * l.x.dilation;
         if (!l.in.contains(row, column)) continue;
         const Index cell = l.in.index(pixel.n, row, column) * l.in.stride;
-        if (s.kind == Kind::kAvgPool) sum += x[cell + f], ++cells;
+        if (s.kind >= Kind::kAvgPool) sum += x[cell + f], ++cells;
         if (pool && (s.role == Role::kInput ? kernel : x)[cell + f] > best) {
           best = (s.role == Role::kInput ? kernel : x)[winner = cell + f];
         }
@@ -118,12 +122,13 @@ Doubles by_loops(const Step& s, const Layer& l, const std::vector<Floats>& array
         }
       }
       if (!pool) best = std::max(best, sum);
-      if (s.kind == Kind::kAvgPool) best = sum / cells;
+      if (s.kind >= Kind::kAvgPool) best = s.kind == Kind::kAvgPool ? sum / cells : sum;
     }
     if (pool && s.role == Role::kInput) result[winner] += cotangent[at];
     if (s.role != Role::kOutput) continue;
     result[at] = activate(l.activation, best + (pool ? 0 : arrays[3][f]));
     if (s.residual.place.buffer >= 0) result[at] += arrays[4][at];
+    if (s.slopes.buffer >= 0 && result[at] < 0) result[at] *= arrays[5][f];
   }
   return result;
 }
@@ -135,7 +140,7 @@ bool check_step(Kind kind, Index members) {
   const Index input = (l.in.pixels() - 1) * l.in.stride + l.in.channels, output = l.out.pixels() * l.out.channels;
   std::vector<Floats> arrays;
   std::vector<Buffer> buffers;
-  for (const Index size : {input, is_convolution(kind) ? kernel_size(l) : input, output, l.out.channels, output}) {
+  for (const Index size : {input, is_convolution(kind) ? kernel_size(l) : input, output, l.out.channels, output, l.out.channels}) {
     arrays.push_back(random_floats(size));
     buffers.push_back({arrays.back().data(), size, Index(buffers.size()) == Index(s.role)});
   }
@@ -150,13 +155,13 @@ bool check_step(Kind kind, Index members) {
 bool check_chain(Index members) {
   Step steps[2];
   const auto random_link = [](Step& s) {
-    do s = random_step(between(0, 1) ? Kind::kDirect : Kind::kDepthwise);
+    do s = random_step(Kind(one_of({Index(Kind::kDirect), Index(Kind::kDepthwise), Index(Kind::kMaxPool)})));
     while (s.role != Role::kOutput || s.options.pooled || !s.out.height || !s.out.width);
   };
   random_link(steps[0]);
   random_link(steps[1]);
   Step& second = steps[1];
-  const bool depthwise = second.kind == Kind::kDepthwise;
+  const bool depthwise = second.kind != Kind::kDirect;
   second.in = steps[0].out, second.out.batch = second.in.batch, second.out.height = between(1, second.in.height + 2);
   second.options.groups = depthwise ? second.in.channels : 1;
   if (depthwise) second.out.stride = second.out.channels = second.in.channels;
@@ -166,10 +171,10 @@ bool check_chain(Index members) {
     return arrays.push_back(random_floats(size)), Place{Index(arrays.size()) - 1, 0};
   };
   for (Step& s : steps) {
-    s.packed = 1, s.residual.place.buffer = -1;
+    s.packed = 1, s.residual.place.buffer = s.slopes.buffer = -1;
     const Layer l = shapes_of(s);
     s.in.place = &s == steps ? place((l.in.pixels() - 1) * l.in.stride + l.in.channels) : steps[0].out.place;
-    s.kernel = place(packed_size(s.kind, l)), s.bias = place(l.out.channels);
+    if (is_convolution(s.kind)) s.kernel = place(packed_size(s.kind, l)), s.bias = place(l.out.channels);
     s.out.place = place(l.out.pixels() * l.out.channels);
   }
   std::vector<Buffer> buffers;
@@ -215,14 +220,138 @@ bool check_batch_norm(Index members) {
   return close(y, want_y) && close(of_x, want_x) && close(of_scale, want_scale) && close(of_bias, want_bias);
 }
 
+// The last buffer is the output.
+template <typename AnyStep>
+void run_alone(const AnyStep& step, std::vector<Floats>& arrays, Index members) {
+  std::vector<Buffer> buffers;
+  for (Floats& array : arrays) buffers.push_back({array.data(), Index(array.size()), &array == &arrays.back()});
+  Index code[kStepFields] = {};
+  std::memcpy(code, &step, sizeof step);
+  with_team(members, [&](Team& team) { run_program(code, kStepFields, buffers, 0, team); });
+}
+
+// Each input has its axes in a random order, and may have gaps or be broadcast.
+bool check_loop(Index members) {
+  LoopStep s{kLoop, loop::Operation(one_of({0, 0, 0, 1, 2, 3, 5, 6})), Activation(one_of({0, 0, 4})), {}, {}, {}, {}};
+  s.sizes = {1, between(1, 2), 1, between(1, 3), one_of({1, 3, 8, 21, 70}), one_of({1, 2, 2, 3, 8, 17, 70})};
+  std::vector<Floats> arrays;
+  for (Strided* x : {&s.a, &s.b, &s.out}) {
+    Index order[] = {5, 4, 3, 2, 1, 0}, stride = 1, span = 1;
+    if (x != &s.out) std::shuffle(order, order + one_of({1, 2, 2, 6}), generator);
+    for (const Index axis : order) {
+      x->strides[axis] = stride * (x == &s.out ? 1 : one_of({0, 1, 1, 1, 1, 1, 2}));
+      span += (s.sizes[axis] - 1) * x->strides[axis];
+      stride = std::max(stride, s.sizes[axis] * x->strides[axis]);
+    }
+    x->place = {Index(arrays.size()), 0};
+    arrays.push_back(random_floats(span));
+  }
+  Doubles want(arrays[2].size());
+  for (size_t i = 0; i < want.size(); ++i) {
+    Index at[2] = {};
+    for (Index axis = 5, rest = i; axis >= 0; rest /= s.sizes[axis--]) {
+      at[0] += rest % s.sizes[axis] * s.a.strides[axis], at[1] += rest % s.sizes[axis] * s.b.strides[axis];
+    }
+    const double a = arrays[0][at[0]], b = arrays[1][at[1]];
+    const double results[] = {activate(s.activation, a), a + b, a - b, a * b, a / b, std::max(a, b), std::min(a, b)};
+    want[i] = results[Index(s.operation)];
+  }
+  run_alone(s, arrays, members);
+  return close(arrays[2], want);
+}
+
+// A softmax, or an interpolation of rows or of columns. Buffers: 0 input, 1 table, 2 output.
+bool check_softmax_or_interpolation(Index members) {
+  const Index which = between(0, 2), channels = channel_count(), height = between(1, 9), width = between(1, 60);
+  Step s{};
+  s.kind = which ? Kind::kInterpolate : Kind::kSoftmax, s.role = Role::kOutput;
+  s.options = {{which == 1 ? 2 : 1, 1, 1, 0}, {which == 2 ? 2 : 1, 1, 1, 0}, 1, 0, 0, Activation::kLinear};
+  s.in = {{0, 0}, channels, 1, height, width, channels};
+  s.out = {{2, 0}, channels, 1, which == 1 ? between(1, 12) : height, which == 2 ? between(1, 70) : width, channels};
+  s.kernel = {1, 0}, s.residual.place = s.bias = s.slopes = {-1, 0};
+  const Index length = which == 1 ? s.out.height : s.out.width;
+  std::vector<Floats> arrays{random_floats(height * width * channels), random_floats(4 * length),
+                             Floats(s.out.height * s.out.width * channels)};
+  for (Index i = 0; i < 4 * length; ++i) {
+    if (i % 4 < 2) arrays[1][i] = between(0, (which == 1 ? height : width) - 1);
+  }
+  Doubles want(arrays[2].size());
+  for (size_t i = 0; i < want.size(); ++i) {
+    const Index c = i % channels, x = i / channels % s.out.width, y = i / channels / s.out.width;
+    for (Index k = 0; !which && k < channels; ++k) want[i] += std::exp(double(arrays[0][i - c + k]) - arrays[0][i]);
+    if (!which) want[i] = 1 / want[i];
+    for (Index k = 0; which && k < 2; ++k) {
+      const float* blend = &arrays[1][(which == 1 ? y : x) * 4 + k];
+      const Index pixel = which == 1 ? Index(blend[0]) * width + x : y * width + Index(blend[0]);
+      want[i] += double(arrays[0][pixel * channels + c]) * blend[2];
+    }
+  }
+  run_alone(s, arrays, members);
+  return close(arrays[2], want);
+}
+
+bool check_resize() {
+  const Index height = between(1, 5), width = between(1, 30), step = between(3, 4), reversed = between(0, 1);
+  const Index counts[] = {between(1, 5), between(1, 30)};
+  std::vector<uint8_t> pixels(height * width * step - step + 3);
+  for (uint8_t& value : pixels) value = between(0, 255);
+  std::vector<Index> places[2][2];
+  const Floats shares[] = {random_floats(counts[0]), random_floats(counts[1])};
+  for (int i = 0; i < 4; ++i) {
+    while (Index(places[i / 2][i % 2].size()) < counts[i / 2]) places[i / 2][i % 2].push_back(between(0, (i / 2 ? width : height) - 1));
+  }
+  const auto axis = [&](int i) { return images::Neighbours{counts[i], &places[i][0][0], &places[i][1][0], &shares[i][0]}; };
+  Floats out(counts[0] * counts[1] * 3);
+  images::resize({&pixels[0], width * step, width, step, axis(0), axis(1), &out[0], counts[1] * 3, reversed, {0, 1, 2}, {1, 2, 3}});
+  Doubles want(out.size());
+  for (size_t i = 0; i < want.size(); ++i) {
+    const Index c = i % 3, x = i / 3 % counts[1], y = i / 3 / counts[1];
+    for (int k = 0; k < 4; ++k) {
+      const double weight = (k / 2 ? shares[0][y] : 1 - shares[0][y]) * (k % 2 ? shares[1][x] : 1 - shares[1][x]);
+      want[i] += weight * pixels[(places[0][k / 2][y] * width + places[1][k % 2][x]) * step + (reversed ? 2 - c : c)];
+    }
+    want[i] = (want[i] / 255 - c) / (c + 1);
+  }
+  return close(out, want);
+}
+
+bool check_nms() {
+  constexpr Index kCount = 60;
+  std::vector<nms::Box> boxes;
+  std::vector<Index> index(kCount), group(kCount);
+  for (Index i = 0; i < kCount; ++i) {
+    const Floats r = random_floats(4);
+    const float scale = one_of({1, 1, 1, 1, 1, 1, 1, 0}) ? std::ldexp(1.f, between(-3, 1)) : one_of({0, 1}) ? 1e30 : NAN;
+    boxes.push_back({r[0], r[1], r[0] + (r[2] + 0.9f) * scale, r[1] + (r[3] + 0.9f) * scale}), index[i] = i;
+  }
+  const nms::Rule rule{between(0, 5) / 10.f, std::nullopt};
+  bool kept[kCount];
+  nms::suppress(&boxes[0], kCount, &index[0], &group[0], kCount, rule, kept);
+  for (Index i = 0; i < kCount; ++i) {
+    bool want = true;
+    for (Index j = 0; j < i; ++j) want &= !(kept[j] && nms::suppresses(boxes[j], boxes[i], rule));
+    if (kept[i] != want) return false;
+  }
+  return true;
+}
+
+bool check_case(int turn, Index members) {
+  const Kind kinds[] = {Kind::kDirect, Kind::kWinograd, Kind::kDepthwise, Kind::kMaxPool};
+  switch (turn) {
+    case 4: return check_step(between(0, 1) ? Kind::kAvgPool : Kind::kSumPool, members);
+    case 5: return check_chain(members);
+    case 6: return check_batch_norm(members);
+    case 7: return check_loop(members) && check_loop(members) && check_softmax_or_interpolation(members);
+    case 8: return check_resize() && check_nms();
+    default: return check_step(kinds[turn], members);
+  }
+}
+
 int main(int argc, char** argv) {
   const int cases = argc > 1 ? std::atoi(argv[1]) : 1000;
-  const Kind kinds[] = {Kind::kDirect, Kind::kWinograd, Kind::kDepthwise, Kind::kMaxPool, Kind::kAvgPool};
   for (int i = 0; i < cases; ++i) {
     const Index members = one_of({1, 2, 3, 16});
-    const int turn = i % 7;
-    if (turn < 5 ? check_step(kinds[turn], members) : turn == 5 ? check_chain(members) : check_batch_norm(members))
-      continue;
+    if (check_case(i % 9, members)) continue;
     std::printf("case %d differs, with %d threads\n", i, int(members));
     return 1;
   }

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import jdl
-from jdl import ops
-from jdl.inference._nms import nms_on_host
+from jdl import DetectorSpec, ops
+from jdl.inference import Candidates
 from tests import oracles
 from tests.support import assert_close, normal
 
@@ -62,7 +62,9 @@ def test_both_kinds_of_nms_match_the_oracle_with_ties_and_tiny_scores(exponent):
     scores = (np.round(abs(normal(2, 60, 3)), 1) * 1e-6).astype(np.float32)
     want = oracles.nms(boxes, scores, 0, 0.1, exponent)
     assert 20 < len(want) < (scores > 0).sum()
-    assert list(zip(*nms_on_host(boxes, scores, 0, 0.1, exponent), strict=True)) == want
+    spec = DetectorSpec(input_shape=(1, 1, 3), decode=None, distance_exponent=exponent)
+    found = Candidates.above(0, boxes, scores, spec, None).select(0, 0.1)
+    np.testing.assert_array_equal(np.c_[found.xyxy, found.class_id], [[*boxes[at], label] for at, label in want])
     for count in (7, 200):
         kept = ops.nms(
             boxes, scores, max_detections=count, score_threshold=0, iou_threshold=0.1, distance_exponent=exponent

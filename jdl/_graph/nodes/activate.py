@@ -82,6 +82,8 @@ class Activate(Op):
         return super().why_not_native(x) if self.name in cpu.ACTIVATIONS else "it has no CPU kernel"
 
     def lower(self, call: NativeCall, x: cpu.Tensor, *_: cpu.Tensor) -> cpu.Tensor:
+        if self.name == "relu":  # In this form, the convolution before it can apply it after a residual.
+            return call.rectify(x, call.table(np.zeros(x.channels)))
         return call.elementwise(x, self.name)
 
     def lower_strided(self, call: NativeCall, node: Node) -> cpu.Array:

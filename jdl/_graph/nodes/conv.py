@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ from jdl._graph.nodes.activate import Activate
 from jdl._graph.nodes.max_pool import MaxPool
 from jdl._graph.onnx_graph import Graph, window_attributes
 from jdl._graph.op import Op
-from jdl._graph.plan import NCHW, NHWC, Node, Value, permuted
+from jdl._graph.plan import NCHW, NHWC, Node, Order, Value, permuted
 from jdl._graph.weights import WeightCache
 from jdl_kernels import cpu
 from jdl_kernels.geometry import Geometry
@@ -148,32 +149,42 @@ class Conv(Op):
 
 
 def _convolution(site: Site, geometry: Geometry, precision: jax.lax.PrecisionLike, activation: str) -> Answer:
-    x, kernel, *bias = site.inputs
+    _, kernel, *bias = site.inputs
     if any(value.constant is None for value in (kernel, *bias)):
         return "its weights depend on the input"
+    x, padding = _unpadded(site, geometry.padding, NHWC)
+    geometry = geometry._replace(padding=padding)
     filters = kernel.shape[3]
     offset = bias[0].constant.astype(float) if bias else np.zeros(filters)
     return Match(Conv(kernel.constant, np.ones(filters), offset, geometry, precision, activation), (x,), NHWC, NHWC)
 
 
+def _unpadded(site: Site, padding: Sequence[Sequence[int]], order: Order) -> tuple[Value, Any]:
+    """Returns a convolution's input and its padding, into which a `jnp.pad` with zeros before it has been taken."""
+    x = site.inputs[0]
+    total = np.array(padding)
+    if (pad := site.before("pad")) and pad.inputs[1].constant == 0:
+        widths = np.array(permuted(pad.params["padding_config"], order))  # before, after and between, for N, H, W, C
+        if widths.min() >= 0 and not widths[[0, 3]].any() and not widths[:, 2].any():
+            x = pad.inputs[0]
+            total = total + widths[1:3, :2]
+    return x, tuple(map(tuple, total.tolist()))
+
+
 def _lax_convolution(site: Site) -> Answer:
-    x, kernel = site.inputs
+    kernel = site.inputs[1]
     numbers = site.params["dimension_numbers"]
-    padding = np.array(site.params["padding"])
-    if set(site.params["lhs_dilation"]) != {1} or site.params["batch_group_count"] != 1 or padding.min() < 0:
+    is_cropped = np.min(site.params["padding"]) < 0
+    if set(site.params["lhs_dilation"]) != {1} or site.params["batch_group_count"] != 1 or is_cropped:
         return "it is transposed, or has batch groups or negative padding"
     if kernel.constant is None:
         return "its weights depend on the input"
     # Each spec lists its axes as N, C, H, W, or as O, I, H, W.
     order, output_order = (permuted(spec, (0, 2, 3, 1)) for spec in (numbers.lhs_spec, numbers.out_spec))
     weights = kernel.constant.transpose(permuted(numbers.rhs_spec, (2, 3, 1, 0)))
-    if (pad := site.before("pad")) and pad.inputs[1].constant == 0:
-        widths = np.array(permuted(pad.params["padding_config"], order))  # before, after and between, for N, H, W, C
-        if widths.min() >= 0 and not widths[[0, 3]].any() and not widths[:, 2].any():
-            x = pad.inputs[0]
-            padding = padding + widths[1:3, :2]
+    x, padding = _unpadded(site, site.params["padding"], order)
     strides, dilation = (tuple(map(int, site.params[name])) for name in ("window_strides", "rhs_dilation"))
-    geometry = Geometry(strides, tuple(map(tuple, padding.tolist())), dilation, site.params["feature_group_count"])
+    geometry = Geometry(strides, padding, dilation, site.params["feature_group_count"])
     filters = weights.shape[3]
     op = Conv(weights, np.ones(filters), np.zeros(filters), geometry, site.params["precision"])
     return Match(op, (x,), order, output_order)

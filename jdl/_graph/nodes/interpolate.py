@@ -10,7 +10,7 @@ from jdl._graph.matching import Answer, Match, Site
 from jdl._graph.native_call import NativeCall
 from jdl._graph.nodes.upsample import gathered_axis
 from jdl._graph.op import Op
-from jdl._graph.plan import Value, constant
+from jdl._graph.plan import Value
 from jdl_kernels import cpu
 
 
@@ -40,9 +40,9 @@ class Interpolate(Op):
 
     def lower(self, call: NativeCall, x: cpu.Tensor, *_: cpu.Tensor) -> cpu.Tensor:
         shape = (*x.shape[: self.axis], self.pixels.shape[1], *x.shape[self.axis + 1 :])
-        table = np.concatenate([self.pixels, self.weights]).T.astype(np.float32).ravel()
+        table = np.concatenate([self.pixels, self.weights]).T
         layer = cpu.Layer("interpolate", x.shape, shape, (2, 1) if self.axis == 1 else (1, 2))
-        return call.step(layer, x, table=call.place(constant(table)))
+        return call.step(layer, x, table=call.table(table))
 
     def __str__(self) -> str:
         return f"interpolate {'rows' if self.axis == 1 else 'columns'}"

@@ -1,4 +1,4 @@
-// The epilogue finishes a sum on its way to memory: out = activation(sum + bias) + residual.
+// The epilogue finishes a sum on its way to memory: out = rectify(activation(sum + bias) + residual).
 #pragma once
 
 #include "activation.h"
@@ -14,14 +14,19 @@ struct Matrix {
   Matrix at(Index i, Index column) const { return data ? Matrix{row(i) + column, stride} : *this; }
 };
 
+// Scales negative values by `slope`. A slope of 0 is exactly ReLU, also for minus infinity.
+JDL_INLINE Vec rectify(Vec x, Vec slope) { return relu(x) + (slope != Vec{} ? at_most(x, Vec{}) * slope : Vec{}); }
+
 struct Epilogue {
   Matrix out;
   const float* bias = nullptr;
   Activation activation = Activation::kLinear;
   Matrix residual = {};
+  const float* slopes = nullptr;  // for each column, as in a PReLU or the ReLU that ends a ResNet's block
 
   Epilogue at(Index row, Index column) const {
-    return {out.at(row, column), bias ? bias + column : nullptr, activation, residual.at(row, column)};
+    return {out.at(row, column), bias ? bias + column : nullptr, activation, residual.at(row, column),
+            slopes ? slopes + column : nullptr};
   }
 
   // Finishes sums that lie in memory.
@@ -33,6 +38,7 @@ struct Epilogue {
         for (Index r = 0; r < rows; ++r) {
           Vec value = activate(load(sums.row(r) + c, count) + offset);
           if (has_residual) value += load(e.residual.row(r) + c, count);
+          if (e.slopes) value = rectify(value, load(e.slopes + c, count));
           store(e.out.row(r) + c, value, count);
         }
       };
@@ -66,6 +72,10 @@ struct Epilogue {
         });
       };
       if (residual.data) along(residual, [](Vec& sum, float* at, Index lanes) JDL_INLINED { sum += load(at, lanes); });
+      if (slopes) {
+        along({const_cast<float*>(slopes), 0},
+              [](Vec& sum, float* at, Index lanes) JDL_INLINED { sum = rectify(sum, load(at, lanes)); });
+      }
       along(out, [](Vec& sum, float* at, Index lanes) JDL_INLINED { store(at, sum, lanes); });
     };
     const Index last = columns - (Vectors - 1) * kLanes;
@@ -74,7 +84,7 @@ struct Epilogue {
     if (last == kLanes / 2) return write_with(kLanes / 2);
     alignas(64) float spilled[Rows][Vectors * kLanes];
     each([&](int r, int v) JDL_INLINED { store(spilled[r] + v * kLanes, sums[r][v]); });
-    Epilogue{out, nullptr, Activation::kLinear, residual}.write({spilled[0], Vectors * kLanes}, Rows, columns);
+    Epilogue{out, nullptr, Activation::kLinear, residual, slopes}.write({spilled[0], Vectors * kLanes}, Rows, columns);
   }
 };
 

@@ -44,8 +44,9 @@ struct Layer : Options {
   Tensor in, out, residual;
   const float* kernel;
   const float* bias;
+  const float* slopes;
 
-  Epilogue epilogue() const { return {out, bias, activation, residual}; }
+  Epilogue epilogue() const { return {out, bias, activation, residual, slopes}; }
 };
 
 // A kernel in memory. Strides other than HWIO's show it flipped, transposed or with taps left out.

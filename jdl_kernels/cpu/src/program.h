@@ -24,7 +24,7 @@ struct Step {
   Role role;
   Options options;
   View in, out, residual;
-  Place kernel, bias;
+  Place kernel, bias, slopes;
   Index packed;
   Index chained;  // the output has no place: it goes only to the next step, a few rows at a time
 };
@@ -83,7 +83,7 @@ inline Layer shapes_of(const Step& step) {
     product({v.batch, v.height, v.width, v.stride});
     return Tensor{{nullptr, v.stride}, v.batch, v.height, v.width, v.channels};
   };
-  Layer l{o, tensor(step.in), tensor(step.out), {}, nullptr, nullptr};
+  Layer l{o, tensor(step.in), tensor(step.out), {}, nullptr, nullptr, nullptr};
   require(l.in.batch == l.out.batch, "batches differ");
   if (step.residual.place.buffer >= 0) {
     l.residual = tensor(step.residual);
@@ -158,6 +158,11 @@ inline Layer resolve(const Step& step, bool follows_link, const std::vector<Buff
   if (!step.chained) attach(l.out, step.out);
   if (step.residual.place.buffer >= 0) attach(l.residual, step.residual);
   if (step.bias.buffer >= 0) l.bias = find(step.bias, l.out.channels);
+  if (step.slopes.buffer >= 0) {
+    const bool is_elementwise = step.kind == Kind::kUpsample && upsample_step::is_elementwise(l);
+    require(step.role == Role::kOutput && (is_convolution(step.kind) || is_elementwise), "this step has no slopes");
+    l.slopes = find(step.slopes, l.out.channels);
+  }
   if (has_weights(step.kind)) {
     l.kernel = find(step.kernel, step.packed || !describe(step.kind).pack ? packed_size(step.kind, l) : kernel_size(l));
   } else if (step.role == Role::kInput) {
