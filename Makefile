@@ -15,7 +15,7 @@ BIN := $(VENV)/bin
 INSTALL := PIP_COMPILE=0 $(BIN)/pip install --compile --quiet --editable
 BUILD_INPUTS := pyproject.toml hatch_build.py $(wildcard jdl_kernels/cpu/src/*)
 
-.PHONY: demo test lint benchmark demo-weights notebooks reference clean
+.PHONY: demo test lint benchmark demo-weights notebooks reference docs wheel clean
 
 demo: $(VENV)/installed
 	@$(BIN)/jdl demo
@@ -45,6 +45,18 @@ notebooks: $(VENV)/installed-dev
 
 reference: $(VENV)/installed-dev
 	$(BIN)/python tests/docs/reference.py
+
+# Any warning, such as a broken link or a docstring that does not parse, fails the build.
+docs: $(VENV)/installed-dev
+	$(BIN)/mkdocs build --strict
+	@echo "Open build/site/index.html"
+
+# auditwheel gives the wheel the oldest manylinux tag that its libraries allow, and refuses one without them.
+wheel: | $(BIN)/pip
+	$(BIN)/pip install --quiet uv auditwheel patchelf
+	rm -rf build/wheel
+	$(BIN)/uv build --quiet --python $(BIN)/python --out-dir build/wheel
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
 
 clean:
 	rm -rf $(VENV) build dist jdl_kernels/cpu/libjdl*

@@ -1,4 +1,4 @@
-"""Compiles the CPU kernels, once for each instruction set. Without a compiler the wheel is pure Python."""
+"""Compiles the CPU kernels, once for each instruction set. Without them the wheel is pure Python."""
 
 import hashlib
 import importlib.util
@@ -21,6 +21,16 @@ FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fPIC", "-shared", "-pthrea
 # Separate libraries, so that no inline function built for one instruction set is linked into another.
 X86_BUILDS = {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx2", "-mfma", "-mavx512f", "-mavx512vl", "-mavx512dq"]}
 BUILDS = {"baseline": [], **(X86_BUILDS if platform.machine() == "x86_64" else {})}
+MACOS = "11.0"  # the oldest that jaxlib supports
+
+
+def wheel_platform() -> tuple[str, list[str]]:
+    """Returns the wheel's platform tag, and the compiler flags that make the libraries fit it."""
+    if sys.platform == "darwin":
+        # Python's own platform may be universal2, which the libraries are not, or 14.5, which pip does not accept.
+        machine = platform.machine()
+        return f"macosx_{MACOS.replace('.', '_')}_{machine}", ["-arch", machine, f"-mmacosx-version-min={MACOS}"]
+    return sysconfig.get_platform().replace("-", "_").replace(".", "_"), []
 
 
 def find_compiler() -> list[str] | None:
@@ -43,7 +53,9 @@ def fingerprint() -> str:
 
 def compile_library(compiler: list[str], flags: list[str], target: Path) -> bool:
     source = PACKAGE / "src" / "library.cc"
-    command = [*compiler, *FLAGS, *flags, "-isystem", str(jaxlib_headers()), str(source), "-o", str(target)]
+    _, platform_flags = wheel_platform()
+    command = [*compiler, *FLAGS, *platform_flags, *flags, "-isystem", str(jaxlib_headers())]
+    command += [str(source), "-o", str(target)]
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode:
         print(f"jdl: could not build {target.name}:\n{result.stderr}", file=sys.stderr)
@@ -51,6 +63,9 @@ def compile_library(compiler: list[str], flags: list[str], target: Path) -> bool
 
 
 def compile_all(folder: Path) -> list[Path]:
+    if sys.platform == "win32":
+        print("jdl: the CPU kernels do not support Windows; convolutions will run on XLA", file=sys.stderr)
+        return []
     compiler = find_compiler()
     libraries = []
     if compiler is not None:
@@ -86,7 +101,7 @@ class KernelBuild(BuildHookInterface):
         elif libraries := compile_all(Path(self.scratch.name)):
             build_data["force_include"] |= {str(path): f"jdl_kernels/cpu/{path.name}" for path in libraries}
             build_data["pure_python"] = False
-            build_data["tag"] = "py3-none-" + sysconfig.get_platform().replace("-", "_").replace(".", "_")
+            build_data["tag"] = f"py3-none-{wheel_platform()[0]}"  # ctypes loads the libraries into any Python
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self.scratch.cleanup()
