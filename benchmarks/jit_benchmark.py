@@ -1,6 +1,7 @@
 """Measures the compile time, steady-state time, throughput and memory of single ops and whole networks.
 
-Each implementation that can run on this device is checked against plain JAX, and timed beside it.
+Each implementation that can run on this device is checked against plain JAX, and timed beside it. A network is
+always checked in float32: in 16 bits, rounding alone can change its results as much as a fault would.
 """
 
 import dataclasses
@@ -13,16 +14,24 @@ from typing import Any, NamedTuple
 
 import click
 import jax
+import jax.numpy as jnp
 from detectors import DETECTORS
+from flax import nnx
 from measuring import Prepare, environment, measure, random
 from plans import convolution_flops
 
 import jdl
+from jdl._backend.dispatch import IMPLEMENTATIONS, plain_convolutions
+from jdl._base.dialects import DIALECTS
 from jdl._base.files import writing
+from jdl._modules.layers import own_input_shape
 from jdl.cli._terminal import table
 from jdl.inference import plain_jax
 
-IMPLEMENTATIONS = ("xla", "native", "pallas")
+# The relative error by which two implementations may differ.
+TOLERANCES = {"float32": 1e-3, "float16": 2e-3, "bfloat16": 2e-2}
+# Inside a network, rounding moves a few values across an activation's kink, which changes their whole gradient.
+NETWORK_GRADIENT_TOLERANCE = 5e-2
 NETWORKS = ("yolov4-tiny", "yolo-fastest-1.1")  # one of dense convolutions, and one of depthwise ones
 
 # Each row holds a name, the divisor of --size, channels, filters, window, stride and groups.
@@ -40,12 +49,23 @@ CONVOLUTIONS = [
 class Case(NamedTuple):
     name: str
     candidates: dict[str, Prepare]
+    tolerance: float
     work: float
     unit: str = "GFLOP/s"
 
 
-def jitted(function: Callable[..., Any], *arguments: Any, **options: Any) -> Prepare:
-    return lambda: functools.partial(jax.jit(functools.partial(function, **options)), *arguments)
+class Workload(NamedTuple):
+    batch: int
+    size: int
+    dtype: str
+    grad: bool
+
+    def random(self, *shape: int) -> jax.Array:
+        return random(*shape).astype(self.dtype)
+
+
+def jitted(function: Callable[..., Any], *arguments: Any) -> Prepare:
+    return lambda: functools.partial(jax.jit(function), *arguments)
 
 
 def runnable(function: Callable[..., Any], *arguments: Any) -> list[str]:
@@ -67,74 +87,142 @@ def lax_convolution(x: jax.Array, kernel: jax.Array, bias: jax.Array, stride: in
     return jax.nn.leaky_relu(y + bias[None, None, None], 0.1)
 
 
-def op_cases(batch: int, size: int) -> Iterator[Case]:
+def variants(function: Callable[..., Any], *arguments: Any) -> dict[str, Callable[..., Any]]:
+    return {each: functools.partial(function, implementation=each) for each in runnable(function, *arguments)}
+
+
+def forward_and_backward(function: Callable[..., Any], cotangent: jax.Array, *arguments: jax.Array) -> Any:
+    y, backward = jax.vjp(function, *arguments)
+    return y, backward(cotangent)
+
+
+def op_candidates(functions: dict[str, Callable[..., Any]], grad: bool, *arguments: jax.Array) -> dict[str, Prepare]:
+    if grad:
+        # The output is near zero at the activation's kink, where rounding decides the slope.
+        cotangent = next(iter(functions.values()))(*arguments)
+        arguments = (cotangent, *arguments)
+        functions = {name: functools.partial(forward_and_backward, each) for name, each in functions.items()}
+    return {name: jitted(each, *arguments) for name, each in functions.items()}
+
+
+def op_cases(workload: Workload) -> Iterator[Case]:
+    batch, size, dtype, grad = workload
+    tolerance = TOLERANCES[dtype]
     for name, share, channels, filters, window, stride, groups in CONVOLUTIONS:
         side = size // share
-        arguments = (
-            random(batch, side, side, channels),
-            random(window, window, channels // groups, filters),
-            random(filters),
-        )
+        x = workload.random(batch, side, side, channels)
+        kernel = workload.random(window, window, channels // groups, filters)
+        arguments = (x, kernel / math.sqrt(kernel.size / filters), workload.random(filters))
         conv = functools.partial(jdl.ops.conv2d, strides=stride, feature_group_count=groups, activation="leaky")
-        candidates = {"lax": jitted(lax_convolution, *arguments, stride=stride, groups=groups)}
-        candidates |= {each: jitted(conv, *arguments, implementation=each) for each in runnable(conv, *arguments)}
-        flops = 2 * batch * math.ceil(side / stride) ** 2 * arguments[1].size
-        yield Case(f"{name}, {side}x{side}, {channels} to {filters}", candidates, flops)
+        functions = {"lax": functools.partial(lax_convolution, stride=stride, groups=groups)}
+        candidates = op_candidates(functions | variants(conv, *arguments), grad, *arguments)
+        flops = 2 * batch * math.ceil(side / stride) ** 2 * kernel.size
+        yield Case(f"{name}, {side}x{side}, {channels} to {filters}", candidates, tolerance, flops * (3 if grad else 1))
 
     side = size // 8
-    x = random(batch, side, side, 256)
+    x = workload.random(batch, side, side, 256)
+    moved = x.nbytes * (2 if grad else 1)
     for layout in ("reorg", "reorg3d"):
-        reorg = functools.partial(jdl.ops.reorg, stride=2, layout=layout)
-        candidates = {each: jitted(reorg, x, implementation=each) for each in runnable(reorg, x)}
-        yield Case(f"{layout}, {side}x{side}, 256", candidates, 2 * x.nbytes, "GB/s")
-    yield Case(f"merge_sum, {side}x{side}, 256", {"xla": jitted(jdl.ops.merge_sum, x, x + 1)}, 3 * x.nbytes, "GB/s")
+        functions = variants(functools.partial(jdl.ops.reorg, stride=2, layout=layout), x)
+        yield Case(f"{layout}, {side}x{side}, 256", op_candidates(functions, grad, x), tolerance, 2 * moved, "GB/s")
+    candidates = op_candidates({"xla": jdl.ops.merge_sum}, grad, x, x + 1)
+    yield Case(f"merge_sum, {side}x{side}, 256", candidates, tolerance, 3 * moved, "GB/s")
 
 
-def network_case(name: str, model: jdl.darknet.Network, x: jax.Array) -> Case:
-    def predictor(implementation: str) -> functools.partial:
-        return functools.partial(jdl.for_inference(model, implementation=implementation)._for_input(x), x)
-
-    candidates: dict[str, Prepare] = {"lax": lambda: functools.partial(plain_jax(model, x), x)}
-    for each in runnable(jdl.ops.conv2d, x, random(3, 3, x.shape[3], 16)):
-        candidates[each] = functools.partial(predictor, each)
-    return Case(f"{name}, {x.shape[1]}x{x.shape[2]}", candidates, convolution_flops(model, x.shape))
+def predictor(model: nnx.Module, x: jax.Array, implementation: str) -> functools.partial:
+    if implementation == "lax":
+        return functools.partial(plain_jax(model, x), x)
+    return functools.partial(jdl.for_inference(model, implementation=implementation)._for_input(x), x)
 
 
-def cases(suites: Sequence[str], cfgs: Sequence[Path], batch: int, size: int) -> Iterator[Case]:
+def gradient(model: nnx.Module, x: jax.Array, implementation: str) -> functools.partial:
+    """Returns the gradient of every parameter in training mode, for a loss of the outputs' size."""
+    model = nnx.clone(model)
+    model.train()
+    model.set_attributes(implementation="xla" if implementation == "lax" else implementation, raise_if_not_found=False)
+    graph, parameters, rest = nnx.split(model, nnx.Param, ...)
+
+    def loss(parameters: nnx.State, rest: nnx.State, x: jax.Array) -> jax.Array:
+        with plain_convolutions(implementation == "lax"):
+            outputs = nnx.merge(graph, parameters, rest, copy=True)(x)
+        return jnp.log(sum(jnp.mean(each.astype(jnp.float32) ** 2) for each in jax.tree.leaves(outputs)))
+
+    return functools.partial(jax.jit(jax.grad(loss)), parameters, rest, x)
+
+
+def network_candidates(model: nnx.Module, shape: Sequence[int], workload: Workload) -> dict[str, Prepare]:
+    model = nnx.clone(model)
+    model.set_attributes(nnx.filterlib.OfType(jdl.nn.ConvBlock), dtype=workload.dtype, raise_if_not_found=False)
+    x = workload.random(workload.batch, *shape)
+    names = ["lax", *runnable(jdl.ops.conv2d, x, random(3, 3, x.shape[3], 16))]
+    return {each: functools.partial(gradient if workload.grad else predictor, model, x, each) for each in names}
+
+
+def network_case(name: str, model: nnx.Module, shape: Sequence[int], workload: Workload) -> Case:
+    tolerance = NETWORK_GRADIENT_TOLERANCE if workload.grad else TOLERANCES["float32"]
+    if workload.dtype != "float32":
+        click.echo(f"Checking {name} in float32", err=True)
+        measure(network_candidates(model, shape, workload._replace(dtype="float32")), 0, tolerance)
+        tolerance = math.inf  # NaN still fails
+    flops = convolution_flops(model, (workload.batch, *shape)) * (3 if workload.grad else 1)
+    return Case(f"{name}, {shape[0]}x{shape[1]}", network_candidates(model, shape, workload), tolerance, flops)
+
+
+def cases(suites: Sequence[str], models: dict[str, nnx.Module], workload: Workload) -> Iterator[Case]:
+    square = (workload.size, workload.size, 3)
     if "ops" in suites:
-        yield from op_cases(batch, size)
+        yield from op_cases(workload)
     for name in NETWORKS if "networks" in suites else ():
-        yield network_case(name, DETECTORS[name].load(), random(batch, size, size, 3))
-    for cfg in cfgs:
-        model = jdl.darknet.load(cfg)
-        yield network_case(cfg.stem, model, random(batch, *model.input_shape))
+        yield network_case(name, DETECTORS[name].load(), square, workload)
+    for source, model in models.items():
+        yield network_case(Path(source).name, model, own_input_shape(model) or square, workload)
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.argument("suites", nargs=-1, type=click.Choice(["ops", "networks"]))
 @click.option(
+    "--model",
     "--cfg",
-    "cfgs",
+    "sources",
     multiple=True,
-    type=click.Path(exists=True, path_type=Path),
-    help="Also time this Darknet cfg, at its own size.",
+    metavar="SOURCE",
+    help="Time this model at its own size: a name, a run or any file that jdl.load opens. A cfg or a prototxt gets "
+    "fresh weights. Repeat it for several.",
+)
+@click.option("--dialect", type=click.Choice(DIALECTS), default=DIALECTS[0], help="The fork of Darknet of a cfg.")
+@click.option("--dtype", type=click.Choice(list(TOLERANCES)), default="float32", help="The dtype to compute in.")
+@click.option(
+    "--grad",
+    is_flag=True,
+    help="Time the forward and the backward pass, counted as three times a convolution's work. A network runs in "
+    "training mode, and its pools run on jdl's default in every row.",
 )
 @click.option("--batch", type=click.IntRange(1), default=1, help="Batch size.")
 @click.option("--size", type=click.IntRange(32), default=416, help="The side of the image; a multiple of 32.")
 @click.option("--seconds", type=click.FloatRange(0), default=1.0, help="Time spent measuring each row.")
 @click.option("--json", "json_path", type=click.Path(path_type=Path), help="Also write the rows to this file.")
 def main(
-    suites: Sequence[str], cfgs: Sequence[Path], batch: int, size: int, seconds: float, json_path: Path | None
+    suites: Sequence[str],
+    sources: Sequence[str],
+    dialect: str,
+    dtype: str,
+    grad: bool,
+    batch: int,
+    size: int,
+    seconds: float,
+    json_path: Path | None,
 ) -> None:
     if size % 32:
         raise click.BadParameter("must be a multiple of 32", param_hint="--size")
     if jax.default_backend() != "cpu":  # an accelerator would round float32 operands
         jax.config.update("jax_default_matmul_precision", "highest")
+    models = {source: jdl.load(source, dialect=dialect) for source in sources}
+    workload = Workload(batch, size, dtype, grad)
     rows = []
     cells = []
-    for case in cases(suites or (() if cfgs else ("ops", "networks")), cfgs, batch, size):
+    for case in cases(suites or (() if models else ("ops", "networks")), models, workload):
         click.echo(f"Timing {case.name}", err=True)
-        results = measure(case.candidates, seconds)
+        results = measure(case.candidates, seconds, case.tolerance)
         for index, each in enumerate(results):
             rate = case.work / each.median_ms / 1e6
             speedup = results[0].median_ms / each.median_ms
@@ -149,7 +237,8 @@ def main(
                 f"{each.scratch_mib:.1f}",
             ]
             cells.append(["" if index else case.name, each.implementation, *figures, f"{speedup:.2f}"])
-    print(", ".join(f"{key} {value}" for key, value in (environment() | {"batch": batch}).items()))
+    settings = {**environment(), "batch": batch, "dtype": dtype, "grad": grad}
+    print(", ".join(f"{key} {value}" for key, value in settings.items()))
     print(
         table(
             ["case", "implementation", "compile ms", "run ms", "rate", "", "scratch MiB", "speedup"], cells, "llrrrlrr"
@@ -157,7 +246,7 @@ def main(
     )
     if json_path:
         with writing(json_path) as file:
-            file.write(json.dumps({**environment(), "batch": batch, "rows": rows}, indent=1).encode())
+            file.write(json.dumps({**settings, "rows": rows}, indent=1).encode())
 
 
 if __name__ == "__main__":
