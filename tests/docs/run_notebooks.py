@@ -3,6 +3,7 @@
 import base64
 import io
 import sys
+import tempfile
 from pathlib import Path
 
 import nbformat
@@ -13,8 +14,11 @@ NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 
 
 def executed(path):
+    """It runs in an empty folder, as it would for someone who has only downloaded it."""
     notebook = nbformat.read(path, 4)
-    NotebookClient(notebook, timeout=600, record_timing=False, resources={"metadata": {"path": path.parent}}).execute()
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"record_timing": False, "coalesce_streams": True, "resources": {"metadata": {"path": folder}}}
+        NotebookClient(notebook, timeout=600, **options).execute()
     return notebook
 
 

@@ -90,6 +90,13 @@ def test_a_notebook_is_stored_small_and_with_its_images(path):
     assert path.stat().st_size < 400_000
 
 
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_stores_no_path_of_the_machine_that_ran_it(path):
+    outputs = outputs_of(nbformat.read(path, 4))
+    text = "\n".join(output.get("text") or output.data.get("text/plain", "") for output in outputs)
+    assert re.findall(r"(?<![\w/])/\w+/\S*", text) == []
+
+
 @needs_kernels
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
