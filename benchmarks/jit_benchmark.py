@@ -10,7 +10,7 @@ import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import click
 import jax
@@ -114,8 +114,8 @@ def op_cases(workload: Workload) -> Iterator[Case]:
         kernel = workload.random(window, window, channels // groups, filters)
         arguments = (x, kernel / math.sqrt(kernel.size / filters), workload.random(filters))
         conv = functools.partial(jdl.ops.conv2d, strides=stride, feature_group_count=groups, activation="leaky")
-        functions = {"lax": functools.partial(lax_convolution, stride=stride, groups=groups)}
-        candidates = op_candidates(functions | variants(conv, *arguments), grad, *arguments)
+        baseline = functools.partial(lax_convolution, stride=stride, groups=groups)
+        candidates = op_candidates({"lax": baseline, **variants(conv, *arguments)}, grad, *arguments)
         flops = 2 * batch * math.ceil(side / stride) ** 2 * kernel.size
         yield Case(f"{name}, {side}x{side}, {channels} to {filters}", candidates, tolerance, flops * (3 if grad else 1))
 
@@ -140,7 +140,7 @@ def gradient(model: nnx.Module, x: jax.Array, implementation: str) -> functools.
     model = nnx.clone(model)
     model.train()
     model.set_attributes(implementation="xla" if implementation == "lax" else implementation, raise_if_not_found=False)
-    graph, parameters, rest = nnx.split(model, nnx.Param, ...)
+    graph, parameters, rest = cast(Any, nnx.split(model, nnx.Param, ...))
 
     def loss(parameters: nnx.State, rest: nnx.State, x: jax.Array) -> jax.Array:
         with plain_convolutions(implementation == "lax"):
