@@ -4,6 +4,7 @@ VENV ?= .venv
 # Extra arguments for pip and pytest, as in: make test PINS=jax==0.11.2 TESTS=tests/kernels
 PINS ?=
 TESTS ?=
+NOTEBOOKS ?=
 # MARKS= adds the slow sweeps.
 MARKS ?= not exhaustive
 # Most of the tests' time goes into compiling small programs, so they skip LLVM's optimisations. CI sets XLA_FLAGS=.
@@ -41,14 +42,14 @@ demo-weights: $(VENV)/installed-dev
 	cp build/demo/run/best.weights jdl/demo/demo.weights
 
 notebooks: $(VENV)/installed-dev
-	$(BIN)/python tests/docs/run_notebooks.py
+	$(BIN)/python tests/docs/run_notebooks.py $(NOTEBOOKS)
 
 reference: $(VENV)/installed-dev
 	$(BIN)/python tests/docs/reference.py
 
-# Any warning, such as a broken link or a docstring that does not parse, fails the build.
+# Any warning, such as a broken link or a docstring that does not parse, fails the build. ruff lays out the signatures.
 docs: $(VENV)/installed-dev
-	$(BIN)/mkdocs build --strict
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
 	@echo "Open build/site/index.html"
 
 # auditwheel gives the wheel the oldest manylinux tag that its libraries allow, and refuses one without them.

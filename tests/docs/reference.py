@@ -1,4 +1,4 @@
-"""Writes docs/api.md and docs/commands.md from the code: `make reference`. They are the record of what is public."""
+"""Writes the record of what is public, tests/docs/api.md and docs/commands.md, from the code: `make reference`."""
 
 import dataclasses
 import importlib
@@ -10,7 +10,7 @@ import click
 
 from jdl.cli import main
 
-DOCS = Path(__file__).parents[2] / "docs"
+ROOT = Path(__file__).parents[2]
 PACKAGES = "jdl jdl.ops jdl.nn jdl.darknet jdl.ssd jdl.yolo jdl.data jdl.training jdl.demo".split()
 # jdl makes these, so their constructors are free to change.
 RESULTS = "Comparison Evaluation Network Predictor Result Site".split()
@@ -72,7 +72,7 @@ def members(kind):
 def api():
     lines = [
         "# API\n",
-        "Each docstring has the shapes and an example: `help(jdl.ops.conv2d)`. What is not listed here is private.",
+        "The record of the public signatures, to which the tests compare the code. `make reference` writes it.",
         "A class that is shown with no arguments is made by jdl, and not by you.",
     ]
     current = None
@@ -118,8 +118,8 @@ Results go to stdout; progress, warnings and errors go to stderr.
     return text
 
 
-PAGES = {"api.md": api, "commands.md": commands}
+PAGES = {"tests/docs/api.md": api, "docs/commands.md": commands}
 
 if __name__ == "__main__":
     for page, make in PAGES.items():
-        (DOCS / page).write_text(make(), "utf-8")
+        (ROOT / page).write_text(make(), "utf-8")

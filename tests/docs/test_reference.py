@@ -11,7 +11,7 @@ from tests.docs import reference
 
 @pytest.mark.parametrize("page", reference.PAGES)
 def test_the_public_signatures_and_flags_are_those_on_record(page):
-    recorded, now = (reference.DOCS / page).read_text("utf-8"), reference.PAGES[page]()
+    recorded, now = (reference.ROOT / page).read_text("utf-8"), reference.PAGES[page]()
     assert now.split() == recorded.split(), "if this breaks no caller, record it with `make reference`"
 
 
