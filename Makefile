@@ -4,6 +4,7 @@ VENV ?= .venv
 # Extra arguments for pip and pytest, as in: make test PINS=jax==0.11.2 TESTS=tests/kernels
 PINS ?=
 TESTS ?=
+NOTEBOOKS ?=
 # MARKS= adds the slow sweeps.
 MARKS ?= not exhaustive
 # Most of the tests' time goes into compiling small programs, so they skip LLVM's optimisations. CI sets XLA_FLAGS=.
@@ -15,7 +16,7 @@ BIN := $(VENV)/bin
 INSTALL := PIP_COMPILE=0 $(BIN)/pip install --compile --quiet --editable
 BUILD_INPUTS := pyproject.toml hatch_build.py $(wildcard jdl_kernels/cpu/src/*)
 
-.PHONY: demo test lint benchmark demo-weights notebooks reference clean
+.PHONY: demo test lint benchmark demo-weights notebooks reference docs wheel clean
 
 demo: $(VENV)/installed
 	@$(BIN)/jdl demo
@@ -41,10 +42,22 @@ demo-weights: $(VENV)/installed-dev
 	cp build/demo/run/best.weights jdl/demo/demo.weights
 
 notebooks: $(VENV)/installed-dev
-	$(BIN)/python tests/docs/run_notebooks.py
+	$(BIN)/python tests/docs/run_notebooks.py $(NOTEBOOKS)
 
 reference: $(VENV)/installed-dev
 	$(BIN)/python tests/docs/reference.py
+
+# Any warning, such as a broken link or a docstring that does not parse, fails the build. ruff lays out the signatures.
+docs: $(VENV)/installed-dev
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
+	@echo "Open build/site/index.html"
+
+# auditwheel gives the wheel the oldest manylinux tag that its libraries allow, and refuses one without them.
+wheel: | $(BIN)/pip
+	$(BIN)/pip install --quiet uv auditwheel patchelf
+	rm -rf build/wheel
+	$(BIN)/uv build --quiet --python $(BIN)/python --out-dir build/wheel
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
 
 clean:
 	rm -rf $(VENV) build dist jdl_kernels/cpu/libjdl*
