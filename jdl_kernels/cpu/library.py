@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -39,6 +40,8 @@ def _load() -> Library | str:
     wanted = os.environ.get("JDL_CPU_KERNELS", "")
     if wanted == "off":
         return "JDL_CPU_KERNELS is off"
+    if sys.platform == "win32":
+        return "the CPU kernels do not support Windows; use WSL 2 for them"
     try:
         builds = runnable_builds()
         if not builds and (_FOLDER / "src").is_dir():

@@ -1,5 +1,6 @@
 """What lies between and after the convolutions of today's networks stays in the one native call."""
 
+import functools
 import math
 
 import jax
@@ -28,7 +29,7 @@ class InJax:
     xp = jnp
     sigmoid = staticmethod(jax.nn.sigmoid)
     softmax = staticmethod(jax.nn.softmax)
-    conv = staticmethod(ops.conv2d)
+    conv = staticmethod(functools.partial(ops.conv2d, padding=0))
 
 
 class InNumPy:
@@ -134,9 +135,11 @@ def test_a_bilinear_resize_and_its_sum(size):
 @pytest.mark.parametrize("inverse", [False, True])
 def test_reorg(layout, inverse):
     def model(_, y):
-        return ops.reorg(y, 2, layout=layout, inverse=inverse)
+        return ops.reorg(jnp.concatenate([y, y * y], 3), 2, layout=layout, inverse=inverse)
 
-    want = ops.reorg(MAP.astype(np.float32), 2, layout=layout, inverse=inverse, implementation="xla")
+    want = ops.reorg(
+        np.concatenate([MAP, MAP**2], 3, dtype="f"), 2, layout=layout, inverse=inverse, implementation="xla"
+    )
     assert check(model, want).startswith("Native calls: 1. Ops left to XLA: 0.")
 
 

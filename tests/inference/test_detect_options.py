@@ -126,7 +126,7 @@ def test_tiles_find_small_shapes_once_each_also_on_the_seams(predictor):
             labels.append(random.integers(2))
             (pen.ellipse, pen.rectangle)[labels[-1]](boxes[-1], ["#d22", "#22d", "#ee3"][random.integers(3)])
     assert len(jdl.detect(predictor, image, score_threshold=0.5)) < len(boxes) / 10
-    found = jdl.detect(predictor, image, score_threshold=0.5, tile=(288, 384), tile_overlap=0.25)
+    found = jdl.detect(predictor, image, score_threshold=0.8, tile=(288, 384), tile_overlap=0.25)
     assert_each_once(found, boxes, labels, 0.6)
 
 

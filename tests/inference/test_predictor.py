@@ -181,3 +181,9 @@ def test_mistakes_are_named(small):
         jdl.detect(jdl.for_inference(jnp.sin), X[0])
     with pytest.raises(jdl.ShapeError, match=r"layer 5 \[reorg3d\]"):
         jdl.for_inference(small)(X)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_sixteen_bits_on_a_cpu_are_said_to_be_slower(dtype):
+    with pytest.warns(jdl.JdlWarning, match=f"on a CPU, {dtype} is slower than float32"):
+        jdl.for_inference(jnp.sin, dtype=dtype)

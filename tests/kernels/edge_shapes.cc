@@ -140,7 +140,8 @@ bool check_step(Kind kind, Index members) {
   const Index input = (l.in.pixels() - 1) * l.in.stride + l.in.channels, output = l.out.pixels() * l.out.channels;
   std::vector<Floats> arrays;
   std::vector<Buffer> buffers;
-  for (const Index size : {input, is_convolution(kind) ? kernel_size(l) : input, output, l.out.channels, output, l.out.channels}) {
+  for (const Index size :
+       {input, is_convolution(kind) ? kernel_size(l) : input, output, l.out.channels, output, l.out.channels}) {
     arrays.push_back(random_floats(size));
     buffers.push_back({arrays.back().data(), size, Index(buffers.size()) == Index(s.role)});
   }
@@ -298,11 +299,24 @@ bool check_resize() {
   std::vector<Index> places[2][2];
   const Floats shares[] = {random_floats(counts[0]), random_floats(counts[1])};
   for (int i = 0; i < 4; ++i) {
-    while (Index(places[i / 2][i % 2].size()) < counts[i / 2]) places[i / 2][i % 2].push_back(between(0, (i / 2 ? width : height) - 1));
+    while (Index(places[i / 2][i % 2].size()) < counts[i / 2])
+      places[i / 2][i % 2].push_back(between(0, (i / 2 ? width : height) - 1));
   }
-  const auto axis = [&](int i) { return images::Neighbours{counts[i], &places[i][0][0], &places[i][1][0], &shares[i][0]}; };
+  const auto axis = [&](int i) {
+    return images::Neighbours{counts[i], &places[i][0][0], &places[i][1][0], &shares[i][0]};
+  };
   Floats out(counts[0] * counts[1] * 3);
-  images::resize({&pixels[0], width * step, width, step, axis(0), axis(1), &out[0], counts[1] * 3, reversed, {0, 1, 2}, {1, 2, 3}});
+  images::resize({&pixels[0],
+                  width * step,
+                  width,
+                  step,
+                  axis(0),
+                  axis(1),
+                  &out[0],
+                  counts[1] * 3,
+                  reversed,
+                  {0, 1, 2},
+                  {1, 2, 3}});
   Doubles want(out.size());
   for (size_t i = 0; i < want.size(); ++i) {
     const Index c = i % 3, x = i / 3 % counts[1], y = i / 3 / counts[1];
@@ -321,7 +335,9 @@ bool check_nms() {
   std::vector<Index> index(kCount), group(kCount);
   for (Index i = 0; i < kCount; ++i) {
     const Floats r = random_floats(4);
-    const float scale = one_of({1, 1, 1, 1, 1, 1, 1, 0}) ? std::ldexp(1.f, between(-3, 1)) : one_of({0, 1}) ? 1e30 : NAN;
+    const float scale = one_of({1, 1, 1, 1, 1, 1, 1, 0}) ? std::ldexp(1.f, between(-3, 1))
+                        : one_of({0, 1})                 ? 1e30
+                                                         : NAN;
     boxes.push_back({r[0], r[1], r[0] + (r[2] + 0.9f) * scale, r[1] + (r[3] + 0.9f) * scale}), index[i] = i;
   }
   const nms::Rule rule{between(0, 5) / 10.f, std::nullopt};

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from jax.test_util import check_grads
 
 from jdl import nn, ops
-from jdl._backend.normalization import normalize_batch
+from jdl._backend.normalization import normalize_batch, normalize_frozen
 from jdl_kernels import cpu
 from jdl_kernels.cpu import gradients
 from jdl_kernels.cpu.algorithms import WINOGRAD_TILES
@@ -164,3 +164,32 @@ def test_a_training_step_stays_on_the_kernels_and_repeats_exactly():
     assert all(all(map(np.array_equal, first, jax.tree.leaves(step(parameters, x)))) for _ in range(20))
     x[1, 7, 9, 2] = np.nan
     assert np.isnan(step(parameters, x).layers[0].kernel[...]).all()
+
+
+@pytest.mark.parametrize("activation", ["leaky", "swish", "hard_swish"])
+@pytest.mark.parametrize("outside", [False, True])
+def test_frozen_batch_norm(activation, outside):
+    arrays = (3 * normal(0, 2, 9, 41, 12) + 1, normal(1, 12), 1 + normal(2, 12) ** 2, 2 * normal(3, 12), normal(4, 12))
+    cotangent = normal(5, *arrays[0].shape)
+
+    def by_numpy(x, mean, variance, scale, bias):
+        deviation = np.sqrt(variance) + 0.01 if outside else np.sqrt(variance + 0.01)
+        return oracles.ACTIVATIONS[activation]((x - mean) / deviation * scale + bias)
+
+    y, pull = jax.vjp(lambda x, *vectors: normalize_frozen(x, vectors, activation, 0.01, outside), *arrays)
+    wide = [array.astype(float) for array in arrays]
+    assert_close(y, by_numpy(*wide))
+    for index, gradient in enumerate(pull(cotangent)):
+        direction = normal(6, *gradient.shape).astype(float)
+        ahead, behind = (
+            by_numpy(*wide[:index], wide[index] + step * direction, *wide[index + 1 :]) for step in (1e-8, -1e-8)
+        )
+        terms = gradient * direction
+        assert abs(terms.sum() - ((ahead - behind) * cotangent).sum() / 2e-8) <= 1e-4 * np.linalg.norm(terms) + 1e-4
+
+
+def test_a_frozen_block_takes_its_gradient_from_the_kernel():
+    block = nn.ConvBlock(3, 8, 3, rngs=nnx.Rngs(0))
+    block.eval()
+    program = jax.jit(jax.grad(lambda x: (block(x) ** 2).sum())).lower(normal(0, 1, 4, 6, 3)).as_text()
+    assert program.count("@jdl_frozen_norm") == 2

@@ -96,7 +96,8 @@ JDL_INLINE void with_slope(Activation activation, Body&& body) {
   switch (activation) {
     case Activation::kLeaky: return body([](Vec x) JDL_INLINED { return x > Vec{} ? splat(1.f) : splat(0.1f); });
     case Activation::kRelu: return body([](Vec x) JDL_INLINED { return x > Vec{} ? splat(1.f) : Vec{}; });
-    case Activation::kRelu6: return body([](Vec x) JDL_INLINED { return (x > Vec{}) & (x < splat(6.f)) ? splat(1.f) : Vec{}; });
+    case Activation::kRelu6:
+      return body([](Vec x) JDL_INLINED { return (x > Vec{}) & (x < splat(6.f)) ? splat(1.f) : Vec{}; });
     case Activation::kLogistic:
       return body([](Vec x) JDL_INLINED {
         const Vec s = logistic(x);

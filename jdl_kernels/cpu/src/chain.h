@@ -1,4 +1,5 @@
-// Runs several convolutions and pools a few rows at a time, so that the wide maps between them never leave a core's cache.
+// Runs several convolutions and pools a few rows at a time, so that the wide maps between them never leave a core's
+// cache.
 #pragma once
 
 #include <deque>

@@ -221,7 +221,8 @@ JDL_INLINE void with_transform(Index stride, Index tile, const F& f) {
 
 template <template <int> class Plain, template <int> class Strided>
 JDL_INLINE void transform(Index stride, Index tile, Lines from, Lines to, Index lines, Index channels) {
-  with_transform<Plain, Strided>(stride, tile, [&](auto t) { transform_lines<decltype(t)>(from, to, lines, channels); });
+  with_transform<Plain, Strided>(stride, tile,
+                                 [&](auto t) { transform_lines<decltype(t)>(from, to, lines, channels); });
 }
 
 }  // namespace jdl::winograd

@@ -12,8 +12,8 @@ namespace jdl::kernel_gradient {
 // Every chunk has sums of its own, added in order at the end, so no result depends on who ran what.
 // job(piece, first item, end item, sums, member) adds to the sums.
 template <typename Job>
-void accumulate(const Layer& l, Index pieces, Index items, Index min_items, float* result, Team& team,
-                Scratch& scratch, const Job& job) {
+void accumulate(const Layer& l, Index pieces, Index items, Index min_items, float* result, Team& team, Scratch& scratch,
+                const Job& job) {
   const Index size = direct::depth(l) * l.out.channels, step = round_up(size, kCacheLine);
   const bool balanced = pieces % team.size() == 0 || pieces >= 8 * team.size();
   const Index wanted = size <= 1 << 14 ? 4 * team.size() : balanced ? 1 : team.size() / std::gcd(pieces, team.size());

@@ -13,7 +13,17 @@
 
 namespace jdl {
 
-enum class Kind : Index { kDirect, kWinograd, kDepthwise, kMaxPool, kUpsample, kAvgPool, kSumPool, kInterpolate, kSoftmax };
+enum class Kind : Index {
+  kDirect,
+  kWinograd,
+  kDepthwise,
+  kMaxPool,
+  kUpsample,
+  kAvgPool,
+  kSumPool,
+  kInterpolate,
+  kSoftmax
+};
 
 inline const StepKind& describe(Kind kind) {
   switch (kind) {

@@ -52,9 +52,10 @@ ffi::Error guarded(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::Remaini
 
 ffi::Error run(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::RemainingRets outputs, int64_t threads,
                ffi::Span<const int64_t> code, int64_t scratch) {
-  return guarded(pool, inputs, outputs, threads, code.size() == jdl::kStepFields, [&](Buffers buffers, jdl::Team& team) {
-    jdl::run_program(code.begin(), code.size(), std::move(buffers), scratch, team);
-  });
+  return guarded(pool, inputs, outputs, threads, code.size() == jdl::kStepFields,
+                 [&](Buffers buffers, jdl::Team& team) {
+                   jdl::run_program(code.begin(), code.size(), std::move(buffers), scratch, team);
+                 });
 }
 
 // The buffers start with x, scale and bias. Those at `maps` are as large as x, and the others have a value per channel.
@@ -66,7 +67,7 @@ jdl::batch_norm::Problem problem_of(const Buffers& b, std::array<size_t, 3> maps
     require(b[i].size == (std::count(maps.begin(), maps.end(), i) ? size : channels), "batch norm: sizes differ");
   }
   require(jdl::is_known(jdl::Activation(activation)), "unknown activation");
-  return {size / channels, channels,  jdl::Activation(activation), epsilon, epsilon_outside, b[0].data,
+  return {size / channels, channels, jdl::Activation(activation), epsilon, epsilon_outside, b[0].data,
           b[1].data,       b[2].data};
 }
 

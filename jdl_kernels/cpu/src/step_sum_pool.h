@@ -7,9 +7,8 @@ namespace jdl::sum_pool_step {
 
 inline void run(const Layer& l, Team& team, Workspace&) {
   resample::fill(l, team, [](const Layer& l, Index n, Index y, Index x) JDL_INLINED {
-    return [window = resample::Window(l, n, y, x)](Index channel, Index count) JDL_INLINED {
-      return window.reduce(channel, count, Vec{}, std::plus<>());
-    };
+    return [window = resample::Window(l, n, y, x)](Index channel, Index count)
+               JDL_INLINED { return window.reduce(channel, count, Vec{}, std::plus<>()); };
   });
 }
 

@@ -1,0 +1,111 @@
+"""Subfolders, and boxes that are saved for other tools to read."""
+
+import json
+
+import faster_coco_eval
+import numpy as np
+import pytest
+
+import jdl
+from jdl._backend.overlaps import plain_iou
+from tests.cli.running import run
+
+NAMES = ["a/1.png", "a/b/1.png", "2.png", "2.jpg"]
+SCENES = dict(zip(NAMES, map(jdl.demo.scene, [3, 4, 5, 6]), strict=True))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for name, scene in SCENES.items():
+        (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+        jdl.draw(scene.image, jdl.Detections(np.zeros((0, 4)), np.zeros(0), np.zeros(0, int))).save(
+            tmp_path / "in" / name
+        )
+    return tmp_path / "in"
+
+
+def images_of(result):
+    return [json.loads(line)["image"] for line in result.stdout.splitlines()]
+
+
+def test_subfolders_are_searched_on_request_and_mirrored_in_the_copies(folder):
+    flat = run("detect", "demo", folder, "--json")
+    assert len(images_of(flat)) == 2 and "--recursive searches folders" in flat.stderr
+    (folder / "a" / "circle").symlink_to(folder)
+    for _ in range(2):  # The second run must not take the first one's copies for input.
+        result = run("detect", "demo", folder, "--json", "--recursive", "--out", folder / "drawn")
+        assert sorted(images_of(result)) == sorted(str(folder / name) for name in NAMES)
+        assert "passed over" in result.stderr and "a/circle" in result.stderr
+    assert all((folder / "drawn" / name).is_file() for name in NAMES)
+
+
+def test_yolo_labels_read_back_as_a_data_set(folder, tmp_path):
+    arguments = ["detect", "demo", folder, "--recursive", "--threshold", 0.5, "--save-yolo", tmp_path / "labelled"]
+    assert run(*arguments).exit_code == 0
+    dataset = jdl.data.load(tmp_path / "labelled")
+    assert tuple(dataset.names) == jdl.demo.NAMES
+    originals = {(folder / name).read_bytes(): scene for name, scene in SCENES.items()}
+    assert len(dataset) == 4
+    for example in dataset.examples:
+        scene = originals[example.image.read_bytes()]
+        overlaps = plain_iou(scene.boxes[:, None], example.boxes[None])
+        assert len(example.labels) == len(scene.labels) and overlaps.max(1).min() > 0.7
+        assert example.labels[overlaps.argmax(1)].tolist() == scene.labels.tolist()
+    again = run(*arguments)
+    assert again.exit_code == 2 and "is there already" in again.stderr
+
+
+def annotations(names):
+    images = [{"id": 70 + at, "file_name": name, "height": 1, "width": 1} for at, name in enumerate(NAMES)]
+    objects = []
+    for image, scene in zip(images, SCENES.values(), strict=True):
+        corners = scene.boxes * np.tile(np.shape(scene.image)[1::-1], 2)
+        for (x1, y1, x2, y2), label in zip(corners.tolist(), scene.labels.tolist(), strict=True):
+            place = {"bbox": [x1, y1, x2 - x1, y2 - y1], "area": (x2 - x1) * (y2 - y1), "iscrowd": 0}
+            objects.append({"id": len(objects) + 1, "image_id": image["id"], "category_id": 30 - label, **place})
+    categories = [{"id": 30 - at, "name": name} for at, name in enumerate(names)]
+    return json.dumps({"images": images, "annotations": objects, "categories": categories})
+
+
+def test_coco_results_take_the_annotations_ids_and_score_there(folder, tmp_path):
+    (truth := tmp_path / "truth.json").write_text(annotations(jdl.demo.NAMES))
+    result = run("detect", "demo", folder, "--recursive", "--save-coco", tmp_path / "found.json", "--coco-ids", truth)
+    assert result.exit_code == 0
+    wanted = faster_coco_eval.COCO(str(truth))
+    scorer = faster_coco_eval.COCOeval_faster(wanted, wanted.loadRes(str(tmp_path / "found.json")), "bbox")
+    scorer.run()
+    assert scorer.stats[1] > 0.99
+
+
+def test_coco_results_say_what_they_could_not_match(folder, tmp_path):
+    (truth := tmp_path / "truth.json").write_text(annotations(["circle", "square"]))
+    save = ["--save-coco", tmp_path / "found.json"]
+    (folder / "new.png").write_bytes((folder / "2.png").read_bytes())
+    for arguments, message in [
+        ([folder, *save], "several images would have the id 2"),
+        ([folder, *save, "--coco-ids", truth], "new.png exactly once"),
+        ([folder, "--coco-ids", truth], "is for the results of --save-coco"),
+        ([folder / "2.png", "--save-coco", truth], "is there already"),
+    ]:
+        result = run("detect", "demo", *arguments)
+        assert result.exit_code == 2 and message in result.stderr and not save[1].exists()
+    assert (
+        "has no category for triangle" in run("detect", "demo", folder / "a/1.png", *save, "--coco-ids", truth).stderr
+    )
+
+
+def test_without_annotations_an_image_has_the_number_in_its_name(folder, tmp_path):
+    result = run("detect", "demo", folder / "a/1.png", "--save-coco", tmp_path / "found.json", "--class", "square")
+    assert "--coco-ids" in result.stderr
+    assert [(row["image_id"], row["category_id"]) for row in json.loads((tmp_path / "found.json").read_text())] == [
+        (1, 1)
+    ]
+
+
+def test_the_options_reach_the_library(folder):
+    flags = ["--size", "320x224", "--tile", "300x200", "--tile-overlap", 0.3, "--class", 2, "--class-agnostic"]
+    [line] = run("detect", "demo", folder / "a/1.png", "--json", *flags).stdout.splitlines()
+    options = {"size": (224, 320), "tile": (200, 300), "tile_overlap": 0.3, "classes": [2], "class_agnostic": True}
+    want = jdl.detect(jdl.for_inference(jdl.pretrained("demo")), folder / "a/1.png", **options)
+    assert len(want) > 0
+    np.testing.assert_allclose([row["box"] for row in json.loads(line)["detections"]], want.xyxy, 1e-5)

@@ -1,0 +1,93 @@
+"""A repeated `jdl detect` opens its compiled detector, and never a stale one."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+import jdl
+from jdl.cli import _detector_cache
+from tests.cli.running import run
+from tests.support import needs_kernels
+
+pytestmark = needs_kernels
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    monkeypatch.setenv("JDL_CACHE", str(tmp_path / "cache"))
+    cfg, weights, names = (shutil.copyfile(path, tmp_path / path.name) for path in jdl.fetch("demo"))
+    jdl.demo.write_scenes(tmp_path / "scenes", 2)
+    return cfg, weights, names, next((tmp_path / "scenes").rglob("*.[jp][pn]g"))
+
+
+def detect(cfg, weights, names, image, *options):
+    result = run("detect", cfg, weights, image, "--names", names, "--json", *options)
+    assert result.exit_code == 0
+    return result.stdout, "Compiling" in result.stderr
+
+
+def rewrite(path, old, new):
+    """Keeps the file's size and time, so that only its content tells."""
+    before = path.stat()
+    assert old in path.read_bytes() and len(old) == len(new)
+    path.write_bytes(path.read_bytes().replace(old, new))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def test_any_change_to_the_files_or_the_size_compiles_again(files):
+    cfg, weights, names, _ = files
+    first, compiled = detect(*files)
+    assert compiled and detect(*files) == (first, False)
+    seen = {first}
+    last_filters = weights.read_bytes()[-400:]
+    for change in [
+        (names, names.read_bytes(), names.read_bytes().upper()),
+        (cfg, b"leaky", b"relu "),
+        (weights, last_filters, bytes(400)),
+    ]:
+        rewrite(*change)
+        output, compiled = detect(*files, "--threshold", 0.01)
+        assert compiled and output not in seen
+        seen.add(output)
+    assert detect(*files, "--size", 128)[1]
+
+
+def test_a_damaged_entry_is_made_again(files, tmp_path):
+    first, _ = detect(*files)
+    [entry] = (tmp_path / "cache" / "detectors").iterdir()
+    whole = entry.read_bytes()
+    for damaged in (whole[:-2000] + bytes(1000) + whole[-1000:], whole[:1000]):
+        entry.unlink()  # This process still maps it.
+        entry.write_bytes(damaged)
+        assert detect(*files) == (first, True)
+    assert detect(*files) == (first, False)
+
+
+def test_warnings_are_repeated_and_old_entries_go(files, tmp_path, monkeypatch):
+    cfg, weights, _, image = files
+    detect(*files)
+    [old] = (tmp_path / "cache" / "detectors").iterdir()
+    monkeypatch.setattr(_detector_cache, "_MAX_BYTES", old.stat().st_size * 1.5)
+    cfg.write_text(cfg.read_text() + "\nunheard_of=1\n")
+    first, second = (run("detect", cfg, weights, image).stderr for _ in range(2))
+    assert "unheard_of" in second and first.replace("Compiling the network...\n", "") == second != first
+    assert not old.exists()
+
+
+def test_onnx_weights_in_another_file_are_never_kept(files, tmp_path):
+    jdl.export_onnx(jdl.pretrained("demo"), path := tmp_path / "demo.onnx")
+    onnx.save(onnx.load(path), path, save_as_external_data=True, location="demo.data")
+    assert run("detect", path, files[3]).exit_code == 0
+    assert not (tmp_path / "cache" / "detectors").exists()
+
+
+def test_a_kept_detector_needs_no_flax(files):
+    code = "import sys, jdl.cli\ntry: jdl.cli.main()\nfinally: print('flax' in sys.modules)"
+    command = [sys.executable, "-c", code, "detect", "demo", files[3], "--json"]
+    first, second = (subprocess.run(command, capture_output=True, text=True, check=True).stdout for _ in range(2))
+    assert first.endswith("True\n") and second == first.replace("True\n", "False\n")
