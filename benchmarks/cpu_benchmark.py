@@ -9,8 +9,7 @@ import importlib.util
 import json
 import statistics
 import tempfile
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ import training_steps
 import with_runtimes
 from detectors import DETECTORS
 from floors import floor_seconds, measure_ceilings
-from measuring import THREADS, environment, sample
+from measuring import THREADS, Runners, environment, median_ms
 from plans import plan_for_peers
 
 import jdl
@@ -32,8 +31,6 @@ from jdl.inference import plain_jax
 
 _TRAINED = ("yolo-fastest-1.1:320:8", "yolov4-tiny:320:8", "yolov8n:320:8")
 
-Runners = dict[str, Callable[[], Any]]
-
 
 def inference_runners(model: jdl.darknet.Network, plan: Plan, x: np.ndarray, folder: Path) -> Runners:
     on_device = jax.device_put(x)
@@ -41,13 +38,11 @@ def inference_runners(model: jdl.darknet.Network, plan: Plan, x: np.ndarray, fol
     runners: Runners = {"jdl": functools.partial(jdl.for_inference(model), on_device)}
     jdl.export_onnx(model, folder / "net.onnx", outputs="raw", input_shape=x.shape[1:3], dynamic_batch=len(x) > 1)
     with_runtimes.write_ncnn(plan, folder / "net.param")
-    for name, module, start, file in [
-        ("ONNX Runtime", "onnxruntime", with_runtimes.on_onnxruntime, "net.onnx"),
-        ("OpenVINO", "openvino", with_runtimes.on_openvino, "net.onnx"),
-        ("ncnn", "ncnn", with_runtimes.on_ncnn, "net.param"),
-    ]:
+    for name, module, start in [*with_runtimes.OF_ONNX, ("ncnn", "ncnn", with_runtimes.on_ncnn)]:
         if importlib.util.find_spec(module):
-            runners[name] = start(folder / file, nchw, THREADS)
+            runners[name] = functools.partial(
+                start(folder / ("net.param" if name == "ncnn" else "net.onnx"), THREADS), nchw
+            )
             check(name, [y.transpose(0, 2, 3, 1) for y in runners[name]()], runners["jdl"](), 1e-3)
     runners["plain JAX"] = functools.partial(plain_jax(model, on_device), on_device)
     check("plain JAX", runners["plain JAX"](), runners["jdl"](), 1e-3)
@@ -73,15 +68,6 @@ def check(
 ) -> None:
     if not all(np.allclose(*pair, tolerance, tolerance) for pair in zip(theirs, ours, strict=True)):
         raise jdl.JdlError(f"{name} and jdl disagree")
-
-
-def median_ms(runners: Runners, rounds: int, seconds: float) -> dict[str, float]:
-    times: dict[str, list[float]] = {name: [] for name in runners}
-    for _ in range(rounds):
-        for name, run in runners.items():
-            time.sleep(seconds / 2)  # the last runtime's threads spin for a while
-            times[name] += sample(run, seconds)
-    return {name: statistics.median(each) * 1e3 for name, each in times.items()}
 
 
 def parsed(network: str, train: bool) -> tuple[str, np.ndarray]:

@@ -2,11 +2,11 @@
 
 import dataclasses
 import functools
-import os
 import platform
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,7 +16,9 @@ from jdl_kernels import cpu
 # Returns a jitted function with all its arguments bound. What it does to get there counts as compiling.
 Prepare = Callable[[], functools.partial]
 
-THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+Runners = dict[str, Callable[[], Any]]
+
+THREADS = cpu.thread_count()
 _ROUNDS = 5
 
 
@@ -73,6 +75,15 @@ def measure(candidates: dict[str, Prepare], seconds: float, tolerance: float = 1
     for result, samples in zip(results, times, strict=True):
         result.median_ms = statistics.median(samples) * 1e3
     return results
+
+
+def median_ms(runners: Runners, rounds: int, seconds: float) -> dict[str, float]:
+    times: dict[str, list[float]] = {name: [] for name in runners}
+    for _ in range(rounds):
+        for name, run in runners.items():
+            time.sleep(seconds / 2)  # the last runtime's threads spin for a while
+            times[name] += sample(run, seconds)
+    return {name: statistics.median(each) * 1e3 for name, each in times.items()}
 
 
 def sample(run: Callable[[], object], seconds: float) -> list[float]:

@@ -9,29 +9,34 @@ import numpy as np
 from jdl._graph import nodes
 from jdl._graph.plan import Plan, Value
 
-Runner = Callable[[], list[np.ndarray]]
+Runner = Callable[[np.ndarray], list[np.ndarray]]
 
 _NCNN_ACTIVATIONS = {"linear": "", "relu": "9=1", "leaky": "9=2 -23310=1,0.1", "logistic": "9=4", "mish": "9=5"}
 
 
-def on_onnxruntime(path: Path, x: np.ndarray, threads: int) -> Runner:
+def on_onnxruntime(path: Path, threads: int) -> Runner:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    return lambda: session.run(None, {"input": x})
+    name = session.get_inputs()[0].name
+    return lambda x: session.run(None, {name: x})
 
 
-def on_openvino(path: Path, x: np.ndarray, threads: int) -> Runner:
+def on_openvino(path: Path, threads: int) -> Runner:
     import openvino
 
     settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
     request = openvino.Core().compile_model(str(path), "CPU", settings).create_infer_request()
-    return lambda: list(request.infer([x]).to_tuple())
+    return lambda x: list(request.infer([x]).to_tuple())
 
 
-def on_ncnn(path: Path, x: np.ndarray, threads: int) -> Runner:
+# Each runtime's name, its module, and the function that starts it.
+OF_ONNX = [("ONNX Runtime", "onnxruntime", on_onnxruntime), ("OpenVINO", "openvino", on_openvino)]
+
+
+def on_ncnn(path: Path, threads: int) -> Runner:
     """Loads a .param file from `write_ncnn`. ncnn has no batches, so it takes the images in turn."""
     import ncnn
 
@@ -47,7 +52,7 @@ def on_ncnn(path: Path, x: np.ndarray, threads: int) -> Runner:
         raise SystemExit(f"ncnn cannot load {path}")
     names = sorted(net.output_names(), key=lambda name: int(name.split("_")[0]))
 
-    def run() -> list[np.ndarray]:
+    def run(x: np.ndarray) -> list[np.ndarray]:
         results = []
         for image in x:
             extractor = net.create_extractor()

@@ -4,8 +4,11 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from PIL import Image
 
+import jdl
 from tests.support import ROOT, SMALL_CFG, needs_kernels
 
 
@@ -46,3 +49,11 @@ def test_cpu_benchmark(tmp_path):
 def test_memory_benchmark():
     _, *rows = run("memory_benchmark.py", "training", "--size", 64, "--seconds", 0).splitlines()
     assert [float(row.split()[-2]) < 1 for row in rows] == [True, True]
+
+
+@needs_kernels
+@pytest.mark.exhaustive
+def test_job_benchmark(tmp_path):
+    Image.fromarray(np.asarray(jdl.demo.scene(3).image)).save(image := tmp_path / "scene.jpg")
+    name, *cells = run("job_benchmark.py", image, "demo", "--rounds", 1, "--seconds", 0).splitlines()[-1].split()
+    assert name == "demo" and len(cells) == 7 and all(float(cell) > 0 for cell in cells)

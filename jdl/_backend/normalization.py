@@ -65,7 +65,7 @@ def has_frozen_kernel(x: jax.Array, vectors: Sequence[jax.Array | None], activat
 def normalize_frozen(
     x: jax.Array, vectors: Sequence[Any], activation: Activation, epsilon: float, epsilon_outside: bool
 ) -> jax.Array:
-    """Returns activation(batch norm of x), where `has_frozen_kernel`. `vectors` are the mean, variance, scale and bias."""
+    """Returns activation(batch norm of x). `vectors` are the mean, the variance, the scale and the bias."""
     mean, variance, scale, bias = vectors
     gain = scale / _deviation(variance, epsilon, epsilon_outside)
     return fused_primitive.run(_NormalizeFrozen(str(activation)), x, gain, bias, mean)[0]

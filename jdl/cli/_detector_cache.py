@@ -53,7 +53,7 @@ def detector(model: Model, names: str | None, dialect: str, size: tuple[int, int
 
 def _entry(model: Model, names: str | None, dialect: str, size: tuple[int, int] | None) -> Path | None:
     """Returns None for a model that cannot be kept. If that is for a fault, loading will report it."""
-    if default_platform() != "cpu" or cpu.unavailable():
+    if default_platform() != "cpu" or cpu.unavailable() or not jax.config.values["jax_enable_compilation_cache"]:
         return None
     files = model.files()
     settings = sorted(item for item in os.environ.items() if item[0].startswith(("JAX_", "XLA_")))

@@ -77,7 +77,7 @@ def _decoder(predictor: Predictor, spec: DetectorSpec) -> tuple[Decoder, int]:
         return boxes.astype(jnp.float32), scores.astype(jnp.float32), ~jnp.isnan(scores).any((1, 2))
 
     x = jax.ShapeDtypeStruct((1, *shape), np.float32)
-    images, _, classes = jax.eval_shape(decode, jax.eval_shape(predictor, x))[1].shape
+    images, _, classes = jax.eval_shape(decode, jax.eval_shape(predictor._for_input(x), x))[1].shape
     if images != 1:
         raise ShapeError(f"detect: decode must return boxes [N, K, 4] for N images, but for one it has N = {images}")
     if predictor.names is not None and len(predictor.names) != classes:

@@ -1,5 +1,6 @@
 """What the losses share: one image's truths, and how they meet a head's slots."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

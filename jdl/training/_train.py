@@ -15,7 +15,7 @@ import jax
 from PIL import Image
 
 from jdl._base.detector import Detector
-from jdl._base.errors import JdlError, JdlWarning, counted
+from jdl._base.errors import JdlError, JdlWarning, counted, warn
 from jdl._base.files import PathLike
 from jdl._modules.trainable import trainable
 from jdl.data import Batch, Dataset, batches, draw_batch
@@ -120,6 +120,8 @@ def train(
     if resume and overwrite:
         raise JdlError("train: choose either resume or overwrite")
     hosts = Hosts(chosen.devices)
+    if chosen.bfloat16 and jax.default_backend() == "cpu":
+        warn("train", "on a CPU, bfloat16 is slower than float32, which the kernels compute in")
     folder = Folder(Path(out))
     say = log if log and hosts.index == 0 else _silent
     hosts.on_first(lambda: folder.check(None, resume, overwrite))

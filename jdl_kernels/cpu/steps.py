@@ -44,7 +44,7 @@ POINTWISE = Geometry((1, 1), ((0, 0), (0, 0)), (1, 1))
 
 
 class Layer(NamedTuple):
-    """A step without its buffers. It computes activation(pool(operation(x)) + bias) + residual, and may rectify that."""
+    """A step without its buffers. It computes rectify(activation(pool(operation(x)) + bias) + residual)."""
 
     kind: str  # the name that its header in src/ gives it
     input_shape: Shape

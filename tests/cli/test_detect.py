@@ -3,13 +3,14 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import jdl
-from jdl.cli._images import output_paths
+from jdl.cli._images import distinct
 from tests.cli.running import run
 from tests.support import DATA, FAULTS, assert_close
 
@@ -92,9 +93,9 @@ def test_out_replaces_only_what_jdl_wrote(name, tmp_path):
     assert f"would write over {target}" in refused.stderr
 
 
-def test_many_equal_names_are_numbered(tmp_path):
+def test_many_equal_names_are_numbered():
     """A search from 2 for each of them would take minutes."""
-    paths = output_paths(["x-3.jpg", *(f"{index}/x.jpg" for index in range(50_000))], tmp_path)
+    paths = distinct([Path("x-3.jpg"), *[Path("x.jpg")] * 50_000])
     assert [path.name for path in (*paths[:4], paths[-1])] == ["x-3.jpg", "x.jpg", "x-2.jpg", "x-4.jpg", "x-50001.jpg"]
 
 
@@ -135,6 +136,7 @@ def test_compiled_programs_are_kept_for_the_next_run_and_written_again_if_damage
         runs.append((result.stdout, result.stderr, entries))
         assert min(path.stat().st_size for path in entries) > 100
         if not damage:
+            shutil.rmtree(tmp_path / "detectors", ignore_errors=True)
             os.truncate(entries[0], 100)
             kept = entries[-1].stat().st_mtime_ns
     assert runs[0] == runs[1]

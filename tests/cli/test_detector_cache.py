@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sys
 
-import numpy as np
+import jax
 import onnx
 import pytest
 
@@ -84,6 +84,14 @@ def test_onnx_weights_in_another_file_are_never_kept(files, tmp_path):
     onnx.save(onnx.load(path), path, save_as_external_data=True, location="demo.data")
     assert run("detect", path, files[3]).exit_code == 0
     assert not (tmp_path / "cache" / "detectors").exists()
+
+
+def test_nothing_is_kept_if_jax_is_told_to_keep_nothing(files, tmp_path):
+    jax.config.update("jax_enable_compilation_cache", False)
+    try:
+        assert detect(*files)[1] and not (tmp_path / "cache" / "detectors").exists()
+    finally:
+        jax.config.update("jax_enable_compilation_cache", True)
 
 
 def test_a_kept_detector_needs_no_flax(files):

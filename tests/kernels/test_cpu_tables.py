@@ -13,7 +13,7 @@ from tests.support import ROOT
 @pytest.mark.parametrize(
     ("header", "old", "new", "error"),
     [
-        ("kinds.h", "kDirect, ", "kDirect, kForgotten, ", "kForgotten.* not handled in switch"),
+        ("kinds.h", "kDirect,\n", "kDirect, kForgotten,", "kForgotten.* not handled in switch"),
         ("activation.h", "kHardSigmoid\n};", "kHardSigmoid, kForgotten };", "kForgotten.* not handled in switch"),
         ("step_upsample.h", "/*can_pool=*/false,", "", "missing .*can_pool"),
     ],

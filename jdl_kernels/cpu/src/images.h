@@ -52,20 +52,31 @@ inline void resize(const Resize& job) {
   float *const tall = buffer.data(), *const row = tall + bytes + 1;
   float mean[3 * kLanes], deviation[3 * kLanes];
   for (int i = 0; i < 3 * kLanes; ++i) mean[i] = r.mean[i % 3], deviation[i] = r.deviation[i % 3];
+  const bool divides = r.deviation[0] != 1 || r.deviation[1] != 1 || r.deviation[2] != 1;
+  std::vector<const float*> addresses;
+  for (Index x = 0; x < r.columns.count; ++x) {
+    for (const Index column : {r.columns.first[x], r.columns.second[x]})
+      addresses.push_back(tall + column * r.pixel_step);
+  }
+  const float* const* const sources = addresses.data();
   for (Index y = 0; y < r.rows.count; ++y) {
     const uint8_t *above = r.pixels + r.rows.first[y] * r.row_step, *below = r.pixels + r.rows.second[y] * r.row_step;
     const float down = r.rows.share[y];
     Index i = 0;
     for (; i + kLanes <= bytes; i += kLanes) store(tall + i, blend(load_bytes(above + i), load_bytes(below + i), down));
     for (; i < bytes; ++i) tall[i] = blend<float>(above[i], below[i], down);
-    for (Index x = 0; x < r.columns.count; ++x) {
-      const auto at = [&](Index column) { return *reinterpret_cast<const Pixel*>(tall + column * r.pixel_step); };
-      const Pixel p = blend(at(r.columns.first[x]), at(r.columns.second[x]), r.columns.share[x]);
-      *reinterpret_cast<Pixel*>(row + 3 * x) = r.reversed ? Pixel{p[2], p[1], p[0], p[3]} : p;
-    }
+    const auto blend_columns = [&](auto reversed) JDL_INLINED {
+      _Pragma("GCC unroll 4") for (Index x = 0; x < r.columns.count; ++x) {
+        const auto at = [&](int side) { return *reinterpret_cast<const Pixel*>(sources[2 * x + side]); };
+        const Pixel p = blend(at(0), at(1), r.columns.share[x]);
+        *reinterpret_cast<Pixel*>(row + 3 * x) = reversed ? Pixel{p[2], p[1], p[0], p[3]} : p;
+      }
+    };
+    r.reversed ? blend_columns(std::true_type{}) : blend_columns(std::false_type{});
     float* const out = r.out + y * r.out_row_step;
     for (Index i = 0, phase = 0; i < floats; i += kLanes, phase = phase == 2 * kLanes ? 0 : phase + kLanes) {
-      store(out + i, (load(row + i) / 255.f - load(mean + phase)) / load(deviation + phase), floats - i);
+      const Vec centred = load(row + i) / 255.f - load(mean + phase);
+      store(out + i, divides ? centred / load(deviation + phase) : centred, floats - i);
     }
   }
 }
