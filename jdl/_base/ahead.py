@@ -1,7 +1,10 @@
-"""Does the next items' work in the background."""
+"""Gives work to other threads."""
 
 import collections
-from collections.abc import Callable, Generator, Iterable
+import functools
+import itertools
+import os
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -26,3 +29,18 @@ def ahead(
         yield from waiting
     finally:
         pool.shutdown(wait=False, cancel_futures=True)  # The garbage collector may run this in one of those threads.
+
+
+def in_parts(work: Callable[[int, int], None], ends: Sequence[int]) -> None:
+    """Calls work(first, end) for each pair of neighbours in `ends` at once, and returns when all are done."""
+    own, *others = itertools.pairwise(ends)
+    futures = [_kept_pool(os.getpid()).submit(work, *part) for part in others]
+    work(*own)
+    for future in futures:
+        future.result()
+
+
+@functools.cache
+def _kept_pool(process: int) -> ThreadPoolExecutor:
+    """Starting threads would cost a tenth of an image's decoding. A forked process has none of its parent's."""
+    return ThreadPoolExecutor()

@@ -4,15 +4,14 @@ For a small detector, decoding takes longer than the network. The decoder starts
 rows between two markers is a JPEG of its own once it is given the header. The pixels are exactly those of the whole.
 """
 
-import functools
-import itertools
 import math
 import struct
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
+from simplejpeg import decode_jpeg
+
+from jdl._base.ahead import in_parts
 
 _BASELINE_FRAME = 0xC0
 _RESTART = 0xD0  # the first of eight, which take turns
@@ -31,9 +30,12 @@ class _Layout(NamedTuple):
 
 
 def in_bands(data: bytes, size: tuple[int, int], threads: int) -> np.ndarray | None:
-    """Returns the RGB pixels of a JPEG of this (width, height), or None if it cannot be cut into bands."""
+    """Returns the RGB pixels of a JPEG of this (width, height), or None if it cannot be cut into bands.
+
+    A damaged file raises ValueError.
+    """
     width, height = size
-    layout = _layout(data, width, height)
+    layout = _layout(data, width, height) if threads > 1 else None
     if layout is None or (count := min(threads, height // max(4 * layout.rows, _MIN_ROWS))) < 2:
         return None
     steps = math.ceil(height / layout.rows)
@@ -49,24 +51,15 @@ def in_bands(data: bytes, size: tuple[int, int], threads: int) -> np.ndarray | N
         coded = np.frombuffer(data, np.uint8)[cuts[0] + 2 : cuts[-1] + 2].copy()
         coded[cuts[1:] - cuts[0] - 1] = _RESTART + np.arange(len(cuts) - 1) % 8
         coded[-1] = _END
-        band = np.asarray(Image.frombytes("RGB", (width, rows), b"".join([header, coded.data]), "jpeg", "RGB", ""))
+        band = decode_jpeg(b"".join([header, coded.data]))
         target = pixels[first * layout.rows : end * layout.rows]
         target[:] = band[(first - start) * layout.rows :][: len(target)]
 
     # A pixel costs about as much as a byte.
     work = layout.cuts[: -1 : layout.intervals] + np.arange(steps) * layout.rows * width
     ends = np.interp(np.linspace(work[0], layout.cuts[-1] + height * width, count + 1)[1:-1], work, np.arange(steps))
-    own, *others = itertools.pairwise(sorted({0, *ends.round().astype(int).tolist(), steps}))
-    futures = [_pool().submit(decode, *band) for band in others]
-    decode(*own)
-    for future in futures:
-        future.result()
+    in_parts(decode, sorted({0, *ends.round().astype(int).tolist(), steps}))
     return pixels
-
-
-@functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor()  # Starting threads for each image would cost a tenth of its time.
 
 
 def _layout(data: bytes, width: int, height: int) -> _Layout | None:

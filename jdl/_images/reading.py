@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
+from simplejpeg import decode_jpeg
 
 from jdl._base.errors import DataError, Remark, warn
 from jdl._base.files import PathLike, reading
@@ -128,10 +129,14 @@ def _open(file: BinaryIO) -> Image.Image:
 
 def _of_file(file: BinaryIO, threads: int) -> np.ndarray:
     image = _open(file)
-    if threads > 1 and image.format in ("JPEG", "MPO") and image.mode == "RGB" and file.seekable():
+    if image.format in ("JPEG", "MPO") and image.mode == "RGB" and file.seekable():
         length = min(file.seek(0, os.SEEK_END), MAX_PIXELS)
         file.seek(0)
-        if (pixels := in_bands(file.read(length), image.size, threads)) is not None:
+        data = file.read(length)
+        # This is Pillow's decoder without its two copies. It refuses any flaw, and Pillow then judges the file.
+        with contextlib.suppress(ValueError):
+            pixels = in_bands(data, image.size, threads)
+            pixels = decode_jpeg(data) if pixels is None else pixels
             turn = _UPRIGHT.get(_orientation(image) or 1)
             return pixels if turn is None else np.asarray(Image.fromarray(pixels).transpose(turn))
     return _upright_pixels(_loaded(image, file))

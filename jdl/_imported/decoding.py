@@ -45,10 +45,19 @@ class EndToEnd:
         return _fractions(y[..., :4], size), is_class * y[..., 4:5]
 
 
-def yolov5(outputs: Outputs, size: Size) -> Decoded:
+@dataclasses.dataclass(frozen=True)
+class Yolov5:
     """[N, K, 5 + classes], with centres and sizes in pixels, and objectness."""
-    y = outputs[0]
-    return _fractions(ops.convert_boxes(y[..., :4], "cxcywh", "xyxy"), size), y[..., 4:5] * y[..., 5:]
+
+    def __call__(self, outputs: Outputs, size: Size) -> Decoded:
+        y = outputs[0]
+        return _fractions(ops.convert_boxes(y[..., :4], "cxcywh", "xyxy"), size), y[..., 4:5] * y[..., 5:]
+
+    def score_bounds(self, outputs: Outputs) -> jax.Array:
+        return outputs[0][..., 4]
+
+
+yolov5 = Yolov5()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +72,9 @@ class Yolox:
         step = steps[None, :, None].astype(np.float32)
         centred = jnp.concatenate([(y[..., :2] - 0.5) * step + points[None], jnp.exp(y[..., 2:4]) * step], -1)
         return _fractions(ops.convert_boxes(centred, "cxcywh", "xyxy"), size), y[..., 4:5] * y[..., 5:]
+
+    def score_bounds(self, outputs: Outputs) -> jax.Array:
+        return outputs[0][..., 4]
 
 
 @dataclasses.dataclass(frozen=True)

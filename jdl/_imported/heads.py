@@ -76,7 +76,7 @@ def _refitted_yolo(graph: Graph, values: Values, classes: int, size: tuple[int, 
 
     def with_tail(editor: Editor, levels: Sequence[tails.Level], rows: int | None) -> Graph:
         if is_yolox:
-            tails.yolox(editor, levels, graph.outputs[0], decoded=spec.decode is decoding.yolov5)
+            tails.yolox(editor, levels, graph.outputs[0], decoded=spec.decode == decoding.yolov5)
         else:
             tails.ultralytics(editor, levels, graph.outputs[0], spec.decode is decoding.ultralytics_corners, rows)
         convention = {**graph.convention, "strides": [level.stride for level in levels]}

@@ -42,7 +42,7 @@ def detector(model: Model, names: str | None, dialect: str, size: tuple[int, int
             if entry:
                 parts = inference.parts_of(predictor, compiled)
                 compiled = inference.assembled(parts, compiled.spec, compiled.names)
-            compiled.run(np.zeros((compiled.batch_size, *compiled.spec.input_shape), np.float32))
+            compiled.run(np.zeros((compiled.batch_size, *compiled.spec.input_shape), np.float32), np.inf)
     if entry and entry == _entry(model, names, dialect, size):  # A run that is training may have replaced its files.
         with contextlib.suppress(JdlError, OSError):  # A cache that cannot be written only costs time.
             entry.parent.mkdir(parents=True, exist_ok=True)

@@ -124,3 +124,9 @@ class _Decoder:
         pairs = [head.decode(raw, size, self.dialect) for head, raw in zip(self.heads, outputs, strict=True)]
         boxes, scores = (jnp.concatenate(parts, 1) for parts in zip(*pairs, strict=True))
         return boxes, scores
+
+    def score_bounds(self, outputs: Sequence[jax.Array]) -> jax.Array | None:
+        """Returns [N, K], which no score of a box exceeds, or None if a head knows no such bound."""
+        bounds = [head.score_bounds(raw) for head, raw in zip(self.heads, outputs, strict=True)]
+        known = [each for each in bounds if each is not None]
+        return jnp.concatenate(known, 1) if len(known) == len(bounds) else None

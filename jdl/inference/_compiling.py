@@ -1,6 +1,7 @@
 """Joins a predictor and its decoding into a `CompiledDetector`."""
 
 import dataclasses
+import operator
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -20,10 +21,12 @@ from jdl.inference._storing import Parts
 
 _ACCELERATOR_BATCH = 8  # On a CPU a batch saves nothing.
 
+_PROMISING = 128  # boxes that are decoded first
+
 Decoder = Callable[[Any], tuple[jax.Array, jax.Array, jax.Array]]
 
-# For each predictor and input shape, the compiled decoder and the number of classes.
-_decoders: weakref.WeakKeyDictionary[Predictor, dict[Any, tuple[Decoder, int]]] = weakref.WeakKeyDictionary()
+# For each predictor and input shape, the compiled decoders and the number of classes.
+_known: weakref.WeakKeyDictionary[Predictor, dict[Any, tuple[list[Decoder], int]]] = weakref.WeakKeyDictionary()
 
 
 def compiled_detector(predictor: Predictor, size: Size | None = None) -> CompiledDetector:
@@ -32,20 +35,27 @@ def compiled_detector(predictor: Predictor, size: Size | None = None) -> Compile
         height, width = checks.per_axis("detect", "size", size, 2)
         spec = dataclasses.replace(spec, input_shape=(height, width, spec.input_shape[2]))
         checks.image_shape("detect: a size", spec.input_shape)
-    decode, classes = _decoder(predictor, spec)
+    decoders, classes = _decoders(predictor, spec)
     batch_size = 1 if dispatch.default_platform() == "cpu" else _ACCELERATOR_BATCH
-    return CompiledDetector(lambda x: decode(predictor(x)), spec, predictor.names, classes, batch_size)
+    return CompiledDetector(predictor, decoders, spec, predictor.names, classes, batch_size)
 
 
 def parts_of(predictor: Predictor, detector: CompiledDetector) -> Parts:
     """Returns what `store` keeps of a detector. Its predictor's implementation must have been named."""
     x = jax.ShapeDtypeStruct((1, *detector.spec.input_shape), np.float32)
     network = predictor._for_input(x)
-    decode, _ = _decoder(predictor, detector.spec)
     [weights] = network.args
-    function = jax.jit(lambda weights, x: decode(network.func(weights, x)))
-    allowed = [jax.export.DisabledSafetyCheck.custom_call("jdl_program")]
-    return Parts(jax.export.export(function, disabled_checks=allowed)(weights, x), weights)
+    outputs, structure = jax.tree.flatten(jax.eval_shape(network, x))
+
+    def exported(function: Callable[..., Any], *arguments: Any) -> jax.export.Exported:
+        allowed = [jax.export.DisabledSafetyCheck.custom_call("jdl_program")]
+        return jax.export.export(jax.jit(function), disabled_checks=allowed)(*arguments)
+
+    def of_leaves(decode: Decoder) -> Decoder:
+        return lambda leaves: decode(jax.tree.unflatten(structure, leaves))
+
+    first = exported(lambda weights, x: jax.tree.leaves(network.func(weights, x)), weights, x)
+    return Parts([first, *(exported(of_leaves(decode), outputs) for decode in detector.decoders)], weights)
 
 
 def spec_of(predictor: Predictor) -> DetectorSpec:
@@ -60,28 +70,45 @@ def spec_of(predictor: Predictor) -> DetectorSpec:
     return predictor.detector_spec
 
 
-def _decoder(predictor: Predictor, spec: DetectorSpec) -> tuple[Decoder, int]:
-    known = _decoders.setdefault(predictor, {})
+def _decoders(predictor: Predictor, spec: DetectorSpec) -> tuple[list[Decoder], int]:
+    known = _known.setdefault(predictor, {})
     shape = tuple(spec.input_shape)
     if shape in known:
         return known[shape]
 
-    @jax.jit
-    def decode(outputs: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def decode(outputs: Any) -> tuple[jax.Array, jax.Array]:
         boxes, scores = spec.decode(outputs, spec.input_shape[:2])
         if scores.ndim != 3 or boxes.shape != (*scores.shape[:2], 4):
             raise ShapeError(
                 f"detect: decode must return boxes [N, K, 4] and scores [N, K, classes], "
                 f"not {list(boxes.shape)} and {list(scores.shape)}"
             )
-        return boxes.astype(jnp.float32), scores.astype(jnp.float32), ~jnp.isnan(scores).any((1, 2))
+        return boxes.astype(jnp.float32), scores.astype(jnp.float32)
+
+    @jax.jit
+    def every_box(outputs: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+        boxes, scores = decode(outputs)
+        return boxes, scores, jnp.where(jnp.isnan(scores).any((1, 2)), jnp.nan, -jnp.inf)
+
+    @jax.jit
+    def promising_boxes(outputs: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """XLA moves the gather ahead of the arithmetic, so the other boxes are never decoded."""
+        bounds = score_bounds(outputs)
+        best, places = jax.lax.top_k(bounds, _PROMISING)
+        boxes, scores = (jax.vmap(operator.getitem)(each, places.sort()) for each in decode(outputs))
+        has_nan = jnp.isnan(scores).any((1, 2)) | jnp.isnan(bounds).any(1)
+        return boxes, scores, jnp.where(has_nan, jnp.nan, best.min(1))
 
     x = jax.ShapeDtypeStruct((1, *shape), np.float32)
-    images, _, classes = jax.eval_shape(decode, jax.eval_shape(predictor._for_input(x), x))[1].shape
+    outputs = jax.eval_shape(predictor._for_input(x), x)
+    images, count, classes = jax.eval_shape(every_box, outputs)[1].shape
     if images != 1:
         raise ShapeError(f"detect: decode must return boxes [N, K, 4] for N images, but for one it has N = {images}")
     if predictor.names is not None and len(predictor.names) != classes:
         hint = "; its class 0 is the background" if spec.background else ""
         raise JdlError(f"detect: there are {len(predictor.names)} names, but the model has {classes} classes{hint}")
-    known[shape] = decode, classes
-    return decode, classes
+    # jdl's own decoders may know a cheap upper bound of each box's scores, such as its objectness.
+    score_bounds: Any = getattr(spec.decode, "score_bounds", lambda _: None)
+    has_bounds = count > _PROMISING and jax.eval_shape(score_bounds, outputs) is not None
+    known[shape] = [promising_boxes, every_box] if has_bounds else [every_box], classes
+    return known[shape]

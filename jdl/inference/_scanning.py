@@ -13,6 +13,7 @@ from jdl._base.errors import DataError
 from jdl._images.resizing import to_image_fractions
 from jdl.inference._candidates import Candidates, NotFiniteError
 from jdl.inference._inputs import network_input
+from jdl_kernels import cpu
 
 Item = TypeVar("Item")
 
@@ -20,11 +21,23 @@ Item = TypeVar("Item")
 class CompiledDetector(NamedTuple):
     """A network with its decoding, at one input size."""
 
-    run: Callable[[np.ndarray], Any]  # from inputs [N, H, W, C] to boxes, scores, and whether they hold no NaN
+    network: Callable[[np.ndarray], Any]
+    # Each takes the network's outputs, and gives for each image boxes, scores, and the most that any box it left out
+    # could score. That is NaN if the network gave NaN. The last decoder leaves none out.
+    decoders: Sequence[Callable[[Any], Any]]
     spec: DetectorSpec
     names: Sequence[str] | None
     classes: int
     batch_size: int = 1
+
+    def run(self, x: np.ndarray, floor: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns the result of the first decoder that leaves out no score above `floor`."""
+        outputs = self.network(x)
+        for decode in self.decoders:
+            boxes, scores, rest = map(np.asarray, decode(outputs))
+            if not (rest > floor).any():
+                break
+        return boxes, scores, rest
 
 
 class Scanned(NamedTuple):
@@ -40,15 +53,15 @@ def scan(
     `read` runs in other threads. The network runs in the caller's, and so under the caller's JAX settings.
     """
 
-    def prepare(item: Item) -> tuple[np.ndarray, np.ndarray] | DataError:
+    def prepare(item: Item, threads: int = 1) -> tuple[np.ndarray, np.ndarray] | DataError:
         try:
             pixels = read(item)
         except DataError as error:
             return error
-        return pixels, network_input(pixels, detector.spec)
+        return pixels, network_input(pixels, detector.spec, threads)
 
     if isinstance(items, Sized) and len(items) == 1:
-        yield from _run(detector, [*map(prepare, items)], 1, floor)
+        yield from _run(detector, [prepare(item, cpu.thread_count()) for item in items], 1, floor)
         return
     with contextlib.closing(ahead(prepare, items, threads=2, depth=detector.batch_size)) as futures:
         while batch := [future.result() for future in itertools.islice(futures, detector.batch_size)]:
@@ -69,13 +82,13 @@ def _run(
     if inputs := [each[1] for each in batch if not isinstance(each, DataError)]:
         # A short batch is filled up, so that it compiles nothing.
         x = inputs[0][None] if size == 1 else np.stack(inputs + inputs[-1:] * (size - len(inputs)))
-        results = zip(*map(np.asarray, detector.run(x)), strict=True)
+        results = zip(*detector.run(x, floor), strict=True)
     for each in batch:
         if isinstance(each, DataError):
             yield each
             continue
-        boxes, scores, has_no_nan = next(results)
-        if not has_no_nan:
+        boxes, scores, rest = next(results)
+        if np.isnan(rest):
             raise NotFiniteError
         found = Candidates.above(floor, boxes, scores, spec, detector.names)
         boxes = to_image_fractions(found.boxes, each[0].shape[:2], spec.input_shape[:2], spec.letterbox)

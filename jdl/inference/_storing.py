@@ -1,9 +1,10 @@
 """A compiled detector as a file, which opens without building or tracing its model, and without Flax.
 
-It holds the length of a JSON header, the header, the program from `jax.export`, the packed weights, and a checksum. It
+It holds the length of a JSON header, the header, the programs from `jax.export`, the packed weights, and a checksum. It
 suits only the jdl, the JAX and the processor that wrote it, so it is for a cache and has no version.
 """
 
+import functools
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,20 +22,23 @@ _ALIGNMENT = 64  # JAX adopts an array that starts on a cache line without copyi
 
 
 class Parts(NamedTuple):
-    program: jax.export.Exported  # from the weights and one input to what `CompiledDetector.run` returns
+    programs: Sequence[jax.export.Exported]  # the network, which takes the weights and one input, and its decoders
     weights: Sequence[jax.Array]
 
 
 def assembled(parts: Parts, spec: DetectorSpec, names: Sequence[str] | None) -> CompiledDetector:
     cpu.build_name()  # registers the kernels with XLA
-    run = jax.jit(parts.program.call)
-    return CompiledDetector(lambda x: run(list(parts.weights), x), spec, names, parts.program.out_avals[1].shape[2])
+    network, *decoders = (jax.jit(program.call) for program in parts.programs)
+    classes = parts.programs[-1].out_avals[1].shape[2]
+    return CompiledDetector(functools.partial(network, list(parts.weights)), decoders, spec, names, classes)
 
 
 def store(path: Path, parts: Parts, detector: CompiledDetector, notes: Sequence[str]) -> None:
-    arrays = [np.frombuffer(parts.program.serialize(), np.uint8), *map(np.asarray, parts.weights)]
+    arrays = [np.frombuffer(program.serialize(), np.uint8) for program in parts.programs]
+    arrays += map(np.asarray, parts.weights)
     header = {
         "arrays": [(array.dtype.name, array.shape) for array in arrays],
+        "programs": len(parts.programs),
         "spec": conventions(detector.spec),
         "names": detector.names,
         "notes": notes,
@@ -67,7 +71,8 @@ def restore(path: Path) -> tuple[CompiledDetector, list[str]] | None:
         arrays.append(np.ndarray(shape, dtype, data, start))
         end = start + arrays[-1].nbytes
     fields: Any = {name: tuple(each) if isinstance(each, list) else each for name, each in header["spec"].items()}
-    parts = Parts(jax.export.deserialize(bytearray(arrays[0])), jax.device_put(arrays[1:]))
+    programs = [jax.export.deserialize(bytearray(array)) for array in arrays[: header["programs"]]]
+    parts = Parts(programs, jax.device_put(arrays[len(programs) :]))
     names = header["names"] and tuple(header["names"])
     return assembled(parts, DetectorSpec(decode=_compiled_in, **fields), names), header["notes"]
 
@@ -78,4 +83,4 @@ def _checksum(data: np.ndarray) -> int:
 
 
 def _compiled_in(*_: object) -> NoReturn:
-    raise AssertionError("a stored detector's decoding is part of its program")
+    raise AssertionError("a stored detector's decoding is in its programs")

@@ -3,7 +3,7 @@
 from jdl_kernels.cpu.algorithms import convolution_layer
 from jdl_kernels.cpu.forward import conv2d, max_pool, why_unsupported
 from jdl_kernels.cpu.gradients import input_gradient, kernel_gradient, max_pool_gradient
-from jdl_kernels.cpu.host import resize_bytes, suppress
+from jdl_kernels.cpu.host import resizer, suppress
 from jdl_kernels.cpu.library import build_name, release_scratch, thread_count, unavailable
 from jdl_kernels.cpu.loops import MAX_AXES, OPERATIONS
 from jdl_kernels.cpu.normalization import batch_norm, frozen_norm
@@ -35,7 +35,7 @@ __all__ = [
     "pack",
     "pool_layer",
     "release_scratch",
-    "resize_bytes",
+    "resizer",
     "suppress",
     "thread_count",
     "unavailable",

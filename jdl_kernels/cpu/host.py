@@ -1,7 +1,7 @@
 """The kernels before and after a network. They take NumPy arrays, so that a new size compiles nothing."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -31,7 +31,7 @@ class _Resize(ctypes.Structure):
     )
 
 
-def resize_bytes(
+def resizer(
     pixels: np.ndarray,
     rows: Neighbours,
     columns: Neighbours,
@@ -39,10 +39,11 @@ def resize_bytes(
     reverse: bool,
     mean: Sequence[float],
     deviation: Sequence[float],
-) -> None:
-    """Writes (resized(pixels) / 255 - mean) / deviation to `out`, float32 [height, width, 3], which may be a slice.
+) -> Callable[[int, int], None]:
+    """Returns a function that writes the rows [first, end) of (resized(pixels) / 255 - mean) / deviation to `out`.
 
-    `pixels` is uint8 [H, W, 3 or 4]. With `reverse`, `out` is blue, green and red, and so are `mean` and `deviation`.
+    `pixels` is uint8 [H, W, 3 or 4]. `out` is float32 [height, width, 3], and may be a slice.
+    With `reverse`, `out` is blue, green and red, and so are `mean` and `deviation`.
     """
     if pixels.strides[1:] not in ((3, 1), (4, 1)):
         pixels = np.ascontiguousarray(pixels)
@@ -56,8 +57,13 @@ def resize_bytes(
     neighbours = (_Neighbours(len(table[0]), *(each.ctypes.data for each in table)) for table in tables)
     source = pixels.ctypes.data, pixels.strides[0], pixels.shape[1], pixels.strides[1]
     job = _Resize(*source, *neighbours, out.ctypes.data, out.strides[0] // 4, reverse, (*mean,), (*deviation,))
-    if library().functions.jdl_resize(ctypes.byref(job)):
-        raise MemoryError("could not resize an image")
+    job.arrays = pixels, tables, out  # They must live as long as the pointers to them.
+
+    def write(first: int, end: int) -> None:
+        if library().functions.jdl_resize(ctypes.byref(job), _Index(max(first, 0)), _Index(min(end, len(out)))):
+            raise MemoryError("could not resize an image")
+
+    return write
 
 
 def suppress(

@@ -44,7 +44,7 @@ def test_several_images_give_what_each_gives_alone(predictor):
 def test_batches_keep_the_order_and_one_shape_around_a_bad_image(predictor):
     shapes = []
     alone = compiled_detector(predictor)
-    batched = alone._replace(batch_size=2, run=lambda x: shapes.append(x.shape) or alone.run(x))
+    batched = alone._replace(batch_size=2, network=lambda x: shapes.append(x.shape) or alone.network(x))
 
     def read(at):
         if at == 1:
@@ -106,6 +106,19 @@ def test_nms_across_classes_gives_an_object_one_label(nms):
     assert_close(jdl.detect(predictor, IMAGES[0], class_agnostic=True).confidence, [0.9, 0.7])
 
 
+@pytest.mark.parametrize(("threshold", "decoders_run"), [(0.25, 1), (0, 2)])
+def test_only_promising_boxes_are_decoded_unless_more_could_pass(predictor, threshold, decoders_run):
+    runs = []
+    both = compiled_detector(predictor)
+    watched = both._replace(decoders=[lambda y, each=each: runs.append(1) or each(y) for each in both.decoders])
+    search = Search(threshold, 0.45, None, False, None, 0.2)
+    [(_, got)], [(_, want)] = (
+        find(each, IMAGES[3:4], np.asarray, search) for each in (watched, both._replace(decoders=both.decoders[1:]))
+    )
+    assert len(runs) == decoders_run and len(got) >= 3
+    assert_close(table(got), table(want), 1e-6)
+
+
 def assert_each_once(found, boxes, labels, least_overlap):
     assert len(found) == len(boxes)
     overlaps = plain_iou(np.array(boxes, np.float32)[:, None], found.xyxy[None])
@@ -137,9 +150,11 @@ def blob_detector(least_side):
         spans = ndimage.find_objects(ndimage.label(x[0, ..., 0] > 0.5)[0])
         boxes = np.array([(w.start, h.start, w.stop, h.stop) for h, w in spans], np.float32).reshape(-1, 4)
         is_seen = (boxes[:, 2:] - boxes[:, :2]).min(1) >= least_side
-        return boxes[None] / 100, 0.9 * is_seen[None, :, None].astype(np.float32), [True]
+        return boxes[None] / 100, 0.9 * is_seen[None, :, None].astype(np.float32), [-np.inf]
 
-    return CompiledDetector(run, jdl.DetectorSpec(input_shape=(100, 100, 3), decode=None, align_corners=False), None, 1)
+    return CompiledDetector(
+        np.asarray, [run], jdl.DetectorSpec(input_shape=(100, 100, 3), decode=None, align_corners=False), None, 1
+    )
 
 
 @pytest.mark.parametrize("side", [12, 19, 35, 70, 260])

@@ -306,17 +306,8 @@ bool check_resize() {
     return images::Neighbours{counts[i], &places[i][0][0], &places[i][1][0], &shares[i][0]};
   };
   Floats out(counts[0] * counts[1] * 3);
-  images::resize({&pixels[0],
-                  width * step,
-                  width,
-                  step,
-                  axis(0),
-                  axis(1),
-                  &out[0],
-                  counts[1] * 3,
-                  reversed,
-                  {0, 1, 2},
-                  {1, 2, 3}});
+  images::resize(
+      {&pixels[0], width * step, width, step, axis(0), axis(1), &out[0], counts[1] * 3, reversed, {0, 1, 2}, {1, 2, 3}}, 0, counts[0]);
   Doubles want(out.size());
   for (size_t i = 0; i < want.size(); ++i) {
     const Index c = i % 3, x = i / 3 % counts[1], y = i / 3 / counts[1];

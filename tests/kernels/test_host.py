@@ -43,10 +43,16 @@ def test_an_input_made_in_one_pass_has_the_same_bits(shape, size, view, letterbo
     np.testing.assert_array_equal(network_input(pixels, spec), want, strict=True)
 
 
+def test_threads_share_out_the_rows():
+    pixels = np.random.default_rng(0).integers(0, 256, (150, 211, 3), np.uint8)
+    spec = jdl.DetectorSpec(input_shape=(301, 400, 3), decode=None)
+    np.testing.assert_array_equal(network_input(pixels, spec, 3), jdl.preprocess(pixels, spec.input_shape))
+
+
 def test_a_table_that_reaches_outside_the_image_is_refused():
     table = np.array([0]), np.array([2]), np.array([0.5])
     with pytest.raises(ValueError, match="cannot resize"):
-        cpu.resize_bytes(np.zeros((2, 3, 3), np.uint8), table, table, np.zeros((1, 1, 3), "f"), False, [0] * 3, [1] * 3)
+        cpu.resizer(np.zeros((2, 3, 3), np.uint8), table, table, np.zeros((1, 1, 3), "f"), False, [0] * 3, [1] * 3)
 
 
 def scattered_boxes(seed, count):

@@ -34,6 +34,10 @@ class Head(Stateless):
     def decode(self, raw: jax.Array, size: tuple[int, int], dialect: str) -> Decoded:
         raise NotImplementedError
 
+    def score_bounds(self, raw: jax.Array) -> jax.Array | None:
+        """Returns [N, K], which no score of a decoded box exceeds, if that is cheap to find."""
+        return None
+
     def distance_exponent(self) -> float | None:
         return None
 
@@ -98,6 +102,10 @@ class Yolo(_MaskedHead):
 
     def decode(self, raw: jax.Array, size: tuple[int, int], dialect: str) -> Decoded:
         return ops.decode_yolo(raw, self.anchor_sizes(), size, scale_x_y=self.scale_x_y, new_coords=self.new_coords)
+
+    def score_bounds(self, raw: jax.Array) -> jax.Array | None:
+        objectness = raw.reshape(len(raw), -1, self.box_entries + self.classes)[..., 4]
+        return None if self.new_coords else jax.nn.sigmoid(objectness.astype(jnp.float32))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -45,7 +45,8 @@ JDL_INLINE Vec load_bytes(const uint8_t* from) {
 #endif
 }
 
-inline void resize(const Resize& job) {
+// Writes the output's rows [first, end).
+inline void resize(const Resize& job, Index first, Index end) {
   const Resize r = job;
   const Index bytes = (r.width - 1) * r.pixel_step + 3, floats = r.columns.count * 3;
   std::vector<float> buffer(bytes + 1 + floats + kLanes);
@@ -59,7 +60,7 @@ inline void resize(const Resize& job) {
       addresses.push_back(tall + column * r.pixel_step);
   }
   const float* const* const sources = addresses.data();
-  for (Index y = 0; y < r.rows.count; ++y) {
+  for (Index y = first; y < end; ++y) {
     const uint8_t *above = r.pixels + r.rows.first[y] * r.row_step, *below = r.pixels + r.rows.second[y] * r.row_step;
     const float down = r.rows.share[y];
     Index i = 0;

@@ -149,9 +149,9 @@ JDL_EXPORT Index jdl_kind(const char* name) {
 }
 
 // These two return 1 if memory ran out.
-JDL_EXPORT int jdl_resize(const jdl::images::Resize* job) {
+JDL_EXPORT int jdl_resize(const jdl::images::Resize* job, Index first, Index end) {
   try {
-    return jdl::images::resize(*job), 0;
+    return jdl::images::resize(*job, first, end), 0;
   } catch (const std::bad_alloc&) {
     return 1;
   }
