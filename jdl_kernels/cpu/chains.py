@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from jdl_kernels.cpu.steps import Kind, Layer
 
 _MIN_MAP = 1 << 18  # floats
-_MIN_DEPTHWISE_MAP = 1 << 18
+_MIN_THIN_MAP = 1 << 15
 _MAX_WEIGHTS = 1 << 15
 # All the windows of a chain must fit in a level 2 cache while each holds several rows.
 _ROWS = 2
@@ -15,8 +15,14 @@ _MAX_WINDOWS = 80 << 10
 
 def worth_chaining(first: Layer, second: Layer) -> bool:
     """Returns whether the map between two layers is too large for a core's cache, while their weights fit in it."""
-    least = _MIN_DEPTHWISE_MAP if Kind.DEPTHWISE in (first.kind, second.kind) else _MIN_MAP
+    least = _MIN_THIN_MAP if _is_thin(first) and _is_thin(second) else _MIN_MAP
     return _is_light(first) and _is_light(second) and math.prod(first.output_shape) >= least
+
+
+def _is_thin(layer: Layer) -> bool:
+    """Such a layer spends its time moving its maps, as those of an inverted residual do."""
+    narrow, wide = sorted((layer.input_shape[3], layer.output_shape[3]))
+    return layer.kind != Kind.DIRECT or narrow <= 16 or 3 * narrow <= wide
 
 
 def _is_light(layer: Layer) -> bool:
