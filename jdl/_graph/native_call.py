@@ -15,16 +15,21 @@ _MAX_BUNDLED_FLOATS = 1 << 15
 class NativeCall(cpu.Program):
     """A program that also records which value of the plan each tensor and argument holds."""
 
-    def __init__(self, weights: WeightCache, wanted_in_order: Collection[Value], thrifty: bool) -> None:
+    def __init__(self, weights: WeightCache, wanted_in_order: Collection[Value], model_bytes: int) -> None:
         super().__init__()
         self.weights = weights
-        self.thrifty = thrifty  # whether the memory of packed weights matters
+        self._model_bytes = model_bytes  # of all its kernels
         self.wanted_in_order = wanted_in_order  # the values that leave the call, perhaps after a reshape
         self.views: dict[Value, cpu.Tensor | cpu.Array] = {}
         self._arguments: list[Value] = []
         self._bundle = self.bundle()
         self._bundled = [np.zeros(cpu.CACHE_LINE, np.float32)]
         self._sources: list[Value] = []
+
+    @property
+    def memory_price(self) -> int:
+        packed = sum(value.constant.nbytes for value in self._arguments if value.constant is not None)
+        return cpu.price_of_memory(self._model_bytes, packed)
 
     def view(self, value: Value) -> cpu.Tensor | cpu.Array:
         """Returns what holds a value: a tensor, if that takes no copy. One that no step wrote becomes an argument."""

@@ -19,9 +19,6 @@ from jdl._graph.weights import WeightCache
 from jdl.inference._scheduling import schedule
 from jdl_kernels import cpu
 
-# The fastest tiles take up to seven times a kernel's memory. Above this many bytes of kernels, smaller ones are used.
-_LARGE_MODEL = 128 << 20
-
 
 def compute_in(plan: Plan, dtype: np.dtype) -> Plan:
     """Runs the recognised nodes in `dtype`. Opaque nodes and the results keep the dtypes that they were traced in."""
@@ -54,14 +51,14 @@ def lower(plan: Plan, implementation: str, named: str | None, weights: WeightCac
     """
     nodes = []
     uses = plan.uses()
-    thrifty = sum(node.op.kernel.nbytes for node in plan.nodes if isinstance(node.op, Conv)) > _LARGE_MODEL
+    model_bytes = sum(node.op.kernel.nbytes for node in plan.nodes if isinstance(node.op, Conv))
     for group in schedule(plan, implementation):
         if not group.native:
             nodes += [lower_alone(node, named, weights) for node in group.nodes]
             continue
         inside = collections.Counter(value for node in group.nodes for value in node.inputs)
         outputs = [value for node in group.nodes for value in node.outputs if uses[value] > inside[value]]
-        program = _native_call(group.nodes, outputs, weights, thrifty)
+        program = _native_call(group.nodes, outputs, weights, model_bytes)
         if not named:
             stand_in = functools.partial(_on_xla, group.nodes, program)
             program = program._replace(op=functools.partial(unless_exported, program.op, stand_in))
@@ -69,12 +66,12 @@ def lower(plan: Plan, implementation: str, named: str | None, weights: WeightCac
     return plan.with_nodes(nodes)
 
 
-def _native_call(nodes: Sequence[Node], outputs: Sequence[Value], weights: WeightCache, thrifty: bool) -> Node:
+def _native_call(nodes: Sequence[Node], outputs: Sequence[Value], weights: WeightCache, model_bytes: int) -> Node:
     in_order = set(outputs)
     for node in reversed(nodes):
         if isinstance(node.op, Opaque) and node.op.name in arrays.RESHAPES and node.outputs[0] in in_order:
             in_order.update(node.inputs)
-    call = NativeCall(weights, in_order, thrifty)
+    call = NativeCall(weights, in_order, model_bytes)
     for node in nodes:
         call.views[node.outputs[0]] = _append(call, node)
     return call.node(outputs)

@@ -1,6 +1,6 @@
 """Vectorised, threaded float32 kernels in C++, called through XLA's FFI."""
 
-from jdl_kernels.cpu.algorithms import convolution_layer
+from jdl_kernels.cpu.algorithms import convolution_layer, price_of_memory
 from jdl_kernels.cpu.forward import conv2d, max_pool, why_unsupported
 from jdl_kernels.cpu.gradients import input_gradient, kernel_gradient, max_pool_gradient
 from jdl_kernels.cpu.host import resizer, suppress
@@ -34,6 +34,7 @@ __all__ = [
     "max_pool_gradient",
     "pack",
     "pool_layer",
+    "price_of_memory",
     "release_scratch",
     "resizer",
     "suppress",

@@ -8,13 +8,11 @@ from jdl_kernels.geometry import Geometry, Shape
 WINOGRAD_TILES = {1: (2, 3, 4, 5, 6), 2: (2, 3)}  # by stride
 
 # These costs are in units of one multiply-add. They were fitted on a Zen 3 to each tile size's time in networks.
-_STREAM_WEIGHT = 16
+_STREAM_WEIGHT = 10
 _PACK_WEIGHT = 34
 _TRANSFORM_INPUT = 12
 _TRANSFORM_OUTPUT = 17
 _GATHER = 1
-# This one prices the memory of packed weights, which the last tenth of speed would nearly double.
-_KEEP_WEIGHT = 10
 # At stride 2 Winograd saves 40% at best, which on a tiny map is not worth the larger weights.
 _MIN_STRIDED_PIXELS = 128
 
@@ -27,7 +25,7 @@ def convolution_layer(
     *,
     pooled: bool = False,
     packed: bool = False,
-    thrifty: bool = False,
+    memory_price: int = 0,
     direct: bool = False,
     role: Role = Role.OUTPUT,
 ) -> Layer:
@@ -40,7 +38,7 @@ def convolution_layer(
         activation: a name in `ACTIVATIONS`.
         pooled: take a 2x2 maximum at stride 2 before the bias and the activation.
         packed: the weights are packed once, ahead of the calls.
-        thrifty: count the memory that packed weights take as a cost.
+        memory_price: what keeping a packed weight costs, from `price_of_memory`.
         direct: rule out Winograd's method.
         role: the array that the step computes.
     """
@@ -59,13 +57,22 @@ def convolution_layer(
     def cost(tile: int) -> float:
         products, weights = work(tile, size, kernel, geometry)
         transforming = _TRANSFORM_INPUT * max(channels, 8) + _TRANSFORM_OUTPUT * max(filters, 8)
-        packing = weights * (_KEEP_WEIGHT * thrifty if packed else _PACK_WEIGHT)
+        packing = weights * (memory_price if packed else _PACK_WEIGHT)
         # Arithmetic and the stream of weights overlap, but not perfectly.
         multiplying = math.hypot(products, weights * _STREAM_WEIGHT) + packing
         return products * (transforming if tile else _GATHER * channels) + multiplying * channels * filters
 
     tile = min([0, *tiles], key=cost)
     return layer._replace(kind=Kind.WINOGRAD, tile=tile) if tile else layer
+
+
+def price_of_memory(model_bytes: int, packed_bytes: int) -> int:
+    """Prices a packed weight, from the size of a model's kernels and of those that are packed so far.
+
+    The fastest tiles take up to seven times a kernel's memory. In a large model, the last tenth of speed would
+    nearly double it.
+    """
+    return 0 if model_bytes <= 128 << 20 else 14 if packed_bytes <= 512 << 20 else 20
 
 
 def tile_sizes(kernel: Shape, geometry: Geometry) -> tuple[int, ...]:

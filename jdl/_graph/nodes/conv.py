@@ -102,7 +102,7 @@ class Conv(Op):
             self.activation,
             pooled=self.pooled,
             packed=True,
-            thrifty=call.thrifty,
+            memory_price=call.memory_price,
             direct=is_above_default(self.precision),
         )
         form = layer.packing, self.geometry.groups
