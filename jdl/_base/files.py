@@ -100,6 +100,8 @@ def replacing(path: PathLike, suffix: str = ".partial") -> Iterator[Path]:
             raise JdlError(f"{path}: cannot be written: it is a device, not a file")
         yield partial
         partial.replace(target)
+    except BrokenPipeError:  # from printing meanwhile, since a file is no pipe
+        raise
     except OSError as cause:
         raise JdlError(f"{path}: cannot be written: {cause.strerror or cause}") from None
     finally:

@@ -31,6 +31,8 @@ def say(line: str, console: Console | None = None) -> None:
 def report(kind: str, message: object) -> None:
     errors().print(Text.assemble((f"{kind}: ", "bold red" if kind == "error" else "yellow"), printable(message)))
     for note in getattr(message, "__notes__", ()):  # a data set's further faults
+        if "JAX_TRACEBACK_FILTERING" in note:  # JAX's remark on a traceback that is not shown
+            continue
         errors().print(Text(f"       {printable(note)}"))
 
 

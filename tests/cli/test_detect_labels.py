@@ -8,6 +8,7 @@ import pytest
 
 import jdl
 from jdl._backend.overlaps import plain_iou
+from jdl._base.files import writing_folder
 from tests.cli.running import run
 
 NAMES = ["a/1.png", "a/b/1.png", "2.png", "2.jpg"]
@@ -109,3 +110,14 @@ def test_the_options_reach_the_library(folder):
     want = jdl.detect(jdl.for_inference(jdl.pretrained("demo")), folder / "a/1.png", **options)
     assert len(want) > 0
     np.testing.assert_allclose([row["box"] for row in json.loads(line)["detections"]], want.xyxy, 1e-5)
+
+
+def test_a_size_that_the_model_cannot_take_is_one_line(folder):
+    result = run("detect", "demo", folder / "2.png", "--size", 100)
+    assert result.exit_code == 2 and result.stderr.splitlines()[-1].endswith("try 96x96 or 112x112")
+
+
+def test_a_closed_pipe_is_not_blamed_on_the_labels(tmp_path):
+    with pytest.raises(BrokenPipeError), writing_folder(tmp_path / "labelled"):
+        raise BrokenPipeError
+    assert not any(tmp_path.iterdir())
