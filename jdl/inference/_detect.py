@@ -1,11 +1,13 @@
 """Turns images into their detections."""
 
 import functools
+import io
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from jdl._backend.windows import Size
 from jdl._base import checks
@@ -67,23 +69,51 @@ def detect(
     sides = None if tile is None else checks.per_axis("detect", "tile", tile, 2)
     search = Search(score_threshold, iou_threshold, classes, class_agnostic, sides, tile_overlap)
     detector = compiled_detector(predictor, size)
-    images: Any = image
-    items: Iterable[ImageLike]
-    originals: Iterable[ImageLike]
-    is_one = not isinstance(image, list | tuple | Iterator) and getattr(image, "ndim", None) != 4
-    if isinstance(image, Iterator):
-        # The images are read ahead, and a camera may write each frame to the same array.
-        items, originals = itertools.tee(np.copy(each) if isinstance(each, np.ndarray) else each for each in image)
-    else:
-        items = originals = [image] if is_one else list(images)
+    is_stream = isinstance(image, Iterator) and not isinstance(image, io.IOBase)
+    is_one = not (is_stream or isinstance(image, list | tuple) or getattr(image, "ndim", None) == 4)
     threads = cpu.thread_count() if is_one else 1  # Several images keep the cores busy as it is.
     read = functools.partial(read_pixels, stretch_contrast=stretch_contrast, threads=threads)
-    results = find(detector, items, read, search)
+
+    def decoded(each: ImageLike) -> ImageLike | DataError:
+        """A PIL image reads its file when it is first used, which is not safe in other threads or after its turn."""
+        try:
+            return read(each) if isinstance(each, Image.Image) else each
+        except DataError as error:
+            return error
 
     def finish(result: tuple[np.ndarray, Detections] | DataError, original: ImageLike) -> Detections:
         pixels, found = or_raise(result)
         remember_image(found, pixels if stretch_contrast else original)
         return found
 
-    everything = map(finish, results, originals)
-    return everything if isinstance(image, Iterator) else next(everything) if is_one else [*everything]
+    def results(items: Iterable[ImageLike | DataError], originals: Iterable[ImageLike]) -> Iterator[Detections]:
+        return map(finish, find(detector, items, lambda each: read(or_raise(each)), search), originals)
+
+    images: Any = image
+    if is_one:
+        return next(results([image], [image]))
+    if not is_stream:
+        return [*results(map(decoded, images) if len(images) > 1 else images, images)]
+    # The images are read ahead, and a camera may write each frame to the same array.
+    frames, failure = _until_failure(
+        decoded(np.copy(each) if isinstance(each, np.ndarray) else each) for each in images
+    )
+    return itertools.chain(results(*itertools.tee(frames)), failure)
+
+
+def _until_failure(items: Iterator[Any]) -> tuple[Iterator[Any], Iterator[Any]]:
+    """Returns the items before the first error, and an empty iterator that raises it, to follow their results."""
+    errors = []
+
+    def before() -> Iterator[Any]:
+        try:
+            yield from items
+        except Exception as error:
+            errors.append(error)
+
+    def after() -> Iterator[Any]:
+        if errors:
+            raise errors[0]
+        yield from ()
+
+    return before(), after()

@@ -1,11 +1,12 @@
 """Several images at once, another size, some classes, NMS across classes, and tiles."""
 
 import dataclasses
+import io
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageSequence
 from scipy import ndimage
 
 import jdl
@@ -60,6 +61,40 @@ def test_batches_keep_the_order_and_one_shape_around_a_bad_image(predictor):
 def test_a_bad_image_among_several_is_named(predictor, tmp_path):
     with pytest.raises(jdl.DataError, match=r"missing\.jpg"):
         jdl.detect(predictor, [IMAGES[0], tmp_path / "missing.jpg"])
+
+
+def test_pil_images_that_share_a_file_or_close_it(predictor, tmp_path):
+    first, *others = map(Image.fromarray, IMAGES)
+    first.save(tmp_path / "pages.tif", save_all=True, append_images=others)
+    first.save(tmp_path / "first.png")
+
+    def closing():
+        for _ in range(3):
+            with Image.open(tmp_path / "first.png") as image:
+                yield image
+
+    with Image.open(tmp_path / "pages.tif") as pages, Image.open(tmp_path / "first.png") as unread:
+        cases = (ImageSequence.Iterator(pages), IMAGES), (closing(), IMAGES[:1] * 3), ([unread] * 3, IMAGES[:1] * 3)
+        for images, arrays in cases:
+            for found, want in zip(jdl.detect(predictor, images), jdl.detect(predictor, arrays), strict=True):
+                np.testing.assert_array_equal(table(found), table(want))
+
+
+def test_an_iterators_error_comes_after_the_results_of_its_frames(predictor):
+    def camera():
+        yield from IMAGES[:3]
+        raise OSError("unplugged")
+
+    stream = jdl.detect(predictor, camera())
+    for image in IMAGES[:3]:
+        np.testing.assert_array_equal(table(next(stream)), table(jdl.detect(predictor, image)))
+    with pytest.raises(OSError, match="unplugged"):
+        next(stream)
+
+
+def test_an_open_file_is_not_taken_for_an_iterator_of_images(predictor):
+    with pytest.raises(jdl.DataError, match="not BytesIO"):
+        jdl.detect(predictor, io.BytesIO())
 
 
 def test_size_is_the_models_input_size(predictor):
