@@ -76,6 +76,9 @@ def detect(
         sys.exit(BAD_INPUT)
     if out is not None and not out.is_dir() and out.suffix.lower() in (".png", ".jpg", ".jpeg", ".mp4"):
         raise jdl.JdlError(f"--out takes a folder for the annotated copies, and {out} looks like a file")
+    for path in filter(None, (out, save_coco)):
+        if save_yolo and path.resolve().is_relative_to(save_yolo.resolve()):
+            raise jdl.JdlError(f"{path}: the folder of --save-yolo holds only the data set; name a place outside it")
     if coco_ids and not save_coco:
         raise jdl.JdlError("--coco-ids is for the results of --save-coco")
     if videos := [each.path for each in inputs if each.is_video]:

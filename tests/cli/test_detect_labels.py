@@ -109,3 +109,10 @@ def test_the_options_reach_the_library(folder):
     want = jdl.detect(jdl.for_inference(jdl.pretrained("demo")), folder / "a/1.png", **options)
     assert len(want) > 0
     np.testing.assert_allclose([row["box"] for row in json.loads(line)["detections"]], want.xyxy, 1e-5)
+
+
+@pytest.mark.parametrize(("flag", "inside"), [("--out", ""), ("--out", "drawn"), ("--save-coco", "found.json")])
+def test_another_output_in_the_data_sets_folder_is_refused_before_any_work(folder, tmp_path, flag, inside):
+    result = run("detect", "demo", folder / "2.png", "--save-yolo", tmp_path / "set", flag, tmp_path / "set" / inside)
+    assert result.exit_code == 2 and "holds only the data set" in result.stderr
+    assert not result.stdout and not (tmp_path / "set").exists()
