@@ -10,7 +10,6 @@ from jdl._graph.native_call import NativeCall
 from jdl._graph.nodes import Conv
 from jdl._graph.plan import Node, Opaque, Value, permuted
 from jdl_kernels import cpu
-from jdl_kernels.geometry import Geometry
 
 RESHAPES = ("reshape", "squeeze")
 VIEWS = (*RESHAPES, "broadcast_in_dim", "slice")  # XLA reads through these for nothing, as a native call does
@@ -19,7 +18,6 @@ _BINARY = cpu.OPERATIONS[1:]
 _MAX_MATRICES = 64  # in a batch, since each is a step of its own
 _LARGE_PRODUCT = 1 << 23  # multiplications
 _POOLS = {"reduce_sum": "sum_pool", "reduce_max": "max_pool"}
-_POINTWISE = Geometry((1, 1), ((0, 0), (0, 0)), (1, 1))
 
 
 def can_lower(node: Node) -> bool:
@@ -33,7 +31,8 @@ def can_lower(node: Node) -> bool:
         return math.prod(permuted(shape, params["dimension_numbers"][1][0])) <= _MAX_MATRICES
     if node.op.name in _POOLS:  # over the pixels of a map, as in squeeze-and-excitation
         window = permuted(shape, params["axes"])
-        return (len(shape), len(window)) == (4, 2) and not cpu.why_unsupported(shape, window, np.float32, _POINTWISE)
+        is_over_a_map = (len(shape), len(window)) == (4, 2)
+        return is_over_a_map and not cpu.why_unsupported(shape, window, np.float32, cpu.POINTWISE)
     if node.op.name == "pad":
         return all(min(before, after) >= 0 == between for before, after, between in params["padding_config"])
     return node.op.name != "integer_pow" or params["y"] == 2
@@ -114,7 +113,7 @@ def _reduce(call: NativeCall, op: Opaque, x: Value, y: Value) -> cpu.Array:
     axes = op.equation.params["axes"]
     images, channels = (axis for axis in range(4) if axis not in axes)
     maps = call.tensor(call.array(x).transposed((images, *axes, channels)))
-    pooled = call.step(cpu.pool_layer(_POOLS[op.name], maps.shape, maps.shape[1:3], _POINTWISE), maps)
+    pooled = call.step(cpu.pool_layer(_POOLS[op.name], maps.shape, maps.shape[1:3], cpu.POINTWISE), maps)
     return call.reshape(pooled.as_array(), y.shape)
 
 
@@ -128,7 +127,7 @@ def _dot(call: NativeCall, op: Opaque, a: Value, b: Value, y: Value) -> cpu.Arra
     order = [*batch_b, *inner_b, *columns]
     if b.constant is not None and count == 1:  # A dense layer's weights are packed once, as a convolution's are.
         kernel = b.constant.transpose(order).reshape(1, 1, depth, width)
-        dense = Conv(kernel, np.ones(width), np.zeros(width), _POINTWISE)
+        dense = Conv(kernel, np.ones(width), np.zeros(width), cpu.POINTWISE)
         product = dense.lower(call, call.tensor(call.reshape(left, (1, 1, height, depth)))).as_array()
     else:
         right = call.reshape(call.array(b).transposed(order), (count, depth, width))

@@ -3,7 +3,6 @@ from ._candidates import Candidates as Candidates
 from ._candidates import NotFiniteError as NotFiniteError
 from ._compiling import compiled_detector as compiled_detector
 from ._compiling import parts_of as parts_of
-from ._compiling import spec_of as spec_of
 from ._detect import detect as detect
 from ._detections import Detections as Detections
 from ._finding import Search as Search

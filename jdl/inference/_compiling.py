@@ -30,7 +30,7 @@ _known: weakref.WeakKeyDictionary[Predictor, dict[Any, tuple[list[Decoder], int]
 
 
 def compiled_detector(predictor: Predictor, size: Size | None = None) -> CompiledDetector:
-    spec = spec_of(predictor)
+    spec = _spec_of(predictor)
     if size is not None:
         height, width = checks.per_axis("detect", "size", size, 2)
         spec = dataclasses.replace(spec, input_shape=(height, width, spec.input_shape[2]))
@@ -58,7 +58,7 @@ def parts_of(predictor: Predictor, detector: CompiledDetector) -> Parts:
     return Parts([first, *(exported(of_leaves(decode), outputs) for decode in detector.decoders)], weights)
 
 
-def spec_of(predictor: Predictor) -> DetectorSpec:
+def _spec_of(predictor: Predictor) -> DetectorSpec:
     """Returns the predictor's `detector_spec`, or raises an error that says how to get one."""
     if not isinstance(predictor, Predictor):
         raise JdlError(f"detect: takes jdl.for_inference(model), not a {type(predictor).__name__}")

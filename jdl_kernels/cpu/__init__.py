@@ -8,7 +8,7 @@ from jdl_kernels.cpu.library import build_name, release_scratch, thread_count, u
 from jdl_kernels.cpu.loops import MAX_AXES, OPERATIONS
 from jdl_kernels.cpu.normalization import batch_norm, frozen_norm
 from jdl_kernels.cpu.program import Program
-from jdl_kernels.cpu.steps import ACTIVATIONS, CACHE_LINE, Layer, Place, pool_layer
+from jdl_kernels.cpu.steps import ACTIVATIONS, CACHE_LINE, POINTWISE, Layer, Place, pool_layer
 from jdl_kernels.cpu.tensors import Array, Tensor
 from jdl_kernels.cpu.weights import aligned_empty, pack
 
@@ -17,6 +17,7 @@ __all__ = [
     "CACHE_LINE",
     "MAX_AXES",
     "OPERATIONS",
+    "POINTWISE",
     "Array",
     "Layer",
     "Place",
