@@ -121,3 +121,10 @@ def test_a_closed_pipe_is_not_blamed_on_the_labels(tmp_path):
     with pytest.raises(BrokenPipeError), writing_folder(tmp_path / "labelled"):
         raise BrokenPipeError
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("flag", "inside"), [("--out", ""), ("--out", "drawn"), ("--save-coco", "found.json")])
+def test_another_output_in_the_data_sets_folder_is_refused_before_any_work(folder, tmp_path, flag, inside):
+    result = run("detect", "demo", folder / "2.png", "--save-yolo", tmp_path / "set", flag, tmp_path / "set" / inside)
+    assert result.exit_code == 2 and "holds only the data set" in result.stderr
+    assert not result.stdout and not (tmp_path / "set").exists()
