@@ -10,11 +10,12 @@ WINOGRAD_TILES = {1: (2, 3, 4, 5, 6), 2: (2, 3)}  # by stride
 # These costs are in units of one multiply-add. They were fitted on a Zen 3 to each tile size's time in networks.
 _STREAM_WEIGHT = 10
 _PACK_WEIGHT = 34
-_TRANSFORM_INPUT = 12
-_TRANSFORM_OUTPUT = 17
+_TRANSFORM_INPUT = 8
+_TRANSFORM_OUTPUT = 10
 _GATHER = 1
 # At stride 2 Winograd saves 40% at best, which on a tiny map is not worth the larger weights.
 _MIN_STRIDED_PIXELS = 128
+_MIN_CHANNELS = 8  # Fewer, as in an image, would leave most of each vector empty in the transforms.
 
 
 def convolution_layer(
@@ -48,6 +49,8 @@ def convolution_layer(
     if geometry.groups == x[3] == filters and not pooled:
         return layer._replace(kind=Kind.DEPTHWISE)
     tiles = [tile for tile in tile_sizes(kernel, geometry) if not (direct or (pooled and tile % 2))]
+    if x[3] < _MIN_CHANNELS and role != Role.INPUT:
+        return layer
     # Winograd's gradients exist only at stride 1.
     if geometry.strides != (1, 1) and (role != Role.OUTPUT or batch * height * width < _MIN_STRIDED_PIXELS):
         return layer

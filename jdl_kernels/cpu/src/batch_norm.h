@@ -156,27 +156,27 @@ inline void backward(const Problem& p, const float* mean, const float* variance,
                      const Gradients& gradients, Team& team) {
   const Rows rows(p);
   const Affine affine(p, mean, variance);
+  const Affine::View a = affine.view();
+  float* const to = gradients.x;
+  std::vector<double> sums;
+  // The first pass leaves the cotangent before the activation in the result, so that the slope is computed once.
   with_slope(p.activation, [&](auto slope) {
-    // The cotangent before the activation, and the centred input.
-    const auto both = [=, x = p.x, a = affine.view()](Index at, Index i, Index lanes) {
+    sums = rows.sums(team, [=, x = p.x](Index at, Index i, Index lanes) {
       const Vec centred = a.centred(load(x + at, lanes), i);
-      return std::pair{load(cotangent + at, lanes) * slope(a.of_centred(centred, i)), centred};
-    };
-    const std::vector<double> sums = rows.sums(team, [=](Index at, Index i, Index lanes) {
-      const auto [g, centred] = both(at, i, lanes);
+      const Vec g = load(cotangent + at, lanes) * slope(a.of_centred(centred, i));
+      store(to + at, g, lanes);
       return std::pair{g, g * centred};
     });
-    for (Index c = 0; c < p.channels; ++c) {
-      gradients.bias[c] = float(sums[c]), gradients.scale[c] = float(sums[p.channels + c] / p.deviation(variance[c]));
-    }
-    const std::vector<float> by_mean = rows.repeated([&](Index c) { return sums[c] / p.pixels; });
-    const std::vector<float> by_variance = rows.repeated(
-        [&](Index c) { return sums[p.channels + c] / (p.pixels * p.deviation(variance[c]) * p.root(variance[c])); });
-    rows.each(team, [=, to = gradients.x, gain = affine.view().gain, shift = by_mean.data(), tilt = by_variance.data()](
-                        Index at, Index i, Index lanes) {
-      const auto [g, centred] = both(at, i, lanes);
-      store(to + at, (g - load(shift + i) - centred * load(tilt + i)) * load(gain + i), lanes);
-    });
+  });
+  for (Index c = 0; c < p.channels; ++c) {
+    gradients.bias[c] = float(sums[c]), gradients.scale[c] = float(sums[p.channels + c] / p.deviation(variance[c]));
+  }
+  const std::vector<float> by_mean = rows.repeated([&](Index c) { return sums[c] / p.pixels; });
+  const std::vector<float> by_variance = rows.repeated(
+      [&](Index c) { return sums[p.channels + c] / (p.pixels * p.deviation(variance[c]) * p.root(variance[c])); });
+  rows.each(team, [=, x = p.x, shift = by_mean.data(), tilt = by_variance.data()](Index at, Index i, Index lanes) {
+    const Vec centred = a.centred(load(x + at, lanes), i);
+    store(to + at, (load(to + at, lanes) - load(shift + i) - centred * load(tilt + i)) * load(a.gain + i), lanes);
   });
 }
 

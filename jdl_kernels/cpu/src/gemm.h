@@ -122,7 +122,7 @@ __attribute__((noinline)) void multiply_transposed_tiles(Matrix left, Matrix rig
   for (Index row = first; row < end; row += Rows) {
     Vec sums[Rows][Vectors] = {};
     const float *a = left.data + row, *b = right.data;
-    for (Index k = 0; k < depth; ++k, a += left.stride, b += right.stride) {
+    _Pragma("GCC unroll 2") for (Index k = 0; k < depth; ++k, a += left.stride, b += right.stride) {
       Vec w[Vectors];
       JDL_UNROLL for (int v = 0; v < Vectors; ++v)
         w[v] = load(b + v * kLanes);
