@@ -71,14 +71,20 @@ def task_aligned_loss(
         step = steps[None, :, None].astype(box_logits.dtype)
         sides = extent.astype(box_logits.dtype)
         fractions = jnp.where(labels[..., None] >= 0, jax.lax.stop_gradient(boxes), 0.5).astype(box_logits.dtype)
-        distances = decode_distribution(box_logits)
-        predicted = distances_to_boxes(distances * step, points)
-        truth, weight = assign(predicted, jax.nn.sigmoid(class_logits), points, fractions * sides, labels)
-
-        wanted = jnp.take_along_axis(fractions * sides, jnp.maximum(truth, 0)[..., None], 1)
-        classes = jnp.take_along_axis(labels, jnp.maximum(truth, 0), 1)
+        every_box = distances_to_boxes(decode_distribution(jax.lax.stop_gradient(box_logits)) * step, points)
+        truth, weight = assign(every_box, jax.nn.sigmoid(class_logits), points, fractions * sides, labels)
+        truth = jnp.maximum(truth, 0)
+        classes = jnp.take_along_axis(labels, truth, 1)
         targets = jax.nn.one_hot(classes, class_logits.shape[2], dtype=weight.dtype) * weight[..., None]
-        true_distances = boxes_to_distances(wanted, points) / step
+
+        # At most `top_k` cells for each truth have a weight, so only so many need their boxes' terms and gradients.
+        weight, cells = jax.lax.top_k(weight, min(labels.shape[1] * top_k, weight.shape[1]))
+        box_logits = jnp.take_along_axis(box_logits, cells[..., None], 1)
+        centres, step = (jnp.asarray(each)[cells] for each in (points, step[0]))
+        wanted = jnp.take_along_axis(fractions * sides, jnp.take_along_axis(truth, cells, 1)[..., None], 1)
+        distances = decode_distribution(box_logits)
+        predicted = jax.vmap(distances_to_boxes)(distances * step, centres)
+        true_distances = jax.vmap(boxes_to_distances)(wanted, centres) / step
         if box_logits.shape[2] == 4:
             side_errors = jnp.abs(distances - true_distances) * (step / sides)
         else:
@@ -90,7 +96,7 @@ def task_aligned_loss(
         )
         # Nothing can be raised under jit, and a finite loss would hide the mistake.
         are_sound = (jnp.abs(fractions[..., :2] + fractions[..., 2:] - 1) <= 1).all()
-        are_sound &= (fractions[..., 2:] >= fractions[..., :2]).all()
+        are_sound &= (fractions[..., 2:] >= fractions[..., :2]).all() & ~jnp.isnan(every_box).any()
         total = jnp.where(are_sound & (labels < class_logits.shape[2]).all(), jnp.maximum(weight.sum(), 1), jnp.nan)
         return AlignedLoss(*(gain * each / total for gain, each in zip(_GAINS, sums, strict=True)))
 
