@@ -93,29 +93,40 @@ def to_image_fractions(
 
 def _resize(pixels: np.ndarray, height: int, width: int, align_corners: bool) -> np.ndarray:
     channels = pixels.shape[2]
-    above, below, down = neighbours(pixels.shape[0], height, align_corners)
+    above, below, down = _neighbours(pixels.shape[0], height, align_corners)
     rows = _blend(pixels[above], pixels[below], down[:, None, None]).reshape(height, -1)
     # Flat indices: NumPy is slow at arrays whose last axis is as short as three channels.
-    left, right, across = (np.repeat(each, channels) for each in neighbours(pixels.shape[1], width, align_corners))
+    left, right, across = (np.repeat(each, channels) for each in _neighbours(pixels.shape[1], width, align_corners))
     channel = np.tile(np.arange(channels), width)
     first, second = (rows.take(column * channels + channel, 1) for column in (left, right))
     return _blend(first, second, across).reshape(height, width, channels)
 
 
 def _cubic(pixels: np.ndarray, axis: int, target: int) -> np.ndarray:
-    """Resizes one axis with Keys' kernel for a = -0.75."""
-    position = (np.arange(target) + 0.5) * pixels.shape[axis] / target - 0.5
-    taps = np.floor(position).astype(np.intp) + np.arange(-1, 3)[:, None]
-    gap = np.abs(taps - position)
+    inputs, weights = _cubic_taps(pixels.shape[axis], target)
+    shaped = weights.T.reshape(4, target, *[1] * (2 - axis))
+    return np.asarray(sum(pixels.take(at, axis) * by for at, by in zip(inputs.T, shaped, strict=True)), np.float32)
+
+
+def _cubic_taps(source: int, target: int) -> tuple[np.ndarray, np.ndarray]:
+    """Keys' kernel for a = -0.75."""
+    position = ((np.arange(target) + 0.5) * source / target - 0.5)[:, None]
+    inputs = np.floor(position).astype(np.intp) + np.arange(-1, 3)
+    gap = np.abs(inputs - position)
     weights = np.where(gap <= 1, (1.25 * gap - 2.25) * gap**2 + 1, -0.75 * (gap - 1) * (gap - 2) ** 2)
-    weights = weights.astype(np.float32).reshape(4, target, *[1] * (2 - axis))
-    terms = [pixels.take(each, axis, mode="clip") * weight for each, weight in zip(taps, weights, strict=True)]
-    return np.asarray(sum(terms), np.float32)
+    return inputs.clip(0, source - 1), weights.astype(np.float32)
 
 
 @functools.lru_cache(64)
-def neighbours(source: int, target: int, align_corners: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each output pixel along an axis, the two inputs around it and the share of the second."""
+def taps(source: int, target: int, align_corners: bool, cubic: bool) -> tuple[np.ndarray, np.ndarray]:
+    """For each output along an axis, two inputs and the share of the second, or four inputs and their weights."""
+    if cubic:
+        return _cubic_taps(source, target)
+    first, second, share = _neighbours(source, target, align_corners)
+    return np.stack([first, second], 1), share[:, None]
+
+
+def _neighbours(source: int, target: int, align_corners: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     if align_corners:
         position = np.arange(target, dtype=np.float32) * (np.float32(source - 1) / np.float32(max(target - 1, 1)))
         position[-1] = source - 1

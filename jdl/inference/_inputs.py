@@ -4,7 +4,7 @@ import numpy as np
 
 from jdl._base.ahead import in_parts
 from jdl._base.detector import DetectorSpec, normalized
-from jdl._images.resizing import check_resize, neighbours, placement, preprocess
+from jdl._images.resizing import check_resize, placement, preprocess, taps
 from jdl_kernels import cpu
 
 _MIN_PIXELS = 1 << 15  # that pay for waking a thread
@@ -14,7 +14,7 @@ def network_input(pixels: np.ndarray, spec: DetectorSpec, threads: int = 1) -> n
     """Resizes and normalises an image's `pixels` as the detector's `spec` says."""
     shape = spec.input_shape
     check_resize(shape, spec.pad_value, spec.align_corners, spec.cubic)
-    if pixels.dtype == np.uint8 and pixels.shape[2] >= shape[2] == 3 and not spec.cubic and not cpu.unavailable():
+    if pixels.dtype == np.uint8 and pixels.shape[2] >= shape[2] == 3 and not cpu.unavailable():
         return _in_one_pass(pixels, spec, threads)
     x = preprocess(
         pixels,
@@ -36,8 +36,8 @@ def _in_one_pass(pixels: np.ndarray, spec: DetectorSpec, threads: int) -> np.nda
         x[:top] = x[top + height :] = row
         x[:, :left] = row[:left]
         x[:, left + width :] = row[left + width :]
-    rows = neighbours(pixels.shape[0], height, spec.align_corners)
-    columns = neighbours(pixels.shape[1], width, spec.align_corners)
+    rows = taps(pixels.shape[0], height, spec.align_corners, spec.cubic)
+    columns = taps(pixels.shape[1], width, spec.align_corners, spec.cubic)
     mean, std = (np.broadcast_to(each, 3).tolist() for each in (spec.mean, spec.std))
     write = cpu.resizer(pixels, rows, columns, x[top : top + height, left : left + width], spec.bgr, mean, std)
     parts = max(1, min(threads, height * width // _MIN_PIXELS))

@@ -68,7 +68,7 @@ def task_aligned_loss(
     assign = functools.partial(task_aligned_assignment, top_k=top_k, keep=keep, min_size=strides[:2][-1])
 
     def terms(box_logits: jax.Array, class_logits: jax.Array, boxes: jax.Array, labels: jax.Array) -> AlignedLoss:
-        step = steps[None, :, None].astype(box_logits.dtype)
+        step = jnp.asarray(steps[None, :, None], box_logits.dtype)
         sides = extent.astype(box_logits.dtype)
         fractions = jnp.where(labels[..., None] >= 0, jax.lax.stop_gradient(boxes), 0.5).astype(box_logits.dtype)
         every_box = distances_to_boxes(decode_distribution(jax.lax.stop_gradient(box_logits)) * step, points)

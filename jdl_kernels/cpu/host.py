@@ -7,22 +7,23 @@ import numpy as np
 
 from jdl_kernels.cpu.library import library
 
-Neighbours = tuple[np.ndarray, np.ndarray, np.ndarray]  # for each output, two inputs and the share of the second
+# For each output, two inputs and the share of the second; or, for a cubic resize, four inputs and their weights.
+Taps = tuple[np.ndarray, np.ndarray]
 
 _Index = ctypes.c_int64
 _Pointer = ctypes.c_void_p
 
 
-class _Neighbours(ctypes.Structure):
-    _fields_ = (("count", _Index), ("first", _Pointer), ("second", _Pointer), ("share", _Pointer))
+class _Taps(ctypes.Structure):
+    _fields_ = (("count", _Index), ("inputs", _Pointer), ("weights", _Pointer))
 
 
 class _Resize(ctypes.Structure):
     _fields_ = (
         ("pixels", _Pointer),
-        *((name, _Index) for name in ("row_step", "width", "pixel_step")),
-        ("rows", _Neighbours),
-        ("columns", _Neighbours),
+        *((name, _Index) for name in ("row_step", "width", "pixel_step", "cubic")),
+        ("rows", _Taps),
+        ("columns", _Taps),
         ("out", _Pointer),
         ("out_row_step", _Index),
         ("reversed", _Index),
@@ -33,8 +34,8 @@ class _Resize(ctypes.Structure):
 
 def resizer(
     pixels: np.ndarray,
-    rows: Neighbours,
-    columns: Neighbours,
+    rows: Taps,
+    columns: Taps,
     out: np.ndarray,
     reverse: bool,
     mean: Sequence[float],
@@ -47,16 +48,20 @@ def resizer(
     """
     if pixels.strides[1:] not in ((3, 1), (4, 1)):
         pixels = np.ascontiguousarray(pixels)
-    tables = [(*np.array(each[:2], np.int64), np.array(each[2], np.float32)) for each in (rows, columns)]
+    tables = [(np.ascontiguousarray(at, np.int64), np.ascontiguousarray(by, np.float32)) for at, by in (rows, columns)]
+    cubic = rows[0].shape[1] == 4
     fits = pixels.dtype == np.uint8 and pixels.shape[2] in (3, 4) and out.dtype == np.float32 and out.shape[2] == 3
-    for axis, (first, second, share) in enumerate(tables):
-        fits &= len(first) == len(share) == out.shape[axis]
-        fits &= bool(first.min() >= 0 and (first <= second).all() and second.max() < pixels.shape[axis])
+    for axis, (inputs, weights) in enumerate(tables):
+        fits &= (inputs.shape, weights.shape) == (
+            (out.shape[axis], 4 if cubic else 2),
+            (out.shape[axis], 4 if cubic else 1),
+        )
+        fits &= bool(inputs.min() >= 0 and inputs.max() < pixels.shape[axis])
     if not fits or out.strides[1:] != (12, 4):
         raise ValueError(f"cannot resize {pixels.dtype}{pixels.shape} to {out.dtype}{out.shape} with these tables")
-    neighbours = (_Neighbours(len(table[0]), *(each.ctypes.data for each in table)) for table in tables)
-    source = pixels.ctypes.data, pixels.strides[0], pixels.shape[1], pixels.strides[1]
-    job = _Resize(*source, *neighbours, out.ctypes.data, out.strides[0] // 4, reverse, (*mean,), (*deviation,))
+    taps = (_Taps(len(table[0]), *(each.ctypes.data for each in table)) for table in tables)
+    source = pixels.ctypes.data, pixels.strides[0], pixels.shape[1], pixels.strides[1], cubic
+    job = _Resize(*source, *taps, out.ctypes.data, out.strides[0] // 4, reverse, (*mean,), (*deviation,))
     job.arrays = pixels, tables, out  # They must live as long as the pointers to them.
 
     def write(first: int, end: int) -> None:

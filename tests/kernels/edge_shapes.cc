@@ -296,26 +296,38 @@ bool check_resize() {
   const Index counts[] = {between(1, 5), between(1, 30)};
   std::vector<uint8_t> pixels(height * width * step - step + 3);
   for (uint8_t& value : pixels) value = between(0, 255);
-  std::vector<Index> places[2][2];
-  const Floats shares[] = {random_floats(counts[0]), random_floats(counts[1])};
-  for (int i = 0; i < 4; ++i) {
-    while (Index(places[i / 2][i % 2].size()) < counts[i / 2])
-      places[i / 2][i % 2].push_back(between(0, (i / 2 ? width : height) - 1));
+  const Index cubic = between(0, 1), taps = cubic ? 4 : 2;
+  const Floats shares[] = {random_floats(counts[0] * (cubic ? 4 : 1)), random_floats(counts[1] * (cubic ? 4 : 1))};
+  std::vector<Index> places[2];
+  for (int i = 0; i < 2; ++i) {
+    while (Index(places[i].size()) < counts[i] * taps) places[i].push_back(between(0, (i ? width : height) - 1));
   }
-  const auto axis = [&](int i) {
-    return images::Neighbours{counts[i], &places[i][0][0], &places[i][1][0], &shares[i][0]};
+  const auto axis = [&](int i) { return images::Taps{counts[i], &places[i][0], &shares[i][0]}; };
+  const auto weight = [&](int i, Index at, Index k) {
+    return cubic ? shares[i][4 * at + k] : k ? shares[i][at] : 1. - shares[i][at];
   };
   Floats out(counts[0] * counts[1] * 3);
-  images::resize(
-      {&pixels[0], width * step, width, step, axis(0), axis(1), &out[0], counts[1] * 3, reversed, {0, 1, 2}, {1, 2, 3}}, 0, counts[0]);
+  images::resize({&pixels[0],
+                  width * step,
+                  width,
+                  step,
+                  cubic,
+                  axis(0),
+                  axis(1),
+                  &out[0],
+                  counts[1] * 3,
+                  reversed,
+                  {0, 1, 2},
+                  {1, 2, 3}},
+                 0, counts[0]);
   Doubles want(out.size());
   for (size_t i = 0; i < want.size(); ++i) {
     const Index c = i % 3, x = i / 3 % counts[1], y = i / 3 / counts[1];
-    for (int k = 0; k < 4; ++k) {
-      const double weight = (k / 2 ? shares[0][y] : 1 - shares[0][y]) * (k % 2 ? shares[1][x] : 1 - shares[1][x]);
-      want[i] += weight * pixels[(places[0][k / 2][y] * width + places[1][k % 2][x]) * step + (reversed ? 2 - c : c)];
+    for (Index k = 0; k < taps * taps; ++k) {
+      const Index pixel = places[0][y * taps + k / taps] * width + places[1][x * taps + k % taps];
+      want[i] += weight(0, y, k / taps) * weight(1, x, k % taps) * pixels[pixel * step + (reversed ? 2 - c : c)] / 255;
     }
-    want[i] = (want[i] / 255 - c) / (c + 1);
+    want[i] = ((cubic ? std::clamp(want[i], 0., 1.) : want[i]) - c) / (c + 1);
   }
   return close(out, want);
 }

@@ -33,11 +33,11 @@ VIEWS = [
     st.sampled_from([False, True, "centred", "top_left"]),
     st.sampled_from([(0.0, 1.0), (0.0, 1 / 255), ((0.4, 0.5, 0.6), (0.2, 0.3, 0.1))]),
     st.booleans(),
-    st.booleans(),
+    st.sampled_from([{"align_corners": True}, {"align_corners": False}, {"align_corners": False, "cubic": True}]),
 )
-def test_an_input_made_in_one_pass_has_the_same_bits(shape, size, view, letterbox, moments, bgr, align_corners):
+def test_an_input_made_in_one_pass_has_the_same_bits(shape, size, view, letterbox, moments, bgr, method):
     pixels = view(np.random.default_rng(0).integers(0, 256, shape, np.uint8))
-    options = {"letterbox": letterbox, "pad_value": 114 / 255, "align_corners": align_corners}
+    options = {"letterbox": letterbox, "pad_value": 114 / 255, **method}
     spec = jdl.DetectorSpec(input_shape=(*size, 3), decode=None, bgr=bgr, mean=moments[0], std=moments[1], **options)
     want = normalized(jdl.preprocess(pixels, spec.input_shape, **options), spec)
     np.testing.assert_array_equal(network_input(pixels, spec), want, strict=True)
@@ -50,7 +50,7 @@ def test_threads_share_out_the_rows():
 
 
 def test_a_table_that_reaches_outside_the_image_is_refused():
-    table = np.array([0]), np.array([2]), np.array([0.5])
+    table = np.array([[0, 2]]), np.array([[0.5]])
     with pytest.raises(ValueError, match="cannot resize"):
         cpu.resizer(np.zeros((2, 3, 3), np.uint8), table, table, np.zeros((1, 1, 3), "f"), False, [0] * 3, [1] * 3)
 
