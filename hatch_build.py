@@ -17,9 +17,11 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 PACKAGE = Path(__file__).parent / "jdl_kernels" / "cpu"
-FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fPIC", "-shared", "-pthread", "-fvisibility=hidden"]
+FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fno-math-errno"]
+FLAGS += ["-fPIC", "-shared", "-pthread", "-fvisibility=hidden"]
 # Separate libraries, so that no inline function built for one instruction set is linked into another.
-X86_BUILDS = {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx2", "-mfma", "-mavx512f", "-mavx512vl", "-mavx512dq"]}
+AVX2 = ["-mavx2", "-mfma"]
+X86_BUILDS = {"avx2": AVX2, "avx512": [*AVX2, "-mavx512f", "-mavx512vl", "-mavx512dq", "-mavx512bw"]}
 BUILDS = {"baseline": [], **(X86_BUILDS if platform.machine() == "x86_64" else {})}
 MACOS = "11.0"  # the oldest that jaxlib supports
 

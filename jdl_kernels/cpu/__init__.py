@@ -1,16 +1,18 @@
 """Vectorised, threaded float32 kernels in C++, called through XLA's FFI."""
 
-from jdl_kernels.cpu.algorithms import convolution_layer, price_of_memory
+from jdl_kernels.cpu.algorithms import Allowed, convolution_layer, int8_saving, price_of_memory
 from jdl_kernels.cpu.forward import conv2d, max_pool, why_unsupported
 from jdl_kernels.cpu.gradients import input_gradient, kernel_gradient, max_pool_gradient
 from jdl_kernels.cpu.host import resizer, suppress
-from jdl_kernels.cpu.library import build_name, release_scratch, thread_count, unavailable
+from jdl_kernels.cpu.library import build_name, release_scratch, unavailable
 from jdl_kernels.cpu.loops import MAX_AXES, OPERATIONS
 from jdl_kernels.cpu.normalization import batch_norm, frozen_norm
+from jdl_kernels.cpu.products import speeds
 from jdl_kernels.cpu.program import Program
-from jdl_kernels.cpu.steps import ACTIVATIONS, CACHE_LINE, POINTWISE, Layer, Place, pool_layer
+from jdl_kernels.cpu.steps import ACTIVATIONS, CACHE_LINE, POINTWISE, Layer, Place, Rounding, pool_layer
 from jdl_kernels.cpu.tensors import Array, Tensor
 from jdl_kernels.cpu.weights import aligned_empty, pack
+from jdl_kernels.threads import thread_count
 
 __all__ = [
     "ACTIVATIONS",
@@ -18,10 +20,12 @@ __all__ = [
     "MAX_AXES",
     "OPERATIONS",
     "POINTWISE",
+    "Allowed",
     "Array",
     "Layer",
     "Place",
     "Program",
+    "Rounding",
     "Tensor",
     "aligned_empty",
     "batch_norm",
@@ -30,6 +34,7 @@ __all__ = [
     "convolution_layer",
     "frozen_norm",
     "input_gradient",
+    "int8_saving",
     "kernel_gradient",
     "max_pool",
     "max_pool_gradient",
@@ -38,6 +43,7 @@ __all__ = [
     "price_of_memory",
     "release_scratch",
     "resizer",
+    "speeds",
     "suppress",
     "thread_count",
     "unavailable",

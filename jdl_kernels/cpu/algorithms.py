@@ -1,21 +1,30 @@
-"""Picks the algorithm of a convolution from its shape."""
+"""Picks the algorithm of a convolution, from its shape and from what the processor is fast at."""
 
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from jdl_kernels.cpu.steps import Kind, Layer, Role
+from jdl_kernels.cpu import costs, products
+from jdl_kernels.cpu.products import Product, Speeds
+from jdl_kernels.cpu.steps import Kind, Layer, Role, Rounding
 from jdl_kernels.geometry import Geometry, Shape
 
 WINOGRAD_TILES = {1: (2, 3, 4, 5, 6), 2: (2, 3)}  # by stride
 
-# These costs are in units of one multiply-add. They were fitted on a Zen 3 to each tile size's time in networks.
-_STREAM_WEIGHT = 10
-_PACK_WEIGHT = 34
-_TRANSFORM_INPUT = 8
-_TRANSFORM_OUTPUT = 10
-_GATHER = 1
+_MAX_INTEGER_DEPTH = 1 << 16  # as checked in src/step_direct.h
 # At stride 2 Winograd saves 40% at best, which on a tiny map is not worth the larger weights.
 _MIN_STRIDED_PIXELS = 128
 _MIN_CHANNELS = 8  # Fewer, as in an image, would leave most of each vector empty in the transforms.
+_FINISH_OUTPUT = 25  # the cost of an output's activation and store, which every algorithm pays
+_MIN_NARROW_FILTERS = 8  # Fewer gain nothing, and may be part of the decoding, as the mean of a distribution is.
+
+
+class Allowed(NamedTuple):
+    """What a convolution's precision permits. Each but the first needs packed weights."""
+
+    winograd: bool = True
+    sixteen_bits: bool = False  # errors of bfloat16's size
+    integers: bool = False  # The kernel is int8, and the input is rounded to 256 levels or fewer.
 
 
 def convolution_layer(
@@ -25,9 +34,10 @@ def convolution_layer(
     activation: str = "linear",
     *,
     pooled: bool = False,
+    rounding: Rounding | None = None,
+    allowed: Allowed = Allowed(),  # noqa: B008
     packed: bool = False,
     memory_price: int = 0,
-    direct: bool = False,
     role: Role = Role.OUTPUT,
 ) -> Layer:
     """Returns a convolution as a step, with the algorithm that should be fastest.
@@ -38,39 +48,53 @@ def convolution_layer(
         geometry: the strides, padding, dilation and groups.
         activation: a name in `ACTIVATIONS`.
         pooled: take a 2x2 maximum at stride 2 before the bias and the activation.
+        rounding: what is done to the input first, which needs a convolution of one group.
+        allowed: the algorithms to choose from.
         packed: the weights are packed once, ahead of the calls.
-        memory_price: what keeping a packed weight costs, from `price_of_memory`.
-        direct: rule out Winograd's method.
+        memory_price: what keeping a packed word costs, from `price_of_memory`.
         role: the array that the step computes.
     """
     batch, height, width, filters = geometry.output_shape(x, kernel)
     output = (batch, height >> pooled, width >> pooled, filters)
-    layer = Layer(Kind.DIRECT, x, output, kernel[:2], geometry, activation, pooled=pooled, role=role)
-    if geometry.groups == x[3] == filters and not pooled:
+    layer = Layer(Kind.DIRECT, x, output, kernel[:2], geometry, activation, pooled=pooled, role=role, rounding=rounding)
+    if geometry.groups == x[3] == filters and not pooled and not rounding:
         return layer._replace(kind=Kind.DEPTHWISE)
-    tiles = [tile for tile in tile_sizes(kernel, geometry) if not (direct or (pooled and tile % 2))]
-    if x[3] < _MIN_CHANNELS and role != Role.INPUT:
-        return layer
+    speeds = products.speeds() if allowed.sixteen_bits or allowed.integers else {Product.FLOAT32: 1}
+    prices = costs.of_this_processor()
+    return min(
+        candidates(layer, allowed, speeds), key=lambda each: costs.estimate(each, prices, speeds, packed, memory_price)
+    )
+
+
+def candidates(layer: Layer, allowed: Allowed, speeds: Speeds) -> Iterator[Layer]:
+    """Yields a direct float32 layer, and each other way to compute it."""
+    yield layer
+    if layer.geometry.groups > 1:
+        return
+    channels = layer.input_shape[3]
+    int16 = next((each for each in (Product.FUSED_INT16, Product.INT16) if each in speeds), None)
+    is_wide = layer.output_shape[3] >= _MIN_NARROW_FILTERS
+    if allowed.integers and math.prod(layer.window) * channels <= _MAX_INTEGER_DEPTH:
+        if product := Product.INT8 if Product.INT8 in speeds else int16:
+            yield layer._replace(product=product)
+    elif allowed.sixteen_bits and is_wide and Product.BFLOAT16 in speeds and not layer.rounding:
+        yield layer._replace(product=Product.BFLOAT16)
+    if not allowed.winograd or (channels < _MIN_CHANNELS and layer.role != Role.INPUT):
+        return
     # Winograd's gradients exist only at stride 1.
-    if geometry.strides != (1, 1) and (role != Role.OUTPUT or batch * height * width < _MIN_STRIDED_PIXELS):
-        return layer
-    size = x[:3] if role == Role.INPUT else (batch, height, width)
-    channels, filters = (filters, x[3]) if role == Role.INPUT else (x[3], filters)
-
-    def cost(tile: int) -> float:
-        products, weights = work(tile, size, kernel, geometry)
-        transforming = _TRANSFORM_INPUT * max(channels, 8) + _TRANSFORM_OUTPUT * max(filters, 8)
-        packing = weights * (memory_price if packed else _PACK_WEIGHT)
-        # Arithmetic and the stream of weights overlap, but not perfectly.
-        multiplying = math.hypot(products, weights * _STREAM_WEIGHT) + packing
-        return products * (transforming if tile else _GATHER * channels) + multiplying * channels * filters
-
-    tile = min([0, *tiles], key=cost)
-    return layer._replace(kind=Kind.WINOGRAD, tile=tile) if tile else layer
+    is_small = math.prod(layer.output_shape[:3]) << 2 * layer.pooled < _MIN_STRIDED_PIXELS
+    if layer.geometry.strides != (1, 1) and (layer.role != Role.OUTPUT or is_small):
+        return
+    for tile in tile_sizes(layer.window, layer.geometry):
+        if layer.pooled and tile % 2:
+            continue
+        yield layer._replace(kind=Kind.WINOGRAD, tile=tile)
+        if int16 and is_wide and allowed.sixteen_bits:
+            yield layer._replace(kind=Kind.WINOGRAD, tile=tile, product=int16)
 
 
 def price_of_memory(model_bytes: int, packed_bytes: int) -> int:
-    """Prices a packed weight, from the size of a model's kernels and of those that are packed so far.
+    """Prices a packed word, from the size of a model's kernels in float32 and of those that are packed so far.
 
     The fastest tiles take up to seven times a kernel's memory. In a large model, the last tenth of speed would
     nearly double it.
@@ -84,10 +108,21 @@ def tile_sizes(kernel: Shape, geometry: Geometry) -> tuple[int, ...]:
     return WINOGRAD_TILES.get(down, ()) if (*kernel[:2], *dilation, groups, down) == (3, 3, 1, 1, 1, across) else ()
 
 
-def work(tile: int, size: Shape, kernel: Shape, geometry: Geometry) -> tuple[int, int]:
-    """Counts the products and weights per channel and filter, for an output [N, H, W]. Tile 0 means direct."""
-    if not tile:
-        return math.prod([*size, *kernel[:2]]), math.prod(kernel[:2])
-    stride = geometry.strides[0]
-    points = [side * stride + (3 - stride) * math.ceil(side / tile) for side in size[1:]]
-    return size[0] * math.prod(points), (tile + 2) ** 2
+def int8_saving(x: Shape, kernel: Shape, geometry: Geometry) -> float:
+    """Estimates the time that int8 saves a convolution, in float32 multiply-adds. It is 0 where int8 does not pay.
+
+    The estimate is for a processor with 8-bit dot products, and not for this one, so that a quantised model does not
+    depend on where it was made.
+    """
+    if geometry.groups > 1 or kernel[3] < _MIN_NARROW_FILTERS:
+        return 0
+    speeds = dict(products.NOMINAL_SPEEDS)
+    del speeds[Product.BFLOAT16]
+    layer = Layer(Kind.DIRECT, x, geometry.output_shape(x, kernel), kernel[:2], geometry)
+
+    def least(layer: Layer, allowed: Allowed) -> float:
+        return min(costs.estimate(each, costs.AVX512, speeds) for each in candidates(layer, allowed, speeds))
+
+    floats = least(layer, Allowed())
+    saving = floats - least(layer._replace(rounding=Rounding(1, 0, 255)), Allowed(sixteen_bits=True, integers=True))
+    return saving if saving > (floats + _FINISH_OUTPUT * math.prod(layer.output_shape)) / 6 else 0

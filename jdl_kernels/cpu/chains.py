@@ -27,6 +27,7 @@ def _is_thin(layer: Layer) -> bool:
 
 def _is_light(layer: Layer) -> bool:
     weights = math.prod(layer.window) * layer.input_shape[3] * layer.output_shape[3] / layer.geometry.groups
+    weights /= layer.product.values_per_word
     is_convolution = layer.kind in (Kind.DIRECT, Kind.DEPTHWISE) and not layer.pooled
     return layer.kind == "max_pool" or (is_convolution and weights <= _MAX_WEIGHTS)
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jdl_kernels.cpu import library
-from jdl_kernels.cpu.algorithms import convolution_layer
+from jdl_kernels.cpu.algorithms import Allowed, convolution_layer
 from jdl_kernels.cpu.steps import ABSENT, Place, View, pool_layer
 from jdl_kernels.geometry import Geometry, Shape
 
@@ -37,7 +37,7 @@ def conv2d(
     direct: bool = False,
 ) -> jax.Array:
     """Computes activation(conv(x, kernel) + bias) for NHWC and HWIO, in float32. `direct` rules out Winograd."""
-    layer = convolution_layer(x.shape, kernel.shape, geometry, activation, direct=direct)
+    layer = convolution_layer(x.shape, kernel.shape, geometry, activation, allowed=Allowed(winograd=not direct))
     inputs = [array.astype(jnp.float32) for array in (x, kernel, bias) if array is not None]
     code = layer.encode(
         View(Place(0), x.shape[3]),

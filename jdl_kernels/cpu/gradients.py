@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jdl_kernels.cpu import library
-from jdl_kernels.cpu.algorithms import convolution_layer
+from jdl_kernels.cpu.algorithms import Allowed, convolution_layer
 from jdl_kernels.cpu.steps import Layer, Place, Role, View, pool_layer
 from jdl_kernels.geometry import Geometry, Shape
 
@@ -13,7 +13,7 @@ def input_gradient(
     kernel: jax.Array, cotangent: jax.Array, *, shape: Shape, geometry: Geometry, direct: bool = False
 ) -> jax.Array:
     """Returns the gradient of conv(x, kernel) for an x of this shape."""
-    layer = convolution_layer(shape, kernel.shape, geometry, direct=direct, role=Role.INPUT)
+    layer = convolution_layer(shape, kernel.shape, geometry, allowed=Allowed(winograd=not direct), role=Role.INPUT)
     return _run(layer, kernel, cotangent, shape)
 
 
@@ -21,7 +21,8 @@ def kernel_gradient(
     x: jax.Array, cotangent: jax.Array, *, shape: Shape, geometry: Geometry, direct: bool = False
 ) -> jax.Array:
     """Returns the gradient of conv(x, kernel) for a kernel of this shape."""
-    return _run(convolution_layer(x.shape, shape, geometry, direct=direct, role=Role.KERNEL), x, cotangent, shape)
+    layer = convolution_layer(x.shape, shape, geometry, allowed=Allowed(winograd=not direct), role=Role.KERNEL)
+    return _run(layer, x, cotangent, shape)
 
 
 def max_pool_gradient(x: jax.Array, cotangent: jax.Array, *, window: Shape, geometry: Geometry) -> jax.Array:

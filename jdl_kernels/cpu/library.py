@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jdl_kernels.geometry import Shape
+from jdl_kernels.threads import thread_count
 
 _FOLDER = Path(__file__).parent
 _BEST_FIRST = ("avx512", "avx2", "baseline")
@@ -57,6 +58,8 @@ def _load() -> Library | str:
         functions = ctypes.CDLL(str(_path(name)))
         handlers = {target: getattr(functions, target) for target in _HANDLERS}
         functions.jdl_kind.restype = ctypes.c_int64
+        functions.jdl_instruction_rate.argtypes = [ctypes.c_int64]
+        functions.jdl_instruction_rate.restype = ctypes.c_double
     except (OSError, AttributeError) as error:
         return f"the CPU kernels do not load ({error}); reinstall jdl"
     pointer = ctypes.c_void_p
@@ -118,9 +121,3 @@ def run_program(
 ) -> list[jax.Array]:
     """Runs encoded steps. The buffers are numbered in order: inputs, outputs, and one of `scratch` floats."""
     return call("jdl_program", inputs, outputs, code=np.array(code, np.int64), scratch=np.int64(scratch))
-
-
-def thread_count() -> int:
-    """Counts the cores. XLA's pool has a thread for each host device, which can be more."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return cores or 1

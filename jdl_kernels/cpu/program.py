@@ -11,7 +11,7 @@ import jax
 from jdl_kernels.cpu import chains, library
 from jdl_kernels.cpu.loops import Loop
 from jdl_kernels.cpu.scratch import lay_out
-from jdl_kernels.cpu.steps import ABSENT, POINTWISE, Kind, Layer, Place, View
+from jdl_kernels.cpu.steps import ABSENT, POINTWISE, Kind, Layer, Place, Rounding, View
 from jdl_kernels.cpu.tensors import Array, Storage, Tensor, dense_strides, located
 from jdl_kernels.geometry import Shape
 
@@ -87,6 +87,9 @@ class Program:
     def elementwise(self, x: Tensor, activation: str = "linear", residual: Tensor | None = None) -> Tensor:
         """Appends activation(x) + residual, in a storage of its own."""
         return self.step(Layer("upsample", x.shape, x.shape, activation=activation), x, residual)
+
+    def rounded(self, x: Tensor, rounding: Rounding) -> Tensor:
+        return self.step(Layer("upsample", x.shape, x.shape, rounding=rounding), x)
 
     def rectify(self, x: Tensor, slopes: Place) -> Tensor:
         """Appends where(x > 0, x, slopes * x), with a slope for each channel."""

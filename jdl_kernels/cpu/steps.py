@@ -1,13 +1,17 @@
 """What one step of a program does, and its encoding for src/program.h."""
 
 import enum
+from collections.abc import Hashable
 from typing import NamedTuple
 
+import numpy as np
+
 from jdl_kernels.cpu.library import kind_number
+from jdl_kernels.cpu.products import Product
 from jdl_kernels.geometry import Geometry, Shape
 
 CACHE_LINE = 16  # in floats
-STEP_FIELDS = 43
+STEP_FIELDS = 47
 ACTIVATIONS = ("linear", "leaky", "relu", "relu6", "logistic", "swish", "mish", "relie", "hard_swish", "hard_sigmoid")
 
 
@@ -39,12 +43,20 @@ class View(NamedTuple):
     stride: int
 
 
+class Rounding(NamedTuple):
+    """Rounds to a multiple of `scale`, from `low` to `high` times it. That range holds 0."""
+
+    scale: float
+    low: int
+    high: int
+
+
 ABSENT = Place(-1)
 POINTWISE = Geometry((1, 1), ((0, 0), (0, 0)), (1, 1))
 
 
 class Layer(NamedTuple):
-    """A step without its buffers. It computes rectify(activation(pool(operation(x)) + bias) + residual)."""
+    """A step without its buffers. It computes rectify(activation(pool(operation(round(x))) + bias) + residual)."""
 
     kind: str  # the name that its header in src/ gives it
     input_shape: Shape
@@ -55,11 +67,18 @@ class Layer(NamedTuple):
     tile: int = 0
     pooled: bool = False
     role: Role = Role.OUTPUT
+    product: Product = Product.FLOAT32
+    rounding: Rounding | None = None
 
     @property
-    def packing(self) -> tuple[str, int]:
+    def packing(self) -> Hashable:
         """Layers with the same kernel and the same packing can share their packed weights."""
-        return self.kind, self.tile
+        return self.kind, self.tile, self.product, self.rounding
+
+    @property
+    def takes_integers(self) -> bool:
+        """Whether its kernel is packed from int8 values and their scales."""
+        return self.kind == Kind.DIRECT and self.product.has_integers
 
     def encode(
         self,
@@ -76,7 +95,9 @@ class Layer(NamedTuple):
         code = [kind_number(self.kind), int(self.role)]
         for axis in range(2):
             code += [self.window[axis], strides[axis], dilation[axis], padding[axis][0]]
-        code += [groups, self.tile, self.pooled, ACTIVATIONS.index(self.activation)]
+        code += [groups, self.tile, self.pooled, ACTIVATIONS.index(self.activation), int(self.product)]
+        scale, low, high = self.rounding or (0, 0, 0)
+        code += [int(np.float32(scale).view(np.int32)), low, high]
         views = (x, out, residual or View(ABSENT, 0))
         for view, shape in zip(views, (self.input_shape, self.output_shape, self.output_shape), strict=True):
             code += [*view.place, view.stride, *shape]

@@ -63,8 +63,11 @@ class Tensor(NamedTuple):
         return Tensor(self.storage, self.first + first, end - first)
 
     def resolved(self) -> "Tensor":
-        slot = self.storage.slot
-        return self if slot is None else slot.slice_channels(self.first, self.first + self.channels).resolved()
+        """Returns the same channels in the outermost concatenation that holds them."""
+        storage, first, channels = self
+        while slot := storage.slot:
+            storage, first = slot.storage, slot.first + first
+        return Tensor(storage, first, channels)
 
     def as_array(self) -> "Array":
         storage, first, _ = self.resolved()

@@ -9,9 +9,17 @@ from jdl_kernels.cpu.library import library
 from jdl_kernels.cpu.steps import CACHE_LINE, Layer, Place, View
 
 
-def pack(layer: Layer, kernel: np.ndarray, bias: np.ndarray) -> np.ndarray:
-    """Returns one flat array: the packed HWIO kernel, then the bias. It suits only the loaded build."""
-    kernel = np.ascontiguousarray(kernel, np.float32)
+def pack(layer: Layer, kernel: np.ndarray, bias: np.ndarray, scales: np.ndarray | None = None) -> np.ndarray:
+    """Returns one flat array: the packed HWIO kernel, then the bias. It suits only the loaded build.
+
+    `scales` multiply the filters. A layer that takes integers needs them, and an int8 kernel.
+    """
+    shape = kernel.shape
+    if layer.takes_integers:
+        assert kernel.dtype == np.int8 and scales is not None
+        kernel = np.concatenate([kernel.ravel(), scales], dtype=np.float32)
+    else:
+        kernel = np.ascontiguousarray(kernel if scales is None else kernel * scales.astype(np.float32), np.float32)
     x, out = (View(Place(0), shape[3]) for shape in (layer.input_shape, layer.output_shape))
     step = np.array(layer.encode(x, out), np.int64)
 
@@ -20,7 +28,7 @@ def pack(layer: Layer, kernel: np.ndarray, bias: np.ndarray) -> np.ndarray:
 
     size = run(None)
     if size < 0:
-        raise ValueError(f"a kernel of shape {kernel.shape} does not fit {layer}")
+        raise ValueError(f"a kernel of shape {shape} does not fit {layer}")
     packed = aligned_empty((size + layer.output_shape[3],))
     if run(packed.ctypes.data) != size:
         raise MemoryError("could not pack a kernel")

@@ -34,11 +34,10 @@ void with_team(Index size, const Body& body) {
   for (std::thread& thread : threads) thread.join();
 }
 
-bool close(const Floats& got, const Doubles& want) {
-  double largest = 1;
+bool close(const Floats& got, const Doubles& want, double tolerance = 5e-5, double largest = 1) {
   for (const double value : want) largest = std::max(largest, std::abs(value));
   return std::equal(got.begin(), got.end(), want.begin(), want.end(),
-                    [&](double a, double b) { return std::abs(a - b) <= 5e-5 * largest; });
+                    [&](double a, double b) { return std::abs(a - b) <= tolerance * largest; });
 }
 
 double activate(Activation activation, double x) {
@@ -58,6 +57,14 @@ double activate(Activation activation, double x) {
   return NAN;
 }
 
+void choose_precision(Kind kind, Options& o) {
+  do o.product = Product(kind == Kind::kDirect ? one_of({0, 0, 1, 2, 3, 4, 4}) : one_of({0, 0, 2, 3}));
+  while (!is_offered(o.product));
+  if (kind == Kind::kDirect && is_integer(o.product) ? false : o.product == Product::kBfloat16 || between(0, 2)) return;
+  const Index low = one_of({0, -1, -40, -128, -255});
+  o.rounding = {0x3b800000, low, low + 255};  // The scale is 1 / 256, so many inputs are clipped.
+}
+
 // Buffers: 0 input, 1 kernel, 2 output, 3 bias, 4 residual, 5 slopes. The map may come out empty.
 Step random_step(Kind kind) {
   Step s{};
@@ -65,9 +72,13 @@ Step random_step(Kind kind) {
   const bool pool = !is_convolution(kind), deep = between(0, 15) == 0;
   s.kind = kind, s.role = Role(kind >= Kind::kAvgPool ? 2 : pool ? 2 * between(0, 1) : between(0, 2));
   const bool forward = s.role == Role::kOutput;
-  o.groups = kind == Kind::kDirect ? between(1, 2) : 1;
-  const Index channels = (deep ? one_of({140, 300, 530}) : channel_count()) * o.groups;
-  const Index filters = kind >= Kind::kDepthwise ? channels : channel_count() * (deep ? 2 : 1) * o.groups;
+  // Most cases are thin, so that many geometries can be tried in little time.
+  const bool thin = !deep && between(0, 3);
+  const auto count = [&] { return thin ? between(1, 6) : channel_count(); };
+  o.groups = kind == Kind::kDirect ? one_of({1, 1, 1, 2, 3}) : 1;
+  if (forward && kind <= Kind::kWinograd && o.groups == 1) choose_precision(kind, o);
+  const Index channels = (deep ? one_of({140, 300, 530}) : count()) * o.groups;
+  const Index filters = kind >= Kind::kDepthwise ? channels : count() * (deep ? 2 : 1) * o.groups;
   if (kind == Kind::kDepthwise) o.groups = channels;
   const Index stride = forward ? between(1, 2) : 1;
   o.pooled = forward && kind <= Kind::kWinograd && between(0, 3) == 0;
@@ -77,9 +88,10 @@ Step random_step(Kind kind) {
   Index outputs[2];
   for (int i = 0; i < 2; ++i) {
     Axis& a = i ? o.x : o.y;
-    a = {one_of({1, 2, 3, 3, 5}), one_of({1, 1, 2, 3}), pool ? 1 : one_of({1, 1, 1, 2}), 0};
+    a = {one_of({1, 2, 3, 3, 4, 5}), one_of({1, 1, 1, 2, 2, 3, 4}), pool ? 1 : one_of({1, 1, 1, 2, 3}), 0};
     if (kind == Kind::kWinograd) a = {3, stride, 1, 0};
-    const auto padding = [&] { return between(0, 1) ? a.size / 2 : between(0, pool ? a.size - 1 : a.size); };
+    const Index widest = pool ? a.size - 1 : thin ? 2 * a.span() + 3 : a.span() + 1;
+    const auto padding = [&] { return between(0, 2) ? between(0, widest) : a.size / 2; };
     a.before = padding();
     const Index room = sides[i] + a.before + padding() - a.span();
     outputs[i] = room < 0 ? 0 : (room / a.stride + 1) >> o.pooled;
@@ -121,7 +133,7 @@ Doubles by_loops(const Step& s, const Layer& l, const std::vector<Floats>& array
           if (s.role == Role::kKernel) result[k] += double(x[i]) * cotangent[at];
         }
       }
-      if (!pool) best = std::max(best, sum);
+      if (!pool && !(sum <= best) && !std::isnan(best)) best = sum;
       if (s.kind >= Kind::kAvgPool) best = s.kind == Kind::kAvgPool ? sum / cells : sum;
     }
     if (pool && s.role == Role::kInput) result[winner] += cotangent[at];
@@ -131,6 +143,14 @@ Doubles by_loops(const Step& s, const Layer& l, const std::vector<Floats>& array
     if (s.slopes.buffer >= 0 && result[at] < 0) result[at] *= arrays[5][f];
   }
   return result;
+}
+
+// Returns a value as a layer's product sees it.
+float as_multiplied(const Layer& l, float x) {
+  if (l.rounding) return std::clamp<float>(std::rint(x * 256), l.rounding.low, l.rounding.high) / 256;
+  int exponent;
+  const float fraction = std::frexp(x, &exponent);
+  return l.product == Product::kBfloat16 ? std::ldexp(std::rint(fraction * 256), exponent - 8) : x;
 }
 
 bool check_step(Kind kind, Index members) {
@@ -145,11 +165,45 @@ bool check_step(Kind kind, Index members) {
     arrays.push_back(random_floats(size));
     buffers.push_back({arrays.back().data(), size, Index(buffers.size()) == Index(s.role)});
   }
-  const Doubles want = by_loops(s, l, arrays);
+  const bool integers = kind == Kind::kDirect && is_integer(l.product);
+  Floats& kernel = arrays[1];
+  for (float& w : kernel)
+    w = integers ? std::clamp(std::rint(w * 150), -128.f, 127.f) : l.rounding ? w : as_multiplied(l, w);
+  Floats packed(l.product == Product::kFloat32 ? 0 : packed_size(kind, l));
+  if (!packed.empty()) {
+    Floats given = kernel;
+    for (Index f = 0; f < l.out.channels && integers; ++f) given.push_back((f % 5 - 2.5f) / 256);
+    for (size_t i = 0; i < kernel.size() && integers; ++i) kernel[i] *= given[kernel.size() + i % l.out.channels];
+    Layer unpacked = l;
+    unpacked.kernel = given.data();
+    with_team(members, [&](Team& team) { pack(kind, unpacked, packed.data(), team); });
+    buffers[1] = {packed.data(), Index(packed.size()), false}, s.packed = 1;
+  }
+  // One no-data value must leave the outputs of the other windows as they were.
+  const bool has_no_data = kind <= Kind::kWinograd && s.role == Role::kOutput && between(0, 2) == 0;
+  float& cell = arrays[0][between(0, l.in.pixels() - 1) * l.in.stride + between(0, l.in.channels - 1)];
+  std::vector<Floats> rounded = arrays;
+  for (float& x : rounded[0]) x = as_multiplied(l, x);
+  Doubles want = by_loops(s, l, rounded), spoiled = want;
+  if (has_no_data) {
+    cell = Floats{NAN, INFINITY, -1e6, -3.4e38}[between(0, 3)];
+    rounded[0][&cell - &arrays[0][0]] = NAN;
+    spoiled = by_loops(s, l, rounded);
+  }
   Index code[kStepFields];
   std::memcpy(code, &s, sizeof code);
   with_team(members, [&](Team& team) { run_program(code, kStepFields, buffers, 0, team); });
-  return close(arrays[Index(s.role)], want);
+  Floats& got = arrays[Index(s.role)];
+  for (size_t i = 0; i < got.size(); ++i) {
+    if (std::isnan(spoiled[i]) && (!std::isnan(cell) || std::isnan(got[i]))) got[i] = want[i];
+  }
+  const bool narrow_tiles = kind == Kind::kWinograd && is_integer(l.product);
+  // Winograd's errors follow the size of the sums, even where an activation then shrinks them.
+  const double sums = kind == Kind::kWinograd && s.role == Role::kOutput ? std::sqrt(9. * l.in.channels) : 1;
+  if (close(got, want, narrow_tiles ? (l.tile > 4 ? 1e-2 : 2e-3) : 5e-5, sums)) return true;
+  std::printf("With %g in one cell, this step is wrong:", cell);
+  for (const Index field : code) std::printf(" %lld", static_cast<long long>(field));
+  return std::puts(""), false;
 }
 
 // Two layers in a chain must give exactly what they give one after the other.
@@ -177,6 +231,12 @@ bool check_chain(Index members) {
     s.in.place = &s == steps ? place((l.in.pixels() - 1) * l.in.stride + l.in.channels) : steps[0].out.place;
     if (is_convolution(s.kind)) s.kernel = place(packed_size(s.kind, l)), s.bias = place(l.out.channels);
     s.out.place = place(l.out.pixels() * l.out.channels);
+    if (l.product == Product::kFloat32) continue;
+    Floats kernel = random_floats(unpacked_size(s.kind, l));
+    for (Index i = 0; i < kernel_size(l); ++i) kernel[i] = std::rint(kernel[i] * 127);
+    Layer unpacked = l;
+    unpacked.kernel = kernel.data();
+    with_team(1, [&](Team& team) { pack(s.kind, unpacked, arrays[s.kernel.buffer].data(), team); });
   }
   std::vector<Buffer> buffers;
   for (Floats& array : arrays) buffers.push_back({array.data(), Index(array.size()), true});
@@ -266,7 +326,7 @@ bool check_softmax_or_interpolation(Index members) {
   const Index which = between(0, 2), channels = channel_count(), height = between(1, 9), width = between(1, 60);
   Step s{};
   s.kind = which ? Kind::kInterpolate : Kind::kSoftmax, s.role = Role::kOutput;
-  s.options = {{which == 1 ? 2 : 1, 1, 1, 0}, {which == 2 ? 2 : 1, 1, 1, 0}, 1, 0, 0, Activation::kLinear};
+  s.options = {{which == 1 ? 2 : 1, 1, 1, 0}, {which == 2 ? 2 : 1, 1, 1, 0}, 1, 0, 0, Activation::kLinear, {}, {}};
   s.in = {{0, 0}, channels, 1, height, width, channels};
   s.out = {{2, 0}, channels, 1, which == 1 ? between(1, 12) : height, which == 2 ? between(1, 70) : width, channels};
   s.kernel = {1, 0}, s.residual.place = s.bias = s.slopes = {-1, 0};
@@ -357,6 +417,9 @@ bool check_nms() {
 bool check_case(int turn, Index members) {
   const Kind kinds[] = {Kind::kDirect, Kind::kWinograd, Kind::kDepthwise, Kind::kMaxPool};
   switch (turn) {
+    case 9:
+    case 10:
+    case 11: return check_step(Kind::kDirect, members);
     case 4: return check_step(between(0, 1) ? Kind::kAvgPool : Kind::kSumPool, members);
     case 5: return check_chain(members);
     case 6: return check_batch_norm(members);
@@ -370,9 +433,12 @@ int main(int argc, char** argv) {
   const int cases = argc > 1 ? std::atoi(argv[1]) : 1000;
   for (int i = 0; i < cases; ++i) {
     const Index members = one_of({1, 2, 3, 16});
-    if (check_case(i % 9, members)) continue;
+    if (check_case(i % 12, members)) continue;
     std::printf("case %d differs, with %d threads\n", i, int(members));
     return 1;
   }
-  std::printf("%d cases match, with %d lanes\n", cases, kLanes);
+  std::printf("%d cases match, with %d lanes, in", cases, kLanes);
+  const char* const names[] = {"float32", "bfloat16", "int16", "fused-int16", "int8"};
+  for (int i = 0; i < 5; ++i) std::printf(is_offered(Product(i)) ? " %s" : "", names[i]);
+  std::puts("");
 }

@@ -13,6 +13,7 @@ from jdl import ops
 from jdl_kernels import cpu
 from jdl_kernels.cpu import library
 from jdl_kernels.cpu.algorithms import WINOGRAD_TILES
+from jdl_kernels.cpu.recording import record
 from jdl_kernels.cpu.steps import Kind, Place, View
 from jdl_kernels.geometry import Geometry
 from tests import oracles
@@ -159,7 +160,7 @@ def test_the_layers_between_convolutions(data, h, w, c):
 
 @pytest.mark.parametrize("name", cpu.ACTIVATIONS)
 def test_activations_over_their_whole_range(name):
-    x = np.concatenate([np.linspace(-110, 110, 4001), [-1e30, 1e30, np.nan]]).astype(np.float32)
+    x = np.concatenate([np.linspace(-110, 110, 4001), [-3.4e38, -1e30, 1e30, np.nan]]).astype(np.float32)
     program = cpu.Program()
     run = program.finish([program.elementwise(program.input((1, 1, 1, x.size)), name)])
     with np.errstate(invalid="ignore"):
@@ -183,6 +184,22 @@ def test_max_pool_keeps_nan_wherever_it_is():
     layer = cpu.pool_layer("max_pool", x.shape, (2, 2), Geometry((2, 2), ((0, 0),) * 2, (1, 1)))
     pooled = program.step(layer, program.input(x.shape))
     assert np.isnan(program.finish([pooled])(x)[0]).all()
+
+
+def test_a_long_chain_of_concatenations():
+    program, x = cpu.Program(), normal(0, 1, 2, 3, 1)
+    whole = first = program.input(x.shape)
+    for _ in range(1100):
+        whole = program.concat([whole, program.elementwise(first, "relu")])
+    assert_close(program.finish([whole])(x)[0], np.concatenate([x, *[x.clip(0)] * 1100], 3))
+
+
+def test_work_that_is_cut_for_many_threads_gives_the_same_result():
+    x, kernel = normal(0, 1, 20, 26, 48), normal(1, 3, 3, 48, 80) / 20
+    conv, results = jax.jit(lambda x: ops.conv2d(x, kernel, implementation="native")), []
+    rows = record(lambda: results.append(np.asarray(conv(x))), members=16)
+    assert_close(results[0], oracles.conv(x, kernel, padding=1), 1e-4)
+    assert rows["round"][-1] == 0 and np.bincount(rows["round"]).max() >= 16
 
 
 def test_calls_from_many_threads_repeat_exactly():
@@ -212,5 +229,5 @@ def test_no_corrupt_program_gets_past_the_boundary():
     assert "float32" in refusal(code, x.astype(np.float16), kernel)
     assert "does not match" in refusal(code[:-1], x, kernel)
     assert "overwritten" in refusal(layer.encode(View(Place(0), 8), View(Place(0), 8), kernel=Place(1)), x, kernel)
-    for field in (*range(11), *range(12, 29)):  # all but the tile and what an absent buffer leaves unread
+    for field in (*range(11), *range(12, 33)):  # all but the tile and what an absent buffer leaves unread
         refusal([1 << 62 if index == field else value for index, value in enumerate(code)], x, kernel)

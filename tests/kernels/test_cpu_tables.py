@@ -15,7 +15,7 @@ from tests.support import ROOT
     [
         ("kinds.h", "kDirect,\n", "kDirect, kForgotten,", "kForgotten.* not handled in switch"),
         ("activation.h", "kHardSigmoid\n};", "kHardSigmoid, kForgotten };", "kForgotten.* not handled in switch"),
-        ("step_upsample.h", "/*can_pool=*/false,", "", "missing .*can_pool"),
+        ("step_upsample.h", "/*can_round=*/true,", "", "missing .*can_round"),
     ],
 )
 def test_a_forgotten_case_is_a_compile_error(tmp_path, header, old, new, error):

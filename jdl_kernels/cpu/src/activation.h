@@ -44,12 +44,13 @@ struct Exponential {
   Vec scale, above, below;
 };
 
-// Computes e^(Sign * x) to 6e-7 of its value, with x clamped to [-87, high]. NaN stays NaN.
+// Computes e^(Sign * x) to 6e-7 of its value, with x clamped to [-88, high]. NaN stays NaN. e^-88 is exactly 0, or
+// the mish of -3e38 would be far from it.
 template <int Sign>
 JDL_INLINE Exponential exponential(Vec x, float high = 87.f) {
   // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits, here with a float's exponent bias.
   constexpr float kLog2e = Sign * 1.44269504f, kShift = 12582912.f + 127;
-  x = at_least(at_most(x, splat(high)), splat(-87.f));
+  x = at_least(at_most(x, splat(high)), splat(-88.f));
   const Vec shifted = x * kLog2e + kShift, r = x * kLog2e - (shifted - kShift);
   const Vec even = r * r + 25.0391273f;
   return {(Vec)((Bits)shifted << 23), even + r * 8.67784595f, even - r * 8.67784595f};

@@ -188,8 +188,10 @@ struct Lines {
   Index along, across;
 };
 
-template <typename Transform>
-__attribute__((noinline)) void transform_lines(Lines from, Lines to, Index lines, Index channels) {
+// If Measured, this returns the sums of the inputs' squares, in which a few channels may count twice.
+template <typename Transform, bool Measured = false>
+__attribute__((noinline)) Vec transform_lines(Lines from, Lines to, Index lines, Index channels) {
+  Vec squares{};
   const Index last = std::max<Index>(channels - kLanes, 0);
   for (Index line = 0; line < lines; ++line) {
     for (Index next = 0; next < channels; next += kLanes) {
@@ -199,11 +201,18 @@ __attribute__((noinline)) void transform_lines(Lines from, Lines to, Index lines
       float* target = to.data + line * to.across + c;
       JDL_UNROLL for (int i = 0; i < Transform::kIn; ++i)
         in[i] = load(source + i * from.along);
+      if constexpr (Measured) {
+        Vec own = in[0] * in[0];
+        JDL_UNROLL for (int i = 1; i < Transform::kIn; ++i)
+          own += in[i] * in[i];
+        squares += own;
+      }
       Transform::apply(in, out);
       JDL_UNROLL for (int i = 0; i < Transform::kOut; ++i)
         store(target + i * to.along, out[i]);
     }
   }
+  return squares;
 }
 
 // Applies a transform for tiles of a run-time size to `channels`, or to one vector if they are fewer.

@@ -25,7 +25,7 @@ JDL_INLINE void convolve_pixels(const Layer& l, Matrix rows, const float* weight
     JDL_UNROLL for (int column = 0; column < kColumns; ++column, offset += stride) {
       if (column < Size / 2 && left + column < 0) continue;
       if (column >= kColumns - Size / 2 && left + column >= width) continue;
-      const Vec value = load(rows.data + offset, count);
+      const Vec value = in_register(load(rows.data + offset, count));
       JDL_UNROLL for (int p = 0; p < Pixels; ++p) {
         const int j = column - p * Stride;
         if (j >= 0 && j < Size) sums[p][0] += value * w[j];

@@ -24,6 +24,8 @@ struct Epilogue {
   Matrix residual = {};
   const float* slopes = nullptr;  // for each column, as in a PReLU or the ReLU that ends a ResNet's block
 
+  bool is_plain() const { return !bias && activation == Activation::kLinear && !residual.data && !slopes; }
+
   Epilogue at(Index row, Index column) const {
     return {out.at(row, column), bias ? bias + column : nullptr, activation, residual.at(row, column),
             slopes ? slopes + column : nullptr};
@@ -47,6 +49,26 @@ struct Epilogue {
         e.residual.data ? finish(c, kLanes, std::true_type{}) : finish(c, kLanes, std::false_type{});
       }
       if (c < columns) finish(c, columns - c, e.residual.data);
+    });
+  }
+
+  // Finishes rows of whole vectors that already hold the bias, from row `first` on.
+  template <int Vectors>
+  __attribute__((noinline)) void write_rows(const float* sums, Index first, Index rows, Index columns) const {
+    const Epilogue e = at(first, 0);
+    const Index last = columns - (Vectors - 1) * kLanes;
+    with_activation(activation, [=](auto activate) JDL_INLINED {
+      for (Index r = 0; r < rows; ++r) {
+        Vec values[Vectors];
+        const auto each = [&](auto visit) JDL_INLINED {
+          JDL_UNROLL for (int v = 0; v < Vectors; ++v)
+            visit(values[v], v * kLanes, v + 1 < Vectors ? kLanes : last);
+        };
+        each([&](Vec& x, Index c, Index) JDL_INLINED { x = activate(load(sums + r * Vectors * kLanes + c)); });
+        if (e.residual.data) each([&](Vec& x, Index c, Index n) JDL_INLINED { x += load(e.residual.row(r) + c, n); });
+        if (e.slopes) each([&](Vec& x, Index c, Index n) JDL_INLINED { x = rectify(x, load(e.slopes + c, n)); });
+        each([&](Vec& x, Index c, Index n) JDL_INLINED { store(e.out.row(r) + c, x, n); });
+      }
     });
   }
 

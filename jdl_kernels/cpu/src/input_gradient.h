@@ -60,7 +60,7 @@ inline void run_phase(const Layer& l, const Layer& r, Index top, Index left, Tea
     for (Index group = 0; group < r.groups; ++group) {
       if (k) {
         direct::gather<1>(r, group, first, end, windows);
-        multiply({windows}, r.kernel + group * direct::group_size(r), end - first, k, count, {sums});
+        multiply({windows}, direct::weights(r, group), end - first, k, count, {sums});
       } else {
         std::fill_n(sums.data, (end - first) * count, 0.f);
       }

@@ -121,10 +121,14 @@ inline void run_winograd(const Layer& l, float* result, Team& team, Workspace& w
   };
   // Rows are an odd number of cache lines apart, since the product walks down the columns.
   const auto odd = [](Index floats) { return round_up(floats, 2 * kCacheLine) + kCacheLine; };
-  const Stack shapes[] = {{kTiles, odd(start(1))}, {kTiles, odd(width)}, {kRows, width}};
-  const Index own = points(l) * (shapes[0].point_step + shapes[1].point_step + shapes[2].point_step);
+  const Stack shapes[] = {{side, kTiles, odd(start(1))}, {side, kTiles, odd(width)}, {side, kRows, width}};
+  const Index own = shapes[0].size() + shapes[1].size() + shapes[2].size();
   const Matrix memory = workspace.work.shares(team.size(), own);
 
+  // No-data inputs must add nothing where the loss gives their windows no cotangent. The direct sum that ensures it is
+  // slow, so this small weight keeps ordinary peaks from counting.
+  constexpr float kWeight = 1.f / 128;
+  std::atomic<bool> spoiled{false};
   const auto job = [&](Index piece, Index first_tile, Index end_tile, float* sums, Index member) {
     const Stack inputs = shapes[0].placed(memory.row(member));
     const Stack cotangents = shapes[1].placed(inputs.point(points(l)).data);
@@ -132,7 +136,10 @@ inline void run_winograd(const Layer& l, float* result, Team& team, Workspace& w
     Layer part = l;
     part.in.data += start(piece), part.in.channels = start(piece + 1) - start(piece);
     in_blocks(first_tile, end_tile, kTiles, [&](Index first, Index end) {
-      for (Index t = first; t < end; ++t) transform_input(part, tiling[t], inputs, t - first);
+      for (Index t = first; t < end; ++t) {
+        const float squares = place_input(part, tiling[t], inputs, t - first, nullptr);
+        if (is_outlying(part, tiling[t], squares, kWeight)) spoiled = true;
+      }
       for (Index band = 0; band < l.out.channels; band += kBand) {
         const Index count = std::min(kBand, l.out.channels - band), padded = round_up(count, kLanes);
         for (Index t = first; t < end; ++t) transform_cotangent(l, tiling[t], band, count, cotangents, t - first);
@@ -156,6 +163,7 @@ inline void run_winograd(const Layer& l, float* result, Team& team, Workspace& w
     });
   };
   accumulate(l, pieces, tiling.count(), kTiles / 2, result, team, workspace.weights, job);
+  if (spoiled) run_direct(l, result, team, workspace);
 }
 
 // Sums a[x] * b[x] along a row, in several chains since each addition waits for the last.

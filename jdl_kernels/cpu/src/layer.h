@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "epilogue.h"
+#include "products.h"
 
 namespace jdl {
 
@@ -32,12 +33,28 @@ struct Axis {
   }
 };
 
+// A quantised layer first rounds its input to a multiple of a scale, from `low` to `high` times it.
+struct Rounding {
+  Index scale_bits, low, high;  // all 0 where it does not
+
+  explicit operator bool() const { return scale_bits; }
+
+  float scale() const {
+    const uint32_t bits = scale_bits;
+    float value;
+    std::memcpy(&value, &bits, sizeof value);
+    return value;
+  }
+};
+
 struct Options {
   Axis y, x;
   Index groups;
   Index tile;    // Winograd's output tile
   Index pooled;  // a 2x2 maximum at stride 2 comes before the epilogue
   Activation activation;
+  Product product;
+  Rounding rounding;
 };
 
 struct Layer : Options {

@@ -1,4 +1,6 @@
 // The shared library exports XLA FFI handlers, and plain functions for ctypes.
+#include <chrono>
+
 #include "batch_norm.h"
 #include "images.h"
 #include "nms.h"
@@ -14,6 +16,8 @@ using jdl::require;
 namespace {
 
 using Buffers = std::vector<jdl::Buffer>;
+
+std::atomic<jdl::Recording*> current_recording{nullptr};
 
 jdl::Buffer float_buffer(const ffi::AnyBuffer& buffer, bool writable) {
   require(buffer.element_type() == ffi::F32, "every buffer must be float32");
@@ -39,8 +43,12 @@ ffi::Error guarded(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::Remaini
       if (is_one_layer) jdl::prefer_huge_mapping(buffers.back().data, buffers.back().size);
       jdl::prefer_huge_pages(buffers.back().data, buffers.back().size);
     }
-    jdl::Team team(std::max<Index>(1, std::min(threads, pool.num_threads())),
-                   [&](auto task) { pool.Schedule(std::move(task)); });
+    jdl::Recording* const recording = current_recording;
+    const Index pretended = recording ? recording->members : 0;
+    jdl::Team team(pretended ? pretended : std::max<Index>(1, std::min(threads, pool.num_threads())), [&](auto task) {
+      if (!pretended) pool.Schedule(std::move(task));
+    });
+    team.recording = recording;
     body(std::move(buffers), team);
     return ffi::Error::Success();
   } catch (const std::bad_alloc&) {
@@ -127,7 +135,7 @@ JDL_EXPORT Index jdl_pack(const jdl::Step* step, Index fields, const float* kern
   try {
     if (fields != jdl::kStepFields) return -1;
     jdl::Layer layer = jdl::shapes_of(*step);
-    if (!jdl::is_convolution(step->kind) || size != jdl::kernel_size(layer)) return -1;
+    if (!jdl::is_convolution(step->kind) || size != jdl::unpacked_size(step->kind, layer)) return -1;
     layer.kernel = kernel;
     jdl::Team alone;
     if (packed) jdl::pack(step->kind, layer, packed, alone);
@@ -146,6 +154,29 @@ JDL_EXPORT Index jdl_kind(const char* name) {
   } catch (const std::invalid_argument&) {
     return -1;
   }
+}
+
+// Returns how many of a product's instructions one core runs in a second, or 0 if it has no such instruction.
+JDL_EXPORT double jdl_instruction_rate(jdl::Product product) {
+  constexpr int kSums = jdl::kRegisters * 3 / 4, kTurns = 500, kTries = 25;
+  std::chrono::duration<double> best = std::chrono::hours(1);
+  const bool offered = jdl::with_instruction(product, [&](auto instruction) {
+    for (int attempt = 0; attempt < kTries; ++attempt) {
+      volatile jdl::Vec hidden = {};  // from the optimiser
+      jdl::Vec sums[kSums];
+      for (jdl::Vec& sum : sums) sum = hidden;
+      const auto start = std::chrono::steady_clock::now();
+      for (int turn = 0; turn < kTurns; ++turn) {
+        const jdl::Vec x = hidden;
+        JDL_UNROLL for (int i = 0; i < kSums; ++i)
+          instruction.add(sums[i], x, x);
+      }
+      JDL_UNROLL for (int i = 0; i < kSums; ++i)
+        hidden = sums[i];
+      best = std::min<std::chrono::duration<double>>(best, std::chrono::steady_clock::now() - start);
+    }
+  });
+  return offered ? kSums * kTurns / best.count() : 0;
 }
 
 // These two return 1 if memory ran out.
@@ -168,6 +199,8 @@ JDL_EXPORT int jdl_suppress(const jdl::nms::Box* boxes, const Index* box, const 
   }
 }
 
+JDL_EXPORT void jdl_record(jdl::Recording* recording) { current_recording = recording; }
+
 JDL_EXPORT Index jdl_release_scratch() { return jdl::WorkspaceLease::release_idle() * sizeof(float); }
 
 // Python calls this in the baseline build, before it loads any other.
@@ -177,7 +210,7 @@ JDL_EXPORT int jdl_can_run(const char* build) {
   if (!std::strcmp(build, "avx2")) return avx2;
   if (!std::strcmp(build, "avx512")) {
     return avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
-           __builtin_cpu_supports("avx512dq");
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
   }
 #endif
   return !std::strcmp(build, "baseline");

@@ -93,6 +93,12 @@ inline Layer shapes_of(const Step& step) {
   require(within(o.groups, 1) && l.in.channels % o.groups == 0 && l.out.channels % o.groups == 0,
           "groups do not divide the channels");
   require(within(o.pooled, 0, kind.can_pool), "this step cannot pool");
+  const Rounding& r = o.rounding;
+  require(is_offered(o.product), "this processor has no such product");
+  require(within(r.scale_bits, 0, 0x7e000000) && within(r.low, -(1 << 22) + 1, 0) && within(r.high, 0, (1 << 22) - 1),
+          "the rounding is out of range");
+  require((kind.can_round && step.role == Role::kOutput) || (o.product == Product::kFloat32 && !r),
+          "this step takes only plain floats");
   if (is_convolution(step.kind)) product({o.y.size, o.x.size, l.in.channels / o.groups, l.out.channels});
   kind.check(l, step.role);
   if (step.role != Role::kOutput) {
@@ -106,6 +112,11 @@ inline Layer shapes_of(const Step& step) {
 }
 
 inline Index packed_size(Kind kind, const Layer& l) { return describe(kind).packed_size(l); }
+
+// Counts the floats that `pack` reads. A direct convolution's integers come with their scales.
+inline Index unpacked_size(Kind kind, const Layer& l) {
+  return kernel_size(l) + (kind == Kind::kDirect && is_integer(l.product) ? l.out.channels : 0);
+}
 
 // Takes only convolutions.
 inline void pack(Kind kind, const Layer& l, float* packed, Team& team) {
@@ -163,6 +174,7 @@ inline Layer resolve(const Step& step, bool follows_link, const std::vector<Buff
     require(step.role == Role::kOutput && (is_convolution(step.kind) || is_elementwise), "this step has no slopes");
     l.slopes = find(step.slopes, l.out.channels);
   }
+  require(step.packed || l.product == Product::kFloat32, "only float32 weights are packed on the fly");
   if (has_weights(step.kind)) {
     l.kernel = find(step.kernel, step.packed || !describe(step.kind).pack ? packed_size(step.kind, l) : kernel_size(l));
   } else if (step.role == Role::kInput) {
@@ -218,11 +230,15 @@ inline void run_program(const Index* code, Index length, std::vector<Buffer> buf
     layers[i] = resolve(steps[i], i && steps[i - 1].kind != kLoop && steps[i - 1].chained, buffers);
   }
   for (size_t i = 0, next_loop = 0; i < steps.size();) {
-    if (steps[i].kind == kLoop) {
-      loop::run(loops[next_loop++], team), ++i;
-    } else {
-      i += run_from(&steps[i], &layers[i], team, *lease);
-    }
+    const auto run_next = [&](Index = 0) {
+      if (steps[i].kind == kLoop) {
+        loop::run(loops[next_loop++], team), ++i;
+      } else {
+        i += run_from(&steps[i], &layers[i], team, *lease);
+      }
+    };
+    if (team.recording) team.recording->step = i;
+    team.recording ? team.recording->time(0, 1, run_next) : run_next();
   }
 }
 

@@ -49,7 +49,6 @@ struct Window {
     columns = std::min(l.x.start(x) + l.x.size, l.in.width) - std::max<Index>(l.x.start(x), 0);
   }
 
-  // Combines each row first, which keeps the chains of operations short and a sum's rounding small.
   template <typename Combine>
   JDL_INLINE Vec reduce(Index channel, Index count, Vec neutral, const Combine& combine) const {
     const auto square = [&](auto side) JDL_INLINED {
@@ -67,6 +66,7 @@ struct Window {
     // For the usual windows the loops would cost more than the work.
     if (rows == 2 && columns == 2) return square(std::integral_constant<int, 2>{});
     if (rows == 3 && columns == 3) return square(std::integral_constant<int, 3>{});
+    if (std::max(rows, columns) > kMaxChain) return reduce_halves(channel, count, neutral, combine);
     Vec total = neutral;
     for (Index i = 0; i < rows && columns > 0; ++i) {
       const float* cell = corner + i * row_step + channel;
@@ -75,6 +75,21 @@ struct Window {
       total = combine(total, row);
     }
     return total;
+  }
+
+ private:
+  static constexpr Index kMaxChain =
+      16;  // A sum's rounding error grows with the number of terms that are added in turn.
+
+  template <typename Combine>
+  __attribute__((noinline)) Vec reduce_halves(Index channel, Index count, Vec neutral, const Combine& combine) const {
+    Window first = *this, second = *this;
+    if (rows > columns) {
+      first.rows /= 2, second.rows -= first.rows, second.corner += first.rows * row_step;
+    } else {
+      first.columns /= 2, second.columns -= first.columns, second.corner += first.columns * column_step;
+    }
+    return combine(first.reduce(channel, count, neutral, combine), second.reduce(channel, count, neutral, combine));
   }
 };
 

@@ -39,6 +39,7 @@ constexpr Index kCacheLine = 16;  // in floats
 
 typedef float Vec __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
+typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
 typedef float UnalignedVec __attribute__((vector_size(kLanes * 4), aligned(4)));
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
@@ -105,6 +106,23 @@ JDL_INLINE void add_product(Vec& sum, Vec a, Vec b) {
 #endif
 }
 
+// The same for one float in every lane, which AVX-512 reads in the same instruction.
+JDL_INLINE void add_product(Vec& sum, const float* a, Vec b) {
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
+  asm("vfmadd231ps %1%{1to16%}, %2, %0" : "+v"(sum) : "m"(*a), "v"(b));
+#else
+  add_product(sum, splat(*a), b);
+#endif
+}
+
+// GCC would otherwise load a value again for each product that takes it.
+JDL_INLINE Vec in_register(Vec x) {
+#if defined(__AVX512F__) || (defined(__AVX2__) && !defined(JDL_WIDE))
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 // Keeps a product from being fused with the next addition, where the result must equal NumPy's.
 template <typename T>
 JDL_INLINE T rounded(T product) {
@@ -168,6 +186,28 @@ JDL_INLINE Vec zip(Vec a, Vec b, std::index_sequence<Lane...>) {
 template <int Half>
 JDL_INLINE Vec zip(Vec a, Vec b) {
   return zip<Half>(a, b, std::make_index_sequence<kLanes>());
+}
+
+template <size_t... Lane>
+JDL_INLINE Vec spread_triples(Vec x, std::index_sequence<Lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(x, x, (Lane / 4 * 3 + Lane % 4 % 3)...);
+#else
+  return __builtin_shuffle(x, Bits{(Lane / 4 * 3 + Lane % 4 % 3)...});
+#endif
+}
+
+// Gives each three neighbouring values four lanes. The fourth repeats the first.
+JDL_INLINE Vec spread_triples(Vec x) { return spread_triples(x, std::make_index_sequence<kLanes>()); }
+
+JDL_INLINE float sum_of_lanes(Vec x) {
+#if defined(__AVX512F__)
+  return _mm512_reduce_add_ps((__m512)x);
+#else
+  JDL_UNROLL for (int width = 1; width < kLanes; width *= 2)
+    x = zip<0>(x, x) + zip<1>(x, x);
+  return x[0];
+#endif
 }
 
 JDL_INLINE void transpose(Vec (&square)[kLanes]) {

@@ -22,6 +22,7 @@ inline constexpr StepKind kKind = {
     /*packed_size=*/nullptr,
     /*pack=*/nullptr,
     /*can_pool=*/false,
+    /*can_round=*/false,
 };
 
 }  // namespace jdl::avg_pool_step

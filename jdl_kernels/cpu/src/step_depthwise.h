@@ -16,14 +16,10 @@ inline void check(const Layer& l, Role) {
 inline void run(const Layer& l, Team& team, Workspace&) { depthwise::run(l, team); }
 
 inline constexpr StepKind kKind = {
-    "depthwise",
-    check,
-    run,
-    input_gradient::run_depthwise,
-    kernel_gradient::run_depthwise,
-    kernel_size,
+    "depthwise",         check, run, input_gradient::run_depthwise, kernel_gradient::run_depthwise, kernel_size,
     /*pack=*/nullptr,
     /*can_pool=*/false,
+    /*can_round=*/false,
 };
 
 }  // namespace jdl::depthwise_step

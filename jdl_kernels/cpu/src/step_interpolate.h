@@ -43,6 +43,7 @@ inline constexpr StepKind kKind = {
     table_size,
     /*pack=*/nullptr,
     /*can_pool=*/false,
+    /*can_round=*/false,
 };
 
 }  // namespace jdl::interpolate_step

@@ -26,6 +26,7 @@ struct StepKind {
   Index (*packed_size)(const Layer&);                                   // null: it has no weights
   void (*pack)(const Layer&, const KernelView&, float* packed, Team&);  // null: it reads HWIO as it is
   bool can_pool;
+  bool can_round;  // its input, and take another product than float32
 };
 
 inline void require(bool holds, const char* what) {

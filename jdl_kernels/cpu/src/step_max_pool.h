@@ -68,6 +68,7 @@ inline constexpr StepKind kKind = {
     /*packed_size=*/nullptr,
     /*pack=*/nullptr,
     /*can_pool=*/false,
+    /*can_round=*/false,
 };
 
 }  // namespace jdl::max_pool_step

@@ -59,6 +59,7 @@ inline constexpr StepKind kKind = {
     /*packed_size=*/nullptr,
     /*pack=*/nullptr,
     /*can_pool=*/false,
+    /*can_round=*/false,
 };
 
 }  // namespace jdl::softmax_step

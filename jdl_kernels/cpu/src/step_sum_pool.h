@@ -21,6 +21,7 @@ inline constexpr StepKind kKind = {
     /*packed_size=*/nullptr,
     /*pack=*/nullptr,
     /*can_pool=*/false,
+    /*can_round=*/false,
 };
 
 }  // namespace jdl::sum_pool_step

@@ -7,7 +7,7 @@
 #include <thread>
 #include <vector>
 
-#include "simd.h"
+#include "recording.h"
 
 namespace jdl {
 
@@ -29,12 +29,17 @@ class Team {
   Team(const Team&) = delete;
   ~Team() { board_->round.store(kDismissed, std::memory_order_release); }
 
+  Recording* recording = nullptr;
+
   Index size() const { return board_->shares.size(); }
 
   // Runs job(index, member) for every index below count, and returns when all are done.
   template <typename Job>
   void run(Index count, const Job& job) {
     Board& board = *board_;
+    if (recording && recording->members) {
+      return recording->time(++recording->round, count, [&](Index i) { job(i, i * size() / count); });
+    }
     if (count <= 1 || size() == 1) {
       for (Index i = 0; i < count; ++i) job(i, 0);
       return;
