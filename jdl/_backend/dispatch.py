@@ -13,6 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jdl._backend import jax_internals
+from jdl._backend.forks import refuse_after_fork
 from jdl._base import checks
 from jdl._base.errors import JdlError, JdlWarning
 from jdl_kernels import cpu
@@ -33,6 +34,7 @@ def choose(op: str, implementation: str | None, *, not_native: str | None) -> st
 
     `not_native` says why the CPU kernels cannot run this call, or is None if they can.
     """
+    refuse_after_fork(op)
     if implementation is not None:
         checks.choice(op, "implementation", implementation, IMPLEMENTATIONS)
     if default_platform() != "cpu":

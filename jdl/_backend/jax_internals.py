@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, cast
 
+from jax._src import xla_bridge
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 from jax.interpreters.mlir import LoweringRuleContext
@@ -60,3 +61,8 @@ def is_for_export(context: LoweringRuleContext) -> bool:
 def device_count(context: LoweringRuleContext) -> int:
     """How many devices XLA splits the program over. Inside shard_map the context has no count, and it is one."""
     return getattr(context.module_context.axis_context, "num_devices", 1)
+
+
+def has_started() -> bool:
+    """Whether JAX has started a backend, and with it threads. It takes no lock, which a fork may have left held."""
+    return bool(xla_bridge._backends)

@@ -13,12 +13,13 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from jdl._backend import fused_primitive, jax_internals
 from jdl._backend.equations import Atom, interpret
 from jdl._backend.marks import mark_of
+from jdl._backend.rounding import WIDENING_MARK
 from jdl._graph.plan import ARITHMETIC, Node, Opaque, Value, constant
 
 
 def _broadcast(x: np.ndarray, *, shape: Sequence[int], broadcast_dimensions: Sequence[int], **_: object) -> np.ndarray:
     new_axes = [axis for axis in range(len(shape)) if axis not in broadcast_dimensions]
-    return np.broadcast_to(np.expand_dims(x, new_axes), shape)
+    return np.broadcast_to(np.expand_dims(x, tuple(new_axes)), shape)
 
 
 # Batch norm applies these to its vectors. JAX would compile a program for each of them at each shape.
@@ -30,7 +31,6 @@ _IN_NUMPY: dict[str, Callable[..., np.ndarray]] = {
     "rsqrt": lambda x, **_: 1 / np.sqrt(x),
     "convert_element_type": lambda x, **_: x,
     "reshape": lambda x, *, new_sizes, dimensions, **_: x.transpose(dimensions or range(x.ndim)).reshape(new_sizes),
-    "transpose": lambda x, *, permutation, **_: x.transpose(permutation),
     "broadcast_in_dim": _broadcast,
 }
 
@@ -65,7 +65,8 @@ class Flattener:
             return self.inline(equation.params["branches"][int(inputs[0].constant)], inputs[1:])
         if equation.primitive is fused_primitive.fused_p:
             return self.call(functools.partial(fused_primitive.by_formula, **equation.params), inputs)
-        if not equation.effects and all(value.constant is not None for value in inputs):
+        is_constant = not equation.effects and all(value.constant is not None for value in inputs)
+        if is_constant and mark_of(equation) != WIDENING_MARK:
             return [constant(array) for array in _evaluate(equation, [value.constant for value in inputs])]
         if name == "split":
             return self.call(functools.partial(_split_into_slices, **equation.params), inputs)
@@ -126,6 +127,8 @@ def _split_into_slices(x: jax.Array, *, sizes: Sequence[int], axis: int) -> list
 
 def _evaluate(equation: JaxprEqn, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     shortcut = _IN_NUMPY.get(equation.primitive.name)
+    if equation.primitive.name == "transpose" and isinstance(arrays[0], np.ndarray):
+        return [arrays[0].transpose(equation.params["permutation"])]
     if shortcut and all(_value(v).dtype == np.float32 for v in (*equation.invars, *equation.outvars)):
         with np.errstate(all="ignore"):
             return [np.asarray(shortcut(*arrays, **equation.params), np.float32)]

@@ -63,12 +63,15 @@ class Site:
         return site if site and site.op.name in primitives and self.wiring.uses[site.output] == 1 else None
 
     def marked(self, op: Callable[[jax.Array], jax.Array], order: Order = NHWC) -> Answer:
-        """Matches a marked call to `op`. The name is not enough: the derivative of leaky is called leaky too."""
-        [x] = self.inputs
-        again = jax.make_jaxpr(op)(jax.ShapeDtypeStruct(x.shape, x.dtype)).eqns[-1]
-        if not is_same_call(again, self.op.equation):
+        """Matches a marked call to `op`."""
+        if not self.is_call_of(op):
             return "a transform such as grad or vmap has changed it"
         return Match(op, self.inputs, order)
+
+    def is_call_of(self, function: Callable[..., jax.Array]) -> bool:
+        """Whether this is a call of a marked function. The name is not enough: its derivative has that name too."""
+        shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.inputs)
+        return is_same_call(jax.make_jaxpr(function)(*shapes).eqns[-1], self.op.equation)
 
     @property
     def mark(self) -> str | None:

@@ -8,8 +8,11 @@ from jdl._graph.plan import Node, Value, constant
 from jdl._graph.weights import WeightCache, derived
 from jdl_kernels import cpu
 
-# Each argument of a call costs microseconds, so the weights of small layers travel together.
+# Each argument of a call costs microseconds, so the weights of small layers travel together. Each input shape has a
+# bundle of its own, so a large one takes only the smallest.
 _MAX_BUNDLED_FLOATS = 1 << 15
+_MAX_FLOATS_WHILE_SMALL = 1 << 18
+_SMALL_BUNDLE = 1 << 21
 
 
 class NativeCall(cpu.Program):
@@ -62,10 +65,11 @@ class NativeCall(cpu.Program):
     def place(self, packed: Value) -> cpu.Place:
         """Passes a flat array of weights to the call, and says where its steps find it."""
         [size] = packed.shape
-        if size > _MAX_BUNDLED_FLOATS:
+        offset = sum(map(len, self._bundled))
+        if size > (_MAX_FLOATS_WHILE_SMALL if offset < _SMALL_BUNDLE else _MAX_BUNDLED_FLOATS):
             self._arguments.append(packed)
             return self.bundle()
-        place = self._bundle._replace(offset=sum(map(len, self._bundled)))
+        place = self._bundle._replace(offset=offset)
         self._sources.append(packed)
         self._bundled.append(np.pad(np.asarray(packed.constant), (0, -size % cpu.CACHE_LINE)))
         return place
@@ -77,4 +81,5 @@ class NativeCall(cpu.Program):
     def node(self, outputs: Sequence[Value]) -> Node:
         """Finishes the call, and returns the node that makes it."""
         run = self.finish([self.views[value] for value in outputs])
-        return Node(run, (derived(np.concatenate(self._bundled), self._sources), *self._arguments), tuple(outputs))
+        bundle = np.concatenate(self._bundled, out=cpu.aligned_empty([sum(map(len, self._bundled))]))
+        return Node(run, (derived(bundle, self._sources), *self._arguments), tuple(outputs))

@@ -1,5 +1,6 @@
 """Turns any model into a plan."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,6 +25,12 @@ def trace(model: Model, shape: Sequence[int], dtype: jax.typing.DTypeLike = np.f
     snapshot = model if isinstance(model, Snapshot) else Snapshot(model)
     with dispatch.plain_convolutions(True):
         return fold_batch_norm(recognise(snapshot.flatten(jax.ShapeDtypeStruct(shape, dtype))))
+
+
+@functools.singledispatch
+def compact(model: Model) -> Model:
+    """Returns a model with the same results in eval mode. A kind that can then be smaller registers here."""
+    return model
 
 
 class Snapshot:

@@ -1,6 +1,7 @@
 """Folded and packed weights, made once and shared by the plans of all input shapes."""
 
 import dataclasses
+import hashlib
 import weakref
 from collections.abc import Callable, Hashable
 
@@ -29,7 +30,9 @@ class WeightCache:
     def get(self, source: np.ndarray, recipe: Hashable, make: Callable[[], np.ndarray | jax.Array]) -> Value:
         """Returns the result of `make`, which must depend only on `source` and `recipe`."""
         # Each trace transposes an OIHW kernel again, but to a view of the same memory. The entry keeps that alive.
-        key = source.ctypes.data, source.shape, source.strides, source.dtype, recipe
+        # An int8 kernel may be made anew, so it is known by its values.
+        identity = hashlib.sha256(source.tobytes()).digest() if source.dtype == np.int8 else source.ctypes.data
+        key = identity, source.shape, source.strides, source.dtype, recipe
         if (value := self._entries.get(key)) is None:
             with jax.core.eval_context():
                 value = derived(jax.device_put(make()), source)

@@ -19,6 +19,7 @@ from jdl.ops._merge import concat, merge_sum
 from jdl.ops._nms import nms
 from jdl.ops._normalization import batch_norm, batch_statistics, l2_normalize
 from jdl.ops._pooling import avg_pool, max_pool
+from jdl.ops._quantization import fake_quantize
 from jdl.ops._region_loss import RegionOptions, region_loss
 from jdl.ops._reorg import depth_to_space, reorg, space_to_depth
 from jdl.ops._resample import crop, upsample
@@ -52,6 +53,7 @@ __all__ = [
     "deform_conv2d",
     "depth_to_space",
     "distances_to_boxes",
+    "fake_quantize",
     "grid_points",
     "l2_normalize",
     "max_pool",

@@ -108,7 +108,7 @@ def _bilinear(x: jax.Array, positions: list[np.ndarray]) -> jax.Array:
     y = widen(x)
     for axis, position in enumerate(positions, 1):
         below = np.floor(position)
-        share = np.expand_dims(position - below, [other for other in range(4) if other != axis]).astype(y.dtype)
+        share = np.expand_dims(position - below, tuple({0, 1, 2, 3} - {axis})).astype(y.dtype)
         first = _take(y, below, axis)
         y = first * (1 - share) + _take(y, np.ceil(position), axis) * share if share.any() else first
     return y.astype(x.dtype)

@@ -306,7 +306,7 @@ def test_xla_can_stand_in_for_a_kernel_whose_weights_were_packed(monkeypatch, la
     assert [choice for choice, _ in launches] == [("mosaic", TILES["mosaic"])]
 
 
-@pytest.mark.parametrize("implementation", ["xla", "pallas", None])
+@pytest.mark.parametrize("implementation", ["xla", "pallas"])  # tests/inference/test_precisions.py has the default
 def test_bfloat16_inference(implementation):
     case = DATA / "layers" / "yolo-mask"
     x = normal(0, 1, 16, 24, 3)
@@ -324,7 +324,7 @@ def test_layers_that_are_not_recognised_keep_their_dtype():
         y = ops.conv2d(x, KERNEL, BIAS, activation="leaky")
         return y, ops.conv2d(y / 3 + 1000 - 1000, np.eye(8, dtype=np.float32)[None, None])
 
-    y, third = jdl.for_inference(model, dtype="bfloat16")(X)
+    y, third = jdl.for_inference(model, implementation="xla", dtype="bfloat16")(X)
     assert_close(third, y / 3, 2**-7)
     for wrong in (jnp.int8, "half precision"):
         with pytest.raises(jdl.JdlError, match="for_inference: unknown dtype"):

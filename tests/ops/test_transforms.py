@@ -21,6 +21,7 @@ SLOW_OPS = ("deform_conv2d", "roi_align")  # `make test` checks only their value
 LOSSES = {"yolo_loss", "region_loss", "YoloOptions", "RegionOptions"}
 # These hold parts constant to the gradient, or take no array. test_aligned_loss.py has them.
 LOSSES |= {"task_aligned_loss", "task_aligned_assignment", "grid_points"}
+LOSSES |= {"fake_quantize"}  # Its gradient passes straight through the rounding; see test_fake_quantize.py.
 
 
 def variants():

@@ -8,6 +8,7 @@ from jdl._graph.nodes.add import Add
 from jdl._graph.nodes.concat import Concat
 from jdl._graph.nodes.conv import Conv
 from jdl._graph.nodes.max_pool import MaxPool
+from jdl._graph.nodes.quantize import Quantize
 from jdl._graph.nodes.reorg import Reorg
 from jdl._graph.nodes.slice_channels import SliceChannels
 from jdl._graph.nodes.upsample import Upsample
@@ -18,4 +19,4 @@ for _file in pkgutil.iter_modules(__path__):
 
 OPS = tuple(sorted(Op.__subclasses__(), key=lambda op: (-op.precedence, op.__name__)))
 
-__all__ = ["OPS", "Activate", "Add", "Concat", "Conv", "MaxPool", "Reorg", "SliceChannels", "Upsample"]
+__all__ = ["OPS", "Activate", "Add", "Concat", "Conv", "MaxPool", "Quantize", "Reorg", "SliceChannels", "Upsample"]

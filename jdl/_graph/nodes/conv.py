@@ -13,10 +13,12 @@ from jdl import ops
 from jdl._backend import conv_pallas, conv_primitive
 from jdl._backend.convolution import convolve
 from jdl._backend.dtypes import is_above_default, precision_in_force
+from jdl._backend.rounding import WIDENING_MARK
 from jdl._graph.matching import Answer, Match, Site
 from jdl._graph.native_call import NativeCall
 from jdl._graph.nodes.activate import Activate
 from jdl._graph.nodes.max_pool import MaxPool
+from jdl._graph.nodes.quantize import Quantize
 from jdl._graph.onnx_graph import Graph, window_attributes
 from jdl._graph.op import Op
 from jdl._graph.plan import NCHW, NHWC, Node, Order, Value, permuted
@@ -29,15 +31,18 @@ _HALVE = MaxPool((2, 2), Geometry((2, 2), ((0, 0), (0, 0)), (1, 1)))
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Conv(Op):
-    """Computes activation(pool(conv(x, kernel * scale)) + bias) + residual, where the pool is 2x2 at stride 2."""
+    """Computes activation(pool(conv(round(x), kernel * scale)) + bias) + residual. The pool is 2x2 at stride 2."""
 
-    kernel: np.ndarray  # HWIO
+    kernel: np.ndarray  # HWIO; floats or int8
     scale: np.ndarray  # kept apart until the end, so that each rewrite does not copy the kernel
     bias: np.ndarray
     geometry: Geometry
     precision: jax.lax.PrecisionLike = None
     activation: str = "linear"
     pooled: bool = False
+    # Only the convolutions of a native call have these two.
+    rounding: Quantize | None = None
+    sixteen_bits: bool = False
 
     worth_a_call = True
 
@@ -53,6 +58,7 @@ class Conv(Op):
         return _convolution(site, call.geometry, call.precision, call.activation)
 
     def __call__(self, x: jax.Array, *residual: jax.Array) -> jax.Array:
+        x = self.rounding(x) if self.rounding else x
         return self._apply("xla", jnp.asarray(self.folded_kernel()), jnp.asarray(self.bias, x.dtype), x, *residual)
 
     def _apply(
@@ -77,9 +83,15 @@ class Conv(Op):
             return ops.merge_sum(_HALVE(convolution(kernel, bias, x)), *residual)
         return convolution(kernel, bias, x, *residual)
 
+    @property
+    def has_integers(self) -> bool:
+        """Whether both its input and its kernel fit in 8 bits."""
+        return self.kernel.dtype == np.int8 and self.rounding is not None and self.rounding.fits_a_byte
+
     def folded_kernel(self) -> np.ndarray:
         dtype = np.promote_types(self.kernel.dtype, np.float32)
-        return (self.kernel * self.scale.astype(dtype)).astype(self.kernel.dtype, copy=False)
+        folded = self.kernel * self.scale.astype(dtype)
+        return folded if self.kernel.dtype == np.int8 else folded.astype(self.kernel.dtype, copy=False)
 
     def folded(self, weights: WeightCache, dtype: np.dtype) -> list[Value]:
         """Returns the kernel and the bias for XLA, rounded to `dtype` after folding."""
@@ -95,18 +107,20 @@ class Conv(Op):
         return super().why_not_native(x) or cpu.why_unsupported(x.shape, self.kernel.shape, x.dtype, self.geometry)
 
     def lower(self, call: NativeCall, x: cpu.Tensor, *residual: cpu.Tensor) -> cpu.Tensor:
+        allowed = cpu.Allowed(not is_above_default(self.precision), self.sixteen_bits, self.has_integers)
         layer = cpu.convolution_layer(
             x.shape,
             self.kernel.shape,
             self.geometry,
             self.activation,
             pooled=self.pooled,
+            rounding=self.rounding.levels if self.rounding else None,
+            allowed=allowed,
             packed=True,
             memory_price=call.memory_price,
-            direct=is_above_default(self.precision),
         )
         form = layer.packing, self.geometry.groups
-        packed = self._cached(call.weights, form, lambda: cpu.pack(layer, self.folded_kernel(), self.bias))
+        packed = self._cached(call.weights, form, lambda: cpu.pack(layer, self.kernel, self.bias, self.scale))
         return call.conv(layer, x, packed.shape[0], residual[0] if residual else None, call.place(packed))
 
     def lower_alone(self, node: Node, implementation: str | None, weights: WeightCache) -> Node:
@@ -139,7 +153,8 @@ class Conv(Op):
 
     def __str__(self) -> str:
         parts = {
-            "conv {}x{}".format(*self.kernel.shape): True,
+            str(self.rounding): self.rounding is not None,
+            "{}conv {}x{}".format("int8 " * self.has_integers, *self.kernel.shape): True,
             "scale": (self.scale != 1).any(),
             "bias": self.bias.any(),
             self.activation: self.activation != "linear",
@@ -148,8 +163,13 @@ class Conv(Op):
         return " + ".join(part for part, present in parts.items() if present)
 
 
+def _kernel_of(site: Site) -> Value:
+    maker = site.maker(site.inputs[1])
+    return maker.inputs[0] if maker and maker.mark == WIDENING_MARK else site.inputs[1]
+
+
 def _convolution(site: Site, geometry: Geometry, precision: jax.lax.PrecisionLike, activation: str) -> Answer:
-    _, kernel, *bias = site.inputs
+    kernel, bias = _kernel_of(site), site.inputs[2:]
     if any(value.constant is None for value in (kernel, *bias)):
         return "its weights depend on the input"
     x, padding = _unpadded(site, geometry.padding, NHWC)
@@ -172,7 +192,7 @@ def _unpadded(site: Site, padding: Sequence[Sequence[int]], order: Order) -> tup
 
 
 def _lax_convolution(site: Site) -> Answer:
-    kernel = site.inputs[1]
+    kernel = _kernel_of(site)
     numbers = site.params["dimension_numbers"]
     is_cropped = np.min(site.params["padding"]) < 0
     if set(site.params["lhs_dilation"]) != {1} or site.params["batch_group_count"] != 1 or is_cropped:

@@ -34,7 +34,7 @@ class Interpolate(Op):
         return Match(cls(site.order.index(axis), pixels, weights), (x,), site.order)
 
     def __call__(self, x: jax.Array, *_: jax.Array) -> jax.Array:
-        weights = np.expand_dims(self.weights, [axis + 1 for axis in range(4) if axis != self.axis]).astype(x.dtype)
+        weights = np.expand_dims(self.weights, tuple({1, 2, 3, 4} - {self.axis + 1})).astype(x.dtype)
         first, second = (jnp.take(x, pixels, self.axis, mode="clip") for pixels in self.pixels)
         return first * weights[0] + second * weights[1]
 
