@@ -4,7 +4,7 @@ import collections
 import functools
 import itertools
 import os
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -17,18 +17,29 @@ def ahead(
 ) -> Generator[Future[R], None, None]:
     """Yields a future for each item, in order. To bound the memory, only `depth` more are queued, or one per thread.
 
-    JAX's settings belong to a thread, so `work` must not call JAX.
+    If `items` raises, the last future holds that error, so the results before it are not lost. JAX's settings belong to
+    a thread, so `work` must not call JAX.
     """
     pool = ThreadPoolExecutor(threads)
     waiting = collections.deque[Future[R]]()
     try:
-        for item in items:
-            waiting.append(pool.submit(work, item))
+        for future in _submitted(pool, work, items):
+            waiting.append(future)
             if len(waiting) > max(depth, threads):
                 yield waiting.popleft()
         yield from waiting
     finally:
         pool.shutdown(wait=False, cancel_futures=True)  # The garbage collector may run this in one of those threads.
+
+
+def _submitted(pool: ThreadPoolExecutor, work: Callable[[T], R], items: Iterable[T]) -> Iterator[Future[R]]:
+    try:
+        for item in items:
+            yield pool.submit(work, item)
+    except Exception as error:
+        failed = Future[R]()
+        failed.set_exception(error)
+        yield failed
 
 
 def in_parts(work: Callable[[int, int], None], ends: Sequence[int]) -> None:
@@ -42,5 +53,5 @@ def in_parts(work: Callable[[int, int], None], ends: Sequence[int]) -> None:
 
 @functools.cache
 def _kept_pool(process: int) -> ThreadPoolExecutor:
-    """Starting threads would cost a tenth of an image's decoding. A forked process has none of its parent's."""
+    """Starting threads would cost as much as they save. A forked process has none of its parent's."""
     return ThreadPoolExecutor()

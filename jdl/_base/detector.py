@@ -29,6 +29,7 @@ class DetectorSpec:
         cubic: with `align_corners=False`, resize as OpenCV's INTER_CUBIC does, instead of bilinearly.
         mean: is subtracted from pixels in [0, 1]: one number, or one per channel.
         std: then divides them: one number, or one per channel.
+        stretch_contrast: spread a 16-bit image's values, from its lowest to its highest, over [0, 1] first.
         nms: False for a head that predicts each object once, such as YOLO26's. No box is then suppressed.
         distance_exponent: None for plain NMS, or the exponent of DIoU NMS's distance term.
         background: class 0 is the background, as in an SSD, so a data set's class 0 is the model's class 1.
@@ -51,16 +52,24 @@ class DetectorSpec:
     cubic: bool = False
     mean: PerChannel = 0.0
     std: PerChannel = 1.0
+    stretch_contrast: bool = False
     nms: bool = True
     distance_exponent: float | None = None
     background: bool = False
     loss: Callable[[Any, jax.Array, jax.Array, tuple[int, int]], dict[str, jax.Array]] | None = None
 
 
+METADATA_VERSION = 2  # of the conventions in an ONNX file that jdl wrote; 1 had no stretch_contrast
+
+
 def conventions(spec: DetectorSpec) -> dict[str, Any]:
     """Returns the spec's fields other than its functions, as JSON holds them."""
     values = {field.name: getattr(spec, field.name) for field in dataclasses.fields(spec)}
     return {name: np.asarray(value).tolist() for name, value in values.items() if name not in ("decode", "loss")}
+
+
+def same_functions(a: DetectorSpec, b: DetectorSpec) -> bool:
+    return (a.decode, a.loss) == (b.decode, b.loss)
 
 
 class Detector(Protocol):
@@ -73,8 +82,12 @@ class Detector(Protocol):
 
 def count_classes(model: Callable[[jax.Array], Any], spec: DetectorSpec) -> int:
     x = jax.ShapeDtypeStruct((1, *spec.input_shape), np.float32)
-    _, scores = jax.eval_shape(lambda x: spec.decode(model(x), spec.input_shape[:2]), x)
-    return scores.shape[-1] - spec.background
+
+    def scores(x: jax.Array) -> jax.Array:
+        copy = jax.tree.map(lambda leaf: leaf, model)  # NNX's transforms take only variables of the present trace
+        return spec.decode(copy(x), spec.input_shape[:2])[1]
+
+    return jax.eval_shape(scores, x).shape[-1] - spec.background
 
 
 def normalized(x: Any, spec: DetectorSpec) -> Any:

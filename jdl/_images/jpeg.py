@@ -1,40 +1,32 @@
-"""Tells a JPEG that lacks only its end marker, as some cameras write them, from one that was cut short."""
+"""Decodes an ordinary JPEG with Pillow's library, but without Pillow's two copies and its silence about lost pixels."""
 
-import io
 import re
-from typing import BinaryIO
+from typing import IO
 
+import numpy as np
+import simplejpeg
 from PIL import Image
 
 _END = b"\xff\xd9"
-_PROGRESSIVE_FRAME = b"\xff\xc2"
-_SCAN = b"\xff\xda"
+_COLOURS = {"RGB": "RGB", "L": "GRAY"}
+_LOST_PIXELS = re.compile("premature end of data|bad Huffman code|instead of RST")  # among libjpeg's warnings
+_MAX_BYTES = 1 << 29
 
 
-def without_end_marker(file: BinaryIO) -> Image.Image | None:
-    """Returns the image if its pixels do not depend on any bytes after the file's end, and None otherwise."""
+def decode_jpeg(image: Image.Image, file: IO[bytes], small: bool = False) -> np.ndarray | None:
+    """Returns the pixels as they are stored, at an eighth of the size if `small`. None leaves the image to Pillow."""
+    if image.format not in ("JPEG", "MPO") or image.mode not in _COLOURS:
+        return None
+    length = min(file.seek(0, 2), _MAX_BYTES)
     file.seek(0)
-    data = file.read().removesuffix(_END[:1])
-    header = Image.open(io.BytesIO(data), formats=["JPEG"])
-    progressive = "progressive" in header.info
-    if progressive and _finished_coefficients(data) < 64 * len(header.getbands()):
-        return None
-    # The decoder reads a few bytes ahead. It gives no row of a progressive file before it has seen the marker.
-    endings = (filler * 16 + _END * progressive for filler in (b"\x00", b"\xaa"))
-    first, second = (Image.open(io.BytesIO(data + ending), formats=["JPEG"]) for ending in endings)
+    data = file.read(length)
+    # Some cameras write no end marker. Only in a progressive file could it hide that something is missing.
+    if not data.endswith(_END) and "progressive" not in image.info:
+        data += _END
     try:
-        return first if first.tobytes() == second.tobytes() else None
-    except OSError:
+        pixels = simplejpeg.decode_jpeg(data, _COLOURS[image.mode], min_height=int(small), min_width=int(small))
+    except ValueError as error:
+        if _LOST_PIXELS.search(str(error)):
+            raise
         return None
-
-
-def _finished_coefficients(data: bytes) -> int:
-    """How many coefficients of a block, over all components, have had the scan that brings their lowest bit."""
-    scans = data[data.rfind(_PROGRESSIVE_FRAME) :]
-    total = 0
-    for marker in re.finditer(_SCAN, scans):
-        components = sum(scans[marker.end() + 2 : marker.end() + 3])
-        after_components = marker.end() + 3 + 2 * components
-        first, last, bits = scans[after_components : after_components + 3].ljust(3, b"\xff")
-        total += components * (last - first + 1) if bits % 16 == 0 else 0
-    return total
+    return pixels[..., 0] if image.mode == "L" else pixels

@@ -1,19 +1,19 @@
 """Reads an image of any common kind as upright pixels."""
 
 import contextlib
+import io
 import os
 import threading
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
-from simplejpeg import decode_jpeg
 
 from jdl._base.errors import DataError, Remark, warn
 from jdl._base.files import PathLike, reading
-from jdl._images.jpeg import without_end_marker
-from jdl._images.jpeg_bands import in_bands
+from jdl._images import deep_colour
+from jdl._images.jpeg import decode_jpeg
 
 ImageLike = PathLike | Image.Image | Any
 
@@ -34,23 +34,41 @@ _UPRIGHT = {  # by EXIF's orientation
     7: _TURN.TRANSVERSE,
     8: _TURN.ROTATE_90,
 }
+_PREVIEW_OR_MASK = 0b101  # of a TIFF page's type
 _NARROW = 1 << 14  # a span of 16-bit values: 14-bit sensors stay below it
 _LARGE = 1 << 24  # pixels
+_MAX_COPIED_BYTES = 64 << 20
 _one_large_image = threading.Lock()
 
 
-def read_pixels(
-    image: ImageLike, stretch_contrast: bool = False, remark: Remark = warn, threads: int = 1
-) -> np.ndarray:
+class _FileCopy(NamedTuple):
+    path: PathLike
+    data: bytes
+
+
+def snapshot(image: ImageLike) -> ImageLike:
+    """Returns what `read_pixels` can read later, even if the caller has put its next frame in that array or file."""
+    if not isinstance(image, str | os.PathLike):
+        return np.asarray(image).copy() if hasattr(image, "__array__") else image
+    with reading(image, DataError) as file:
+        return image if os.fstat(file.fileno()).st_size > _MAX_COPIED_BYTES else _FileCopy(image, file.read())
+
+
+def read_pixels(image: ImageLike, stretch_contrast: bool = False, remark: Remark = warn) -> np.ndarray:
     """Returns [H, W, C] with 1 to 4 channels: uint8, or float32 in [0, 1]. Reading a result again changes nothing."""
     if isinstance(image, str | os.PathLike):
         name = str(image)
         with reading(image, DataError) as file, _decoding(name):
-            pixels = _of_file(file, threads)
+            pixels = _pixels_of(_open(file, name), name, stretch_contrast)
+    elif isinstance(image, _FileCopy):
+        name = str(image.path)
+        with _decoding(name):
+            pixels = _pixels_of(_open(io.BytesIO(image.data), name), name, stretch_contrast)
     elif isinstance(image, Image.Image):
         name = getattr(image, "filename", "") or "the image"
         with _decoding(name):
-            pixels = _upright_pixels(_within_limit(image))
+            is_deep = deep_colour.is_deep_colour(_within_limit(image))
+            pixels = _deep_pixels(image, name, stretch_contrast) if is_deep else _upright_pixels(image)
     elif hasattr(image, "__array__"):
         name = "the image"
         pixels = np.asarray(image)
@@ -61,51 +79,28 @@ def read_pixels(
 
 def check_image(path: PathLike, stretch_contrast: bool, remark: Remark) -> tuple[int, int]:
     """Reports what `read_pixels` would, in little memory. Returns the upright (width, height)."""
-    with reading(path, DataError) as file, _decoding(str(path)):
-        image = _open(file)
-        size = image.size
-        image.draft(None, (1, 1))  # a JPEG is then read to its end, but kept at an eighth of its size
-        shrunk = image.size != size
-        with _one_large_image if image.width * image.height > _LARGE else contextlib.nullcontext():
-            image = _loaded(image, file)
-            size = size if shrunk else image.size
-            if image.mode.startswith(("I", "F")):
-                _scaled(_checked(_upright_pixels(image), str(path)), str(path), stretch_contrast, remark)
-            sideways = _orientation(image) in (5, 6, 7, 8)
-            del image
-    return size[::-1] if sideways else size
+    name = str(path)
+    with reading(path, DataError) as file, _decoding(name):
+        image = _open(file, name)
+        if decode_jpeg(image, image.fp, small=True) is None:
+            with _one_large_image if image.width * image.height > _LARGE else contextlib.nullcontext():
+                if image.mode.startswith(("I", "F")) or deep_colour.is_deep_colour(image):
+                    pixels = _checked(_pixels_of(image, name, stretch_contrast), name)
+                    return _scaled(pixels, name, stretch_contrast, remark).shape[1::-1]
+                with contextlib.closing(image):  # frees the pixels before the next large image is read
+                    image.load()
+                    return _upright_size(image)
+        return _upright_size(image)
 
 
-class _PillowsLimit:
-    """Pillow warns at half of jdl's limit. Its own is a global, so it is raised only while jdl reads."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._readers = 0
-        self._before = Image.MAX_IMAGE_PIXELS
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._readers:
-                self._before = Image.MAX_IMAGE_PIXELS
-                Image.MAX_IMAGE_PIXELS = self._before and max(self._before, 2 * MAX_PIXELS)
-            self._readers += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._readers -= 1
-            if not self._readers:
-                Image.MAX_IMAGE_PIXELS = self._before
-
-
-_raised_limit = _PillowsLimit()
+def _upright_size(image: Image.Image) -> tuple[int, int]:
+    return image.size[::-1] if _orientation(image) in (5, 6, 7, 8) else image.size
 
 
 @contextlib.contextmanager
 def _decoding(name: str) -> Iterator[None]:
     try:
-        with _raised_limit:
-            yield
+        yield
     except UnidentifiedImageError:
         raise DataError(f"{name}: not an image in a format that jdl reads ({', '.join(_FORMATS)})") from None
     except Image.DecompressionBombError:
@@ -118,43 +113,59 @@ def _decoding(name: str) -> Iterator[None]:
         raise DataError(f"{name}: the image is damaged: {error}") from None
 
 
-def _open(file: BinaryIO) -> Image.Image:
+def _open(file: IO[bytes], name: str) -> Any:
     Image.preinit()
     try:
-        return _within_limit(Image.open(file, formats=_FORMATS[:4]))
+        image = Image.open(file, formats=_FORMATS[:4])
     except UnidentifiedImageError:
         Image.init()  # loads every plugin, which is slow
-        return _within_limit(Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN]))
+        image = Image.open(file, formats=[each for each in _FORMATS if each in Image.OPEN])
+    if _has_more_pages(_within_limit(image)):
+        raise DataError(
+            f"{name}: has several pages or frames; save each as a file, "
+            "or in Python pass PIL.ImageSequence.Iterator(image) to jdl.detect"
+        )
+    return image
 
 
-def _of_file(file: BinaryIO, threads: int) -> np.ndarray:
-    image = _open(file)
-    if image.format in ("JPEG", "MPO") and image.mode == "RGB" and file.seekable():
-        length = min(file.seek(0, os.SEEK_END), MAX_PIXELS)
-        file.seek(0)
-        data = file.read(length)
-        # This is Pillow's decoder without its two copies. It refuses any flaw, and Pillow then judges the file.
-        with contextlib.suppress(ValueError):
-            pixels = in_bands(data, image.size, threads)
-            pixels = decode_jpeg(data) if pixels is None else pixels
-            turn = _UPRIGHT.get(_orientation(image) or 1)
-            return pixels if turn is None else np.asarray(Image.fromarray(pixels).transpose(turn))
-    return _upright_pixels(_loaded(image, file))
+def _has_more_pages(image: Any) -> bool:
+    """Previews, masks and a phone's depth or gain maps are no pages."""
+    if image.format == "MPO" or not getattr(image, "is_animated", False):
+        return False
+    if image.format != "TIFF":
+        return True
+    for page in range(1, image.n_frames):
+        with contextlib.suppress(SyntaxError):  # Pillow has read the tags, but has no mode for a mask.
+            image.seek(page)
+        if not image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & _PREVIEW_OR_MASK:
+            return True
+    image.seek(0)
+    return False
+
+
+def _pixels_of(image: Any, name: str, stretch_contrast: bool) -> np.ndarray:
+    """Decodes a file that `_open` has opened."""
+    if deep_colour.is_deep_colour(image):
+        return _deep_pixels(image, name, stretch_contrast)
+    if (pixels := decode_jpeg(image, image.fp)) is None:
+        return _upright_pixels(image)
+    return np.asarray(_turned(Image.fromarray(pixels), image)) if _orientation(image) in _UPRIGHT else pixels
+
+
+def _deep_pixels(image: Any, name: str, stretch_contrast: bool) -> np.ndarray:
+    """Leaves the image itself unloaded, so that it can be read again."""
+    if not deep_colour.is_planar(image):
+        high = _upright_pixels(deep_colour.reopened(image))
+        if (low := deep_colour.low_bytes(image)) is not None:
+            return high.astype(np.uint16) << 8 | _upright_pixels(low)
+        if not stretch_contrast and np.ptp(high[..., : 1 if high.shape[2] < 3 else 3]) >= _NARROW >> 8:
+            return high  # as good as any 8-bit image
+    raise DataError(f"{name}: jdl cannot read all 16 bits of this kind of file; save it as a grey or an RGB PNG")
 
 
 def _within_limit(image: Image.Image) -> Image.Image:
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
-    return image
-
-
-def _loaded(image: Image.Image, file: BinaryIO) -> Image.Image:
-    try:
-        image.load()
-    except OSError:
-        if image.format not in ("JPEG", "MPO") or (whole := without_end_marker(file)) is None:
-            raise
-        return whole
     return image
 
 
@@ -165,10 +176,13 @@ def _orientation(image: Image.Image) -> int | None:
         return None
 
 
+def _turned(picture: Image.Image, tagged: Image.Image) -> Image.Image:
+    return picture.transpose(_UPRIGHT[orientation]) if (orientation := _orientation(tagged)) in _UPRIGHT else picture
+
+
 def _upright_pixels(image: Image.Image) -> np.ndarray:
     image.load()  # turns a TIFF, and drops its tag
-    if (orientation := _orientation(image)) in _UPRIGHT:
-        image = image.transpose(_UPRIGHT[orientation])
+    image = _turned(image, image)
     if image.mode.startswith("I"):
         pixels = np.asarray(image)
         # Pillow widens some 16-bit files to 32 bits.

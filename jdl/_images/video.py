@@ -1,22 +1,22 @@
-"""Reads and writes videos one frame at a time, through OpenCV."""
+"""Reads a video one frame at a time, through OpenCV."""
 
-import contextlib
+import mmap
 import os
+import re
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
-from jdl._base.errors import DataError, JdlError, warn
+from jdl._base.errors import DataError
 from jdl._base.extras import require
-from jdl._base.files import reading, replacing
+from jdl._base.files import reading
 
 SUFFIXES = frozenset(".mp4 .m4v .mov .avi .mkv .webm .mpg .mpeg .wmv".split())
 
-# These containers count their frames. For the others OpenCV guesses from the duration, sound included.
-_COUNTED = frozenset(".mp4 .m4v .mov .avi".split())
-_SLACK = 0.02  # of the frames: an edit list may hide a few
-_RETRIES = 100  # reads after one that failed, to see whether the video goes on
+_LOOK_AHEAD = 100  # frames after one that cannot be read, to tell damage from the end
+_MP4_MATRIX = re.compile(rb"(?s)tkhd(?:(?<=\0\0\0\x5ctkhd)\0.{39}|(?<=\0\0\0\x68tkhd)\x01.{51})(.{20})")
+_MATROSKA_YAW_OF_180 = re.compile(rb"\x76\x73(\x88[\x40\xc0]\x66\x80\0{5}|\x84[\x43\xc3]\x34\0\0)")
 
 
 def is_video(path: str) -> bool:
@@ -27,83 +27,70 @@ def opencv() -> Any:
     # Its own messages would come on top of ours.
     os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
+    require("pymediainfo", "video")
     return require("cv2", "video")
 
 
+class Frame(NamedTuple):
+    pixels: Any  # RGB, as a player shows them
+    seconds: float
+
+
 class Video:
-    """Iterates over upright RGB frames."""
+    """Iterates over the frames. If the file is damaged or cut short, a `DataError` follows those that can be read."""
 
     def __init__(self, path: str) -> None:
         self._cv2 = opencv()
         self._path = path
         with reading(path, DataError) as file:  # a file, and so never an address that FFmpeg would open
-            self._is_cut = Path(path).suffix.lower() in _COUNTED and _ends_early(file)
-            self._capture = self._cv2.VideoCapture(str(Path(path).resolve()), self._cv2.CAP_FFMPEG)
-        if not self._capture.isOpened():
-            raise DataError(f"{path}: not a video that OpenCV reads, or a damaged one")
+            self._capture = self._open()
+            if not self._capture.isOpened():
+                raise DataError(f"{path}: not a video that OpenCV reads, or a damaged one")
+            self._is_cut = _is_cut(file)
+            self._is_mirrored = _is_mirrored(file)
         self._capture.set(self._cv2.CAP_PROP_ORIENTATION_AUTO, 1)  # OpenCV 4.11 has it off
         self.rate = self._capture.get(self._cv2.CAP_PROP_FPS) or 25.0
         self.length = max(0, int(self._capture.get(self._cv2.CAP_PROP_FRAME_COUNT))) or None
 
-    def __iter__(self) -> Iterator[Any]:
+    def _open(self, *settings: int) -> Any:
+        return self._cv2.VideoCapture(str(Path(self._path).resolve()), self._cv2.CAP_FFMPEG, settings)
+
+    def times(self) -> list[float]:
+        """When each frame is shown, in seconds. This decodes nothing."""
+        packets = self._open(self._cv2.CAP_PROP_FORMAT, -1)
+        return sorted(packets.get(self._cv2.CAP_PROP_POS_MSEC) / 1000 for _ in iter(packets.grab, False))
+
+    def __iter__(self) -> Iterator[Frame]:
+        cv2 = self._cv2
+        # OpenCV takes a mirroring for the turn that moves the x axis alike, which leaves the y axis reversed.
+        is_sideways = self._capture.get(cv2.CAP_PROP_ORIENTATION_META) % 180 == 90
         count = 0
         try:
-            while (frame := self._capture.read()[1]) is not None:
+            while (pixels := self._capture.read()[1]) is not None:
                 count += 1
-                yield self._cv2.cvtColor(frame, self._cv2.COLOR_BGR2RGB)
-            goes_on = any(self._capture.grab() for _ in range(_RETRIES))
+                pixels = cv2.flip(pixels, int(is_sideways)) if self._is_mirrored else pixels
+                yield Frame(cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB), self._capture.get(cv2.CAP_PROP_POS_MSEC) / 1000)
+            goes_on = any(self._capture.grab() for _ in range(_LOOK_AHEAD))
         finally:
             self._capture.release()
-        promised = self.length if self.length and Path(self._path).suffix.lower() in _COUNTED else 1
-        if goes_on or not count or (self._is_cut and count < promised):
-            raise DataError(f"{self._path}: only {count} of its {self.length or 0} frames could be read")
-        if count < promised * (1 - _SLACK):
-            usual = "as is usual in a video that was trimmed or copied without encoding it again"
-            warn(self._path, f"has {count} frames where its header counts {promised}, {usual}")
+        if goes_on or not count or (self._is_cut and count != self.length):
+            cause = "is cut short" if self._is_cut else "is damaged"
+            total = f" of its {self.length}" if self.length else ""
+            raise DataError(f"{self._path}: {cause}: only {count}{total} frames could be read")
 
 
-def _ends_early(file: BinaryIO) -> bool:
-    """Whether the last of an AVI's chunks, or of an MP4's boxes, is longer than what is left of the file."""
-    size = os.fstat(file.fileno()).st_size
-    at = 0
-    while at + 16 <= size:
-        file.seek(at)
-        header = file.read(16)
-        if header.startswith(b"RIFF"):
-            length = 8 + struct.unpack_from("<I", header, 4)[0]
-        else:
-            short, long = struct.unpack(">I4xQ", header)
-            length = long if short == 1 else short
-        if length < 8:  # it runs to the end of the file
-            return False
-        at += length
-    return at > size
+def _is_cut(file: BinaryIO) -> bool:
+    """OpenCV's count of frames cannot tell, as it includes trimmed frames and any sound after the last one."""
+    facts = require("pymediainfo", "video").MediaInfo.parse(file).general_tracks[0]
+    if facts.format == "Windows Media":  # MediaInfo reports only the overrun.
+        return "more than maximal permitted size" in (facts.general_compliance or "")
+    return bool(facts.istruncated)
 
 
-@contextlib.contextmanager
-def recording(path: Path, rate: float, mark: bytes) -> Iterator[Callable[[Any], None]]:
-    """Yields a function that takes each RGB image. The file, MPEG-4 with no sound, appears once it is whole."""
-    import numpy as np
-
-    cv2 = opencv()
-    count = 0
-    writer = cv2.VideoWriter()
-    codec = cv2.VideoWriter_fourcc(*"mp4v")
-
-    def write(image: Any) -> None:
-        nonlocal count
-        if not count and not writer.open(str(partial), cv2.CAP_FFMPEG, codec, rate, image.size):
-            raise JdlError(f"{path}: cannot be written")
-        writer.write(cv2.cvtColor(np.asarray(image), cv2.COLOR_RGB2BGR))
-        count += 1
-
-    with replacing(path, ".mp4") as partial:  # FFmpeg picks the container by the suffix
-        try:
-            yield write
-        finally:
-            writer.release()
-        # OpenCV does not report a failed write.
-        if cv2.VideoCapture(str(partial), cv2.CAP_FFMPEG).get(cv2.CAP_PROP_FRAME_COUNT) != count:
-            raise JdlError(f"{path}: cannot be written; is the disk full?")
-        with partial.open("ab") as file:
-            file.write(struct.pack(">I4s", 8 + len(mark), b"free") + mark)  # a box that players skip
+def _is_mirrored(file: BinaryIO) -> bool:
+    """Whether the header tells a player to mirror the frames, which neither OpenCV nor MediaInfo reports."""
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        if data[:4] == b"\x1a\x45\xdf\xa3":
+            return bool(_MATROSKA_YAW_OF_180.search(data[: 1 << 16]))
+        matrices = [struct.unpack(">ii4xii", each) for each in _MP4_MATRIX.findall(data)]
+    return any(a * d < b * c for a, b, c, d in matrices)

@@ -5,6 +5,7 @@ from ._compiling import compiled_detector as compiled_detector
 from ._compiling import parts_of as parts_of
 from ._detect import detect as detect
 from ._detections import Detections as Detections
+from ._finding import SCORE_THRESHOLD as SCORE_THRESHOLD
 from ._finding import Search as Search
 from ._finding import find as find
 from ._inputs import network_input as network_input
@@ -16,3 +17,4 @@ from ._scanning import scan as scan
 from ._storing import assembled as assembled
 from ._storing import restore as restore
 from ._storing import store as store
+from ._tiles import TooManyTilesError as TooManyTilesError

@@ -35,16 +35,20 @@ class Candidates(NamedTuple):
         """Takes boxes [K, 4] and scores [K, classes]."""
         passed = np.flatnonzero(scores > floor)
         index, class_id = np.divmod(passed, scores.shape[1])
-        is_new = np.diff(index, prepend=-1) > 0
+        is_new = np.ones(len(index), bool)
+        is_new[1:] = index[1:] > index[:-1]
         return cls(boxes[index[is_new]], np.cumsum(is_new) - 1, class_id, scores.ravel()[passed], spec, names)
 
     def where(self, chosen: np.ndarray) -> "Candidates":
         """Takes a mask or indices."""
         return self._replace(row=self.row[chosen], class_id=self.class_id[chosen], score=self.score[chosen])
 
-    def select(self, score_threshold: float, iou_threshold: float, across_classes: bool = False) -> Detections:
-        """Applies NMS. The boxes stay in fractions."""
-        found = self.where(self.score > score_threshold)
+    def select(
+        self, score_threshold: float | np.ndarray, iou_threshold: float, across_classes: bool = False
+    ) -> Detections:
+        """Applies one threshold, or one for each class, and then NMS. The boxes stay in fractions."""
+        least = score_threshold[self.class_id] if isinstance(score_threshold, np.ndarray) else score_threshold
+        found = self.where(self.score > least)
         found = found.where(np.lexsort((found.row, found.class_id, -found.score)))
         if not (np.abs(self.boxes) < _MAX_FRACTION).all(1)[found.row].all():
             raise NotFiniteError

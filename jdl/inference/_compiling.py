@@ -35,8 +35,8 @@ def compiled_detector(predictor: Predictor, size: Size | None = None) -> Compile
         height, width = checks.per_axis("detect", "size", size, 2)
         spec = dataclasses.replace(spec, input_shape=(height, width, spec.input_shape[2]))
         checks.image_shape("detect: a size", spec.input_shape)
-    decoders, classes = _decoders(predictor, spec)
     batch_size = 1 if dispatch.default_platform() == "cpu" else _ACCELERATOR_BATCH
+    decoders, classes = _decoders(predictor, spec, batch_size)
     return CompiledDetector(predictor, decoders, spec, predictor.names, classes, batch_size)
 
 
@@ -70,7 +70,7 @@ def _spec_of(predictor: Predictor) -> DetectorSpec:
     return predictor.detector_spec
 
 
-def _decoders(predictor: Predictor, spec: DetectorSpec) -> tuple[list[Decoder], int]:
+def _decoders(predictor: Predictor, spec: DetectorSpec, batch_size: int) -> tuple[list[Decoder], int]:
     known = _known.setdefault(predictor, {})
     shape = tuple(spec.input_shape)
     if shape in known:
@@ -100,7 +100,8 @@ def _decoders(predictor: Predictor, spec: DetectorSpec) -> tuple[list[Decoder], 
         return boxes, scores, jnp.where(has_nan, jnp.nan, best.min(1))
 
     x = jax.ShapeDtypeStruct((1, *shape), np.float32)
-    outputs = jax.eval_shape(predictor._for_input(x), x)
+    # The program for one image is made only where it will run. Its shapes then cost no second trace.
+    outputs = jax.eval_shape(predictor._for_input(x) if batch_size == 1 else predictor._snapshot, x)
     images, count, classes = jax.eval_shape(every_box, outputs)[1].shape
     if images != 1:
         raise ShapeError(f"detect: decode must return boxes [N, K, 4] for N images, but for one it has N = {images}")

@@ -1,9 +1,9 @@
 """Turns images into their detections."""
 
-import functools
+import collections
 import io
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,21 +12,20 @@ from PIL import Image
 from jdl._backend.windows import Size
 from jdl._base import checks
 from jdl._base.errors import DataError
-from jdl._images.reading import ImageLike, read_pixels
+from jdl._images.reading import ImageLike, read_pixels, snapshot
 from jdl.inference._compiling import compiled_detector
 from jdl.inference._detections import Detections, remember_image
-from jdl.inference._finding import Search, find
+from jdl.inference._finding import SCORE_THRESHOLD, Search, find
 from jdl.inference._predictor import Predictor
 from jdl.inference._scanning import or_raise
-from jdl_kernels import cpu
 
 
 def detect(
     predictor: Predictor,
     image: ImageLike | Iterable[ImageLike],
     *,
-    score_threshold: float = 0.25,
-    iou_threshold: float = 0.45,
+    score_threshold: float | Mapping[Any, float] = SCORE_THRESHOLD,
+    iou_threshold: float | None = None,
     stretch_contrast: bool = False,
     size: Size | None = None,
     classes: Sequence[int | str] | None = None,
@@ -43,10 +42,13 @@ def detect(
         predictor: a detector that `jdl.for_inference` has compiled.
         image: a path, a PIL image, or an array [H, W] or [H, W, C] of uint8, uint16 or floats in [0, 1]. Or several:
             a list or a tuple of those, an array [N, H, W, C], or an iterator, such as a video's frames.
-        score_threshold: keep only the boxes with a higher score than this, from 0 to 1.
-        iou_threshold: drop a box that overlaps a better one of its class by more than this, from 0 to 1. A detector
-            that needs no NMS uses it only with `class_agnostic` or `tile`.
+        score_threshold: keep only the boxes with a higher score than this, from 0 to 1. A mapping gives one for each of
+            some classes, by name or number, and leaves the others at 0.25.
+        iou_threshold: drop a box that overlaps a better one of its class by more than this, from 0 to 1. By default it
+            is 0.45, and a detector that needs no NMS uses that only with `class_agnostic` or `tile`.
         stretch_contrast: spread the values of a 16-bit image, from its lowest to its highest, over [0, 1].
+            A model that was trained so does it unasked.
+            A model that was trained so does it unasked.
         size: the network's input, as one integer or (height, width); by default the model's own.
         classes: the names or numbers of the only classes to look for.
         class_agnostic: let a box suppress those of other classes too, so that each object gets one label.
@@ -67,53 +69,35 @@ def detect(
         [2, 2]
     """
     sides = None if tile is None else checks.per_axis("detect", "tile", tile, 2)
-    search = Search(score_threshold, iou_threshold, classes, class_agnostic, sides, tile_overlap)
+    usual, own = (SCORE_THRESHOLD, score_threshold) if isinstance(score_threshold, Mapping) else (score_threshold, {})
+    search = Search(usual, iou_threshold, classes, class_agnostic, sides, tile_overlap, own)
     detector = compiled_detector(predictor, size)
+    stretch_contrast = stretch_contrast or detector.spec.stretch_contrast
     is_stream = isinstance(image, Iterator) and not isinstance(image, io.IOBase)
     is_one = not (is_stream or isinstance(image, list | tuple) or getattr(image, "ndim", None) == 4)
-    threads = cpu.thread_count() if is_one else 1  # Several images keep the cores busy as it is.
-    read = functools.partial(read_pixels, stretch_contrast=stretch_contrast, threads=threads)
+    originals = collections.deque[ImageLike]()  # of the images that are under way
 
-    def decoded(each: ImageLike) -> ImageLike | DataError:
-        """A PIL image reads its file when it is first used, which is not safe in other threads or after its turn."""
+    def taken(each: ImageLike) -> ImageLike | DataError:
+        """Images are read later, in other threads. By then a PIL image's file may be closed, or a frame replaced."""
+        later: ImageLike | DataError
         try:
-            return read(each) if isinstance(each, Image.Image) else each
+            if isinstance(each, Image.Image):
+                later = read_pixels(each, stretch_contrast)
+            else:
+                later = snapshot(each) if is_stream else each
         except DataError as error:
-            return error
+            later = error
+        originals.append(later if is_stream and not isinstance(each, str | os.PathLike) else each)
+        return later
 
-    def finish(result: tuple[np.ndarray, Detections] | DataError, original: ImageLike) -> Detections:
+    def finish(result: tuple[np.ndarray, Detections] | DataError) -> Detections:
+        original = originals.popleft()
         pixels, found = or_raise(result)
         remember_image(found, pixels if stretch_contrast else original)
         return found
 
-    def results(items: Iterable[ImageLike | DataError], originals: Iterable[ImageLike]) -> Iterator[Detections]:
-        return map(finish, find(detector, items, lambda each: read(or_raise(each)), search), originals)
-
-    images: Any = image
-    if is_one:
-        return next(results([image], [image]))
-    if not is_stream:
-        return [*results(map(decoded, images) if len(images) > 1 else images, images)]
-    # The images are read ahead, and a camera may write each frame to the same array.
-    frames, failure = _until_failure(
-        decoded(np.copy(each) if isinstance(each, np.ndarray) else each) for each in images
-    )
-    return itertools.chain(results(*itertools.tee(frames)), failure)
-
-
-def _until_failure(items: Iterator[Any]) -> tuple[Iterator[Any], Iterator[Any]]:
-    """Returns the items before the first error, and an empty iterator that raises it, to follow their results."""
-    errors = []
-
-    def before() -> Iterator[Any]:
-        try:
-            yield from items
-        except Exception as error:
-            errors.append(error)
-
-    def after() -> Iterator[Any]:
-        if errors:
-            raise errors[0]
-        yield from ()
-
-    return before(), after()
+    images: Any = [image] if is_one else image
+    # `scan` gives a list of one image all the cores.
+    items = [taken(images[0])] if not is_stream and len(images) == 1 else map(taken, images)
+    results = map(finish, find(detector, items, lambda each: read_pixels(or_raise(each), stretch_contrast), search))
+    return results if is_stream else next(results) if is_one else list(results)

@@ -7,7 +7,7 @@ from jdl._base.detector import DetectorSpec, normalized
 from jdl._images.resizing import check_resize, placement, preprocess, taps
 from jdl_kernels import cpu
 
-_MIN_PIXELS = 1 << 15  # that pay for waking a thread
+_MIN_PIXELS = 1 << 17  # that pay for waking a thread
 
 
 def network_input(pixels: np.ndarray, spec: DetectorSpec, threads: int = 1) -> np.ndarray:
@@ -38,7 +38,7 @@ def _in_one_pass(pixels: np.ndarray, spec: DetectorSpec, threads: int) -> np.nda
         x[:, left + width :] = row[left + width :]
     rows = taps(pixels.shape[0], height, spec.align_corners, spec.cubic)
     columns = taps(pixels.shape[1], width, spec.align_corners, spec.cubic)
-    mean, std = (np.broadcast_to(each, 3).tolist() for each in (spec.mean, spec.std))
+    mean, std = (np.full(3, each).tolist() for each in (spec.mean, spec.std))
     write = cpu.resizer(pixels, rows, columns, x[top : top + height, left : left + width], spec.bgr, mean, std)
     parts = max(1, min(threads, height * width // _MIN_PIXELS))
     in_parts(write, [height * part // parts for part in range(parts + 1)])

@@ -36,6 +36,8 @@ def compute_in(plan: Plan, dtype: np.dtype) -> Plan:
     for op, inputs, outputs in plan.nodes:
         if isinstance(op, Opaque):
             node = Node(op, tuple(read(value, value.dtype) for value in inputs), outputs)
+        elif all(value.dtype == dtype for value in outputs):
+            node = Node(op, tuple(read(value, dtype) for value in inputs), outputs)
         else:
             node = Node(op, tuple(read(value, dtype) for value in inputs), (Value(outputs[0].shape, dtype),))
             forms[outputs[0]] = {dtype: node.outputs[0]}
@@ -51,7 +53,7 @@ def lower(plan: Plan, implementation: str, named: str | None, weights: WeightCac
     """
     nodes = []
     uses = plan.uses()
-    model_bytes = sum(node.op.kernel.nbytes for node in plan.nodes if isinstance(node.op, Conv))
+    model_bytes = sum(4 * node.op.kernel.size for node in plan.nodes if isinstance(node.op, Conv))
     for group in schedule(plan, implementation):
         if not group.native:
             nodes += [lower_alone(node, named, weights) for node in group.nodes]

@@ -11,13 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jdl._backend import dispatch
+from jdl._backend.forks import refuse_after_fork
 from jdl._base import checks
 from jdl._base.detector import DetectorSpec
-from jdl._base.errors import JdlError, warn
+from jdl._base.errors import JdlError
+from jdl._graph.focus import fold_focus
 from jdl._graph.fusion import fuse
 from jdl._graph.plan import Plan
+from jdl._graph.precision import allow_sixteen_bits, fuse_rounding, has_integers
 from jdl._graph.softmax import fuse_softmax
-from jdl._graph.tracing import Model, Snapshot, trace
+from jdl._graph.tracing import Model, Snapshot, compact, trace
 from jdl._graph.weights import WeightCache
 from jdl.inference._explanation import explain
 from jdl.inference._lowering import compute_in, lower
@@ -47,9 +50,10 @@ def for_inference(
         model: an NNX module, an Equinox module or a function, from one NHWC array to any tree of arrays.
         implementation: "native" for the CPU kernels, "pallas" for the GPU and TPU kernels, or "xla". None takes the
             fastest that can run.
-        dtype: float32, bfloat16 or float16, for the weights and maps of the layers that jdl knows; by default
-            the model's own. Batch norm is folded before rounding. Other layers and the results keep their dtypes.
-            16 bits are for accelerators: on a CPU they are slower, and give a warning.
+        dtype: float32, bfloat16 or float16, for the layers that jdl knows; by default the model's own. Batch norm is
+            folded before rounding. Other layers and the results keep their dtypes. On a CPU it is a permission: with
+            bfloat16 each convolution multiplies in 16 bits where that is faster, and float16 runs as float32. A
+            quantised model has that permission by default.
         detector_spec: how `jdl.detect` prepares images and decodes outputs; by default the model's `detector_spec`.
         names: the class names, for `jdl.detect` to pass on; by default the model's `class_names`.
 
@@ -91,6 +95,7 @@ class Predictor:
         detector_spec: DetectorSpec | None = None,
         names: Sequence[str] | None = None,
     ) -> None:
+        refuse_after_fork("for_inference")
         self._dtype = None if dtype is None else _float_dtype(dtype)
         self._named = implementation
         self._spec = detector_spec or getattr(model, "detector_spec", None)
@@ -99,10 +104,8 @@ class Predictor:
         if isinstance(names, str | os.PathLike):
             raise JdlError("for_inference: names must be a list; read a file of them with jdl.darknet.read_names")
         self._names = None if names is None else checks.class_names("for_inference", names)
-        self._snapshot = Snapshot(model)
+        self._snapshot = Snapshot(compact(model))
         self._start()
-        if self._dtype not in (None, np.float32) and dispatch.default_platform() == "cpu" and self._named != "pallas":
-            warn("for_inference", f"on a CPU, {self._dtype} is slower than float32, which the kernels compute in")
 
     def _start(self) -> None:
         """Sets up the state that is not pickled."""
@@ -139,6 +142,7 @@ class Predictor:
         Args:
             x: the model's input, usually [N, H, W, C]. A new shape or dtype is compiled first.
         """
+        refuse_after_fork("predictor")
         if type(x) is np.ndarray and x.dtype == np.float32:
             return self._for_input(x)(x)  # jit takes it as it is, which is quicker than device_put
         if isinstance(x, np.ndarray):
@@ -183,8 +187,16 @@ class Predictor:
 
     def _plan(self, x: Shaped) -> Plan:
         plan = fuse(trace(self._snapshot, x.shape, x.dtype))
-        plan = plan if self._dtype is None else compute_in(plan, self._dtype)
-        return fuse_softmax(plan) if self._implementation == "native" else plan
+        if self._dtype is not None:
+            # XLA is slower in 16 bits on a CPU, and the CPU kernels narrow their operands themselves.
+            is_widened = dispatch.default_platform() == "cpu" and self._named in (None, "native")
+            plan = compute_in(plan, np.dtype(np.float32) if is_widened else self._dtype)
+        if self._implementation != "native":
+            return plan
+        plan = fold_focus(fuse_rounding(plan))
+        if has_integers(plan) if self._dtype is None else self._dtype.name == "bfloat16":
+            plan = allow_sixteen_bits(plan)
+        return fuse_softmax(plan)
 
     def _compile(self, x: Shaped) -> functools.partial:
         return compile_plan(lower(self._plan(x), self._implementation, self._named, self._weights), self._snapshot)

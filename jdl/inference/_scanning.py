@@ -17,13 +17,15 @@ from jdl_kernels import cpu
 
 Item = TypeVar("Item")
 
+_MAX_READERS = 8  # Each holds a whole image.
+
 
 class CompiledDetector(NamedTuple):
     """A network with its decoding, at one input size."""
 
     network: Callable[[np.ndarray], Any]
-    # Each takes the network's outputs, and gives for each image boxes, scores, and the most that any box it left out
-    # could score. That is NaN if the network gave NaN. The last decoder leaves none out.
+    # Each takes the network's outputs, and gives for each image boxes, scores, and an upper bound on the skipped boxes'
+    # scores, which is NaN if the network gave NaN. The last decoder skips none.
     decoders: Sequence[Callable[[Any], Any]]
     spec: DetectorSpec
     names: Sequence[str] | None
@@ -63,9 +65,13 @@ def scan(
     if isinstance(items, Sized) and len(items) == 1:
         yield from _run(detector, [prepare(item, cpu.thread_count()) for item in items], 1, floor)
         return
-    with contextlib.closing(ahead(prepare, items, threads=2, depth=detector.batch_size)) as futures:
-        while batch := [future.result() for future in itertools.islice(futures, detector.batch_size)]:
-            yield from _run(detector, batch, detector.batch_size, floor)
+    readers = min(cpu.thread_count() // 2 + 1, _MAX_READERS)
+    with contextlib.closing(ahead(prepare, items, readers, depth=detector.batch_size)) as futures:
+        while batch := list(itertools.islice(futures, detector.batch_size)):
+            ready = list(itertools.takewhile(lambda future: future.exception() is None, batch))
+            yield from _run(detector, [future.result() for future in ready], detector.batch_size, floor)
+            for failed in batch[len(ready) :]:
+                failed.result()
 
 
 def or_raise(result: Item | DataError) -> Item:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jdl._backend.overlaps import intersection_and_union, plain_iou
-from jdl._base.errors import JdlError
+from jdl._base.errors import DataError
 from jdl.inference._candidates import Candidates
 from jdl.inference._scanning import CompiledDetector, Scanned, or_raise, scan
 
@@ -17,6 +17,10 @@ MAX_TILES = 10_000
 _EDGE = 0.02  # of a tile's side: a box that comes this near to a seam may be cut off by it
 _SAME = 0.5  # two pieces of one object overlap by more than this, where their tiles do
 _INSIDE = 0.7  # a piece with more than this share inside a whole box is part of that object
+
+
+class TooManyTilesError(DataError):
+    """The message does not name the image."""
 
 
 class _Piece(NamedTuple):
@@ -27,12 +31,17 @@ class _Piece(NamedTuple):
 
 
 def with_tiles(
-    detector: CompiledDetector, whole: Scanned, tile: Sequence[int], overlap: float, floor: float, iou_threshold: float
+    detector: CompiledDetector,
+    whole: Scanned,
+    tile: Sequence[int],
+    overlap: float,
+    floors: np.ndarray,
+    iou_threshold: float,
 ) -> Candidates:
     """Returns the candidates of the tiles, with the large ones of the whole image.
 
     An object smaller than the overlap is whole in some tile, so what other tiles see of it is dropped. A larger one
-    comes from the whole image, or else from its pieces, which are joined.
+    comes from the whole image, or else from its pieces, which are joined. `floors` holds each class's threshold.
     """
     size = np.array(whole.pixels.shape[1::-1])
     side = np.minimum(tile[::-1], size)
@@ -40,17 +49,17 @@ def with_tiles(
     if len(lefts) * len(tops) == 1:
         return whole.found
     if len(lefts) * len(tops) > MAX_TILES:
-        raise JdlError(f"detect: an image of {size[0]}x{size[1]} takes over {MAX_TILES:,} such tiles; use larger ones")
+        raise TooManyTilesError(f"an image of {size[0]}x{size[1]} takes over {MAX_TILES:,} such tiles; use larger ones")
     places = list(itertools.product(range(len(lefts)), range(len(tops))))
     crops = [whole.pixels[tops[j] : tops[j] + side[1], lefts[i] : lefts[i] + side[0]] for i, j in places]
 
-    large = whole.found.select(floor, iou_threshold)
+    large = whole.found.select(floors, iou_threshold)
     boxes = large.xyxy * np.tile(size, 2)
     is_large = (boxes[:, 2:] - boxes[:, :2] > overlap * side).any(1)
     parts = [(boxes[is_large], large.class_id[is_large], large.confidence[is_large])]
     pieces: list[_Piece] = []
-    for (i, j), result in zip(places, scan(detector, crops, np.asarray, floor), strict=True):
-        found = or_raise(result).found.select(floor, iou_threshold)
+    for (i, j), result in zip(places, scan(detector, crops, np.asarray, floors.min()), strict=True):
+        found = or_raise(result).found.select(floors, iou_threshold)
         corner = np.array([lefts[i], tops[j]])
         boxes = found.xyxy * np.tile(side, 2) + np.tile(corner, 2)
         is_cut, is_spare = _at_seams(boxes[:, ::2], lefts, i, side[0]) | _at_seams(boxes[:, 1::2], tops, j, side[1])

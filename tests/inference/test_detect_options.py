@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import tracemalloc
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +12,8 @@ from scipy import ndimage
 
 import jdl
 from jdl._backend.overlaps import plain_iou
-from jdl.inference import CompiledDetector, Search, compiled_detector, find
+from jdl._base.ahead import ahead
+from jdl.inference import CompiledDetector, Search, _scanning, compiled_detector, find
 from tests.support import assert_close
 
 IMAGES = [np.asarray(jdl.demo.scene(seed).image) for seed in range(5)]
@@ -40,6 +42,46 @@ def test_several_images_give_what_each_gives_alone(predictor):
     for results in (jdl.detect(predictor, IMAGES), jdl.detect(predictor, np.stack(IMAGES)), stream):
         for found, want in zip(results, wanted, strict=True):
             np.testing.assert_array_equal(table(found), want)
+
+
+@pytest.mark.parametrize("kind", ["tensor", "file"])
+def test_an_iterator_may_reuse_any_buffer_or_a_file(kind, predictor, tmp_path, monkeypatch):
+    class Tensor:
+        def __array__(self, *_, **__):
+            return frame
+
+    def camera():
+        for image in IMAGES:
+            frame[:] = image
+            Image.fromarray(frame).save(tmp_path / "frame.bmp")
+            yield Tensor() if kind == "tensor" else tmp_path / "frame.bmp"
+
+    def late(work, items, *_, **__):
+        """As the slowest threads would: nothing is read until the camera has finished."""
+        return ahead(work, list(items))
+
+    frame = np.empty_like(IMAGES[0])
+    monkeypatch.setattr(_scanning, "ahead", late)
+    for found, image in zip(jdl.detect(predictor, camera()), IMAGES, strict=True):
+        np.testing.assert_array_equal(table(found), table(jdl.detect(predictor, image)))
+
+
+def test_an_iterator_holds_only_a_few_frames(predictor):
+    frame = np.zeros((900, 1200, 3), np.uint8)
+    jdl.detect(predictor, frame)
+    tracemalloc.start()
+    assert sum(1 for _ in jdl.detect(predictor, (frame for _ in range(40)))) == 40
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10 * frame.nbytes
+
+
+def test_a_failure_of_the_source_loses_no_image_of_a_batch(predictor):
+    batched = compiled_detector(predictor)._replace(batch_size=2)
+    results = find(batched, (IMAGES[at] for at in (0, 1, 2, 99)), np.asarray, Search(0.25, None, None, False, None, 0))
+    assert all(next(results)[0] is image for image in IMAGES[:3])
+    with pytest.raises(IndexError):
+        next(results)
 
 
 def test_batches_keep_the_order_and_one_shape_around_a_bad_image(predictor):
@@ -119,6 +161,8 @@ def test_classes_by_name_and_by_number(predictor):
         ({"classes": ["sqare"]}, "did you mean 'square'"),
         ({"classes": [3]}, "from 0 to 2, not 3"),
         ({"classes": []}, "classes is empty"),
+        ({"score_threshold": {"sqare": 0.5}}, "did you mean 'square'"),
+        ({"score_threshold": {0: 50}}, "from 0 to 1, not 50"),
         ({"tile": 4}, "at least 16"),
         ({"tile": 0.5}, "tile"),
         ({"tile": 16, "tile_overlap": 0.9}, "over 10,000"),
@@ -139,6 +183,19 @@ def test_nms_across_classes_gives_an_object_one_label(nms):
     predictor = jdl.for_inference(lambda x: x, detector_spec=spec)
     assert_close(jdl.detect(predictor, IMAGES[0]).confidence, [0.9, 0.8, 0.7, 0.6])
     assert_close(jdl.detect(predictor, IMAGES[0], class_agnostic=True).confidence, [0.9, 0.7])
+
+
+def test_each_class_may_have_its_threshold_and_a_given_iou_is_always_applied():
+    boxes = jnp.array([[[0.1, 0.1, 0.5, 0.5], [0.1, 0.1, 0.5, 0.55], [0.6, 0.6, 0.9, 0.9]]])
+    scores = jnp.array([[[0.9, 0.0, 0.3], [0.8, 0.0, 0.0], [0.6, 0.1, 0.2]]])
+    spec = jdl.DetectorSpec(input_shape=(8, 8, 3), decode=lambda y, size: (boxes, scores), nms=False)
+    predictor = jdl.for_inference(lambda x: x, detector_spec=spec, names=["a", "b", "c"])
+    for options, want in [
+        ({}, [0.9, 0.8, 0.6, 0.3]),
+        ({"iou_threshold": 0.45}, [0.9, 0.6, 0.3]),
+        ({"score_threshold": {"a": 0.7, 1: 0.05}}, [0.9, 0.8, 0.3, 0.1]),
+    ]:
+        assert_close(jdl.detect(predictor, IMAGES[0], **options).confidence, want)
 
 
 @pytest.mark.parametrize(("threshold", "decoders_run"), [(0.25, 1), (0, 2)])

@@ -1,13 +1,13 @@
 import io
 import shutil
 
+import cv2
 import numpy as np
 import pytest
 from PIL import Image
 
 import jdl
-from jdl._images.jpeg import without_end_marker
-from jdl._images.reading import check_image
+from jdl._images.reading import check_image, read_pixels
 from tests.support import DATA, FAULTS, assert_close
 
 RESIZES = np.load(DATA / "resize.npz")
@@ -109,14 +109,74 @@ def test_an_image_with_all_its_pixels_is_read_whatever_its_metadata(name, turns,
 
 
 @pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_blocks": 2}])
-def test_a_jpeg_may_lack_its_end_marker_but_no_byte_before_it(options):
-    file = io.BytesIO()
-    Image.fromarray(np.random.default_rng(0).integers(0, 256, (16, 32, 3), np.uint8)).save(file, "JPEG", **options)
-    data = file.getvalue()
-    want = np.asarray(Image.open(file))
-    assert np.array_equal(without_end_marker(io.BytesIO(data[:-2])), want)
-    for end in range(data.index(b"\xff\xda") + 14, len(data) - 2):
-        assert without_end_marker(io.BytesIO(data[:end])) is None, end
+def test_a_jpeg_may_lack_its_end_marker_but_no_byte_before_it(options, tmp_path):
+    path = tmp_path / "a.jpg"
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (16, 32, 3), np.uint8)).save(path, **options)
+    data = path.read_bytes()
+    want = np.asarray(Image.open(io.BytesIO(data)))
+    whole = len(data) - (0 if "progressive" in options else 2)
+    for end in range(data.index(b"\xff\xda") + 14, len(data) + 1):
+        path.write_bytes(data[:end])
+        if end >= whole:
+            np.testing.assert_array_equal(read_pixels(path), want)
+        else:
+            with pytest.raises(jdl.DataError, match="damaged"):
+                read_pixels(path)
+
+
+def test_a_jpeg_that_lost_its_middle_is_refused_but_stray_bytes_do_no_harm(tmp_path):
+    path = tmp_path / "a.jpg"
+    Image.fromarray(RGB).resize((300, 200)).save(path)
+    data = path.read_bytes()
+    path.write_bytes(data.replace(b"\xff\xda", b"\0\0\0\xff\xda"))
+    np.testing.assert_array_equal(read_pixels(path), Image.open(io.BytesIO(data)))
+    path.write_bytes(data[:1500] + data[-500:])
+    for read in (read_pixels, lambda path: check_image(path, False, pytest.fail)):
+        with pytest.raises(jdl.DataError, match=r"a\.jpg: the image is damaged"):
+            read(path)
+
+
+TWELVE_BITS = np.random.default_rng(0).integers(0, 4096, (32, 48, 4), np.uint16)
+
+
+@pytest.mark.parametrize("channels", [3, 4])
+@pytest.mark.parametrize(
+    ("name", "options"), [("a.png", []), ("a.tif", []), ("a.tif", [cv2.IMWRITE_TIFF_COMPRESSION, 1])]
+)
+def test_all_16_bits_of_colour_are_read(name, options, channels, tmp_path):
+    cv2.imwrite(str(path := tmp_path / name), TWELVE_BITS[..., [2, 1, 0, 3][:channels]], options)
+    colour = TWELVE_BITS[..., :3]
+    with Image.open(path) as opened:
+        for source in (path, opened, opened):
+            assert_close(jdl.preprocess(source, SHAPE, stretch_contrast=True), (colour - colour.min()) / np.ptp(colour))
+    remarks = []
+    assert check_image(path, False, lambda *remark: remarks.append(remark)) == (48, 32) and len(remarks) == 1
+
+
+@pytest.mark.parametrize("name", ["a.ppm", "a.jp2"])
+def test_other_16_bit_colour_is_read_only_if_its_high_bytes_suffice(name, tmp_path):
+    options = [cv2.IMWRITE_JPEG2000_COMPRESSION_X1000, 1000] if name == "a.jp2" else []
+    cv2.imwrite(str(path := tmp_path / name), TWELVE_BITS[..., :3], options)
+    with pytest.raises(jdl.DataError, match="cannot read all 16 bits"):
+        read_pixels(path)
+    cv2.imwrite(str(path), TWELVE_BITS[..., 2::-1] * 15, options)
+    assert_close(jdl.preprocess(path, SHAPE), TWELVE_BITS[..., :3] * 15 / 65535, 0.005)
+
+
+@pytest.mark.parametrize("name", ["a.tif", "a.gif", "a.png", "a.webp"])
+def test_a_file_of_several_pages_is_refused(name, tmp_path):
+    Image.fromarray(RGB).save(tmp_path / name, save_all=True, append_images=[Image.fromarray(255 - RGB)])
+    for read in (read_pixels, lambda path: check_image(path, False, pytest.fail)):
+        with pytest.raises(jdl.DataError, match=f"{name}: has several pages"):
+            read(tmp_path / name)
+
+
+@pytest.mark.parametrize(("name", "options"), [("a.tif", {}), ("a.mpo", {"quality": 100, "subsampling": 0})])
+def test_a_preview_is_no_page(name, options, tmp_path):
+    preview = Image.fromarray(RGB).reduce(4)
+    preview.encoderinfo = {"tiffinfo": {254: 1}}
+    Image.fromarray(RGB).save(tmp_path / name, save_all=True, append_images=[preview], **options)
+    assert_close(jdl.preprocess(tmp_path / name, SHAPE), RGB / 255, 0.02)
 
 
 @pytest.mark.parametrize("name", ["a.png", "b.png"])

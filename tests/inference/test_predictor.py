@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import pickle
 
 import jax
@@ -183,7 +184,18 @@ def test_mistakes_are_named(small):
         jdl.for_inference(small)(X)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_sixteen_bits_on_a_cpu_are_said_to_be_slower(dtype):
-    with pytest.warns(jdl.JdlWarning, match=f"on a CPU, {dtype} is slower than float32"):
-        jdl.for_inference(jnp.sin, dtype=dtype)
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_process_gets_an_error_where_jax_would_hang(small):
+    predictor = jdl.for_inference(jnp.sin)
+    predictor(X)
+
+    def child():
+        for work in (lambda: predictor(X), lambda: jdl.for_inference(small), lambda: jdl.load("demo")):
+            with pytest.raises(jdl.JdlError, match='"spawn"'):
+                work()
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join(60)
+    process.kill()
+    assert process.exitcode == 0
