@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import os
 from collections.abc import Generator, Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from jdl._images.resizing import placement
 from jdl.data._augmentation import Augmentation, Sampler
 from jdl.data._dataset import Dataset
 from jdl.data._image_cache import ImageCache
+from jdl_kernels.threads import thread_count
 
 
 class Batch(NamedTuple):
@@ -110,7 +110,7 @@ def batches(
         return batch
 
     def stream() -> Generator[Batch, None, None]:
-        threads = min(max((os.cpu_count() or 2) // 2, 1), 16)
+        threads = min(max(thread_count() // 2, 1), 16)
         with contextlib.closing(ahead(fill, rows(), threads, depth=2 * share)) as jobs:
             while True:
                 yield [job.result() for job in itertools.islice(jobs, share)][-1]

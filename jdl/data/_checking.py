@@ -2,8 +2,8 @@
 
 import contextlib
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from jdl._base.errors import DataError
 from jdl._images.reading import check_image
 from jdl.data._dataset import Example
 from jdl.data._records import UNREADABLE, Object, Record, Report
+from jdl_kernels.threads import thread_count
 
 MAX_OBJECTS = 10_000  # in one image
 
@@ -29,7 +30,7 @@ def examples_of(
     def check(record: Record) -> tuple[int, int]:
         return check_image(record.image, stretch_contrast, report.remark)
 
-    with contextlib.closing(ahead(check, records, min(os.cpu_count() or 1, 8))) as sizes:
+    with contextlib.closing(ahead(check, records, min(thread_count(), 8))) as sizes:
         for record, size in zip(records, sizes, strict=True):
             if isinstance(size.exception(), DataError):
                 report.fault(size.exception())
@@ -55,7 +56,7 @@ def _example(record: Record, size: tuple[float, ...], class_of: ClassOf, report:
         report.remark(record.where, "states another size than its image has; its boxes are scaled to fit")
 
     sound = UNREADABLE not in objects
-    found = dict[tuple[bool, int, tuple[float, ...]], None]()
+    found = dict[tuple[bool, int, tuple[float, ...]], bool]()  # whether each is a crowd
     for each in (each for each in objects if each is not UNREADABLE):
         try:
             if (label := class_of(each.label)) is None:
@@ -68,9 +69,10 @@ def _example(record: Record, size: tuple[float, ...], class_of: ClassOf, report:
         if box and (each.ignored, label, box) in found:
             report.remark(each.where, "repeats an earlier box, and is skipped")
         elif box:
-            found[each.ignored, label, box] = None
+            found[each.ignored, label, box] = each.is_crowd
     plain, ignored = ([row for row in found if row[0] == kind] for kind in (False, True))
-    columns = ([row[column] for row in rows] for rows in (plain, ignored) for column in (2, 1))
+    columns: list[Any] = [[row[column] for row in rows] for rows in (plain, ignored) for column in (2, 1)]
+    columns.append([found[row] for row in ignored])
     return Example(record.image, *columns) if sound else None
 
 

@@ -3,8 +3,9 @@
 import collections
 from collections.abc import Iterable, Iterator, Sequence
 
-from jdl._base.errors import DataError, closest, some, warn
+from jdl._base.errors import DataError, closest, some
 from jdl.data._records import MAX_CLASSES, UNREADABLE, NameList, Record, Report, plain_name
+from jdl.data._spellings import match_classes
 
 
 class Unnamed(tuple[str, ...]):
@@ -33,10 +34,17 @@ def names_in(records: Iterable[Record], source: str) -> Sequence[str]:
     labels = {each.label for record in records for each in record.objects or () if each is not UNREADABLE}
     check_count(labels, source)
     words = sorted(label for label in labels if isinstance(label, str))
-    spellings = collections.Counter(word.casefold() for word in words)
-    if twins := [repr(word) for word in words if spellings[word.casefold()] > 1]:
-        warn(source, f"{' and '.join(twins[:8])} differ only in case, and count as different classes")
     return Alphabetical(words) if words else Unnamed(1 + max(map(int, labels), default=0))
+
+
+def refuse_twins(names: Sequence[str], source: str) -> None:
+    """For names that no file declares: "Cat" beside "cat" may be a slip, or a capital letter that is a class."""
+    spellings = collections.Counter(name.casefold() for name in names)
+    if twins := [repr(name) for name in names if spellings[name.casefold()] > 1]:
+        raise DataError(
+            f"{source}: {' and '.join(twins[:8])} differ only in case. Spell them alike, or if they are different "
+            "classes, list all the classes in a classes.txt or with --names (names=)"
+        )
 
 
 def longest(lists: Iterable[NameList | None]) -> NameList | None:
@@ -72,15 +80,20 @@ def _table(own: NameList, declared: NameList, report: Report) -> list[int] | Non
     if ours[: len(theirs)] == theirs[: len(ours)]:
         return None
     if isinstance(declared.names, Unnamed):
-        report.remark(own.where, f"is not read, as {declared.where} gives {len(theirs)} classes")
-        return None
+        raise DataError(f"{declared.where}: says {len(theirs)} classes, but {own.where} names {len(ours)}")
     if declared.described:
-        report.remark(own.where, f"has other classes or another order than {declared.where}, which is followed")
+        for number, index in enumerate(match_classes(ours, theirs)):
+            if index not in (None, number) and theirs[number : number + 1] != [ours[number]]:
+                raise DataError(
+                    f"{own.where}: has {ours[number]!r} as class {number}, but {declared.where} as class {index}. "
+                    "Delete or mend the one that the labels do not count by"
+                )
+        report.remark(own.where, f"has other names for its classes than {declared.where}, which is followed")
         return None
-    index = {name: place for place, name in enumerate(theirs)}
-    if strangers := [name for name in ours if name not in index]:
+    places = {name: place for place, name in enumerate(theirs)}
+    if strangers := [name for name in ours if name not in places]:
         raise DataError(f"{own.where} and {declared.where} name different classes, such as {strangers[0]!r}")
-    return [index[name] for name in ours]
+    return [places[name] for name in ours]
 
 
 class ClassMap:
@@ -94,19 +107,13 @@ class ClassMap:
         self._skip_unknown = skip_unknown
         self._own = own
         self._wanted = wanted
-        self._index = {name: index for index, name in enumerate(wanted)}
-        shared = [name for name in own if name in self._index]
+        shared = {name: index for name, index in zip(own, match_classes(own, wanted), strict=True) if index is not None}
+        self._index = {name: index for index, name in enumerate(wanted)} | shared
         # Names that are all numbers, and of which the other side has none, are stand-ins for no names.
         stand_ins = not shared and (are_numbers(own) or are_numbers(wanted))
         self._by_position = isinstance(own, Unnamed) or tuple(own) == tuple(wanted) or stand_ins
-        same_order = len(own) == len(wanted) and all(own[self._index[name]] == name for name in shared)
-        if same_order and not (self._by_position or skip_unknown) and 2 * len(shared) > len(own):
-            # Darknet's coco.names has "motorbike" where COCO has "motorcycle".
-            pairs = [f"{a!r} as {b!r}" for a, b in zip(own, wanted, strict=True) if a != b]
-            warn(source, f"classes are matched by their order, so {some(pairs, 8)}")
-            self._by_position = True
-        elif stand_ins and isinstance(own, Alphabetical):
-            warn_of_guessed_order(own, source)
+        if stand_ins and isinstance(own, Alphabetical):
+            refuse_guessed_order(own, source)
         self._own_index = {name: index for index, name in enumerate(own)}
         if not (shared or self._by_position):
             raise DataError(
@@ -134,10 +141,9 @@ class ClassMap:
         raise DataError(f"unknown class {name!r}; {hint}")
 
 
-def warn_of_guessed_order(names: Sequence[str], source: str) -> None:
+def refuse_guessed_order(names: Sequence[str], source: str) -> None:
     if len(names) > 1:
-        warn(
-            source,
-            f"no file gives the order of its classes, so the model's is taken to be alphabetical ({some(names, 6)}); "
-            "give the model's names with --names (names=)",
+        raise DataError(
+            f"{source}: no file gives the order of its classes ({some(names, 6)}), and the model has no names to match "
+            "them by; give the model's names with --names (names=)"
         )

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from jdl._base.errors import DataError
-from jdl._base.files import MAX_LIST_BYTES, read_json, reading
+from jdl._base.files import MAX_LIST_BYTES, checked_name, read_json, reading
 from jdl.data._listing import Files
 from jdl.data._paths import Homes, locate
-from jdl.data._records import UNREADABLE, NameList, Object, Record, Report, Split, number, turned_bounds
+from jdl.data._records import UNREADABLE, NameList, Object, Record, Report, Split, flag, number, pixels, turned_bounds
 
 
 class CocoSplit(Split):
@@ -40,8 +40,8 @@ class CocoSplit(Split):
         parents = set() if with_parents else {str(each.get("supercategory")) for each in categories}
         used = {_id(each["category_id"]) for each in self._content["annotations"]}
         named = {
-            _id(each["id"]): str(each["name"])
-            for each in categories
+            _id(each["id"]): checked_name(str(each["name"]), f"{self._path}, categories[{index}]")
+            for index, each in enumerate(categories)
             if _id(each["id"]) in used or str(each["name"]) not in parents or each.get("supercategory") == each["name"]
         }
         return {key: named[key] for key in sorted(named, key=lambda key: (isinstance(key, str), key))}
@@ -65,10 +65,10 @@ class CocoSplit(Split):
         for index, image in enumerate(self._content["images"]):
             where = f"{self._path}, images[{index}]"
             path = found[texts[index]]
-            if path is None:
+            if path is None or not texts[index].strip():
                 report.fault(f"{where}: cannot find the image {image['file_name']!r}")
                 continue
-            width, height = (number(str(image.get(side))) for side in ("width", "height"))
+            width, height = (pixels(str(image.get(side))) for side in ("width", "height"))
             yield Record(path, where, objects[_id(image["id"])], True, (width, height) if width and height else None)
 
     def _file_names(self) -> list[str]:
@@ -100,18 +100,19 @@ def _id(value: Any) -> float | str:
 
 
 def _object(entry: dict[str, Any], where: str, labels: dict[Any, int], report: Report) -> Object:
-    box = [number(str(value)) for value in entry["bbox"]] if isinstance(entry.get("bbox"), list) else []
+    box = [pixels(str(value)) for value in entry["bbox"]] if isinstance(entry.get("bbox"), list) else []
     values = [value for value in box if value is not None]
     if len(box) != 4 or len(values) != 4:
         report.fault(f"{where}: bbox must be the four numbers [x, y, width, height]")
     elif _id(entry["category_id"]) not in labels:
         report.fault(f"{where}: no category has the id {entry['category_id']!r}")
+    elif (crowd := flag(str(entry.get("iscrowd")))) is None:
+        report.fault(f"{where}: iscrowd must be 0 or 1")
     else:
         x, y, width, height = values
-        crowd = entry.get("iscrowd") in (1, "1")
         attributes = entry["attributes"] if isinstance(entry.get("attributes"), dict) else entry  # CVAT's
         corners = turned_bounds((x, y, x + width, y + height), number(str(attributes.get("rotation"))))
-        return Object(where, labels[_id(entry["category_id"])], corners, crowd)
+        return Object(where, labels[_id(entry["category_id"])], corners, ignored=crowd, is_crowd=crowd)
     return UNREADABLE
 
 

@@ -23,6 +23,7 @@ class Example:
         ignored: [M, 4], VOC's difficult objects and COCO's crowds. They are not trained on, and finding them is
             neither right nor wrong.
         ignored_labels: their classes, [M].
+        is_crowd: [M], true for those that hold many objects, each of which may be found. By default none does.
 
     Example:
         >>> jdl.data.Example(np.zeros((48, 64, 3), np.uint8), [[0.1, 0.2, 0.5, 0.9]], [0]).boxes.shape
@@ -34,6 +35,7 @@ class Example:
     labels: Any
     ignored: Any = ()
     ignored_labels: Any = ()
+    is_crowd: Any = ()
 
     def __post_init__(self) -> None:
         for boxes_name, labels_name in (("boxes", "labels"), ("ignored", "ignored_labels")):
@@ -48,6 +50,12 @@ class Example:
                 raise DataError(f"Example: {labels_name} must be integers from 0, not {labels}")
             object.__setattr__(self, boxes_name, boxes)
             object.__setattr__(self, labels_name, labels.reshape(-1).astype(np.int32))
+        is_crowd = np.array(self.is_crowd, bool) if np.size(self.is_crowd) else np.zeros(len(self.ignored), bool)
+        if is_crowd.shape != self.ignored_labels.shape:
+            raise DataError(
+                f"Example: needs is_crowd [M] for its {len(self.ignored)} ignored boxes, not {is_crowd.shape}"
+            )
+        object.__setattr__(self, "is_crowd", is_crowd)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from jdl._base.errors import DataError, closest, quoted, warn
-from jdl._base.files import MAX_TEXT_BYTES, read_lines, read_text, reading
+from jdl._base.files import MAX_TEXT_BYTES, checked_name, read_lines, read_text, reading
 from jdl.darknet import read_names
 from jdl.data._classes import Unnamed
 from jdl.data._listing import Files
@@ -24,6 +24,12 @@ _MAX_PLACES = 10_000  # in one split
 class _Entry(NamedTuple):
     value: Any
     where: str
+
+
+class _Loader(yaml.BaseLoader):
+    """Builds only strings, lists and dicts, so a class called "no" keeps its name."""
+
+    NON_PRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")  # Comments and paths may be in a legacy code page.
 
 
 def from_data_file(path: Path, files: Files) -> Source:
@@ -42,11 +48,16 @@ def from_data_file(path: Path, files: Files) -> Source:
         text, where = keys["names"]
         if not text or (file := locate([text], homes, files, functools.partial(warn, where))[text]) is None:
             raise DataError(f"{where}: cannot find {quoted(text)}")
-        names = NameList(read_names(file), str(file), described=True)
-        if count not in (None, len(names.names)):
-            raise DataError(f"{keys['classes'].where}: says {count} classes, but {text} names {len(names.names)}")
+        names = NameList(_names_in(file, count, keys), str(file), described=True)
     places = {split: [keys[split]] for split in keys if split in USUAL_SPLITS and keys[split].value}
     return Source("Darknet", _splits(path, places, homes, Places(files, homes.own, has_names="names" in keys), names))
+
+
+def _names_in(file: Path, count: int | None, keys: dict[str, _Entry]) -> list[str]:
+    listed = sum(bool(line.strip()) for line in read_lines(file, DataError, "a list of names"))
+    if count not in (None, listed):
+        raise DataError(f"{keys['classes'].where}: says {count} classes, but {keys['names'].value} names {listed}")
+    return read_names(file, count)
 
 
 def may_describe_data(path: Path) -> bool:
@@ -65,15 +76,15 @@ def from_yaml(path: Path, files: Files) -> Source:
     if split_path(root) and (stated := files.find(path.parent, *split_path(root))):
         homes = Homes([stated], outside=())
         root = ""
-    reader = Places(files, homes.own, has_keypoints="kpt_shape" in keys, has_names="names" in keys)
+    has_keypoints = not _is_empty(keys["kpt_shape"].value) if "kpt_shape" in keys else None
+    reader = Places(files, homes.own, has_keypoints, has_names="names" in keys)
     return Source("YOLO", _splits(path, places, homes, reader, _yaml_names(keys), root))
 
 
 def _yaml_entries(path: Path) -> Iterator[tuple[str, _Entry]]:
-    # BaseLoader builds only strings, lists and dicts, so a class called "no" keeps its name.
     text = read_text(path, DataError, "a data.yaml").replace("\xa0", " ")
     try:
-        loader = yaml.BaseLoader(text)
+        loader = _Loader(text)
         document = loader.get_single_node()
         if not isinstance(document, yaml.MappingNode):
             raise DataError(f"{path}: must hold the keys train, val and names")
@@ -94,13 +105,14 @@ def _yaml_entries(path: Path) -> Iterator[tuple[str, _Entry]]:
 def _by_key(pairs: Iterable[tuple[str, _Entry]], others: Sequence[str], first_wins: bool) -> dict[str, _Entry]:
     """The splits, under their usual names, and the `others`. Letter case does not count."""
     entries: dict[str, _Entry] = {}
+    near_misses = []
     for spelling, entry in pairs:
         key = split_name(spelling.strip()).lower()
         if key in USUAL_SPLITS and spelling.lower() != key and _is_setting(entry.value):
             continue
         if key not in (*USUAL_SPLITS, *others):
-            if meant := closest(key[:40], _SPELLINGS, 0.8):
-                warn(entry.where, f"the key {quoted(spelling)} is not read; did you mean {meant!r}?")
+            if key != "eval" and (meant := closest(key[:40], _SPELLINGS, 0.8)) and not _is_setting(entry.value):
+                near_misses.append((meant, entry.where, f"unknown key {quoted(spelling)}; did you mean {meant!r}?"))
         elif key not in entries or _is_empty(entries[key].value):
             entries[key] = entry
         elif not _is_empty(entry.value) and [*map(split_path, _texts(entry))] != [
@@ -110,6 +122,10 @@ def _by_key(pairs: Iterable[tuple[str, _Entry]], others: Sequence[str], first_wi
             if not first_wins:
                 raise DataError(f"{entry.where}: {again}; delete one")
             warn(entry.where, f"{again}; as in Darknet, the first wins")
+    for meant, where, message in near_misses:
+        if split_name(meant) not in entries:
+            raise DataError(f"{where}: {message}")
+        warn(where, message)
     return entries
 
 
@@ -147,11 +163,11 @@ def _yaml_names(keys: dict[str, _Entry]) -> NameList | None:
     names, where = keys["names"]
     if isinstance(names, dict):
         names = [names.get(str(index)) for index in range(len(names))]
-    if not isinstance(names, list) or None in names:
-        raise DataError(f"{where}: names must be a list, or map each number from 0 to a name")
+    if not isinstance(names, list) or None in names or "" in names:
+        raise DataError(f"{where}: names must be a list, or map each number from 0 to a name, and none may be empty")
     if count not in (None, len(names)):
         raise DataError(f"{keys['nc'].where}: nc says {count} classes, but names has {len(names)}")
-    return NameList(_texts(_Entry(names, where)), where, described=True)
+    return NameList([checked_name(name, where) for name in _texts(_Entry(names, where))], where, described=True)
 
 
 def _class_count(entry: _Entry) -> int:

@@ -13,21 +13,21 @@ Box = tuple[float, ...]
 class LabelLines:
     """Reads the files of one split. Whether its outlines could be keypoints shows only in all of them together."""
 
-    def __init__(self, report: Report, has_keypoints: bool) -> None:
+    def __init__(self, report: Report, has_keypoints: bool | None) -> None:
         self._report = report
         self._has_keypoints = has_keypoints
         self._outlines: set[tuple[int, bool]] = set()  # their lengths, and whether each fits a box with keypoints
 
     def objects(self, path: Path) -> list[Object]:
-        lines = enumerate(read_lines(path, DataError, "a file of labels", remark=self._report.remark), 1)
+        lines = enumerate(read_lines(path, DataError, "a file of labels"), 1)
         texts = {f"{path}, line {index}": line.split("#")[0].strip() for index, line in lines}
         return [self._object(text, where) for where, text in texts.items() if text]
 
     def finish(self, place: Path) -> None:
-        if [fits for _, fits in self._outlines] == [True]:
-            self._report.remark(
-                place,
-                "its long lines are read as outlines; if they are boxes with keypoints, give data.yaml a kpt_shape",
+        if self._has_keypoints is None and [fits for _, fits in self._outlines] == [True]:
+            raise DataError(
+                f"{place}: its long lines may be outlines or boxes with keypoints. Say which in a data.yaml, with "
+                "`kpt_shape: null` or `kpt_shape: [POINTS, 2]`"
             )
 
     def _object(self, text: str, where: str) -> Object:
@@ -52,13 +52,15 @@ class LabelLines:
         x, y, width, height, *rest = values
         box = x - width / 2, y - height / 2, x + width / 2, y + height / 2
         if len(rest) == 1:
+            if rest[0] < 0 or (rest[0] > 1 and rest[0] % 1):  # neither a score nor a track's number, but an angle
+                return None
             self._report.remark(where, "has a sixth column, which is ignored; the first five must be `class cx cy w h`")
         elif len(rest) == 2 and not self._has_keypoints and rest[1] > 1 and rest[1] % 1 == 0:
             self._report.remark(
                 where, "has a sixth and a seventh column, such as a score and a track, which are ignored"
             )
             return box
-        if len(rest) <= 1 or self._has_keypoints or _have_visibilities(box, rest):
+        if len(rest) <= 1 or self._has_keypoints or (self._has_keypoints is None and _have_visibilities(box, rest)):
             return box
         if len(values) % 2:
             return None

@@ -87,14 +87,14 @@ class Files:
             stems = [stem for stem in NAME_LISTS if not self.images_called(folder, stem)]
             usual = filter(None, (self.find(folder, f"{stem}.txt") for stem in stems))
             found: Sequence[Path] = self.within(folder, (".names", ".labels")) or list(usual)
-            lists = [NameList(read_names(path), str(path)) for path in found if not _holds_boxes(path)]
+            lists = [NameList(read_names(path), str(path)) for path in found if not holds_boxes(path)]
             if any(each.names != lists[0].names for each in lists):
                 raise DataError(f"{folder}: {' and '.join(path.name for path in found)} name different classes")
             self._names[folder] = lists[0] if lists else None
         return self._names[folder]
 
 
-def _holds_boxes(path: Path) -> bool:
+def holds_boxes(path: Path) -> bool:
     """In labels/, a file called labels.txt or names.txt may hold the boxes of the image of that name."""
     with reading(path, DataError) as file:
         return re.match(rb"\s*\d+([ \t]+[\d.]+){4}", file.read(256)) is not None

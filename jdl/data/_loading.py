@@ -7,7 +7,7 @@ from pathlib import Path
 from jdl._base.errors import DataError, counted, some, suggestion, warn
 from jdl._base.files import PathLike
 from jdl.data._checking import examples_of
-from jdl.data._classes import Alphabetical, ClassMap, Unnamed, check_count, longest, names_in, renumbered
+from jdl.data._classes import Alphabetical, ClassMap, Unnamed, check_count, longest, names_in, refuse_twins, renumbered
 from jdl.data._dataset import Dataset
 from jdl.data._layouts import recognise
 from jdl.data._records import Record, Report, Source, plain_name, split_name
@@ -123,6 +123,8 @@ class Labels:
     def dataset(
         self, names: Sequence[str] | None, skip_bad: bool, skip_unknown: bool, stretch_contrast: bool
     ) -> Dataset:
+        if names is None and isinstance(self.classes, Alphabetical):
+            refuse_twins(self.classes, self.title)
         wanted = self.classes if names is None else _checked_names(names)
         class_of = ClassMap(self.classes, wanted, self.title, skip_unknown)
         examples = list(examples_of(self._records, class_of, self._report, stretch_contrast))

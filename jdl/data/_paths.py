@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from jdl._base.errors import DataError
 from jdl.data._listing import Files, folded, is_folder
 
 Parts = tuple[str, ...]
@@ -103,7 +104,7 @@ def _own_reading(paths: list[Parts], homes: Homes, files: Files, remark: Callabl
         if origin == "..":
             as_written = _first_found(_Reading(reading.base), paths, files)
             if as_written and as_written.resolve() != place.resolve():
-                remark(f"{place} is read, and not {as_written}; an absolute path settles it")
+                raise DataError(f"{Path(*paths[0])}: could mean {place} or {as_written}; an absolute path settles it")
         is_bare_folder = bool(folder) and reading.dropped == folder and len(paths) == 1 and is_folder(place)
         if is_bare_folder and folded(folder[-1]) not in ("..", folded(reading.base.resolve().name)):
             if not origin.endswith("/"):

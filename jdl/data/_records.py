@@ -24,6 +24,7 @@ class Object(NamedTuple):
     label: int | str  # a number or a name
     box: tuple[float, ...]  # corners
     ignored: bool = False
+    is_crowd: bool = False
 
 
 UNREADABLE = Object("", 0, ())  # stands for one whose fault has been reported
@@ -113,6 +114,19 @@ def number(text: str) -> float | None:
     """Parses a number. It may have a decimal comma, which labelling tools write in many locales."""
     text = text.strip()
     return float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else None
+
+
+def pixels(text: str) -> float | None:
+    """Parses a place in an image. In 1,200 the comma may be a decimal one or mark thousands, so that is no number."""
+    return None if re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text.strip()) else number(text)
+
+
+def flag(text: str) -> bool | None:
+    """Parses yes or no, in any usual spelling. What is left out means no."""
+    word = text.strip().lower()
+    if word in ("true", "yes") or number(word) == 1:
+        return True
+    return False if word in ("", "none", "null", "unspecified", "false", "no") or number(word) == 0 else None
 
 
 def turned_bounds(box: tuple[float, ...], degrees: float | None) -> tuple[float, ...]:

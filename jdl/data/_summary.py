@@ -37,7 +37,7 @@ def report_overlap(dataset: Dataset, others: Mapping[str, Sequence[ImageLike]], 
     """Says which images of the data set are also among the `others`, as the same file or as a copy."""
     images = [example.image for example in dataset.examples]
     for name, theirs in others.items():
-        shared = _shared(images, theirs)
+        shared = shared_images(images, theirs)
         files = [image for image in shared if _is_path(image)]
         finding = f"{len(shared):,} of its {counted(len(images), 'image')} can also be found in {name}"
         if files:
@@ -46,7 +46,7 @@ def report_overlap(dataset: Dataset, others: Mapping[str, Sequence[ImageLike]], 
             log(f"  overlap: {finding if shared else f'none with {name}'}")
 
 
-def _shared(ours: Sequence[ImageLike], theirs: Iterable[ImageLike]) -> list[ImageLike]:
+def shared_images(ours: Sequence[ImageLike], theirs: Iterable[ImageLike]) -> list[ImageLike]:
     """Finds the images that both sets hold. Only files of equal size are read."""
     sizes = [_size(image) for image in ours]
     common = set(sizes) - {None}

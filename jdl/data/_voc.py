@@ -13,7 +13,7 @@ import defusedxml
 import defusedxml.sax
 
 from jdl._base.errors import DataError, quoted, some
-from jdl._base.files import LEGACY_CODE_PAGE, MAX_LIST_BYTES, as_text, read_bytes, read_lines
+from jdl._base.files import MAX_LIST_BYTES, as_text, checked_name, read_bytes, read_lines
 from jdl._images.reading import SUFFIXES
 from jdl.data._listing import Files, folded
 from jdl.data._paths import split_path
@@ -24,11 +24,15 @@ from jdl.data._records import (
     Report,
     Source,
     Split,
+    flag,
     number,
+    pixels,
     plain_name,
     split_name,
     turned_bounds,
 )
+
+_OTHER_BYTE = re.compile("[\ud800-\udfff]")
 
 
 def from_folders(root: Path, annotations: Path, images: Path, files: Files) -> Source:
@@ -48,7 +52,7 @@ def _is_of_one_class(path: Path) -> bool:
 
 
 def _read_list(path: Path, annotations: Path, images: Path, files: Files, report: Report) -> Iterator[Record]:
-    for index, line in enumerate(read_lines(path, DataError, "a list of images", MAX_LIST_BYTES, report.remark), 1):
+    for index, line in enumerate(read_lines(path, DataError, "a list of images", MAX_LIST_BYTES), 1):
         if parts := split_path(line):
             *folders, name = parts
             inner = files.find(images, *folders) if folders and folders[0] != "/" else None
@@ -82,7 +86,7 @@ def _read(
 ) -> Iterator[Record]:
     """`named` are the images that have the XML file's stem. Its <filename> is often stale, so it comes second."""
     try:
-        root = _Element(0) if path is None else _parse(path, report)
+        root = _Element(0) if path is None else _parse(path)
     except DataError as error:
         report.fault(error)
         return
@@ -135,20 +139,18 @@ class _TreeWithLines(xml.sax.ContentHandler):
         self.open.pop()
 
 
-def _parse(path: Path, report: Report) -> _Element:
+def _parse(path: Path) -> _Element:
     data = read_bytes(path, DataError, "one image's annotation")
+    text = as_text(data, path, DataError, "XML")
     # Editors change a file's encoding and leave its declaration, so that counts only if the file is not Unicode.
-    declared = re.match(rb"\s*<\?xml[^>]*encoding=[\"'](?!utf)([\w-]+)", data, re.IGNORECASE)
-    code_page = declared[1].decode() if declared else LEGACY_CODE_PAGE
+    declared = re.match(r"\s*<\?xml[^>]*encoding=[\"'](?!utf)([\w-]+)", text, re.IGNORECASE | re.ASCII)
     try:
-        text = as_text(data, path, report.remark, code_page)
+        text = data.decode(declared[1], "replace") if declared and _OTHER_BYTE.search(text) else text
     except (LookupError, UnicodeError):
         raise DataError(f"{path}, line 1: declares an unknown encoding; save the file as UTF-8") from None
-    if declared and not data.isascii() and text.encode(errors="replace") == data:
-        report.remark(path, f"is read as UTF-8, though it declares {code_page}; save it and declare it as UTF-8")
     tree = _TreeWithLines()
     source = xml.sax.InputSource()
-    source.setCharacterStream(io.StringIO(text.lstrip()))
+    source.setCharacterStream(io.StringIO(_OTHER_BYTE.sub("\ufffd", text.lstrip())))
     try:
         defusedxml.sax.parse(source, tree)
     except xml.sax.SAXParseException as error:
@@ -161,22 +163,28 @@ def _parse(path: Path, report: Report) -> _Element:
 
 
 def _record(image: Path, path: Path, root: _Element, report: Report) -> Record:
-    width, height = (number(root.text_at("size", side)) for side in ("width", "height"))
+    width, height = (pixels(root.text_at("size", side)) for side in ("width", "height"))
     objects = [_object(each, f"{path}, line {each.line}", report) for each in root.children.get("object", [])]
     return Record(image, str(path), objects, True, (width, height) if width and height else None)
 
 
 def _object(element: _Element, where: str, report: Report) -> Object:
     tags = ("xmin", "ymin", "xmax", "ymax")
-    name = plain_name(element.text_at("name"))
-    values = [value for tag in tags if (value := number(element.text_at("bndbox", tag))) is not None]
+    name = plain_name(checked_name(element.text_at("name"), where))
+    values = [value for tag in tags if (value := pixels(element.text_at("bndbox", tag))) is not None]
     if len(values) < 4 or not name:
         report.fault(f"{where}: an <object> needs a <name>, and a <bndbox> with numbers in {', '.join(tags)}")
+        return UNREADABLE
+    if (is_difficult := flag(element.text_at("difficult"))) is None:
+        report.fault(f"{where}: <difficult> must be 0 or 1, not {quoted(element.text_at('difficult'))}")
+        return UNREADABLE
+    if len(element.children["bndbox"]) > 1:
+        report.fault(f"{where}: an <object> has several <bndbox>; give each its own")
         return UNREADABLE
     x1, y1, x2, y2 = values
     # A box covers the whole of its first pixel. One with min = max is a stray click, and keeps no area.
     box = turned_bounds((x1 - (x1 < x2), y1 - (y1 < y2), x2, y2), _rotation(element))
-    return Object(where, name, box, element.text_at("difficult").lower() in ("1", "true"))
+    return Object(where, name, box, is_difficult)
 
 
 def _rotation(element: _Element) -> float | None:

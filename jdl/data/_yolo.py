@@ -1,16 +1,17 @@
 """Darknet's and YOLO's format: for each image a text file, with a line `class cx cy w h` for each object."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from jdl._base.errors import DataError, Remark
+from jdl._base.errors import DataError, some
 from jdl._base.files import MAX_LIST_BYTES, read_lines
 from jdl._images.reading import SUFFIXES
 from jdl.data._label_lines import LabelLines
-from jdl.data._listing import NAME_LISTS, Files, is_folder
+from jdl.data._listing import NAME_LISTS, Files, holds_boxes, is_folder
 from jdl.data._paths import darknet_homes, locate
 from jdl.data._records import UNREADABLE, USUAL_SPLITS, NameList, Record, Report, split_name
 
@@ -21,20 +22,25 @@ class Places:
 
     files: Files
     roots: Sequence[Path] = ()  # of the data set, where a list's paths may start too
-    has_keypoints: bool = False
+    has_keypoints: bool | None = None  # None if no data.yaml says
     has_names: bool = False  # A data.yaml or a .data file names the classes, so other lists are only checked.
 
     def read(self, place: Path, report: Report, siblings: Sequence[Path] = ()) -> Iterator[Record]:
         """`siblings` are the places of all the data set's splits."""
         lines = LabelLines(report, self.has_keypoints)
-        labelled = dict[Path, Path]()
-        named = self._in_folder(place) if is_folder(place) else self._in_list(place, siblings, report)
+        named = list(self._in_folder(place) if is_folder(place) else self._in_list(place, siblings, report))
+        label_of = {image: label_file(image, self.files) for image, _ in named}
+        owners = collections.defaultdict(list)
+        for image, path in label_of.items():
+            owners[path].append(image)
         for image, where in named:
-            if (path := label_file(image, self.files)) is None:
+            if (path := label_of[image]) is None:
                 yield Record(image, where, None)
                 continue
-            if labelled.setdefault(path, image) != image:
-                report.remark(path, "belongs to several images of the same name, and each of them gets its boxes")
+            if len(owners[path]) > 1:
+                report.fault(f"{image}: {path} could belong to any of {some(owners[path])}; rename them")
+                yield Record(image, where, [UNREADABLE])
+                continue
             try:
                 objects = lines.objects(path)
             except DataError as error:
@@ -43,7 +49,7 @@ class Places:
             yield Record(image, where, objects, own_names=self._own_names(path, image, report))
         lines.finish(place)
         if is_folder(place):
-            report.pass_over(place, self._unused(place, labelled), "with no image that jdl reads")
+            self._report_unused(place, filter(None, owners), report)
 
     def _own_names(self, label: Path, image: Path, report: Report) -> NameList | None:
         """The list of classes in the folder of labels, in that of the images, or beside a split's labels/."""
@@ -68,9 +74,9 @@ class Places:
             ]
             for other in {*siblings, *beside} - {path}:
                 with contextlib.suppress(DataError):  # It is reported when that split is read.
-                    yield from _listed(other, Report().remark).values()
+                    yield from _listed(other).values()
 
-        lines = _listed(path, report.remark)
+        lines = _listed(path)
         homes = darknet_homes(path, *self.roots)
         found = locate(lines.values(), homes, self.files, functools.partial(report.remark, path), relatives)
         for where, line in lines.items():
@@ -79,22 +85,26 @@ class Places:
             else:
                 yield image, where
 
-    def _unused(self, place: Path, labelled: dict[Path, Path]) -> list[Path]:
-        """Files of labels with no image, and what may be an image in a format that jdl does not read."""
+    def _report_unused(self, place: Path, labels: Iterable[Path], report: Report) -> None:
+        """Reports files of labels with no image, and what may be an image in a format that jdl does not read."""
         files = self.files
-        used = {path.absolute() for path in labelled}
+        used = {path.absolute() for path in labels}
         mirror = next(_mirrors(place, files), None)
         folders = [*files.walk(place), *(files.walk(mirror) if mirror else ())]
         texts = [path for folder in folders for path in files.within(folder, [".txt"]) if path.absolute() not in used]
         strangers = [
             path for folder in files.walk(place) if files.within(folder, SUFFIXES) for path in files.strangers(folder)
         ]
-        return [*filter(_may_hold_labels, texts), *strangers]
+        texts = [*filter(_may_hold_labels, texts)]
+        labelled = {path.stem for path in texts if holds_boxes(path)}
+        for path in [path for path in strangers if path.stem in labelled]:
+            report.fault(f"{path}: has labels, but is in no format that jdl reads; convert it to JPEG or PNG")
+        report.pass_over(place, [*texts, *strangers], "with no image that jdl reads")
 
 
-def _listed(path: Path, remark: Remark) -> dict[str, str]:
+def _listed(path: Path) -> dict[str, str]:
     """By their places."""
-    lines = enumerate(map(str.strip, read_lines(path, DataError, "a list of images", MAX_LIST_BYTES, remark)), 1)
+    lines = enumerate(map(str.strip, read_lines(path, DataError, "a list of images", MAX_LIST_BYTES)), 1)
     return {f"{path}, line {index}": line for index, line in lines if line and not line.startswith("#")}
 
 

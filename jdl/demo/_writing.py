@@ -1,5 +1,6 @@
 """Saves scenes as a data set."""
 
+import io
 from pathlib import Path
 
 import numpy as np
@@ -33,7 +34,8 @@ def _write(seed: int, folder: Path, split: str) -> None:
     image, labels = (folder / kind / split for kind in ("images", "labels"))
     for each in (image, labels):
         each.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(np.asarray(example.image)).save(image / f"{seed}.jpg", quality=95)
+    Image.fromarray(np.asarray(example.image)).save(jpeg := io.BytesIO(), "JPEG", quality=95)
+    (image / f"{seed}.jpg").write_bytes(jpeg.getvalue())  # Pillow would overlook a write that falls short.
     near = example.boxes[:, :2]
     far = example.boxes[:, 2:]
     np.savetxt(labels / f"{seed}.txt", np.c_[example.labels, (near + far) / 2, far - near], "%d" + " %.6f" * 4)

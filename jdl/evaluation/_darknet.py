@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jdl._backend.overlaps import plain_iou
+from jdl._backend.overlaps import intersection_and_union, plain_iou
 from jdl.data import Example
 from jdl.inference import Candidates, Detections
 
@@ -14,7 +14,7 @@ PROTOCOL = (
     f"scores above {MIN_SCORE}, NMS at {NMS_OVERLAP}"
 )
 FALSE = -1
-EXCUSED = -2  # it found a difficult object or a crowd
+EXCUSED = -2  # it found a difficult object or a member of a crowd
 
 
 def select(found: Candidates) -> Detections:
@@ -30,7 +30,7 @@ def match(found: Detections, example: Example) -> np.ndarray:
     claims = np.flatnonzero(overlap > MIN_OVERLAP)
     hits = claims[np.unique(truth[claims], return_index=True)[1]]
     excused = (overlap <= MIN_OVERLAP) & (_nearest(found, example.ignored, example.ignored_labels)[1] > MIN_OVERLAP)
-    matches = np.where(excused, EXCUSED, FALSE)
+    matches = np.where(excused | _is_in_a_crowd(found, example), EXCUSED, FALSE)
     matches[hits] = truth[hits]
     return matches
 
@@ -46,6 +46,14 @@ def _nearest(found: Detections, boxes: np.ndarray, labels: np.ndarray) -> tuple[
         return np.zeros(len(found), int), np.zeros(len(found))
     overlaps = np.where(found.class_id[:, None] == labels, plain_iou(found.xyxy[:, None], boxes[None]), 0)
     return overlaps.argmax(1), overlaps.max(1)
+
+
+def _is_in_a_crowd(found: Detections, example: Example) -> np.ndarray:
+    """As in COCO, the overlap with a crowd is measured against the detection's own area."""
+    shared, _ = intersection_and_union(found.xyxy[:, None], example.ignored[None])
+    areas = (found.xyxy[:, 2:] - found.xyxy[:, :2]).prod(1, keepdims=True)
+    is_own_crowd = (found.class_id[:, None] == example.ignored_labels[None]) & example.is_crowd[None]
+    return (is_own_crowd & (shared > MIN_OVERLAP * areas)).any(1)
 
 
 def by_class(rows: np.ndarray, classes: int) -> list[np.ndarray]:

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jdl._base.detector import count_classes
-from jdl._base.errors import DataError, JdlError, warn
+from jdl._base.errors import DataError, JdlError
 from jdl._base.files import PathLike
 from jdl.data import (
     Alphabetical,
@@ -20,21 +19,30 @@ from jdl.data import (
     Unnamed,
     are_numbers,
     describe,
+    match_classes,
     objects_per_class,
     pixels_of,
+    refuse_guessed_order,
     report_overlap,
     split_name,
-    warn_of_guessed_order,
 )
 from jdl.evaluation import _coco, _darknet
 from jdl.evaluation._errors import Outcome
 from jdl.evaluation._folder import check_folder, write_report
 from jdl.evaluation._report import Evaluation, Report
 from jdl.evaluation._thresholds import Curve
-from jdl.inference import Candidates, Detections, Predictor, compiled_detector, for_inference, or_raise, scan
+from jdl.inference import (
+    SCORE_THRESHOLD,
+    Candidates,
+    Detections,
+    Predictor,
+    compiled_detector,
+    for_inference,
+    or_raise,
+    scan,
+)
 
 _WORST = 6  # images
-_USUAL_THRESHOLD = 0.25  # that of `jdl.detect`, for a model that has no best one
 
 
 def evaluate(
@@ -56,7 +64,7 @@ def evaluate(
     Args:
         model: a model with a `detector_spec`, or a `Predictor`.
         data: a `Dataset`, or a path as in `jdl.data.load`.
-        split: by default the only one, or else "val", or else "test".
+        split: by default the only one, or else "val", or else "test". A training split must be asked for.
         names: the model's classes, without an SSD's background; by default its `class_names`. Without any, the data
             set's classes are taken to be the model's, in the same order.
         coco: also score by COCO's protocol, as Darknet does for its published figures. This needs the `train` extra.
@@ -66,6 +74,7 @@ def evaluate(
         skip_unknown: leave out the objects of classes that the model lacks, with a warning, and keep their images.
         on_picture: is called with the number of images done and their total.
         stretch_contrast: spread a 16-bit image's values, from its lowest to its highest, over the whole range.
+            A model that was trained so does it unasked.
         log: takes the lines that say which folders, images and objects were found.
 
     Example:
@@ -81,8 +90,9 @@ def evaluate(
     predictor = model if isinstance(model, Predictor) else for_inference(model)
     if predictor.detector_spec is None:
         raise JdlError(predictor.why_no_detector or "evaluate: this model has no detection head, or no detector_spec")
-    classes = count_classes(predictor, predictor.detector_spec)
     background = predictor.detector_spec.background
+    classes = compiled_detector(predictor).classes - background
+    stretch_contrast = stretch_contrast or predictor.detector_spec.stretch_contrast
     if isinstance(data, Dataset) and (split is not None or names is not None or skip_unknown):
         raise JdlError("evaluate: split, names and skip_unknown go to jdl.data.load; a Dataset has been read already")
     if names is None and predictor.names is not None:
@@ -94,8 +104,11 @@ def evaluate(
         others = {}
     else:
         labels = Labels(data, split, preferred=("val", "test"))
-        if split is None and labels.split == "train" != split_name(Path(data).stem):
-            warn(data, "has no validation or test split, so its training images are scored")
+        if split is None and labels.split in ("train", "trainval") and not _is_one_split(Path(data), labels.split):
+            raise DataError(
+                f"{data}: has no validation or test split. To score the training images, which flatters a model, "
+                f'give --split {labels.split} (split="{labels.split}")'
+            )
         dataset = labels.dataset(_classes_to_read(labels, names, classes), skip_bad, skip_unknown, stretch_contrast)
         others = labels.other_images()
     if len(dataset.names) != classes:
@@ -103,9 +116,11 @@ def evaluate(
             f"{dataset.source}: has {len(dataset.names)} classes, but the model has {classes}. "
             "Give the model's names (--names), so that they can be matched"
         )
-    if isinstance(dataset.names, Alphabetical) and not set(dataset.names) & set(names or ()):
-        warn_of_guessed_order(dataset.names, dataset.source)
-    _require_same_order(dataset, names or ())
+    # Numbers stand in for no names, unless the other side has them too.
+    if names and (set(names) & set(dataset.names) or not (are_numbers(names) or are_numbers(dataset.names))):
+        _require_same_classes(dataset, names)
+    elif isinstance(dataset.names, Alphabetical):
+        refuse_guessed_order(dataset.names, dataset.source)
     require_objects(dataset)
     for line in describe(dataset, "Scoring"):
         log(line)
@@ -134,11 +149,17 @@ def _classes_to_read(labels: Labels, names: Sequence[str] | None, count: int) ->
     return Unnamed(count) if are_numbers(labels.classes) else None
 
 
-def _require_same_order(dataset: Dataset, names: Sequence[str]) -> None:
-    for index, (name, own) in enumerate(zip(dataset.names, names, strict=False)):
-        if name != own and name in names:
+def _is_one_split(path: Path, split: str) -> bool:
+    """Whether the user has named the split itself, as in train.txt, train/ or instances_train2017.json."""
+    return path.suffix.lower() in (".txt", ".json") or split_name(path.stem) == split
+
+
+def _require_same_classes(dataset: Dataset, names: Sequence[str]) -> None:
+    for index, (name, place) in enumerate(zip(dataset.names, match_classes(dataset.names, names), strict=True)):
+        if place != index and name != names[index]:
+            theirs = "the model has no such class" if place is None else f"the model's class {place}"
             raise DataError(
-                f"{dataset.source}: {name!r} is its class {index}, but the model's class {names.index(name)}. "
+                f"{dataset.source}: {name!r} is its class {index}, but {theirs}. "
                 "Pass the model's names to jdl.data.load"
             )
 
@@ -156,6 +177,7 @@ def detect_all(
     The network runs in the caller's thread, and so under the caller's JAX settings.
     """
     detector = compiled_detector(predictor)
+    detector = detector._replace(decoders=detector.decoders[-1:])  # At so low a threshold, every box must be decoded.
     first = int(detector.spec.background)
     for result in scan(detector, examples, lambda example: pixels_of(example, dataset), _coco.MIN_SCORE):
         found = or_raise(result).found
@@ -168,7 +190,7 @@ def report_on(dataset: Dataset, found: Sequence[Detections], coco: _coco.CocoSco
     images = list(zip(dataset.examples, found, strict=True))
     rows = np.concatenate([_darknet.judge(each, example) for example, each in images])
     scores = summarise(dataset, rows)
-    threshold = scores.overall.threshold or _USUAL_THRESHOLD
+    threshold = scores.overall.threshold or SCORE_THRESHOLD
     outcomes = [Outcome.of(index, example, each, threshold) for index, (example, each) in enumerate(images)]
     counts = collections.Counter(pair for outcome in outcomes for pair in outcome.pairs())
     order = sorted(counts, key=lambda pair: [len(dataset.names) if each is None else each for each in pair])

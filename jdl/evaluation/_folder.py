@@ -5,7 +5,7 @@ from pathlib import Path
 
 from jdl._base.errors import JdlError
 from jdl._base.extras import require
-from jdl._base.files import read_bytes, writing
+from jdl._base.files import make_folder, read_bytes, write_together
 from jdl.evaluation._plots import plot_confusion, plot_curves
 from jdl.evaluation._report import Report, as_json
 from jdl.evaluation._worst import draw_worst
@@ -31,13 +31,7 @@ def _is_report(path: Path) -> bool:
 
 
 def write_report(report: Report, folder: Path) -> None:
-    # All is drawn first, so that a failure leaves an earlier report whole.
     contents = [f"{as_json(report.evaluation)}\n".encode(), plot_curves(report), plot_confusion(report)]
     contents.append(draw_worst(report))
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise JdlError(f"{folder}: cannot make this folder: {error.strerror}") from None
-    for name, content in zip(REPORT_FILES, contents, strict=True):
-        with writing(folder / name) as file:
-            file.write(content)
+    make_folder(folder)
+    write_together({folder / name: content for name, content in zip(REPORT_FILES, contents, strict=True)})

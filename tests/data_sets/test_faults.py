@@ -47,10 +47,12 @@ def test_every_spelling_of_the_validation_key(name, text, demo, tmp_path):
 def test_keys_that_are_misspelt_or_given_twice(demo, tmp_path):
     root = copied("validation-key-ignored/a", tmp_path)
     write(root / "data.yaml", "train: images/train\nvaild: images/validation\nnames: [circle, square, triangle]")
-    with pytest.warns(jdl.JdlWarning) as caught:
+    with pytest.raises(jdl.DataError, match="line 2: unknown key 'vaild'; did you mean 'valid'"):
         jdl.evaluate(demo, root)
-    assert "line 2: the key 'vaild' is not read; did you mean 'valid'" in str(caught[0].message)
-    assert "so its training images are scored" in str(caught[1].message)
+    write(root / "data.yaml", "train: images/train\neval: coco\nnames: [circle, square, triangle]")
+    with pytest.raises(jdl.DataError, match=r"has no validation or test split.* --split train"):
+        jdl.evaluate(demo, root)
+    assert jdl.evaluate(demo, root, split="train").pictures == 2
     for text, message in [
         ("val: images/train\nvalid: images/validation\nnames: [a]", "line 2: 'valid' is given again"),
         ("val: images/train\nnames:\n  0: a\n  0: b", "line 2: names gives one number twice"),
@@ -88,8 +90,14 @@ def test_lists_of_classes_that_disagree_are_named(tmp_path):
     with pytest.raises(jdl.DataError, match=r"val/classes.txt and .*train/classes.txt name different classes"):
         jdl.data.load(root, "val")
     write(root / "data.yaml", "val: images/val\nnames: [circle, square, triangle]")
-    with pytest.warns(jdl.JdlWarning, match=r"val/classes.txt: has other classes or another order than .*data.yaml"):
+    with pytest.raises(jdl.DataError, match=r"val/classes.txt: has 'square' as class 0, but .*data.yaml.* as class 1"):
+        jdl.data.load(root)
+    write(root / "labels/val/classes.txt", "disc\nsquare\nwedge")
+    with pytest.warns(jdl.JdlWarning, match=r"val/classes.txt: has other names .*data.yaml"):
         assert labels_of(jdl.data.load(root)) == [[0, 1, 2, 0]]
+    write(root / "data.yaml", "val: images/val\nnc: 4")
+    with pytest.raises(jdl.DataError, match=r"says 4 classes, but .*val/classes.txt names 3"):
+        jdl.data.load(root)
 
 
 def finder(classes, names=None):
@@ -113,12 +121,12 @@ def test_names_that_are_digits_are_matched_as_names(tmp_path):
     assert labels_of(jdl.data.load(tmp_path, names=["cat", "dog"])) == [[1]]
 
 
-def test_an_order_of_classes_that_no_file_gives_is_reported():
+def test_an_order_of_classes_that_no_file_gives_is_not_guessed():
     model, data = jdl.pretrained("demo"), FAULTS / "voc-order-guessed/a"
     model.class_names = None
     predictor = jdl.for_inference(model)
     for given in (data, jdl.data.load(data)):
-        with pytest.warns(jdl.JdlWarning, match=r"alphabetical \(box, round, wedge\); give .* --names"):
+        with pytest.raises(jdl.DataError, match=r"order of its classes \(box, round, wedge\).* --names"):
             jdl.evaluate(predictor, given)
     names = jdl.darknet.read_names(FAULTS / "voc-order-guessed/model.names")
     assert jdl.evaluate(predictor, data, names=names).map50 == 1
@@ -143,7 +151,7 @@ def test_images_that_share_a_stem(tmp_path):
     with pytest.raises(jdl.DataError, match=r"could mean any of .*a\.jpg, .*a\.png"):
         jdl.data.load(root)
     write(root / "JPEGImages/a.txt", "0 .5 .5 .5 .5")
-    with pytest.warns(jdl.JdlWarning, match=r"a\.txt: belongs to several images"):
+    with pytest.raises(jdl.DataError, match=r"a\.txt could belong to any of"):
         jdl.data.load(root / "JPEGImages")
 
 
@@ -164,16 +172,19 @@ def test_outlines_keypoints_and_a_sixth_column(tmp_path):
     write(tmp_path / "a.txt", "0 .5 .5 .5 .5 .3 .4 2 0 0 0")
     assert box(tmp_path) == want
     write(tmp_path / "a.txt", "0 .5 .5 .5 .5 .3 .4 .6 .6")
-    with pytest.warns(jdl.JdlWarning, match="if they are boxes with keypoints, give data.yaml a kpt_shape"):
+    with pytest.raises(jdl.DataError, match="may be outlines or boxes with keypoints"):
         box(tmp_path)
+    write(tmp_path / "data.yaml", "train: .\nkpt_shape: null\nnames: [a]")
+    assert_close(box(tmp_path), [[0.3, 0.4, 0.6, 0.6]])
     write(tmp_path / "data.yaml", "train: .\nkpt_shape: [2, 2]\nnames: [a]")
     assert box(tmp_path) == want
 
 
 def test_files_that_are_passed_over_are_counted(tmp_path):
     root = copied("files-skipped-silently/a", tmp_path)
-    with pytest.warns(jdl.JdlWarning, match=r"passed over 3 files .*: b\.txt, c\.txt, b\.heic") as caught:
-        assert (len(jdl.data.load(root)), len(caught)) == (1, 1)
+    passed_over = pytest.warns(jdl.JdlWarning, match=r"passed over 3 files .*: b\.txt, c\.txt, b\.heic")
+    with passed_over, pytest.raises(jdl.DataError, match=r"b\.heic: has labels, but is in no format that jdl reads"):
+        jdl.data.load(root)
     root = copied("class-lists-differ/a", tmp_path / "other")
     image(root / "images/holdout/a.jpg")
     with pytest.warns(jdl.JdlWarning, match="holdout: its images belong to no split"):
@@ -189,20 +200,34 @@ def test_images_are_found_at_any_depth_and_a_loop_of_links_ends(tmp_path):
     assert len(jdl.data.load(tmp_path)) == 1
 
 
-@pytest.mark.parametrize(("encoding", "declared"), [("cp1252", ""), ("cp1252", "UTF-8"), ("gbk", "GBK")])
-def test_xml_in_a_legacy_code_page_loads_with_a_warning(encoding, declared, tmp_path):
-    name, start = "dög" if encoding == "cp1252" else "狗", declared and f"<?xml version='1.0' encoding='{declared}'?>"
+@pytest.mark.parametrize("encoding", ["gbk", "utf-8"])
+def test_xml_that_declares_a_code_page(encoding, tmp_path):
     image(tmp_path / "a.jpg")
-    write(tmp_path / "a.xml", (start + voc_text([(0, 1, 1, 9, 9)]).replace("cat", name)).encode(encoding))
-    with pytest.warns(jdl.JdlWarning, match=r"a\.xml, line 2: is not Unicode.*save the file as UTF-8"):
-        assert jdl.data.load(tmp_path).names == (name,)
+    text = "<?xml version='1.0' encoding='GBK'?>" + voc_text([(0, 1, 1, 9, 9)]).replace("cat", "狗")
+    write(tmp_path / "a.xml", text.encode(encoding))
+    assert jdl.data.load(tmp_path).names == ("狗",)
 
 
-def test_xml_that_is_utf_8_against_its_declaration_is_reported(tmp_path):
+LEGACY_FILES = {
+    "a.xml": voc_text([(0, 1, 1, 9, 9)], extra="<note>дом</note>"),
+    "data.yaml": "# дом\ntrain: .\nnames: [cat]",
+    "coco.json": '{"info": "дом", "images": [{"id": 1, "file_name": "a.jpg"}], "annotations": [], '
+    '"categories": [{"id": 1, "name": "cat"}]}',
+}
+
+
+@pytest.mark.parametrize("name", LEGACY_FILES)
+def test_a_legacy_code_page_matters_only_in_a_class_name(name, tmp_path):
     image(tmp_path / "a.jpg")
-    write(tmp_path / "a.xml", "<?xml version='1.0' encoding='GBK'?>" + voc_text([(1, 1, 1, 9, 9)]))
-    with pytest.warns(jdl.JdlWarning, match="is read as UTF-8, though it declares GBK"):
-        assert jdl.data.load(tmp_path).names == ("dög",)
+    write(tmp_path / "a.txt", "0 .5 .5 .5 .5 # дом".encode("cp1251"))
+    write(tmp_path / name, LEGACY_FILES[name].encode("cp1251"))
+    assert jdl.data.load(tmp_path).names == ("cat",)
+    write(
+        tmp_path / name,
+        LEGACY_FILES[name].replace('"cat"', '"кот"').replace("[cat", "[кот").replace(">cat", ">кот").encode("cp1251"),
+    )
+    with pytest.raises(jdl.DataError, match=rf"{name}, (line|categories).*'\?\?\?' is not Unicode; save .* UTF-8"):
+        jdl.data.load(tmp_path)
 
 
 def tiny(folder, *lines):
@@ -264,7 +289,31 @@ def test_a_model_that_counted_the_parent_category_is_scored_with_it(tmp_path):
     assert (result.names, result.objects) == (("shapes", *SHAPES), (0, 2, 1, 1))
 
 
-def test_a_byte_order_mark_before_a_legacy_code_page_is_no_part_of_a_name(tmp_path):
-    (tmp_path / "a.names").write_bytes(b"\xef\xbb\xbfnut\nd\xf6g")
-    with pytest.warns(jdl.JdlWarning, match="line 2: is not Unicode"):
-        assert list(jdl.darknet.read_names(tmp_path / "a.names")) == ["nut", "dög"]
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.txt", "0 .5 .5 .5 .5 37.5", "line 1: expected the five numbers"),  # a turned box
+        ("a.xml", voc_text([(0, 1, 1, "1,200", 9)]), "needs a <name>, and a <bndbox> with numbers"),
+        ("a.xml", voc_text([(0, 1, 1, 9, 9)], extra="<difficult>maybe</difficult>"), "must be 0 or 1, not 'maybe'"),
+        ("a.xml", voc_text([(0, 1, 1, 9, 9)] * 2).replace("cat", "Cat", 1), "'Cat' and 'cat' differ only in case"),
+        ("data.yaml", "train: .\nnames:\n  0: cat\n  1:", "line 2: .* none may be empty"),
+    ],
+)
+def test_what_has_two_meanings_is_refused(name, text, message, tmp_path):
+    image(tmp_path / "a.jpg")
+    write(tmp_path / name, text)
+    with pytest.raises(jdl.DataError, match=message):
+        jdl.data.load(tmp_path)
+
+
+@pytest.mark.parametrize(("mark", "crowds"), [(1, [True]), (True, [True]), ("true", [True]), (0, []), (None, [])])
+def test_a_crowd_in_any_spelling(mark, crowds, tmp_path):
+    image(tmp_path / "a.jpg")
+    box = {"image_id": 1, "category_id": 1, "bbox": [1, 2, 30, 20], "iscrowd": mark}
+    content = {
+        "images": [{"id": 1, "file_name": "a.jpg"}],
+        "categories": [{"id": 1, "name": "a"}],
+        "annotations": [box],
+    }
+    write(tmp_path / "coco.json", json.dumps(content))
+    assert jdl.data.load(tmp_path).examples[0].is_crowd.tolist() == crowds

@@ -294,9 +294,22 @@ def test_faulty_json(change, message, tmp_path):
         jdl.data.load(tmp_path, "val")
 
 
-def test_names_spelt_otherwise_in_the_same_order_match_with_a_warning(tmp_path):
-    with pytest.warns(jdl.JdlWarning, match="matched by their order, so 'dög' as 'hound'"):
-        assert_truth(jdl.data.load(coco(tmp_path), "train", names=["cat", "hound", "no"]), "train")
+def test_a_class_is_never_matched_by_its_place_alone(tmp_path):
+    with pytest.raises(jdl.DataError, match="unknown class 'dög'"):
+        jdl.data.load(coco(tmp_path), "train", names=["cat", "hound", "no"])
+
+
+@pytest.mark.parametrize(
+    ("names", "known", "indices"),
+    [
+        (["tvmonitor", "person", "sofa", "yak"], ["couch", "person", "tv"], [2, 1, 0, None]),
+        (["tv", "dining table", "hair drier"], ["hair_drier", "diningtable", "tvmonitor"], [2, 1, 0]),
+        (["sofa", "couch"], ["couch"], [None, 0]),
+        (["sofa"], ["couch", "sofa"], [1]),
+    ],
+)
+def test_darknets_spellings_match_cocos(names, known, indices):
+    assert jdl.data.match_classes(names, known) == indices
 
 
 def test_what_is_no_data_set(tmp_path):

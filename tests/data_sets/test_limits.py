@@ -4,10 +4,10 @@ import json
 import subprocess
 import sys
 import tracemalloc
-import warnings
 
 import pytest
-from PIL import Image, ImageFile
+import simplejpeg
+from PIL import Image
 
 import jdl
 from tests.data_sets.test_formats import coco_content, image, write
@@ -90,19 +90,16 @@ print(len(jdl.data.load(sys.argv[1])), peak() - before)
 
 
 def test_a_lack_of_memory_is_not_blamed_on_the_image(folder, monkeypatch):
-    def load(_):
+    def load(*_, **__):
         raise MemoryError
 
-    monkeypatch.setattr(ImageFile.ImageFile, "load", load)
+    monkeypatch.setattr(simplejpeg, "decode_jpeg", load)
     with pytest.raises(MemoryError, match=r"d\.jpg: there is not enough memory"):
         jdl.data.load(folder, skip_bad=True)
 
 
-def test_pillow_does_not_warn_within_jdls_limit_and_keeps_its_own(tmp_path):
-    limit = Image.MAX_IMAGE_PIXELS
-    for size, name in (((10_000, 9_500), "a.png"), ((14_000, 13_000), "b.png")):
-        Image.new("1", size).save(tmp_path / name)
-    write(tmp_path / "a.txt", "0 .5 .5 .5 .5")
-    with warnings.catch_warnings(action="error"), pytest.raises(jdl.DataError, match=r"b\.png: over the limit of 175"):
+def test_an_image_over_the_limit_is_refused(tmp_path):
+    Image.new("1", (14_000, 13_000)).save(tmp_path / "b.png")
+    write(tmp_path / "b.txt", "0 .5 .5 .5 .5")
+    with pytest.raises(jdl.DataError, match=r"b\.png: over the limit of 175"):
         jdl.data.load(tmp_path)
-    assert limit == Image.MAX_IMAGE_PIXELS

@@ -101,20 +101,21 @@ def test_any_other_place_comes_with_a_warning(tmp_path, monkeypatch):
             assert images(tmp_path / path) == [tmp_path / "images/1.jpg"]
 
 
-def test_a_path_that_can_be_read_in_two_ways_comes_with_a_warning(tmp_path):
+def test_a_path_that_can_be_read_in_two_ways_is_refused(tmp_path):
     labelled(tmp_path / "train/images/1.jpg")
     write(tmp_path / "new/data.yaml", "train: ../train/images\nnames: [nut]")
     assert images(tmp_path / "new") == [tmp_path / "train/images/1.jpg"]
     labelled(tmp_path / "new/train/images/2.jpg")
-    with pytest.warns(jdl.JdlWarning, match="new/train/images is read, and not .*an absolute path settles it"):
-        assert images(tmp_path / "new") == [tmp_path / "new/train/images/2.jpg"]
+    with pytest.raises(jdl.DataError, match=r"could mean .*new/train/images or .*an absolute path settles it"):
+        images(tmp_path / "new")
 
 
 def test_a_root_that_exists_is_the_only_place_to_look(tmp_path):
-    labelled(*(tmp_path / name for name in ("set/train/images/1.jpg", "train/images/2.jpg", "cfg/valid/images/3.jpg")))
+    labelled(
+        *(tmp_path / name for name in ("set/train/images/1.jpg", "cfg/train/images/2.jpg", "cfg/valid/images/3.jpg"))
+    )
     write(tmp_path / "cfg/x.yaml", f"path: {tmp_path}/set\ntrain: ../train/images\nval: valid/images\nnames: [nut]")
-    with pytest.warns(jdl.JdlWarning, match="an absolute path settles it"):
-        assert images(tmp_path / "cfg", "train") == [tmp_path / "set/train/images/1.jpg"]
+    assert images(tmp_path / "cfg", "train") == [tmp_path / "set/train/images/1.jpg"]
     with pytest.raises(jdl.DataError, match=f"cannot find 'valid/images', looking from {tmp_path}/set"):
         images(tmp_path / "cfg", "val")
 

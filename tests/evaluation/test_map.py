@@ -1,5 +1,4 @@
 import json
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +7,7 @@ import pytest
 
 import jdl
 from jdl.data import Dataset, Example
-from jdl.evaluation import _darknet, _evaluate
+from jdl.evaluation import _darknet
 from jdl.evaluation._evaluate import summarise
 from tests.support import REFERENCE, assert_close, needs_reference
 
@@ -62,11 +61,7 @@ def test_every_image_runs_under_the_callers_settings():
             return y
 
     predictor = Watched(jnp.sin, detector_spec=detector([(0, 1, 0, 0, 1, 1)], 1).detector_spec)
-    with (
-        mock.patch.object(_evaluate, "count_classes", return_value=1),
-        jax.default_device(device),
-        jax.default_matmul_precision("highest"),
-    ):
+    with jax.default_device(device), jax.default_matmul_precision("highest"):
         jdl.evaluate(predictor, Dataset([Example(IMAGE, [[0, 0, 1, 1]], [0])] * 5, ["a"]))
     assert seen == [(device, "highest")] * 5
 
@@ -75,6 +70,29 @@ def test_a_second_claim_on_a_truth_has_no_second_choice():
     example = Example(IMAGE, [[0, 0, 0.5, 1], [0.1, 0, 0.6, 1]], [0, 0])
     found = jdl.Detections(np.array([[0, 0, 0.5, 1], [0.02, 0, 0.52, 1]]), np.array([0.9, 0.8]), np.zeros(2, int))
     assert _darknet.judge(found, example)[:, 2].tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(("is_crowd", "false"), [(True, 2), (False, 3)])
+def test_a_member_of_a_crowd_is_excused_but_not_a_part_of_a_difficult_object(is_crowd, false):
+    example = Example(IMAGE, [[0, 0, 0.2, 0.5]], [0], [[0.5, 0, 1, 1]], [0], [is_crowd])
+    rows = [
+        (0, 0.9, 0.47, 0.1, 0.57, 0.3),  # 70% of it is in the crowd
+        (0, 0.8, 0.43, 0.5, 0.53, 0.7),  # only 30%
+        (1, 0.7, 0.7, 0.5, 0.8, 0.7),  # another class
+        (0, 0.6, 0, 0, 0.2, 0.5),
+    ]
+    overall = jdl.evaluate(detector(rows, 2), Dataset([example], "ab")).overall
+    assert (overall.hits, overall.false) == (1, false)
+
+
+def test_a_data_set_in_memory_must_have_the_models_classes():
+    def score(*names):
+        model = jdl.for_inference(jnp.sin, detector_spec=detector([(1, 1, 0, 0, 1, 1)], 2).detector_spec, names=names)
+        return jdl.evaluate(model, Dataset([Example(IMAGE, [[0, 0, 1, 1]], [1])], ["cat", "tv"])).ap50
+
+    assert score("cat", "tvmonitor") == score("0", "1") == (0, 1)
+    with pytest.raises(jdl.DataError, match="'tv' is its class 1, but the model has no such class"):
+        score("cat", "dog")
 
 
 def test_other_classes_than_the_models_are_refused():
