@@ -37,6 +37,7 @@ def write(folder):
     model, module = train(folder, steps=2, validations=1).model, randomised(block())
     for name in ("batches.jpg", "metrics.png"):
         (folder / "run" / name).unlink()
+    shutil.rmtree(folder / "run" / "report")
     for name in ("dump.npz", "dump"):
         jdl.save_dump(model, X, folder / name)
     tensors.save(module, folder / "block.safetensors")
@@ -69,6 +70,13 @@ def test_safetensors_fill_a_module(stored):
     jdl.training.restore(module := block(), stored / "block.safetensors")
     module.eval()
     assert_close(module(X), np.load(stored / "block_output.npy"))
+
+
+def test_an_export_with_the_first_metadata_detects_as_its_model_does():
+    sources = DATA / "onnx_metadata" / "1.onnx", DATA / "formats" / "1" / "run"
+    got, want = (jdl.detect(jdl.for_inference(jdl.load(each)), X[0], score_threshold=0) for each in sources)
+    assert got.names == want.names == ("cat", "dog") and len(want)
+    assert_close(got.xyxy, want.xyxy, 1e-4)
 
 
 if __name__ == "__main__":

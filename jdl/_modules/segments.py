@@ -17,6 +17,8 @@ from jdl._backend.jax_internals import opened
 
 def call_in_segments(function: Callable[[Any, Any], Any], weights: Any, inputs: Any) -> Any:
     """`function(weights, inputs)`, for trees of arrays."""
+    if dispatch.plain_convolutions.value:  # The model is being traced to find its convolutions.
+        return function(weights, inputs)
     traced, result = jax.make_jaxpr(function, return_shape=True)(weights, inputs)
     jaxpr, values = opened(traced)
     values |= zip(jaxpr.invars, jax.tree.leaves((weights, inputs)), strict=True)

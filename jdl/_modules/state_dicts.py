@@ -14,7 +14,7 @@ from flax import nnx
 
 from jdl._base.errors import JdlError, WeightsError, closest, some
 from jdl._base.files import PathLike, describe_impostor, reading
-from jdl._modules.tensors import stored_model
+from jdl._modules.tensors import stored_facts
 from jdl._modules.wrapping import variables_of
 
 MAX_BYTES = 2 << 30
@@ -70,7 +70,7 @@ def load_state_dict(
         where: object = "the state dict"
     elif not isinstance(source, str | os.PathLike):
         raise JdlError(f"load_state_dict: source must be a file or a state dict, not a {type(source).__name__}")
-    elif stored_model(source) is not None:
+    elif stored_facts(source) is not None:
         raise WeightsError(f"{source}: jdl saved this file, so use jdl.load or jdl.training.restore")
     else:
         tensors = read_tensors(where := source)

@@ -1,8 +1,10 @@
 """The state of a model that has no format of its own, as safetensors."""
 
+import dataclasses
 import functools
+import itertools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,21 +14,66 @@ import safetensors.numpy
 from flax import nnx
 
 from jdl._base import checks
-from jdl._base.errors import WeightsError, some, warn
+from jdl._base.detector import conventions
+from jdl._base.errors import JdlError, WeightsError, some, warn
 from jdl._base.files import PathLike, reading, writing
+from jdl._modules.building import frozen
+from jdl._modules.factored import Factored
 
 # Format 1 holds only Params and BatchStats. Format 2 holds every array, and lists those of the random streams.
-_FORMATS = ("1", "2")
+# Format 3 adds the fields of the model's detector_spec, and its mode.
+# Format 4 may hold an array as int8, with factors named "<its name>:0" and so on. Only files that do so have it.
+_FORMATS = ("1", "2", "3", "4")
 _VERSION_KEY = "jdl_format"
 _RANDOM_KEY = "jdl_random_state"
 _MODEL_KEY = "jdl_model"
-_NOT_STRUCTURE = ("use_running_average", "deterministic", "class_names", "fresh_layers")
+_MODES = ("use_running_average", "deterministic")
+_NOT_STRUCTURE = (*_MODES, "class_names", "fresh_layers")
+
+
+class Facts(NamedTuple):
+    """What a file says of its model, besides the arrays."""
+
+    architecture: dict[str, Any] | None = None
+    names: list[str] | None = None
+    spec: dict[str, Any] | None = None  # the fields that are not functions
+    in_eval_mode: bool = False
+
+    @property
+    def is_quantized(self) -> bool:
+        return (self.architecture or {}).get("kind") == "Quantized"
+
+
+@functools.singledispatch
+def set_conventions(model: Any, fields: Mapping[str, Any]) -> None:
+    """Changes fields of the model's `detector_spec` in place. A model that derives its spec registers here."""
+    now = conventions(model.detector_spec)
+    changes = {name: frozen(value) for name, value in fields.items() if np.asarray(value).tolist() != now[name]}
+    if not changes:
+        return
+    if isinstance(getattr(type(model), "detector_spec", None), property):
+        raise JdlError(
+            f"{type(model).__name__}: its detector_spec is a property, so it cannot take "
+            f"{', '.join(f'{name}={value}' for name, value in changes.items())}. Make it an attribute"
+        )
+    model.detector_spec = dataclasses.replace(model.detector_spec, **changes)
+
+
+@functools.singledispatch
+def check_architecture(model: Any, stored: Mapping[str, Any], path: PathLike) -> None:
+    """Raises if weights of the `stored` architecture would fit the model's shapes, but mean something else in it."""
 
 
 @functools.singledispatch
 def architecture_of(model: Any) -> dict[str, Any] | None:
     """What `jdl.load` needs to build the model again, as JSON. Each of jdl's own architectures registers here."""
     return None
+
+
+@functools.singledispatch
+def factored_variables(module: Any) -> dict[int, Factored]:
+    """The variables that a module uses only rounded, by their ids. They are saved as integers."""
+    return {}
 
 
 def described(model: nnx.Module, kind: Callable[..., nnx.Module], **options: Any) -> dict[str, Any] | None:
@@ -75,30 +122,60 @@ def _stored(value: Any) -> np.ndarray:
 def save(model: nnx.Module, path: PathLike) -> None:
     entries = list(_entries(nnx.state(model)))
     random = [each.name for each in entries if isinstance(each.holder, nnx.RngState)]
-    metadata = {_VERSION_KEY: _FORMATS[-1], _RANDOM_KEY: json.dumps(random)}
+    arrays: dict[str, np.ndarray] = {}
+    factored = {key: each for _, node in nnx.iter_modules(model) for key, each in factored_variables(node).items()}
+    for name, holder, value in entries:
+        integers, factors = factored.get(id(holder), (value, ()))
+        arrays |= {name: _stored(integers)} | {f"{name}:{n}": _stored(factor) for n, factor in enumerate(factors)}
+    metadata = {_VERSION_KEY: "4" if factored else "3", _RANDOM_KEY: json.dumps(random)}
     names = getattr(model, "class_names", None)
-    metadata[_MODEL_KEY] = json.dumps(
-        {"architecture": architecture_of(model), "names": names and checks.class_names("save", names)}
+    spec = getattr(model, "detector_spec", None)
+    modes = [vars(node)[name] for _, node in nnx.iter_modules(model) for name in _MODES if name in vars(node)]
+    facts = Facts(
+        architecture_of(model),
+        names and list(checks.class_names("save", names)),
+        spec and conventions(spec),
+        all(modes),
     )
+    metadata[_MODEL_KEY] = json.dumps(facts._asdict())
+    content = memoryview(safetensors.numpy.save(arrays, metadata))
+    # safetensors writes the metadata in a random order, and equal models should give equal bytes.
+    end = 8 + int.from_bytes(content[:8], "little")
+    header = json.dumps(json.loads(bytes(content[8:end])), sort_keys=True, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
     with writing(path) as file:
-        file.write(safetensors.numpy.save({each.name: _stored(each.value) for each in entries}, metadata))
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.write(content[end:])
 
 
-def stored_model(path: PathLike) -> dict[str, Any] | None:
-    """The "architecture" and the "names" in the header of a file that jdl wrote. Either may be None."""
+def stored_facts(path: PathLike) -> Facts | None:
+    """Reads the header of a file of any format. Returns None if jdl did not write it."""
     try:
         with reading(path, WeightsError), safetensors.safe_open(path, "np") as file:
             metadata = file.metadata() or {}
-        facts = json.loads(metadata.get(_MODEL_KEY, "{}"))
-        return {key: facts.get(key) for key in ("architecture", "names")} if _VERSION_KEY in metadata else None
     except safetensors.SafetensorError:
         return None
-    except (ValueError, AttributeError, RecursionError):
+    if (version := metadata.get(_VERSION_KEY)) is None:
+        return None
+    if version not in _FORMATS:
+        raise WeightsError(f"{path}: has format {version}, and this jdl reads formats 1 to {_FORMATS[-1]}")
+    try:
+        facts = Facts(**json.loads(metadata.get(_MODEL_KEY, "{}")))
+        if version < "3":  # Only the YOLOs kept their spec, and a model with names came from a run or from `load`.
+            facts = facts._replace(spec=(facts.architecture or {}).pop("spec", None), in_eval_mode=bool(facts.names))
+        for value, kind in zip(facts, (dict, list, dict, bool), strict=True):
+            if not isinstance(value, kind | None):
+                raise TypeError
+    except (ValueError, TypeError, AttributeError, RecursionError):
         raise WeightsError(f"{path}: its description of the model is damaged") from None
+    return facts
 
 
 def restore(model: nnx.Module, path: PathLike) -> None:
     """Fills a model that you built from the .safetensors file of `jdl.save` or of a run.
+
+    The model also gets the saved one's `class_names` and the fields of its `detector_spec`, such as the input size.
+    If that was in eval mode, as a run's is, so is this.
 
     jdl's own architectures need only `jdl.load`. Build any other with the classes that it was trained for; for
     an SSD, one more for the background. The file and the model must have the same variables, of any kind, except
@@ -117,26 +194,64 @@ def restore(model: nnx.Module, path: PathLike) -> None:
         >>> print(model.scale[...])
         [3. 4.]
     """
+    facts = stored_facts(path) or Facts()
+    check_architecture(model, facts.architecture or {}, path)
+    fill(model, path, facts)
+
+
+@functools.singledispatch
+def fill(model: Any, path: PathLike, facts: Facts) -> None:
+    if facts.is_quantized:
+        raise WeightsError(f"{path}: holds a quantised model; open it with jdl.load, or restore jdl.Quantized(model)")
     state = nnx.state(model)
     entries = list(_entries(state))
     try:
         with reading(path, WeightsError), safetensors.safe_open(path, "np") as file:
-            arrays = {name: file.get_tensor(name) for name in _names_to_read(file, entries, path)}
+            names = set(_names_to_read(file, entries, path))
+            leaves = [_leaf(file, entry, path) if entry[0] in names else entry[2] for entry in entries]
     except (safetensors.SafetensorError, TypeError, json.JSONDecodeError) as error:
         raise WeightsError(f"{path}: is not a whole safetensors file: {error}") from None
-    for name, holder, _ in entries:
-        if isinstance(holder, nnx.Param | nnx.BatchStat) and not np.isfinite(arrays[name]).all():
-            raise WeightsError(f"{path}: {name} holds NaN or infinity")
-    leaves = [_like(value, arrays[name]) if name in arrays else value for name, _, value in entries]
+    if facts.spec and getattr(model, "detector_spec", None):
+        try:
+            checks.image_shape("its input", facts.spec["input_shape"])
+            set_conventions(model, facts.spec)
+        except (ValueError, TypeError, LookupError) as error:
+            raise WeightsError(f"{path}: its detector_spec cannot be restored: {error}") from None
     nnx.update(model, jax.tree.unflatten(jax.tree.structure(state), leaves))
+    if facts.names:
+        model.class_names = tuple(map(str, facts.names))
+    if facts.in_eval_mode:
+        model.eval()
+
+
+def _leaf(file: Any, entry: _Entry, path: PathLike) -> Any:
+    """Each array goes to its device before the next is read, so that the weights are not in memory twice."""
+    name, holder, like = entry
+    array = _read(file, name, like, path)
+    if isinstance(holder, nnx.Param | nnx.BatchStat) and not np.isfinite(array).all():
+        raise WeightsError(f"{path}: {name} holds NaN or infinity")
+    return jax.block_until_ready(_like(like, array))
+
+
+def _read(file: Any, name: str, like: Any, path: PathLike) -> np.ndarray:
+    array = file.get_tensor(name)
+    if array.dtype != np.int8 or not jnp.issubdtype(jnp.result_type(like), jnp.floating):
+        return array
+    keys = itertools.takewhile(set(file.keys()).__contains__, (f"{name}:{n}" for n in itertools.count()))
+    factors = tuple(map(file.get_tensor, keys))
+    shapes = set(itertools.product(*((1, length) for length in array.shape)))
+    if not factors or not shapes.issuperset(each.shape for each in factors):
+        raise WeightsError(f"{path}: the scales of {name} are missing, or do not fit it")
+    return Factored(array, factors).product()
 
 
 def _names_to_read(file: Any, entries: list[_Entry], path: PathLike) -> list[str]:
     """Checks the file against the model by its header alone."""
     metadata = file.metadata() or {}
-    if (version := metadata.get(_VERSION_KEY, "1")) not in _FORMATS:
-        raise WeightsError(f"{path}: has format {version}, and this jdl reads formats {' and '.join(_FORMATS)}")
+    version = metadata.get(_VERSION_KEY, "1")
     theirs = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+    if version >= "4":
+        theirs = {name: shape for name, shape in theirs.items() if not _is_factor(name, theirs)}
     ours = {
         name: (jax.eval_shape(jax.random.key_data, value).shape if is_key(value) else np.shape(value))
         for name, _, value in entries
@@ -155,7 +270,12 @@ def _names_to_read(file: Any, entries: list[_Entry], path: PathLike) -> list[str
     return [name for name in ours if ours[name] == theirs.get(name)]
 
 
+def _is_factor(name: str, names: Collection[str]) -> bool:
+    array, _, number = name.rpartition(":")
+    return array in names and number.isdecimal()
+
+
 def _like(value: Any, array: np.ndarray) -> Any:
     if is_key(value):
         return jax.random.wrap_key_data(jnp.asarray(array), dtype=value.dtype)
-    return jax.device_put(array.astype(value.dtype)) if hasattr(value, "dtype") else type(value)(array)
+    return jax.device_put(array.astype(value.dtype, copy=False)) if hasattr(value, "dtype") else type(value)(array)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jdl._base.detector import DetectorSpec
+from jdl._base.detector import DetectorSpec, count_classes
 from jdl._base.errors import JdlError
 from jdl._modules import tensors
 from jdl._modules.wrapping import variables_of
@@ -23,13 +23,29 @@ Loss = Callable[..., dict[str, jax.Array]]
 class Refit(NamedTuple):
     """The classes, input size and anchors that a data set asks of a model."""
 
-    classes: int
+    kept: tuple[int | None, ...]  # for each class of the data set, the model's class whose filters it keeps
     input_size: tuple[int, ...] | None
     anchors: str  # "auto", "fit" or "keep"
     fit_anchors: Callable[[int, DetectorSpec], np.ndarray]  # that many sizes, in fractions of the input
     earlier_anchors: Mapping[str, str]  # what `Trainable.anchors` gave, to take in place of fitting them again
     log: Callable[[str], None]
     inputs: Callable[[DetectorSpec, tuple[int, ...]], np.ndarray]  # a few of its images, as inputs of that size
+
+    @property
+    def classes(self) -> int:
+        return len(self.kept)
+
+    @property
+    def keeps_any(self) -> bool:
+        return any(index is not None for index in self.kept)
+
+    def changes(self, classes: int) -> bool:
+        """Whether a head with this many classes needs other filters, or another order."""
+        return self.kept != tuple(range(classes))
+
+    def entries(self, first: int) -> list[int | None]:
+        """`kept` for a head that has `first` other entries before its classes, which are kept as well."""
+        return [*range(first), *(None if index is None else first + index for index in self.kept)]
 
 
 class OwnRecipe(NamedTuple):
@@ -41,23 +57,33 @@ class OwnRecipe(NamedTuple):
     peak_rate: float
     schedule: Callable[[int], Any]
     loss: Loss  # also takes the number of images seen
-    optimizer: Callable[..., Any]  # of a function that makes the weight decay of a given strength; for a rate of 1
+    optimizer: Callable[..., Any]  # builds the optimiser from a weight-decay factory, at learning rate 1
 
 
 class Trainable:
     """Any NNX module whose `detector_spec` has a loss. A file format subclasses this."""
 
+    root: tuple[str, ...] = ()  # the path of the module in which its layers have their paths
+
     def __init__(self, model: Any) -> None:
         self.model = model
 
-    def refitted(self, refit: Refit) -> Any:
-        """Returns an eval-mode copy that suits the data set, with every weight that can be kept."""
+    def classes(self) -> int:
+        """Returns the number of the model's classes, without a background. Raises if it cannot be trained.
+
+        It is 0 if the heads are known to be untrained.
+        """
         spec = getattr(self.model, "detector_spec", None)
         if not isinstance(self.model, nnx.Module) or spec is None or spec.loss is None:
             raise JdlError(
                 "train: model must be a detector that jdl.load returned, or an NNX module whose detector_spec has a "
                 f"loss; this is a {type(self.model).__name__}"
             )
+        return count_classes(self.model, spec)
+
+    def refitted(self, refit: Refit) -> Any:
+        """Returns an eval-mode copy that suits the data set, with every weight that can be kept."""
+        spec = self.model.detector_spec
         if refit.anchors == "fit":
             raise JdlError("train: anchors='fit' needs a Darknet network")
         model: Any = nnx.clone(self.model)
@@ -65,8 +91,14 @@ class Trainable:
             if getattr(spec.decode, "has_fixed_size", False) or "detector_spec" not in vars(model):
                 raise JdlError("train: input_size cannot change, as this model's priors or its detector_spec fix it")
             model.detector_spec = dataclasses.replace(spec, input_shape=(*refit.input_size, spec.input_shape[2]))
-        for _, node in list(nnx.iter_graph(model)):
-            refit_head(node, refit)
+        heads = [node for _, node in nnx.iter_graph(model) if refit_head.dispatch(type(node)) is not _no_head]
+        if not heads and any(old not in (None, new) for new, old in enumerate(refit.kept)):
+            raise JdlError(
+                "train: the data set has the model's classes in other places, and jdl cannot move the filters of a "
+                "head of your own. Load the data with the model's class_names"
+            )
+        for head in heads:
+            refit_head(head, refit)
         model.eval()
         return model
 
@@ -105,19 +137,35 @@ def trainable(model: Any) -> Trainable:
 
 @functools.singledispatch
 def refit_head(module: object, refit: Refit) -> None:
-    """Changes a head's number of classes in place. Each kind of head registers itself here."""
+    """Changes a head's classes in place. Each kind of head registers itself here."""
 
 
-def resize_entries(old: nnx.Module, new: nnx.Module, before: int, after: int, kept: int, bias: float) -> None:
-    """Gives each anchor `after` filters in place of `before`. Keeps the first `kept`, and resets the others."""
+_no_head = refit_head.dispatch(object)
+
+
+def take_entries(array: np.ndarray, before: int, entries: Sequence[int | None], blank: float) -> np.ndarray:
+    """Picks from each anchor's `before` entries, along the last axis. An entry of None is filled with `blank`."""
+    groups = array.reshape(*array.shape[:-1], -1, before)
+    groups = np.concatenate([groups, np.full_like(groups[..., :1], blank)], -1)
+    return groups[..., [before if entry is None else entry for entry in entries]].reshape(*array.shape[:-1], -1)
+
+
+def take_filters(old: nnx.Module, new: nnx.Module, before: int, entries: Sequence[int | None], bias: float) -> None:
+    """Gives `new` these of each anchor's `before` filters in `old`. For None it gets a blank filter with this bias."""
     values = variables_of(old)
     for path, variable in variables_of(new).items():
-        value = np.asarray(values[path][...])
-        entries = value.reshape(*value.shape[:-1], -1, before)
-        start = {"bias": bias, "scale": 1, "var": 1}.get(path[-1], 0)
-        result = np.full((*entries.shape[:-1], after), start, value.dtype)
-        result[..., :kept] = entries[..., :kept]
-        variable.set_value(jax.device_put(result.reshape(*value.shape[:-1], -1)))
+        blank = {"bias": bias, "scale": 1, "var": 1}.get(path[-1], 0)
+        variable.set_value(jax.device_put(take_entries(np.asarray(values[path][...]), before, entries, blank)))
+
+
+def blank_filters(model: nnx.Module) -> dict[int, np.ndarray]:
+    """Finds the filters that refitting has left blank. Gives a mask of them by the id of their kernel and bias."""
+    masks: dict[int, Any] = {}
+    for _, node in nnx.iter_graph(model):
+        kernel, bias = (getattr(node, name, None) for name in ("kernel", "bias"))
+        if isinstance(kernel, nnx.Param) and isinstance(bias, nnx.Param) and kernel.shape[-1:] == bias.shape:
+            masks[id(kernel)] = masks[id(bias)] = ~np.asarray(kernel[...]).reshape(-1, bias.shape[0]).any(0)
+    return masks
 
 
 def set_bias(bias: nnx.Variable, entries: int, entry: int, value: float) -> None:

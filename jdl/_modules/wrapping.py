@@ -1,13 +1,9 @@
 """Makes a module of anything callable, without hiding its state from NNX."""
 
-import contextlib
-import dis
 import functools
 import inspect
 import sys
-import warnings
 from collections.abc import Callable, Sequence
-from types import CodeType
 from typing import Any
 
 import jax
@@ -15,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jdl._base.errors import JdlError, JdlWarning
+from jdl._base.errors import JdlError
+from jdl._modules.closures import hidden_state
 
 AnyCallable = Callable[..., Any]
 Path = AnyCallable | Sequence["Path"]
@@ -42,20 +39,59 @@ class Partial(nnx.Module):
 
 
 class Pytree(nnx.Module):
-    """A callable that holds its arrays as a pytree, as an Equinox module does. Its float arrays are trained."""
+    """A callable that holds its arrays as a pytree, as an Equinox module does. Its float arrays are trained.
+
+    NNX modules in it become submodules, and so keep their kinds of variables and their modes.
+    """
 
     def __init__(self, tree: AnyCallable) -> None:
-        leaves, self.structure = jax.tree.flatten(tree)
-        self.arrays = nnx.List([_as_variable(leaf) for leaf in leaves if _is_array(leaf)])
-        self.others = nnx.static(tuple(None if _is_array(leaf) else leaf for leaf in leaves))  # None is never a leaf
+        leaves, self.structure = jax.tree.flatten(tree, lambda node: isinstance(node, nnx.Module))
+        arrays: list[nnx.Variable] = []  # It lists the submodules' variables too, since files name them by this list.
+        sources: list[tuple[str, Any]] = []
+        modules: list[nnx.Module] = []
+        for leaf in leaves:
+            if isinstance(leaf, nnx.Module):
+                _require_statistics(leaf, type(tree).__name__)
+                sources.append(("modules", len(modules)))
+                modules.append(leaf)
+                arrays += filter(_is_variable, jax.tree.leaves(leaf, _is_variable))
+            elif _is_array(leaf):
+                sources.append(("arrays", len(arrays)))
+                arrays.append(_as_variable(leaf))
+            else:
+                sources.append(("", leaf))
+        self.arrays = nnx.List(arrays)
+        self.modules = nnx.List(modules)
+        self.sources = nnx.static(tuple(sources))
         self.deterministic = False  # `eval()` sets this
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
-        arrays = (variable.get_value() for variable in self.arrays)
-        tree = jax.tree.unflatten(self.structure, [next(arrays) if leaf is None else leaf for leaf in self.others])
+        def leaf(source: str, value: Any) -> Any:
+            if source == "arrays":
+                return self.arrays[value].get_value()
+            return self.modules[value] if source == "modules" else value
+
+        tree = jax.tree.unflatten(self.structure, [leaf(*each) for each in self.sources])
         if self.deterministic and (equinox := sys.modules.get("equinox")) and isinstance(tree, equinox.Module):
             tree = equinox.nn.inference_mode(tree)
         return tree(*inputs, **options)
+
+
+def _require_statistics(module: nnx.Module, owner: str) -> None:
+    """JAX's transforms copy a pytree, so a loop that keeps only the gradients loses batch norm's updates."""
+    for _, node in nnx.iter_graph(module):
+        if getattr(node, "use_running_average", True) or getattr(node, "bias", None) is None:
+            continue
+        bias, mean = node.bias[...], node.mean[...]
+        if not isinstance(bias, jax.core.Tracer) and np.asarray(bias).any() and not np.asarray(mean).any():
+            raise JdlError(
+                f"{owner}: a batch norm in it was trained, but has no running statistics. Return the model from "
+                "your loss, with has_aux=True, and apply the updates to that copy"
+            )
+
+
+def _is_variable(value: object) -> bool:
+    return isinstance(value, nnx.Variable)
 
 
 def _is_array(value: object) -> bool:
@@ -82,16 +118,14 @@ def as_module(path: Path) -> Any:
 
 
 def as_trainable_module(path: Path, where: str) -> Any:
-    """Calls `as_module`, and warns of state that a function closes over, whose gradient would silently be zero."""
+    """Calls `as_module`, and refuses state that a function closes over, whose gradient would silently be zero."""
     module = as_module(path)
     for _, node in nnx.iter_graph(module):
         functions = node.layers if isinstance(node, nnx.Sequential) else [getattr(node, "function", None)]
-        for name in (name for function in functions for name in _hidden_state(function)):
-            warnings.warn(
-                f"{where}: a function closes over {name!r}, whose variables NNX will neither train nor save. "
-                f"Pass the module itself, a list such as [{name}, function], or functools.partial(function, {name})",
-                JdlWarning,
-                stacklevel=3,
+        for name in filter(None, map(hidden_state, functions)):
+            raise JdlError(
+                f"{where}: a function closes over {name!r}, whose variables NNX could neither train nor save. "
+                f"Pass the module itself, a list such as [{name}, function], or functools.partial(function, {name})"
             )
     return module
 
@@ -99,22 +133,6 @@ def as_trainable_module(path: Path, where: str) -> Any:
 def variables_of(module: Any) -> dict[Any, nnx.Variable]:
     """Returns the module's variables by their paths."""
     return {path: node for path, node in nnx.iter_graph(module) if isinstance(node, nnx.Variable)}
-
-
-def _hidden_state(function: object) -> list[str]:
-    if not inspect.isfunction(function):
-        return []
-    code = function.__code__
-    named = {name: function.__globals__.get(name) for name in _loaded_globals(code)}
-    named |= {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # not assigned yet
-            named[name] = cell.cell_contents
-    return [name for name, value in named.items() if _holds_state(value) and variables_of(value)]
-
-
-def _loaded_globals(code: CodeType) -> set[str]:
-    return {each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"}
 
 
 def _holds_state(value: object) -> bool:

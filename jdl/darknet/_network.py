@@ -66,6 +66,7 @@ class Network(nnx.Module):
             input_shape=self.input_shape,
             decode=_Decoder(heads, self._config.dialect),
             letterbox=self._config.net.letter_box or not alexeyab,
+            stretch_contrast=self._config.net.stretch_contrast,
             distance_exponent=heads[-1].distance_exponent() if alexeyab else None,
         )
 

@@ -2,15 +2,17 @@
 
 import collections
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, cast
 
+import jax
 import numpy as np
 from flax import nnx
 
 from jdl._base.detector import DetectorSpec
-from jdl._base.errors import CfgError, counted, warn
-from jdl._modules.trainable import RARE_OBJECT, Refit, resize_entries, set_bias
+from jdl._base.errors import CfgError
+from jdl._modules.trainable import RARE_OBJECT, Refit, set_bias, take_filters
 from jdl._modules.wrapping import variables_of
 from jdl.darknet._config import Config, Layer
 from jdl.darknet._editing import edited
@@ -26,8 +28,10 @@ def refitted(model: Network, refit: Refit) -> Network:
     config = model._config
     classes = refit.classes
     heads: list[Any] = trainable_heads(config)
-    stale = [layer for layer in heads if layer.section.classes != classes]
-    fresh = [layer for layer in heads if layer.sources[0] in model.fresh_layers]
+    fresh = fresh_heads(model)
+    stale = [layer for layer in heads if refit.changes(layer.section.classes)]
+    if fresh:  # random filters will do for any classes
+        stale = [layer for layer in heads if layer.section.classes != classes]
     changes: dict[int, dict[str, str | None]] = collections.defaultdict(dict)
     for layer in stale:
         changes[layer.number] = {"classes": str(classes), "counters_per_class": None, "map": None}
@@ -35,43 +39,62 @@ def refitted(model: Network, refit: Refit) -> Network:
     for layer in heads:
         if isinstance(layer.section, Yolo) and layer.section.mask is None:  # OpenCV needs it spelt out
             changes[layer.number]["mask"] = ",".join(map(str, layer.section.slots()))
-    if stale:
-        refit.log(f"Fitting the heads to {counted(classes, 'class', 'es')} in place of {model.classes}")
     if refit.input_size is not None:
         height, width = refit.input_size
         changes[-1] = {"height": str(height), "width": str(width)}
     result = abstract_network(edited(config, changes))
-    is_new = stale or fresh or result.input_shape != model.input_shape
-    if refit.anchors == "fit" or (refit.anchors == "auto" and is_new):
-        earlier = {int(layer): text for layer, text in refit.earlier_anchors.items()}
-        anchors = earlier or _anchor_keys(result, heads, refit)
+    anchors = {int(layer): text for layer, text in refit.earlier_anchors.items()}
+    # The boxes of a class that the model knows were learnt with its anchors.
+    if not anchors and (refit.anchors == "fit" or (refit.anchors == "auto" and not refit.keeps_any)):
+        anchors = _anchor_keys(result, heads, refit)
+        refit.log(f"Anchors fitted to the data: {'; '.join(dict.fromkeys(anchors.values()))}")
+    if anchors:
         result._config = edited(result._config, {number: {"anchors": text} for number, text in anchors.items()})
         for layer in heads:
             result.layers[layer.number].section = result._config.layers[layer.number].section
-        refit.log(f"Anchors fitted to the data: {'; '.join(dict.fromkeys(anchors.values()))}")
 
+    bias = RARE_OBJECT if refit.keeps_any else -math.log(classes)
     resized = {layer.sources[0]: layer.section.classes for layer in stale}
     for layer, old, new in zip(config.layers, model.layers, result.layers, strict=True):
         if layer.number in resized:
-            resize_entries(old, new, 5 + resized[layer.number], 5 + classes, kept=5, bias=-math.log(classes))
+            take_filters(old, new, 5 + resized[layer.number], refit.entries(5), bias)
         else:
             _copy(old, new, layer)
     for layer in fresh:
         if isinstance(config.layers[layer.sources[0]].section, Convolutional):
             set_bias(bias_weight(result.layers[layer.sources[0]]).variable, 5 + classes, 4, RARE_OBJECT)
     result.fresh_layers = ()
-    _warn_of_unsaved_state(result)
+    _require_saved_state(result)
     return result
 
 
-def _warn_of_unsaved_state(model: Network) -> None:
+def fresh_heads(model: Network) -> list[Any]:
+    return [layer for layer in trainable_heads(model._config) if layer.sources[0] in model.fresh_layers]
+
+
+def _require_saved_state(model: Network) -> None:
+    """A section of the user's may have variables that its weights() leaves out. Training must not change those."""
     stored = {id(weight.variable) for _, weight in stored_weights(model)}
-    for layer, module in zip(model._config.layers, model.layers, strict=True):
-        for path, variable in variables_of(module).items():
-            if id(variable) not in stored and not isinstance(variable, nnx.RngState):
-                warn(
-                    layer, f"best.weights will not hold {'.'.join(map(str, path))}; list it in weights() if it changes"
-                )
+    unsaved = [
+        (layer, path)
+        for layer, module in zip(model._config.layers, model.layers, strict=True)
+        for path, variable in variables_of(module).items()
+        if id(variable) not in stored and not isinstance(variable, nnx.RngState)
+    ]
+
+    def run(x: jax.Array) -> None:
+        learner = nnx.clone(model)
+        learner.train()
+        variables = [variables_of(learner.layers[layer.number])[path] for layer, path in unsaved]
+        before = [variable.get_value() for variable in variables]
+        learner(x)
+        for (layer, path), variable, value in zip(unsaved, variables, before, strict=True):
+            if any(map(operator.is_not, jax.tree.leaves(variable), jax.tree.leaves(value))):
+                name = ".".join(map(str, path))
+                raise CfgError(f"{layer}: training changes {name}, which would not be saved; list it in weights()")
+
+    if unsaved:
+        jax.eval_shape(run, jax.ShapeDtypeStruct((2, *model.input_shape), np.float32))
 
 
 def _feeder(config: Config, head: Layer) -> int:

@@ -86,6 +86,7 @@ def loss_options(layer: Layer, dialect: str) -> Any:
 
 # Keys that change Darknet's training and that jdl does not follow, each with the value that turns it off.
 _NET: dict[str, object] = {"adam": 0, "ema_alpha": 0, "blur": 0, "gaussian_noise": 0, "cutmix": 0, "adversarial_lr": 0}
+_FREEZING = ("stopbackward", "onlyforward", "dont_update", "train_only_bn", "burnin_update")
 _LAYER: dict[str, object] = {
     "random": 0,
     "truth_thresh": 1,
@@ -93,16 +94,23 @@ _LAYER: dict[str, object] = {
     "learning_rate": 1,
     "classfix": 0,
 }
-_LAYER |= dict.fromkeys(["stopbackward", "onlyforward", "dont_update", "train_only_bn", "burnin_update"], 0)
+_LAYER |= dict.fromkeys(_FREEZING, 0)
 
 
 def unfollowed_keys(config: Config) -> Collection[str]:
+    """Raises for a key without which weights that the cfg protects would change, or its rate would be wrong."""
     found = dict.fromkeys("[dropout]" for layer in config.layers if layer.name == "dropout")
     for block, off in [(config.net_block, _NET), *((layer.block, _LAYER) for layer in config.layers)]:
         for entry in block.entries:
             name = entry.key.lower()
-            if name in off and entry.value not in (str(off[name]), f"{off[name]}.0"):
-                found[f"{name}={entry.value}"] = None
+            if name not in off or entry.value in ("", str(off[name]), f"{off[name]}.0"):
+                continue
+            if name in ("adam", "learning_rate", *_FREEZING):
+                cure = "pass optimizer=optax.adam(...)" if name == "adam" else "hold layers still with --freeze"
+                raise entry.line.error(
+                    f"jdl's Darknet recipe cannot follow {name}={entry.value}; delete it, and {cure}"
+                )
+            found[f"{name}={entry.value}"] = None
     return found
 
 

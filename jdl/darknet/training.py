@@ -18,7 +18,7 @@ from jdl._modules.trainable import Loss, OwnRecipe, Refit, Trainable, kernels
 from jdl.darknet._config import Config, blame
 from jdl.darknet._editing import save_cfg
 from jdl.darknet._network import Network, require_network
-from jdl.darknet._refitting import refitted
+from jdl.darknet._refitting import fresh_heads, refitted
 from jdl.darknet._training_keys import (
     HeadAugmentationKeys,
     NetAugmentationKeys,
@@ -169,6 +169,11 @@ def _sgd(
 
 class TrainableNetwork(Trainable):
     model: Network
+
+    def classes(self) -> int:
+        heads: list[Any] = trainable_heads(self.model._config)
+        counts = {layer.section.classes for layer in heads}
+        return 0 if fresh_heads(self.model) or len(counts) > 1 else counts.pop()
 
     def refitted(self, refit: Refit) -> Network:
         return refitted(self.model, refit)

@@ -1,6 +1,5 @@
 """Builds the model that a file of tensors holds: one that jdl saved, or a PyTorch state dict."""
 
-import dataclasses
 from typing import Any
 
 from flax import nnx
@@ -9,7 +8,6 @@ from jdl import ssd, yolo
 from jdl._base.errors import WeightsError, some
 from jdl._imported import interfaces as imported
 from jdl._modules import tensors
-from jdl._modules.building import frozen
 from jdl._modules.state_dicts import read_tensors
 from jdl.darknet.interfaces import rebuilt
 from jdl.ssd import state_dicts as ssd_state_dicts
@@ -19,37 +17,38 @@ _KINDS = {kind.__name__: kind for kind in (ssd.SSD300, ssd.SSDLite, yolo.YOLOX, 
 
 
 def from_tensors(path: str) -> Any:
-    if (stored := tensors.stored_model(path)) is None:
+    if (facts := tensors.stored_facts(path)) is None:
         return _from_state_dict(path)
-    model: Any
-    match stored["architecture"]:
-        case {"kind": "Darknet", "cfg": str(cfg), "dialect": str(dialect)}:
-            model = rebuilt(path, cfg, dialect)
-        case {"kind": "Graph", "graph": dict(graph)}:
-            model = imported.rebuilt(path, graph)
-        case {"kind": str(kind), **options} if kind in _KINDS:
-            model = _abstract(kind, options, path)
-        case _:
-            raise WeightsError(
-                f"{path}: holds weights, but no architecture that this jdl can build. "
-                "Build the model in Python, and fill it with jdl.training.restore"
-            )
-    tensors.restore(model, path)
-    model.class_names = tuple(map(str, stored["names"])) if isinstance(stored["names"], list) else None
-    model.eval()
+    model = _built(facts.architecture, path)
+    model.class_names = None
+    tensors.fill(model, path, facts._replace(in_eval_mode=True))
     return model
+
+
+def _built(architecture: object, path: str) -> Any:
+    match architecture:
+        case {"kind": "Darknet", "cfg": str(cfg), "dialect": str(dialect)}:
+            return rebuilt(path, cfg, dialect)
+        case {"kind": "Graph", "graph": dict(graph)}:
+            return imported.rebuilt(path, graph)
+        case {"kind": "Quantized", "model": inner}:
+            from jdl.quantization import Quantized  # late, since it needs the data sets and evaluation
+
+            return Quantized(_built(inner, path))
+        case {"kind": str(kind), **options} if kind in _KINDS:
+            return _abstract(kind, options, path)
+    raise WeightsError(
+        f"{path}: holds weights, but no architecture that this jdl can build. "
+        "Build the model in Python, and fill it with jdl.training.restore"
+    )
 
 
 def _abstract(kind: str, options: dict[Any, Any], path: str) -> Any:
     """Builds the architecture with weights that are still to be filled."""
-    spec = options.pop("spec", None)
     try:
-        model: Any = nnx.eval_shape(lambda: _KINDS[kind](**options, rngs=nnx.Rngs(0)))
-        if spec is not None:
-            model.detector_spec = dataclasses.replace(model.detector_spec, **{key: frozen(spec[key]) for key in spec})
+        return nnx.eval_shape(lambda: _KINDS[kind](**options, rngs=nnx.Rngs(0)))
     except (TypeError, ValueError, AttributeError, OverflowError) as error:
         raise WeightsError(f"{path}: its description of the model is damaged: {error}") from None
-    return model
 
 
 def _from_state_dict(path: str) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 from flax import nnx
 
 from jdl import darknet
+from jdl._backend.forks import refuse_after_fork
 from jdl._base import checks
 from jdl._base.detector import count_classes
 from jdl._base.dialects import DIALECTS
@@ -59,6 +60,7 @@ def load(
         >>> jdl.load(tmp_path / "demo.safetensors").class_names
         ('circle', 'square', 'triangle')
     """
+    refuse_after_fork("load")
     checks.choice("load", "dialect", dialect, DIALECTS)
     if not isinstance(source, str | os.PathLike):
         raise JdlError(f"load: source must be a name or a path, not a {type(source).__name__}")

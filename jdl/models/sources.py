@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from jdl._base.errors import JdlError, closest
 from jdl._base.files import PathLike, read_json
+from jdl._base.formats import foreign_format
 from jdl.models.catalogue import FAMILY_OF, NAMES
 from jdl.models.fetching import fetch
 
@@ -65,11 +66,13 @@ def is_name(source: PathLike) -> bool:
 
 def holds_weights(source: PathLike) -> bool:
     """Tells whether the source includes its weights. A cfg does not."""
-    return is_name(source) or _is_folder(source) or _suffix(source) in _WHOLE_SUFFIXES
+    return is_name(source) or _is_folder(source) or _suffix(source) in _WHOLE_SUFFIXES or bool(foreign_format(source))
 
 
 def files_of(source: PathLike, weights: PathLike | None = None) -> Files:
     """Returns the source's files, and downloads them if it is a published name."""
+    if name := foreign_format(source):
+        raise JdlError(f"{source}: jdl does not read the {name} format; use the model's ONNX export")
     if _suffix(source) == ".caffemodel":
         raise JdlError(f"{source}: holds only weights; give the path of its prototxt first")
     if weights is not None and holds_weights(source):

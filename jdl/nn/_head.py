@@ -10,9 +10,8 @@ from flax import nnx
 
 from jdl._backend.activations import Activation
 from jdl._base import checks
-from jdl._base.errors import counted
 from jdl._modules.building import cells_of, shared_options
-from jdl._modules.trainable import Refit, refit_head, resize_entries
+from jdl._modules.trainable import Refit, refit_head, take_filters
 from jdl.nn._convolution import ConvBlock
 from jdl.nn._mobile import SeparableConv
 
@@ -21,8 +20,8 @@ class DecoupledHead(nnx.Module):
     """Predicts a box and class logits for every cell, in separate branches (Ge et al., 2021, arXiv:2107.08430).
 
     Each map has its own two branches, each of two 3x3 convolutions and a linear 1x1 one. It takes a list of
-    [N, H, W, C] maps, and returns box logits [N, K, 4 * bins + extra_outputs] and class logits [N, K, num_classes], as
-    `jdl.ops.decode_anchor_free` and `task_aligned_loss` take them. `jdl.train` changes its number of classes.
+    [N, H, W, C] maps, and returns box logits [N, K, 4 * bins] and class logits [N, K, num_classes], as
+    `jdl.ops.decode_anchor_free` and `task_aligned_loss` take them. `jdl.train` changes its classes.
 
     Args:
         in_features: each map's channels, the finest first.
@@ -33,7 +32,8 @@ class DecoupledHead(nnx.Module):
         class_features: the class branches' channels; by default the first map's, or up to 100 for more classes.
         separable_boxes: build the box branches of `SeparableConv`s.
         separable_classes: build the class branches of them, as YOLO11 does.
-        extra_outputs: further values for each cell from the box branches, such as an objectness.
+        extra_outputs: further values for each cell from the box branches, such as an objectness. They are returned
+            as a third array, [N, K, extra_outputs].
         activation: the 3x3 convolutions' activation.
         rngs: the source of the initial weights.
         options: further arguments for every `ConvBlock`, such as `epsilon`.
@@ -65,7 +65,7 @@ class DecoupledHead(nnx.Module):
         shared_options("DecoupledHead", options)
         in_features = checks.channel_counts("DecoupledHead", in_features)
         self.num_classes = num_classes = checks.positive("DecoupledHead", "num_classes", num_classes)
-        sides = 4 * checks.positive("DecoupledHead", "bins", bins)
+        self._sides = sides = 4 * checks.positive("DecoupledHead", "bins", bins)
         self.class_features = int(class_features or max(in_features[0], min(num_classes, 100)))
         box_features = box_features or max(16, sides, in_features[0] // 4)
 
@@ -90,12 +90,15 @@ class DecoupledHead(nnx.Module):
         self.box_layers = branches(box_features, separable_boxes, sides + extra_outputs, bias=1.0)
         self.class_layers = branches(self.class_features, separable_classes, num_classes, _prior(num_classes))
 
-    def __call__(self, maps: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def __call__(self, maps: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
         maps = checks.maps("DecoupledHead", maps, len(self.box_layers))
         boxes, classes = (
             [layer(x) for layer, x in zip(layers, maps, strict=True)] for layers in (self.box_layers, self.class_layers)
         )
-        return cells_of(boxes, boxes[0].shape[3]), cells_of(classes, self.num_classes)
+        cells, class_logits = cells_of(boxes, boxes[0].shape[3]), cells_of(classes, self.num_classes)
+        if cells.shape[2] == self._sides:
+            return cells, class_logits
+        return cells[..., : self._sides], class_logits, cells[..., self._sides :]
 
 
 def _prior(classes: int) -> float:
@@ -105,9 +108,8 @@ def _prior(classes: int) -> float:
 
 @refit_head.register
 def _with_classes(head: DecoupledHead, refit: Refit) -> None:
-    if head.num_classes != refit.classes:
-        refit.log(f"Fitting the head to {counted(refit.classes, 'class', 'es')} in place of {head.num_classes}")
+    if refit.changes(head.num_classes):
         for branch in head.class_layers:
             last = branch.layers[-1]
-            resize_entries(last, last, head.num_classes, refit.classes, kept=0, bias=_prior(refit.classes))
+            take_filters(last, last, head.num_classes, refit.kept, _prior(refit.classes))
         head.num_classes = refit.classes

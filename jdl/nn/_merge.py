@@ -28,7 +28,7 @@ class _Branches(nnx.Module):
 class MergeSum(_Branches):
     """Gives x to every path and adds the results, which must have equal shapes.
 
-    Pass a module itself. One that a lambda closes over is hidden from NNX and would not be trained, so jdl warns.
+    Pass a module itself. One that a lambda closes over is hidden from NNX and could not be trained, so jdl refuses it.
 
     Args:
         paths: each is a function, a module, or a list of them that run in turn; `[]` is the identity.

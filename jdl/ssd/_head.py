@@ -9,9 +9,9 @@ from flax import nnx
 
 from jdl import nn
 from jdl._base import checks
-from jdl._base.errors import ShapeError, counted
+from jdl._base.errors import ShapeError
 from jdl._modules.building import cells_of, shared_options
-from jdl._modules.trainable import RARE_OBJECT, Refit, refit_head, resize_entries, set_bias
+from jdl._modules.trainable import RARE_OBJECT, Refit, refit_head, set_bias, take_filters
 
 
 class MultiBoxHead(nnx.Module):
@@ -80,10 +80,12 @@ class MultiBoxHead(nnx.Module):
 @refit_head.register
 def _with_classes(head: MultiBoxHead, refit: Refit) -> None:
     entries = refit.classes + 1  # with the background
-    if head.num_classes != entries:
-        refit.log(f"Fitting the head to {counted(refit.classes, 'class', 'es')} in place of {head.num_classes - 1}")
+    if refit.changes(head.num_classes - 1):
         for layer in head.class_layers:
             last: Any = layer.layers[-1] if isinstance(layer, nnx.Sequential) else layer
-            resize_entries(last, last, head.num_classes, entries, kept=0, bias=0)
-            set_bias(last.bias, entries, 0, -RARE_OBJECT)
+            if refit.keeps_any:
+                take_filters(last, last, head.num_classes, refit.entries(1), RARE_OBJECT)
+            else:
+                take_filters(last, last, head.num_classes, [None] * entries, 0)
+                set_bias(last.bias, entries, 0, -RARE_OBJECT)
         head.num_classes = entries

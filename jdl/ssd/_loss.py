@@ -9,8 +9,7 @@ from jdl._backend.dtypes import widen
 from jdl._base import checks
 from jdl._base.errors import ShapeError
 from jdl.ssd._coding import VARIANCES, Priors, Variances, encode_boxes
-from jdl.ssd._labels import from_one
-from jdl.ssd._matching import match_priors
+from jdl.ssd._matching import from_one, match_priors
 
 
 class MultiBoxLoss(NamedTuple):
@@ -25,11 +24,11 @@ def multibox_loss(
     boxes: jax.Array,
     labels: jax.Array,
     *,
+    padding_label: int,
     iou_threshold: float = 0.5,
     negative_ratio: float = 3.0,
     contested: str = "greedy",
     variances: Variances = VARIANCES,
-    padding_label: int | None = None,
 ) -> MultiBoxLoss:
     """Computes SSD's loss as the scalars (`location`, `confidence`). Train on their sum.
 
@@ -42,15 +41,13 @@ def multibox_loss(
         logits: [N, K, classes], with the background first.
         priors: [K, 4], as (x1, y1, x2, y2) in fractions of the input.
         boxes: the truths, [N, T, 4], as (x1, y1, x2, y2) in fractions of the input.
-        labels: their classes, [N, T]. See `padding_label`.
+        labels: their classes, [N, T].
+        padding_label: -1 takes labels as `jdl.data.Batch` and the other losses have them: classes count from 0, and
+            class 0 is logit 1. With 0, classes count from 1, as the logits do.
         iou_threshold: a prior that overlaps a truth by at least this is matched to it.
         negative_ratio: the number of hard background priors for each match.
         contested: "greedy" (Caffe) or "last" (PyTorch), for truths that share a best prior. See `match_priors`.
         variances: the divisors of the centre's code and of the size's code.
-        padding_label: -1 takes labels as `jdl.data.Batch` and the other losses have them: classes count from 0, and
-            class 0 is logit 1. With 0, classes count from 1, as the logits do. None is 0, with a check for signs of
-            the other convention: a negative label raises, or under jit makes the loss NaN, and a box with the label 0
-            gives a warning.
 
     Example:
         >>> priors = jnp.array([[0, 0, 0.5, 1], [0.5, 0, 1, 1]])
@@ -69,7 +66,7 @@ def multibox_loss(
         raise ShapeError(
             f"multibox_loss: needs boxes [N, T, 4] and labels [N, T], not {boxes.shape} and {labels.shape}"
         )
-    labels = from_one("multibox_loss", boxes, labels, padding_label)
+    labels = from_one("multibox_loss", labels, padding_label)
     matches = match_priors(priors, boxes, labels, iou_threshold=iou_threshold, contested=contested, padding_label=0)
     if codes.shape != (*matches.shape, 4) or logits.shape[:2] != matches.shape:
         raise ShapeError(

@@ -6,10 +6,9 @@ import jax.numpy as jnp
 
 from jdl._backend.sharding import mesh_of
 from jdl._base import checks
-from jdl._base.errors import ShapeError
+from jdl._base.errors import JdlError, ShapeError
 from jdl.ops import box_iou
 from jdl.ssd._coding import Priors
-from jdl.ssd._labels import from_one
 
 
 def match_priors(
@@ -17,9 +16,9 @@ def match_priors(
     boxes: jax.Array,
     labels: jax.Array,
     *,
+    padding_label: int,
     iou_threshold: float = 0.5,
     contested: str = "greedy",
-    padding_label: int | None = None,
 ) -> jax.Array:
     """Returns [..., K]: the index of each prior's truth, or -1 for the background.
 
@@ -30,15 +29,15 @@ def match_priors(
         priors: [K, 4], as (x1, y1, x2, y2) in fractions of the input.
         boxes: [..., T, 4], the truths.
         labels: [..., T]. Padding is left out, and so is a box that overlaps no prior.
+        padding_label: the label that marks padding: -1 if classes count from 0, and 0 if they count from 1.
         iou_threshold: a prior that overlaps a truth by at least this is matched to it.
         contested: what happens when truths share a best prior. With "greedy" the better overlap takes it and the
             other takes its next best, as in Caffe. With "last" the later truth takes it and the earlier has no forced
             prior, as in amdegroot and torchvision.
-        padding_label: the label that marks padding, -1 or 0. None is 0, with a check for signs of -1.
 
     Example:
         >>> priors = jnp.array([[0, 0, 0.5, 1], [0.5, 0, 1, 1]])
-        >>> print(jdl.ssd.match_priors(priors, jnp.array([[0.6, 0.1, 0.7, 0.2]]), jnp.array([3])))
+        >>> print(jdl.ssd.match_priors(priors, jnp.array([[0.6, 0.1, 0.7, 0.2]]), jnp.array([3]), padding_label=-1))
         [-1  0]
     """
     checks.choice("match_priors", "contested", contested, ("greedy", "last"))
@@ -50,7 +49,7 @@ def match_priors(
             "match_priors: needs priors [K, 4], boxes [..., T, 4] and integer labels [..., T], "
             f"not {priors.shape}, {boxes.shape} and {labels.dtype} {labels.shape}"
         )
-    labels = from_one("match_priors", boxes, labels, padding_label)
+    labels = from_one("match_priors", labels, padding_label)
 
     def match(boxes: jax.Array, labels: jax.Array) -> jax.Array:
         if boxes.ndim > 2:
@@ -65,6 +64,13 @@ def match_priors(
         matches = match(jax.lax.stop_gradient(boxes), labels)
     chex.assert_shape(matches, (*labels.shape[:-1], len(priors)))
     return matches
+
+
+def from_one(op: str, labels: jax.Array, padding_label: int) -> jax.Array:
+    """Returns labels that count from 1, with 0 for padding."""
+    if padding_label not in (0, -1):
+        raise JdlError(f"{op}: padding_label must be -1 or 0, not {padding_label!r}")
+    return labels - padding_label
 
 
 def _force_the_last(overlaps: jax.Array) -> jax.Array:

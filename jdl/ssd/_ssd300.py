@@ -9,7 +9,7 @@ from flax import nnx
 
 from jdl import nn
 from jdl._base import checks
-from jdl._base.detector import DetectorSpec
+from jdl._base.detector import DetectorSpec, same_functions
 from jdl._base.errors import ShapeError
 from jdl._modules.tensors import architecture_of, described
 from jdl.ssd._head import MultiBoxHead
@@ -28,6 +28,9 @@ class SSD300(nnx.Module):
         num_classes: the number of classes, including the background.
         variant: whose priors and mean to use: "caffe", "amdegroot" or "torchvision".
         rngs: the source of the initial weights.
+
+    Attributes:
+        detector_spec: how `jdl.detect` and `jdl.train` use it.
 
     Example:
         >>> model = nnx.eval_shape(lambda: jdl.ssd.SSD300(21, variant="amdegroot", rngs=nnx.Rngs(0)))
@@ -56,21 +59,12 @@ class SSD300(nnx.Module):
         counts = [each.priors_per_cell for each in maps]
         self.head = MultiBoxHead([512, 1024, 512, 256, 256, 256], counts, num_classes, rngs=rngs)
         self.variant = variant
+        self.detector_spec = _spec(variant)
 
     @property
     def priors(self) -> np.ndarray:
         """[8732, 4]."""
         return ssd300_priors(self.variant)
-
-    @property
-    def detector_spec(self) -> DetectorSpec:
-        if self.variant == "torchvision":
-            mean = (0.48235, 0.45882, 0.40784)
-            decode = Decoder(self.priors, max_growth=1000 / 16, clip=True)
-        else:
-            mean = (123 / 255, 117 / 255, 104 / 255)
-            decode = Decoder(self.priors)
-        return decode.spec(_INPUT, mean, std=1 / 255)
 
     def features(self, x: jax.Array) -> list[jax.Array]:
         """The six maps that the head reads. The first is normalised; the trunk goes on from it as it was."""
@@ -86,6 +80,16 @@ class SSD300(nnx.Module):
         return self.head(self.features(x))
 
 
+@functools.cache  # so that two models' specs compare equal
+def _spec(variant: str) -> DetectorSpec:
+    priors = ssd300_priors(variant)
+    if variant == "torchvision":
+        return Decoder(priors, max_growth=1000 / 16, clip=True).spec(_INPUT, (0.48235, 0.45882, 0.40784), std=1 / 255)
+    return Decoder(priors).spec(_INPUT, (123 / 255, 117 / 255, 104 / 255), std=1 / 255)
+
+
 @architecture_of.register
 def _architecture(model: SSD300) -> dict[str, Any] | None:
+    if not same_functions(model.detector_spec, _spec(model.variant)):
+        return None
     return described(model, SSD300, num_classes=model.head.num_classes, variant=model.variant)

@@ -11,7 +11,7 @@ from flax import nnx
 
 from jdl import nn
 from jdl._base import checks
-from jdl._base.detector import DetectorSpec
+from jdl._base.detector import DetectorSpec, same_functions
 from jdl._base.errors import JdlError, ShapeError
 from jdl._modules.tensors import architecture_of, described
 from jdl.ssd._head import MultiBoxHead
@@ -66,6 +66,9 @@ class SSDLite(nnx.Module):
         reduced_tail: halve the channels of its last three blocks, as the published COCO weights do.
         rngs: the source of the initial weights.
 
+    Attributes:
+        detector_spec: how `jdl.detect` and `jdl.train` use it.
+
     Example:
         >>> model = nnx.eval_shape(lambda: jdl.ssd.SSDLite(91, rngs=nnx.Rngs(0)))
         >>> sum(leaf.size for leaf in jax.tree.leaves(nnx.state(model, nnx.Param)))
@@ -105,20 +108,12 @@ class SSDLite(nnx.Module):
         self.head = MultiBoxHead(channels, [6] * len(channels), num_classes, separable=True, rngs=rngs, **_NORM)
         self.width = width
         self.reduced_tail = reduced_tail
+        self.detector_spec = _spec()
 
     @property
     def priors(self) -> np.ndarray:
         """[3234, 4]."""
-        sizes = _INPUT[0] * np.array([*np.linspace(0.2, 0.95, 6), 1])
-        maps = [
-            PriorMap(side, [sizes[i]], [sizes[i + 1]], [2, 3])
-            for i, side in enumerate([(n, n) for n in (20, 10, 5, 3, 2, 1)])
-        ]
-        return prior_boxes(_INPUT[:2], maps, clip="sizes")
-
-    @property
-    def detector_spec(self) -> DetectorSpec:
-        return Decoder(self.priors, max_growth=1000 / 16, clip=True).spec(_INPUT, mean=0.5, std=0.5)
+        return _priors()
 
     def features(self, x: jax.Array) -> list[jax.Array]:
         """Returns the six maps that the head reads."""
@@ -131,8 +126,21 @@ class SSDLite(nnx.Module):
         return self.head(self.features(x))
 
 
+def _priors() -> np.ndarray:
+    sizes = _INPUT[0] * np.array([*np.linspace(0.2, 0.95, 6), 1])
+    maps = [PriorMap((side, side), [sizes[i]], [sizes[i + 1]], [2, 3]) for i, side in enumerate((20, 10, 5, 3, 2, 1))]
+    return prior_boxes(_INPUT[:2], maps, clip="sizes")
+
+
+@functools.cache  # so that two models' specs compare equal
+def _spec() -> DetectorSpec:
+    return Decoder(_priors(), max_growth=1000 / 16, clip=True).spec(_INPUT, mean=0.5, std=0.5)
+
+
 @architecture_of.register
 def _architecture(model: SSDLite) -> dict[str, Any] | None:
+    if not same_functions(model.detector_spec, _spec()):
+        return None
     return described(
         model, SSDLite, num_classes=model.head.num_classes, width=model.width, reduced_tail=model.reduced_tail
     )

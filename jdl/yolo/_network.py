@@ -10,7 +10,7 @@ from flax import nnx
 from jdl import nn
 from jdl._backend.windows import Size
 from jdl._base import checks
-from jdl._base.detector import DetectorSpec, conventions
+from jdl._base.detector import DetectorSpec
 from jdl._modules.tensors import architecture_of, described
 from jdl.yolo._spec import STRIDES, Decoder, Loss
 
@@ -86,7 +86,6 @@ def _architecture(model: Network) -> dict[str, Any] | None:
     ):
         return None
     head = model.head
-    found = described(
+    return described(
         model, type(model), num_classes=head.num_classes, scale=model.scale, class_features=head.class_features
     )
-    return found and found | {"spec": conventions(spec)}

@@ -37,7 +37,7 @@ class Loss:
 
         if not self.one_to_one:
             return terms(0)
-        many = terms(2) if len(outputs) > 2 else {}
+        many = terms(len(outputs) // 2) if len(outputs) >= 4 else {}  # a head may have extra outputs
         return {f"one_to_one_{name}": term for name, term in terms(0, top_k=7, keep=1).items()} | many
 
 
@@ -53,7 +53,7 @@ def detector_spec(
         input_shape: (height, width, channels) of the input.
         strides: the stride of each map that the head reads.
         nms: False trains the head to predict each object once, so that it needs no NMS. In training mode the network
-            may then return a second head's two arrays as well, which is trained in the usual way.
+            may then return a second head's arrays as well, which is trained in the usual way.
         options: other fields of `jdl.DetectorSpec`, such as `letterbox`, `mean` and `std`.
 
     Example:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from jdl import nn
@@ -102,7 +103,8 @@ class YOLOX(Network):
     def raw(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns the original's logits: [N, K, 5] of x, y, log width, log height and objectness, and the classes'."""
         maps = self.neck(self.backbone(x))
-        return self.head([stem(each) for stem, each in zip(self.stems, maps, strict=True)])
+        codes, classes, objectness = self.head([stem(each) for stem, each in zip(self.stems, maps, strict=True)])
+        return jnp.concatenate([codes, objectness], -1), classes
 
     def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         boxes, classes = map(widen, self.raw(x))

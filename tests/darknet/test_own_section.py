@@ -1,5 +1,6 @@
 """A user's section goes wherever a built-in one does."""
 
+import contextlib
 import dataclasses
 
 import jax
@@ -83,6 +84,29 @@ def test_its_keys_are_checked_and_its_fresh_weights_drawn(tmp_path):
         jdl.darknet.load(write_cfg(tmp_path, LAYERS.replace("gain", "gains")), layers=OWN)
     model = jdl.darknet.load(write_cfg(tmp_path, LAYERS), layers=OWN)
     assert model.fresh_layers == (3,) and 0.5 < model.layers[3].matrix[...].std() < 2
+
+
+@pytest.mark.parametrize("changes", [False, True])
+def test_a_variable_that_would_not_be_saved_must_not_change_in_training(tmp_path, changes):
+    class Counting(nnx.Module):
+        def __init__(self):
+            self.count = nnx.Variable(jnp.zeros(()))
+
+        def __call__(self, x):
+            if changes:
+                self.count[...] += 1
+            return x
+
+    @dataclasses.dataclass(frozen=True)
+    class CountingSection(jdl.darknet.Section):
+        def build(self, site, rngs):
+            return Counting()
+
+    cfg = write_cfg(tmp_path, "[count]\n[conv]\nfilters=6\n[yolo]\nclasses=1")
+    model = jdl.darknet.load(cfg, layers={"count": CountingSection})
+    data = jdl.data.Dataset([jdl.data.Example(X[0].clip(0, 1), [[0, 0, 1, 1]], [0])] * 2, ["a"])
+    with pytest.raises(jdl.CfgError, match="training changes count") if changes else contextlib.nullcontext():
+        jdl.training.preview(model, data)
 
 
 def test_a_parameter_that_would_not_be_saved_is_an_error(tmp_path):

@@ -81,14 +81,31 @@ def test_blank_names_are_told_apart_by_the_number_of_classes(tmp_path):
         assert [jdl.darknet.read_names(path, n) for n in (2, 3)] == [["a", "b"], ["a", "1", "b"]]
     with pytest.raises(jdl.DataError, match="has 2 names, but the model has 80 classes"):
         jdl.darknet.read_names(path, 80)
+    with pytest.raises(jdl.DataError, match="line 2: is blank, so the numbers"):
+        jdl.darknet.read_names(path)
+
+
+@pytest.mark.parametrize(
+    "text", ['"a",\n"b c",\n"#",', "a;\nb c;\n#;", "a\r\r\nb\xa0c\r\r\n#\r\r\n", "\ufeffa\n\ufeffb c\n#"]
+)
+def test_names_as_people_paste_them(text, tmp_path):
+    (tmp_path / "x.names").write_bytes(text.encode())
+    assert jdl.darknet.read_names(tmp_path / "x.names") == ["a", "b c", "#"]
+
+
+@pytest.mark.parametrize("text", ["# my classes\na\nb", "```\na\nb\n```", "sep=,\na\nb", '"a\nb"', "0,a\n1,b", "a,b"])
+def test_other_lines_and_columns_are_not_taken_for_names(text, tmp_path):
+    (tmp_path / "x.names").write_text(text)
+    with pytest.raises(jdl.DataError, match=r"line 1: (.* would count as a class|has several columns)"):
+        jdl.darknet.read_names(tmp_path / "x.names")
 
 
 @pytest.mark.parametrize("encoding", ["gbk", "cp1251", "cp1252"])
-def test_names_in_a_legacy_code_page_load_with_a_warning(tmp_path, encoding):
+def test_names_in_a_legacy_code_page_are_refused(tmp_path, encoding):
     word = "caf\xe9" if encoding == "cp1252" else "\u043a\u043e\u0442"
     (tmp_path / "x.names").write_bytes(f"cat\n{word}\n".encode(encoding))
-    with pytest.warns(jdl.JdlWarning, match="x.names, line 2: is not Unicode.*save the file as UTF-8"):
-        assert jdl.darknet.read_names(tmp_path / "x.names") == ["cat", word.encode(encoding).decode("cp1252")]
+    with pytest.raises(jdl.DataError, match=r"x.names, line 2: the class name .* save the file as UTF-8"):
+        jdl.darknet.read_names(tmp_path / "x.names")
 
 
 X = normal(0, 1, 6, 10, 3)

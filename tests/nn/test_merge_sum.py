@@ -72,11 +72,24 @@ def test_methods_and_partials_keep_their_state_trainable():
     assert_close(jax.tree.leaves(gradients(merge)), np.outer([1, 3], UNIT.sum((0, 1, 2))))
 
 
-def test_a_module_hidden_in_a_closure_is_warned_of():
-    hidden = nn.L2Normalize(4)
-    for path in (lambda x: hidden(x), nnx.Sequential(lambda x, hidden=hidden: hidden(x))):
-        with pytest.warns(jdl.JdlWarning, match="path 1: a function closes over 'hidden'"):
-            assert_close(nn.MergeSum([], path)(X), X + 20 * UNIT)
+def test_a_module_hidden_in_a_closure_is_refused():
+    module = nn.L2Normalize(4)
+    listed, method = [module], module.__call__
+
+    class Holder:
+        def __init__(self):
+            self.inner = module
+
+        def __call__(self, x):
+            return self.inner(x)
+
+    paths = [lambda x: module(x), nnx.Sequential(lambda x, hidden=module: hidden(x)), lambda x: listed[0](x)]
+    paths += [lambda x: method(x), jax.jit(lambda x: module(x)), functools.partial(lambda x: module(x)), Holder()]
+    for path in paths:
+        with pytest.raises(jdl.JdlError, match="path 1: a function closes over '"):
+            nn.MergeSum([], path)
+    pool = nn.MaxPool(1)  # has no variables
+    assert_close(nn.MergeSum([], lambda x: pool(jax.nn.relu(x)))(X), X + np.maximum(X, 0))
 
 
 def test_unequal_shapes_name_the_path_even_without_chex():

@@ -180,6 +180,45 @@ def test_an_equinox_module_is_a_model_and_a_layer(tmp_path):
     assert_close(gradients[1].ravel(), (want > 0).sum((0, 1, 2)))
 
 
+class AroundABlock(equinox.Module):
+    block: nn.ConvBlock
+    gain: jax.Array
+
+    def __call__(self, x):
+        return self.gain * self.block(x)
+
+
+def test_a_block_inside_equinox_has_its_modes_and_its_statistics():
+    model = AroundABlock(nn.ConvBlock(4, 4, 3, activation="linear", rngs=nnx.Rngs(0)), jax.numpy.float32(2))
+    z = oracles.conv(X, np.asarray(model.block.kernel[...]), padding=1)
+    assert_close(jdl.for_inference(model)(X), 2 * z / np.sqrt(1 + 1e-5))
+
+    def descended(model, gradients):
+        return equinox.apply_updates(model, jax.tree.map(lambda each: -0.1 * each, gradients))
+
+    step = equinox.filter_jit(equinox.filter_grad(lambda model: (model(X).mean(), model), has_aux=True))
+    gradients, ran = step(model)
+    assert_close(descended(ran, gradients).block.norm.mean[...], 0.1 * z.mean((0, 1, 2)))
+    jdl.for_inference(descended(ran, gradients))
+    with pytest.raises(jdl.JdlError, match=r"AroundABlock: .* has no running statistics\. Return the model"):
+        jdl.for_inference(descended(model, gradients))
+
+    merge = nn.MergeSum([], model)
+    nnx.jit(lambda merge: merge(X))(merge)
+    assert_close(model.block.norm.mean[...], 0.1 * z.mean((0, 1, 2)))
+    # Earlier releases' files number all of its arrays in one list.
+    assert [path for path, _ in nnx.to_flat_state(nnx.state(merge.paths[1]))] == [("arrays", i) for i in range(6)]
+
+
+def test_a_heads_extra_outputs_come_apart_from_its_boxes():
+    head = nn.DecoupledHead([4], 3, bins=2, extra_outputs=5, rngs=nnx.Rngs(0))
+    boxes, classes, extras = head([X])
+    whole = np.reshape(head.box_layers[0](X), (len(X), -1, 13))
+    assert classes.shape[2] == 3
+    assert_close(boxes, whole[..., :8])
+    assert_close(extras, whole[..., 8:])
+
+
 def test_a_seed_in_place_of_rngs_is_explained():
     for build in (lambda: nn.CSP(4, 8, rngs=0), lambda: jdl.darknet.load(jdl.fetch("demo")[0], rngs=0)):
         with pytest.raises(jdl.JdlError, match=r"as in rngs=nnx.Rngs\(0\), not int"):

@@ -86,18 +86,20 @@ def test_matching_loss_and_gradients(case, source, contested):
     truths = LOSS["priors"], np.where(labels[..., None] > 0, LOSS[f"{case}/boxes"], np.nan), labels
 
     def total(codes, logits):
-        loss = ssd.multibox_loss(codes, logits, *truths, contested=contested)
+        loss = ssd.multibox_loss(codes, logits, *truths, padding_label=0, contested=contested)
         return sum(loss), loss
 
     gradients, loss = jax.jit(jax.grad(total, (0, 1), has_aux=True))(LOSS["loc"], LOSS["logits"])
     for got, name in zip((*loss, *gradients), ("loss_loc", "loss_conf", "grad_loc", "grad_logits"), strict=True):
         assert_close(got, LOSS[prefix + name], 2e-6)
     if prefix + "match" in LOSS:
-        np.testing.assert_array_equal(ssd.match_priors(*truths, contested=contested), LOSS[prefix + "match"])
+        np.testing.assert_array_equal(
+            ssd.match_priors(*truths, padding_label=0, contested=contested), LOSS[prefix + "match"]
+        )
 
 
 def total_loss(codes, logits, boxes, labels):
-    return sum(ssd.multibox_loss(codes, logits, LOSS["priors"], boxes, labels))
+    return sum(ssd.multibox_loss(codes, logits, LOSS["priors"], boxes, labels, padding_label=0))
 
 
 BATCH = LOSS["loc"], LOSS["logits"], LOSS["plain/boxes"], LOSS["plain/labels"]
@@ -130,15 +132,11 @@ def test_labels_may_count_from_0_as_in_a_batch():
 
 def test_a_batchs_labels_are_not_taken_for_an_ssds_in_silence():
     codes, logits, boxes, labels = BATCH
-    with pytest.raises(jdl.JdlError, match=r"a label is negative.*padding_label=-1"):
-        total_loss(codes, logits, boxes, labels - 1)
-    with pytest.warns(jdl.JdlWarning, match="a label is negative"):
-        assert np.isnan(jax.jit(total_loss)(codes, logits, boxes, labels - 1))
-    unpadded = codes, logits, boxes[:, :1], np.array([[0], [1], [0]])
-    for run in (total_loss, jax.jit(jax.grad(total_loss))):
-        with pytest.warns(jdl.JdlWarning, match=r"a box has the label 0.*padding_label=-1"):
-            jax.block_until_ready(run(*unpadded))
-    assert_close(jax.export.export(jax.jit(total_loss))(*BATCH).call(*BATCH), total_loss(*BATCH))
+    with pytest.raises(TypeError, match="padding_label"):
+        ssd.multibox_loss(codes, logits, LOSS["priors"], boxes, labels)
+    with pytest.raises(TypeError, match="padding_label"):
+        ssd.match_priors(LOSS["priors"], boxes, labels)
+    assert np.isnan(jax.jit(total_loss)(codes, logits, boxes, labels - 1))
 
 
 def test_the_wrong_number_of_priors_is_named():

@@ -11,6 +11,7 @@ class Net(Section):
     width: int = key(minimum=1)
     channels: int = key(minimum=1)
     letter_box: bool = False
+    stretch_contrast: bool = False  # jdl's own key, which Darknet passes over
 
     ignored_keys = keys(
         """batch subdivisions learning_rate learning_rate_min momentum decay policy burn_in power max_batches
