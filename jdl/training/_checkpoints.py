@@ -16,8 +16,9 @@ import numpy as np
 
 from jdl._base.errors import JdlError, JdlWarning
 from jdl._base.extras import require
+from jdl.training._earlier_formats import from_format_1
 
-FORMAT = 1
+FORMAT = 2
 _KEPT = 2
 
 
@@ -75,19 +76,16 @@ class Checkpoints:
         """What the run began with. All its checkpoints agree on that, so the first that can be read will do."""
         for path in self._whole():
             with contextlib.suppress(Exception), _one_error_only(), self._checkpointer() as checkpointer:
-                record = self._record(path, checkpointer)  # `latest` reports what is wrong with one
-                if "inputs" in record:
-                    return record["inputs"]
-                return {
-                    "label_hashes": [record["run"]["identity"][f"{role} set"] for role in ("training", "validation")]
-                }
+                return self._record(path, checkpointer)["inputs"]  # `latest` reports what is wrong with one
         return {}
 
     def _record(self, path: Path, checkpointer: Any) -> dict[str, Any]:
         args = self._orbax.args
         record = checkpointer.restore(path, args.Composite(record=args.JsonRestore())).record
+        if record["format"] == 1:
+            return from_format_1(record, self._folder.parent)
         if record["format"] != FORMAT:
-            raise JdlError(f"{path}: has format {record['format']}, and this jdl reads format {FORMAT}")
+            raise JdlError(f"{path}: has format {record['format']}, and this jdl reads formats 1 to {FORMAT}")
         return record
 
     def latest(self) -> tuple[dict[str, np.ndarray], dict[str, Any]] | None:

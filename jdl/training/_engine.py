@@ -1,5 +1,6 @@
 """The compiled steps of training. Weights travel as a few long vectors, so that the optimiser is a few loops."""
 
+import functools
 import itertools
 import numbers
 from collections.abc import Sequence
@@ -17,10 +18,11 @@ from jdl._base.detector import Detector, normalized
 from jdl._base.errors import JdlError
 from jdl._modules.submodules import layers_of
 from jdl._modules.tensors import is_key
-from jdl._modules.trainable import kernels
+from jdl._modules.trainable import blank_filters, kernels, trainable
+from jdl._modules.wrapping import variables_of
 from jdl.data import Batch
 from jdl.training._hosts import Hosts
-from jdl.training._recipes import Recipe
+from jdl.training._recipes import Pace, Recipe
 from jdl.training._settings import Frozen, Settings
 
 
@@ -35,6 +37,13 @@ class State(NamedTuple):
     frozen: Any
     others: Any  # variables of other kinds, such as random keys
     optimizer: Any
+
+
+class Masks(NamedTuple):
+    """Each has an entry for every parameter that is trained."""
+
+    kernels: Any
+    blank: Any  # the filters of new classes
 
 
 class Packing:
@@ -69,10 +78,19 @@ class Engine:
         self._frozen, self._parameters, self._statistics = map(Packing, self._initial[:3])
         if not jax.tree.leaves(self._initial[1]):
             raise JdlError("train: every parameter is frozen")
-        flags = jax.tree.map(lambda leaf, flag: np.full(leaf.shape, flag), self._initial[1], kernels(self._initial[1]))
-        self._kernels = hosts.replicate(self._parameters.pack(flags, np).astype(bool))
-        self._gradient = jax.jit(self._gradient_of, out_shardings=hosts.replicated)
+        self._masks = hosts.replicate(self._masks_of(nnx.state(learner, *self._filters)[1], learner))
+        self._gradient = jax.jit(self._gradient_of, out_shardings=hosts.replicated, static_argnums=5)
         self._update = jax.jit(self._updated, out_shardings=hosts.replicated)
+
+    def _masks_of(self, parameters: nnx.State, model: nnx.Module) -> Masks:
+        blank = blank_filters(model)
+        variables = variables_of(model)
+        flags = nnx.map_state(lambda path, _: blank.get(id(variables.get(path)), False), parameters)
+        vectors = []
+        for tree in (kernels(parameters), flags):
+            pairs = zip(jax.tree.leaves(tree), jax.tree.leaves(parameters), strict=True)
+            vectors.append(self._parameters.pack([np.broadcast_to(flag, leaf.shape) for flag, leaf in pairs], np))
+        return Masks(*(vector.astype(bool) for vector in vectors))
 
     def initial_state(self) -> State:
         """Returns the state before the first step, as NumPy arrays."""
@@ -82,7 +100,7 @@ class Engine:
         return jax.device_get(State(weights, weights, self._frozen.pack(frozen, np), _plain(others), optimizer))
 
     def step(
-        self, state: State, parts: Sequence[Batch], number: int, rate: float
+        self, state: State, parts: Sequence[Batch], number: int, rate: float, pace: Pace
     ) -> tuple[State, dict[str, float], bool]:
         """Makes one update. Returns the new state, the terms of the loss, and whether the state is finite."""
         weights = state.weights
@@ -90,11 +108,15 @@ class Engine:
         total = None
         for index, part in enumerate(parts):
             seen = np.float32(((number - 1) * len(parts) + index + 1) * self._recipe.batch_size // len(parts))
-            found, statistics, others = self._gradient(weights, state.frozen, others, self._hosts.shard(part), seen)
+            found, statistics, others = self._gradient(
+                weights, state.frozen, others, self._hosts.shard(part), seen, pace.keeps_statistics
+            )
             total = found if total is None else _add(total, found)
             weights = weights._replace(statistics=statistics)
-        factors = np.array([1 / len(parts), rate, self._recipe.averaging(number)], np.float32)
-        state, *news = self._update(state._replace(weights=weights, others=others), total, self._kernels, factors)
+        factors = np.array(
+            [1 / len(parts), rate * pace.trained, rate * pace.blank, self._recipe.averaging(number)], np.float32
+        )
+        state, *news = self._update(state._replace(weights=weights, others=others), total, self._masks, factors)
         terms, finite = jax.device_get(news)
         return state, {name: float(value) for name, value in terms.items()}, bool(finite)
 
@@ -114,13 +136,17 @@ class Engine:
             _with_keys(others, like=self._initial[3]),
         )
 
-    def _gradient_of(self, weights: Weights, frozen: Any, others: Any, batch: Batch, seen: jax.Array) -> Any:
+    def _gradient_of(
+        self, weights: Weights, frozen: Any, others: Any, batch: Batch, seen: jax.Array, keeps_statistics: bool
+    ) -> Any:
         spec = self._spec
         x = normalized(jnp.asarray(batch.images), spec).astype(jnp.bfloat16 if self._settings.bfloat16 else jnp.float32)
 
         def loss(parameters: jax.Array) -> tuple[jax.Array, Any]:
             states = self._states(weights._replace(parameters=parameters), frozen, others)
             model = nnx.merge(self._graph, *states, copy=True)
+            if keeps_statistics:
+                model.set_attributes(use_running_average=True, raise_if_not_found=False)
             outputs = (nn.LowMemory(model) if self._settings.low_memory else model)(x)
             terms = self._recipe.loss(outputs, batch.boxes, batch.labels, spec.input_shape[:2], seen)
             _, _, statistics, rest = nnx.state(model, *self._filters)
@@ -129,12 +155,15 @@ class Engine:
         gradient, (terms, statistics, rest) = jax.grad(loss, has_aux=True)(weights.parameters)
         return (gradient, terms), statistics, rest
 
-    def _updated(self, state: State, total: Any, kernels: jax.Array, factors: jax.Array) -> tuple[State, Any, Any]:
-        share, rate, kept = factors
+    def _updated(self, state: State, total: Any, masks: Masks, factors: jax.Array) -> tuple[State, Any, Any]:
+        share, rate, blank_rate, kept = factors
         gradient, terms = jax.tree.map(lambda each: each * share, total)
         with jax.numpy_dtype_promotion("standard"):  # optax's Adam fails under "strict"
-            change, optimizer = self._optimizer(kernels).update(gradient, state.optimizer, state.weights.parameters)
-        weights = state.weights._replace(parameters=state.weights.parameters + rate * change)
+            change, optimizer = self._optimizer(masks.kernels).update(
+                gradient, state.optimizer, state.weights.parameters
+            )
+        change = jnp.where(masks.blank, blank_rate, rate) * change
+        weights = state.weights._replace(parameters=state.weights.parameters + change)
         average = jax.tree.map(lambda old, new: new + kept * (old - new), state.average, weights)
         finite = jnp.array([jnp.isfinite(each).all() for each in jax.tree.leaves((weights, terms))]).all()
         return state._replace(weights=weights, average=average, optimizer=optimizer), terms, finite
@@ -159,7 +188,9 @@ def _add(a: Any, b: Any) -> Any:
 
 def _in_training_mode(model: Any, freeze: Frozen) -> tuple[nnx.Module, nnx.filterlib.Filter]:
     """A copy of the model, and the filter of its frozen parameters."""
-    is_frozen = nnx.All(nnx.Param, _filter(model, freeze))
+    root = trainable(model).root
+    chosen = nnx.filterlib.to_predicate(_filter(functools.reduce(getattr, root, model), freeze))
+    is_frozen = nnx.All(nnx.Param, lambda path, node: chosen(path[len(root) :], node))
     learner = nnx.clone(model)
     learner.train()
     for path, node in nnx.iter_graph(learner):

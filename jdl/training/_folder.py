@@ -13,14 +13,12 @@ from PIL import Image
 
 from jdl._base.errors import JdlError
 from jdl._base.extras import require
-from jdl._base.files import writing
-from jdl._modules.trainable import trainable
+from jdl._base.files import name_lines, writing
 from jdl.evaluation import REPORT_FILES, Report, write_report
-from jdl.models.loading import load
 from jdl.training._checkpoints import Checkpoints
 from jdl.training._plot import plot
 
-_METRICS_FORMAT = 1
+_METRICS_FORMAT = 2  # Format 1 has no start_map50.
 _RESULTS = "best.cfg best.weights last.weights best.safetensors last.safetensors metrics.json metrics.png".split()
 _REPORT = [f"report/{name}" for name in REPORT_FILES]
 _RESULTS += ["best.onnx", *_REPORT]
@@ -35,7 +33,11 @@ class Folder:
     def check(self, names: Sequence[str] | None, resume: bool, overwrite: bool) -> None:
         """Raises if a run would replace anything unasked."""
         found = [name for name in (*_RESULTS, "checkpoints") if (self.path / name).exists()]
-        if names and (self.path / "names.txt").is_file() and (self.path / "names.txt").read_bytes() != _lines(names):
+        if (
+            names
+            and (self.path / "names.txt").is_file()
+            and (self.path / "names.txt").read_bytes() != name_lines(names)
+        ):
             found.append("names.txt")
         if found and not (resume or overwrite):
             raise JdlError(
@@ -65,16 +67,6 @@ class Folder:
                     raise JdlError(f"{self.path}: cannot make this folder: {error.strerror}") from None
             yield
 
-    def earlier_inputs(self) -> dict[str, Any]:
-        """The fields of the `Inputs` of the run that is here."""
-        inputs = self.checkpoints.inputs()
-        if inputs and "names" not in inputs:  # The first release kept these in the run's other files.
-            if (self.path / "names.txt").is_file():
-                inputs["names"] = (self.path / "names.txt").read_text("utf-8", "replace").splitlines()
-            with contextlib.suppress(JdlError):
-                inputs["anchors"] = trainable(load(self.path)).anchors()
-        return inputs
-
     def clear(self) -> None:
         """Removes a run's own files, and nothing else."""
         try:
@@ -87,7 +79,7 @@ class Folder:
 
     def write_start(self, names: Sequence[str], batches: Image.Image) -> None:
         with writing(self.path / "names.txt") as file:
-            file.write(_lines(names))
+            file.write(name_lines(names))
         with writing(self.path / "batches.jpg") as file:
             batches.save(file, "JPEG", quality=90)
 
@@ -106,8 +98,4 @@ class Folder:
             file.write(json.dumps(content).replace('{"step"', '\n{"step"').encode() + b"\n")
         if history:
             with writing(self.path / "metrics.png") as file:
-                plot(history).savefig(file, format="png")
-
-
-def _lines(names: Sequence[str]) -> bytes:
-    return "".join(f"{' '.join(name.split()) or index}\n" for index, name in enumerate(names)).encode(errors="replace")
+                plot(history, facts.get("start_map50")).savefig(file, format="png")

@@ -7,7 +7,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -15,15 +15,16 @@ import numpy as np
 
 from jdl._base.errors import DataError, JdlError
 from jdl._modules.trainable import trainable
-from jdl.data import Batch, Dataset
+from jdl.data import Batch, Dataset, objects_per_class
 from jdl.evaluation import PROTOCOL, Report, detect_all, report_on
 from jdl.inference import Detections, NotFiniteError, for_inference
 from jdl.training._checkpoints import filled
 from jdl.training._engine import Engine, State, Weights
+from jdl.training._familiarity import Knowledge
 from jdl.training._folder import Folder
 from jdl.training._hosts import Hosts
 from jdl.training._inputs import Inputs
-from jdl.training._recipes import Recipe
+from jdl.training._recipes import Pace, Recipe
 from jdl.training._record import Record
 from jdl.training._settings import Settings
 
@@ -39,6 +40,7 @@ class Loop:
     hosts: Hosts
     folder: Folder
     validation: Dataset
+    known: Sequence[bool]  # for each class, whether the model has kept its filters
     inputs: Inputs
     record: Record
     began: float  # by time.monotonic
@@ -50,8 +52,8 @@ class Loop:
         self._best_report: Report | None = None
         self._stop_asked = False
 
-    def resume(self) -> None:
-        """Takes up the last whole checkpoint, if there is one."""
+    def resume(self) -> bool:
+        """Takes up the last whole checkpoint. Returns whether there was one."""
         arrays = self._state, self._best
 
         def read() -> str:
@@ -68,6 +70,19 @@ class Loop:
             self.began -= self.record.seconds
             self.log(f"Resuming after step {self.record.step:,}")
             self.hosts.on_first(self._write_results)  # the checkpoint is written first, so they may be behind it
+        return bool(text)
+
+    def score_start(self) -> None:
+        """Validates the starting model, which is then the one to beat."""
+        record = self.record
+        self._best_report, _ = self._score(self._best)
+        record.start_map50 = record.best_map50 = self._best_report.evaluation.map50
+        record.start_ap50 = list(self._best_report.evaluation.ap50)
+        record.familiarity = self._knowledge().familiarity()
+        self.log(f"The starting model has a validation mAP@0.5 of {record.start_map50:.3f}")
+
+    def _knowledge(self) -> Knowledge:
+        return Knowledge(self.known, objects_per_class(self.validation), self.record.start_ap50 or ())
 
     def best_model(self) -> Any:
         return self.engine.model_with(self._best, self._state)
@@ -103,8 +118,9 @@ class Loop:
         with self._catching_signals():
             while record.finished is None:
                 rate = self.recipe.rate(record.step + 1, max(share, self._share(record.step + 1)))
+                pace = self.recipe.pace(record.familiarity)
                 parts = self.hosts.on_each(lambda: [next(stream) for _ in range(self.recipe.accumulate)])
-                terms = self._update(parts, rate)
+                terms = self._update(parts, rate, pace)
                 before = record.seconds
                 stop = self._read_clock()
                 if record.step == first_step:
@@ -114,7 +130,7 @@ class Loop:
                 record.finished = length if share >= 1 else None
                 validate = share >= 1 or self._validation_is_due(share)
                 if validate or int(share * _ROWS) > int(earlier * _ROWS):
-                    record.log(rate if self.settings.optimizer is None else None)
+                    record.log(rate * pace.trained if self.settings.optimizer is None else None)
                 if on_step:
                     on_step(record.step, share, sum(terms.values()))
                 if validate:
@@ -128,13 +144,15 @@ class Loop:
                     self.log(f"Stopped after step {record.step:,}, and saved. Go on with --resume")
                     raise KeyboardInterrupt
 
-    def _update(self, parts: list[Batch], rate: float) -> dict[str, float]:
-        state, terms, finite = self.engine.step(self._state, parts, self.record.step + 1, rate)
+    def _update(self, parts: list[Batch], rate: float, pace: Pace) -> dict[str, float]:
+        state, terms, finite = self.engine.step(self._state, parts, self.record.step + 1, rate, pace)
         if not finite:
             self._save()
             bad = [f"the {name} loss is {value}" for name, value in terms.items() if not math.isfinite(value)]
             largest = float(np.abs(jax.device_get(self._state.weights.parameters)).max())
-            rate_text = f"the learning rate is {rate:.3g} and " if self.settings.optimizer is None else ""
+            rate_text = (
+                f"the learning rate is {rate * pace.trained:.3g} and " if self.settings.optimizer is None else ""
+            )
             raise JdlError(
                 f"training diverged at step {self.record.step + 1:,}: {', '.join(bad) or 'the update is not finite'}; "
                 f"{rate_text}the largest weight is {largest:.3g}. The state before that step is kept in "
@@ -176,6 +194,15 @@ class Loop:
         result = report.evaluation
         record.history[-1] |= {"map50": result.map50, "ap50": list(result.ap50)}
         improved = record.best_map50 is None or (result.map50 >= record.best_map50 and not failed)
+        goes_back = False
+        if record.start_ap50 and self.recipe.follows_validation:
+            knowledge = self._knowledge()
+            rise = result.map50 - (record.best_map50 or 0)
+            record.familiarity = knowledge.corrected(record.familiarity, result.ap50, rise)
+            goes_back = share < 1 and knowledge.is_harmed(result.ap50)
+        if goes_back:
+            best = self.hosts.replicate(jax.device_get(self._best))
+            self._state = self._state._replace(weights=best, average=best)
         if improved:
             record.best_map50 = result.map50
             record.best_step = record.step
@@ -189,6 +216,8 @@ class Loop:
         self.log(
             f"{share:4.0%}  {int(record.seconds) // 60:3}:{int(record.seconds) % 60:02}  step {record.step:<7,} "
             f"loss {sum(record.history[-1]['loss'].values()):<8.4g} validation mAP@0.5 {score}{'  best' * improved}"
+            + f"  back to the weights of step {record.best_step:,}"
+            * goes_back
         )
 
     def _score(self, weights: Weights) -> tuple[Report, bool]:
@@ -230,7 +259,8 @@ class Loop:
             trainable(self.best_model()).write(self.folder.path, "best", record.best_step * batch_size)
         last = trainable(self.engine.model_with(self._state.average, self._state))
         last.write(self.folder.path, "last", record.step * batch_size)
-        self.folder.write_metrics(record.history, self.validation.names, PROTOCOL, last.facts())
+        facts = last.facts() | {"start_map50": record.start_map50}
+        self.folder.write_metrics(record.history, self.validation.names, PROTOCOL, facts)
 
     @contextlib.contextmanager
     def _catching_signals(self) -> Iterator[None]:

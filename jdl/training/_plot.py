@@ -5,7 +5,7 @@ from typing import Any
 from jdl._base.extras import require
 
 
-def plot(history: list[dict[str, Any]]) -> Any:
+def plot(history: list[dict[str, Any]], start_map50: float | None) -> Any:
     figure = require("matplotlib.figure", "train").Figure(figsize=(10, 3.8))
     figure.subplots_adjust(left=0.07, right=0.98, bottom=0.13, top=0.91)
     losses, scores = figure.subplots(1, 2, sharex=True)
@@ -14,6 +14,7 @@ def plot(history: list[dict[str, Any]]) -> Any:
     losses.set(title="Training loss", xlabel="step", yscale="log", xlim=(0, None))
     losses.legend()
     validated = [row for row in history if "map50" in row]
+    validated = validated if start_map50 is None else [{"step": 0, "map50": start_map50}, *validated]
     best = f", best {max(row['map50'] for row in validated):.3f}" if validated else ""
     scores.plot([row["step"] for row in validated], [row["map50"] for row in validated], "o-")
     scores.set(title=f"Validation mAP@0.5{best}", xlabel="step", ylim=(0, 1.02))

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import jax
 import optax
@@ -19,9 +20,19 @@ _EPOCHS = 100
 _MIN_STEPS = 1000
 _WARM_UP_STEPS = 100
 _RATE = 2e-3
+_GENTLE = 1 / 150  # the share of that rate for a model to which nothing is new
+_KEEPS_STATISTICS = 0.75  # the familiarity above which batch norm stays in eval mode
 _DECAY = 0.05
 _MAX_AVERAGED = 0.999
 _MIN_VISIBLE = 0.4  # people seldom label an object that is mostly out of the image
+
+
+class Pace(NamedTuple):
+    """How fast the parts of a model learn. The numbers multiply the recipe's rate."""
+
+    trained: float = 1.0
+    blank: float = 1.0  # for the filters of new classes
+    keeps_statistics: bool = False  # batch norm stays in eval mode
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,10 +42,12 @@ class Recipe:
     steps: int | None
     augmentation: Augmentation
     loss: Loss  # of (outputs, boxes, labels, size, seen)
-    # For a rate of 1, and the parameters as one vector. It is given a like vector that is true at the kernels.
+    # At learning rate 1, for the parameters as one vector. It takes a mask of the entries that decay.
     optimizer: Callable[[jax.Array], optax.GradientTransformation]
     rate: Callable[[int, float], float]  # of the update's number from 1, and the share of the run done after it
     averaging: Callable[[int], float]  # how much of the old average that update keeps
+    pace: Callable[[float], Pace] = lambda _: Pace()  # for a familiarity; see _familiarity.py
+    follows_validation: bool = False  # the scores correct the familiarity, and may undo harm
 
 
 def recipe_for(model: Detector, settings: Settings, images: int, devices: int) -> Recipe:
@@ -54,8 +67,9 @@ def recipe_for(model: Detector, settings: Settings, images: int, devices: int) -
     if not isinstance(augmentation, Augmentation):
         raise JdlError(f"train: augmentation must be a jdl.data.Augmentation or a dict, not {augmentation!r}")
     steps = settings.steps if settings.steps or settings.minutes else recipe.steps
-    rate = recipe.rate if settings.optimizer is None else lambda *_: 1.0
-    return dataclasses.replace(recipe, steps=steps, augmentation=augmentation, rate=rate)
+    if settings.optimizer is not None:
+        recipe = dataclasses.replace(recipe, rate=lambda *_: 1.0, pace=lambda _: Pace(), follows_validation=False)
+    return dataclasses.replace(recipe, steps=steps, augmentation=augmentation)
 
 
 def _fine_tuning(model: Trainable, settings: Settings, images: int, devices: int) -> Recipe:
@@ -63,7 +77,14 @@ def _fine_tuning(model: Trainable, settings: Settings, images: int, devices: int
     batch_size = settings.batch_size or accumulate * devices * math.ceil(_BATCH / devices)
     # Adam's steps have one size for all weights, and those of a wide network are small.
     millions = sum(leaf.size for leaf in jax.tree.leaves(nnx.state(model.model, nnx.Param))) / 1e6
-    peak = settings.learning_rate or _RATE / math.sqrt(max(millions, 1))
+    full = _RATE / math.sqrt(max(millions, 1))
+    peak = settings.learning_rate or full
+
+    def pace(familiarity: float) -> Pace:
+        factor = 1.0 if settings.learning_rate else _GENTLE**familiarity
+        # The statistics of small batches would undo a trained model, but without them a higher rate is unstable.
+        is_slow = factor * peak <= full * _GENTLE**_KEEPS_STATISTICS
+        return Pace(trained=factor, keeps_statistics=familiarity > _KEEPS_STATISTICS and is_slow)
 
     def rate(number: int, share: float) -> float:
         warmth = min(max(number / _WARM_UP_STEPS, 10 * share), 1)
@@ -79,6 +100,8 @@ def _fine_tuning(model: Trainable, settings: Settings, images: int, devices: int
         optimizer=lambda kernels: optax.chain(optax.scale_by_adam(b2=0.99), _decay(_DECAY, kernels), optax.scale(-1)),
         rate=rate,
         averaging=lambda number: min((number - 1) / (number + 9), _MAX_AVERAGED),
+        pace=pace,
+        follows_validation=not settings.learning_rate,
     )
 
 

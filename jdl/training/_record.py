@@ -21,6 +21,9 @@ class Record:
     setup_seconds: float = 0.0
     validation_seconds: float = 0.0  # of the last one
     validated_at: float = 0.0  # the share of the run
+    start_map50: float | None = None  # if the starting model could be scored
+    start_ap50: list[float] | None = None
+    familiarity: float = 0.0  # from which the recipe takes its pace
     best_map50: float | None = None
     best_step: int = 0
     history: list[dict[str, Any]] = dataclasses.field(default_factory=list)

@@ -2,22 +2,49 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
+from flax import nnx
 
 from jdl._base import checks
 from jdl._base.detector import Detector, DetectorSpec, count_classes
-from jdl._base.errors import JdlError
+from jdl._base.errors import JdlError, counted, some
 from jdl._images.resizing import placement
+from jdl._modules.tensors import set_conventions
 from jdl._modules.trainable import Refit, trainable
-from jdl.data import Dataset, fit_anchors, pixels_of
+from jdl.data import Dataset, fit_anchors, match_classes, pixels_of
 from jdl.inference import network_input
 from jdl.training._settings import Settings
 
 _MAX_MEASURED = 1000  # images
 _SAMPLED = 16  # images
+
+
+def kept_classes(
+    model: Callable[..., Any], names: Sequence[str], listed: Sequence[str], log: Callable[[str], None]
+) -> tuple[int | None, ...]:
+    """Finds the model's class for each of `names`, or None. `listed` is all that the data set's files name."""
+    count = trainable(model).classes()
+    if not count:
+        return (None,) * len(names)
+    own = tuple(getattr(model, "class_names", None) or ())[cast(Detector, model).detector_spec.background :]
+    if own and len(own) != count:
+        raise JdlError(f"train: the model has {len(own)} class_names, but {count} classes")
+    if not own and len(listed) == count != len(names):
+        log(f"The model's classes have no names, and are taken to be the data set's {count}, in order")
+        own = tuple(listed)
+    kept = tuple(match_classes(names, own))
+    new = [name for name, index in zip(names, kept, strict=True) if index is None]
+    if len(new) == len(names) == count:
+        log("No class is the model's by name, so its filters are kept in their order")
+        return tuple(range(count))
+    known = f"The model knows {len(names) - len(new):,} of the {counted(len(names), 'class', 'es')}"
+    if not own:
+        known = f"The model's {counted(count, 'class', 'es')} cannot be kept without their names (--model-names)"
+    log(f"{known}; new filters for {some(new, 6)}" if new else known)
+    return kept
 
 
 def fitted(
@@ -26,8 +53,10 @@ def fitted(
     settings: Settings,
     log: Callable[[str], None],
     anchors: Mapping[str, str] | None = None,
+    kept: tuple[int | None, ...] | None = None,
 ) -> Detector:
     """Returns a copy of the model that suits the data set. A resumed run passes the `anchors` that it fitted."""
+    kept = kept or kept_classes(model, dataset.names, (), log)
     size = None if settings.input_size is None else checks.per_axis("train", "input_size", settings.input_size, 2)
     box_sizes = functools.cache(functools.partial(_box_sizes, dataset))
 
@@ -39,7 +68,9 @@ def fitted(
         examples = dataset.examples[:: -(-len(dataset) // _SAMPLED)]
         return np.stack([network_input(pixels_of(example, dataset), spec) for example in examples])
 
-    refit = Refit(len(dataset.names), size, settings.anchors, fit, anchors or {}, log, inputs)
+    if dataset.stretch_contrast:
+        set_conventions(model := nnx.clone(model), {"stretch_contrast": True})
+    refit = Refit(kept, size, settings.anchors, fit, anchors or {}, log, inputs)
     result = trainable(model).refitted(refit)
     if (found := count_classes(result, result.detector_spec)) != len(dataset.names):
         raise JdlError(f"train: the model has {found} classes, but {dataset.source} has {len(dataset.names)}")

@@ -27,11 +27,11 @@ class Settings:
             many updates; whichever comes first.
         batch_size: the number of images in one update, over all devices and hosts.
         accumulate: work through each batch in this many parts, to save memory.
-        learning_rate: the peak learning rate.
+        learning_rate: the peak learning rate. By default it is lower the more of the task the model knows.
         optimizer: an optax optimiser of your own, with its own rate. It gets the `nnx.State` of what is trained.
         augmentation: a `jdl.data.Augmentation`, or a dict of the fields to change in the recipe's.
         input_size: (height, width), in place of the cfg's.
-        anchors: "fit" them to the data, "keep" the cfg's, or "auto": fit them if the heads or the input size are new.
+        anchors: "fit" them to the data, "keep" the cfg's, or "auto": fit them if all the classes are new.
         freeze: what stays as it is: the number of first layers, as `jdl.summarize` lists them; a submodule's path,
             such as "backbone"; an NNX filter; or a list of these. Their batch norms keep their statistics too.
         bfloat16: compute in bfloat16, with float32 weights. This is for accelerators.

@@ -1,15 +1,18 @@
 """What a run learns from, and what it is validated on. A test split is neither."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from jdl._base.errors import DataError, JdlError, warn
+from jdl._base.errors import DataError, JdlError, counted, some, warn
 from jdl._base.files import PathLike
-from jdl.data import Dataset, Labels, are_numbers, describe, report_overlap, splits
+from jdl.data import Dataset, Example, Labels, are_numbers, describe, shared_images, splits
 from jdl.evaluation import require_objects
-from jdl.training._inputs import HELD_OUT, Inputs
+from jdl.training._earlier_formats import missed_names, sets_by_label_hashes
+from jdl.training._inputs import HELD_OUT, Inputs, Sets
 
 _HELD_OUT_ONE_IN = 10
 _MAX_HELD_OUT = 2000
@@ -27,45 +30,67 @@ class Sources:
     stretch_contrast: bool = False
 
 
-def training_and_validation(sources: Sources, log: Callable[[str], None], earlier: Inputs) -> tuple[Dataset, Dataset]:
+def training_and_validation(sources: Sources, log: Callable[[str], None], earlier: Inputs) -> Sets:
     """Loads the two sets and logs what they hold. `earlier` is the data that a resumed run began with."""
     training, labels = _training(sources, earlier)
     require_objects(training)
     own_split = sources.validation is None and labels and labels.split == "train" and "val" in labels.splits
     given = sources.data if own_split else sources.validation
     validation = None if given is None else _validation(given, training, sources)
+    is_new = not (earlier.training or earlier.label_hashes)
+    if validation is not None and (is_new or earlier.held_out) and _same_files(training, validation):
+        log(f"{validation.source} has the same images as the training set, so some of those are held out instead")
+        validation = None
+    left_out: list[Example] = []
     if earlier.training:
         training, validation = earlier.same_sets(training, validation, sources.skip_bad)
     elif earlier.label_hashes:
-        training, validation = _sets_of_first_release(training, validation, earlier, sources.skip_bad)
-    elif validation is None:
-        training, validation = _held_out(training)
+        training, validation = sets_by_label_hashes(training, validation, _held_out, earlier, sources.skip_bad)
+    else:
+        training, validation = _held_out(training) if validation is None else (training, validation)
+        others = {"the validation set": _images(validation), **(labels.other_images("val") if labels else {})}
+        training, left_out = _apart(training, others, log)
     require_objects(validation)
-
     for line in (*describe(training, "Training on"), *describe(validation, "Validating on")):
         log(line)
-    if validation is not training:
-        report_overlap(validation, {"the training set": [each.image for each in training.examples]}, log)
-    report_overlap(training, labels.other_images("val") if labels else {}, log)
-    return training, validation
+    return Sets(training, validation, labels.classes if labels else training.names, left_out)
 
 
-def _sets_of_first_release(
-    training: Dataset, validation: Dataset | None, earlier: Inputs, skip_bad: bool
-) -> tuple[Dataset, Dataset]:
-    """Finds the sets of a run from the first release, which held images out if it missed the validation key."""
-    if validation is not None and earlier.has_labels_of([training, validation]):
-        return training, validation
-    held_out = _held_out(training)
-    if earlier.has_labels_of(held_out):
-        return held_out
-    change = "its images or labels are not those that the run began with"
-    if not skip_bad:
-        raise JdlError(
-            f"{training.source}: cannot resume, as {change}. To go on with them, add --skip-bad (skip_bad=True)"
-        )
-    warn(training.source, change + ("" if validation else ", so some that are now held out may have been trained on"))
-    return held_out if validation is None else (training, validation)
+def _images(dataset: Dataset) -> list[Any]:
+    return [example.image for example in dataset.examples]
+
+
+def _is_file(image: object) -> bool:
+    return isinstance(image, str | os.PathLike)
+
+
+def _same_files(training: Dataset, validation: Dataset) -> bool:
+    ours, theirs = _images(training), _images(validation)
+    return len(ours) == len(theirs) and all(map(_is_file, ours)) and len(shared_images(ours, theirs)) == len(ours)
+
+
+def _apart(
+    training: Dataset, others: Mapping[str, Sequence[Any]], log: Callable[[str], None]
+) -> tuple[Dataset, list[Example]]:
+    """Takes the images that another set has too, as the same file or as a copy, out of the training set."""
+    left_out = []
+    for name, theirs in others.items():
+        shared = shared_images(_images(training), theirs)
+        if not shared:
+            continue
+        ids = set(map(id, shared))
+        rest = [example for example in training.examples if id(example.image) not in ids]
+        files = list(filter(_is_file, shared))
+        if any(len(example.labels) for example in rest):
+            listing = f": {some(files)}" if files else ""
+            log(f"Leaving {counted(len(shared), 'image')} out of training, for being in {name} too{listing}")
+            left_out += [example for example in training.examples if id(example.image) in ids]
+            training = dataclasses.replace(training, examples=rest)
+        elif files and len(theirs) > len(shared) and name == "the validation set":
+            raise DataError(f"{training.source}: all its labelled images are in {name} too, so none can be trained on")
+        else:  # There is nothing else to train on, as when one image is to be learnt by heart.
+            log(f"All the training images are in {name} too, so a score on it is a score on training images")
+    return training, left_out
 
 
 def _training(sources: Sources, earlier: Inputs) -> tuple[Dataset, Labels | None]:
@@ -81,8 +106,8 @@ def _training(sources: Sources, earlier: Inputs) -> tuple[Dataset, Labels | None
     labels = Labels(data, None, preferred=("train", "trainval"))
     if names is None and labels.with_parents and earlier.names == labels.with_parents:
         names = earlier.names  # the run counts Roboflow's empty parent category as a class
-    elif names is None and earlier.label_hashes and earlier.names and are_numbers(earlier.names):
-        names = earlier.names  # The first release did not find every list of classes.
+    elif names is None and missed_names(earlier):
+        names = earlier.names
     return labels.dataset(names, sources.skip_bad, sources.skip_unknown, sources.stretch_contrast), labels
 
 
@@ -106,13 +131,13 @@ def _stretched(dataset: Dataset, sources: Sources) -> Dataset:
 
 def _held_out(dataset: Dataset) -> tuple[Dataset, Dataset]:
     labelled = [index for index, example in enumerate(dataset.examples) if len(example.labels)]
-    if len(labelled) < _HELD_OUT_ONE_IN:
+    if len(labelled) < 2:
         warn(dataset.source, "too few images to hold any out, so the validation mAP is on training images")
         return dataset, dataset
     random = np.random.default_rng(0)
     held = set()
-    for group in (labelled, sorted(set(range(len(dataset))) - set(labelled))):
-        held.update(random.permutation(group)[: min(len(group) // _HELD_OUT_ONE_IN, _MAX_HELD_OUT)].tolist())
+    for group, least in ((labelled, 1), (sorted(set(range(len(dataset))) - set(labelled)), 0)):
+        held.update(random.permutation(group)[: np.clip(len(group) // _HELD_OUT_ONE_IN, least, _MAX_HELD_OUT)].tolist())
     training = [example for index, example in enumerate(dataset.examples) if index not in held]
     return (
         dataclasses.replace(dataset, examples=training),

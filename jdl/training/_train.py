@@ -23,11 +23,11 @@ from jdl.evaluation import Evaluation
 from jdl.training._engine import Engine
 from jdl.training._folder import Folder
 from jdl.training._hosts import Hosts
-from jdl.training._inputs import Inputs
+from jdl.training._inputs import Inputs, Sets
 from jdl.training._loop import Loop
 from jdl.training._recipes import Recipe, recipe_for
 from jdl.training._record import Record, identity_of
-from jdl.training._refitting import fitted
+from jdl.training._refitting import fitted, kept_classes
 from jdl.training._settings import Settings, with_changes
 from jdl.training._splits import Sources, training_and_validation
 
@@ -39,21 +39,24 @@ class Result:
     """What `train` returns.
 
     Attributes:
-        model: the one that validated best, in eval mode, with `class_names` for its detections.
+        model: the one that validated best, which may be the starting one. It is in eval mode, with
+            `class_names` for its detections.
         names: of its classes. An SSD numbers them from 1.
         map50: its validation mAP@0.5, by Darknet's protocol.
+        start_map50: that of the starting model, or None if all the classes are new to it. `map50` is never lower.
         steps: the updates that were made.
         history: the rows of metrics.json.
         evaluation: its scores on the validation images, as `jdl.evaluate` gives them.
 
     Example:
         >>> [field.name for field in dataclasses.fields(jdl.training.Result)]
-        ['model', 'names', 'map50', 'steps', 'history', 'evaluation']
+        ['model', 'names', 'map50', 'start_map50', 'steps', 'history', 'evaluation']
     """
 
     model: Any = dataclasses.field(repr=False)
     names: Sequence[str]
     map50: float
+    start_map50: float | None = None
     steps: int
     history: list[dict[str, Any]] = dataclasses.field(repr=False)
     evaluation: Evaluation = dataclasses.field(repr=False)
@@ -97,6 +100,7 @@ def train(
         skip_bad: leave out the images that have a fault, with a warning, instead of raising.
         skip_unknown: leave out the objects of classes that are not trained, with a warning, and keep their images.
         stretch_contrast: spread a 16-bit image's values, from its lowest to its highest, over the whole range.
+            The trained model keeps this in its `detector_spec`.
         resume: go on from the last whole checkpoint in `out`, if there is one. The images and their labels must be
             those that the run began with, but with `skip_bad` some may have been damaged or lost.
         overwrite: replace a run in `out`.
@@ -126,27 +130,29 @@ def train(
     say = log if log and hosts.index == 0 else _silent
     hosts.on_first(lambda: folder.check(None, resume, overwrite))
     earlier = (
-        Inputs(**json.loads(hosts.share(json.dumps(hosts.on_first(folder.earlier_inputs))))) if resume else Inputs()
+        Inputs(**json.loads(hosts.share(json.dumps(hosts.on_first(folder.checkpoints.inputs))))) if resume else Inputs()
     )
     sources = Sources(data, validation, names, skip_bad, skip_unknown, stretch_contrast)
-    model, sets, recipe = _prepare(model, sources, chosen, len(hosts.devices), say, earlier)
-    inputs = earlier if earlier.training else Inputs.of(*sets, trainable(model).anchors())
-    record = Record(identity_of(model, sets[0].names, recipe, chosen))
+    model, sets, known, recipe = _prepare(model, sources, chosen, len(hosts.devices), say, earlier)
+    inputs = earlier if earlier.training else Inputs.of(sets, trainable(model).anchors())
+    record = Record(identity_of(model, sets.training.names, recipe, chosen))
     engine = Engine(model, recipe, chosen, hosts)
     facts = str((record.identity, inputs))
     if hosts.highest(hosts.share(facts) != facts)[0]:
         raise JdlError("train: the hosts were given different data, models or settings")
-    loop = Loop(engine, recipe, chosen, hosts, folder, sets[1], inputs, record, began, say)
-    stream = functools.partial(_stream, model, sets[0], recipe, chosen)
+    loop = Loop(engine, recipe, chosen, hosts, folder, sets.validation, known, inputs, record, began, say)
+    stream = functools.partial(_stream, model, sets.training, recipe, chosen)
 
     with contextlib.ExitStack() as stack:
         hosts.on_first(lambda: stack.enter_context(folder.claimed()))
-        hosts.on_first(lambda: folder.check(sets[0].names, resume, overwrite))
+        hosts.on_first(lambda: folder.check(sets.training.names, resume, overwrite))
         if overwrite:
             hosts.on_first(folder.clear)
-        if resume:
-            loop.resume()
-        hosts.on_first(lambda: folder.write_start(sets[0].names, draw_batch(next(stream(_PREVIEWED)), sets[0].names)))
+        if not (resume and loop.resume()) and any(known):
+            loop.score_start()
+        hosts.on_first(
+            lambda: folder.write_start(sets.training.names, draw_batch(next(stream(_PREVIEWED)), sets.training.names))
+        )
         say(_plan(recipe, chosen, hosts))
         start = loop.record.step * recipe.accumulate
         shard = (hosts.index, hosts.count)
@@ -161,8 +167,9 @@ def train(
         warnings.warn(message, JdlWarning, stacklevel=2)
     return Result(
         model=loop.best_model(),
-        names=sets[0].names,
+        names=sets.training.names,
         map50=record.best_map50 or 0.0,
+        start_map50=record.start_map50,
         steps=record.step,
         history=record.history,
         evaluation=report.evaluation,
@@ -199,7 +206,7 @@ def preview(
     """
     chosen = with_changes(Settings(), settings, "setting")
     sources = Sources(data, None, names, skip_bad, skip_unknown, stretch_contrast)
-    model, (training, _), recipe = _prepare(model, sources, chosen, 1, log or _silent, Inputs())
+    model, (training, *_), _, recipe = _prepare(model, sources, chosen, 1, log or _silent, Inputs())
     return draw_batch(next(_stream(model, training, recipe, chosen, _PREVIEWED)), training.names)
 
 
@@ -210,11 +217,15 @@ def _prepare(
     devices: int,
     log: Callable[[str], None],
     earlier: Inputs,
-) -> tuple[Detector, tuple[Dataset, Dataset], Recipe]:
+) -> tuple[Detector, Sets, list[bool], Recipe]:
     log("Checking the data")
+    if getattr(getattr(model, "detector_spec", None), "stretch_contrast", False):
+        sources = dataclasses.replace(sources, stretch_contrast=True)
     sets = training_and_validation(sources, log, earlier)
-    model = fitted(model, sets[0], settings, log, earlier.anchors if len(sets[0]) != len(earlier.training) else None)
-    return model, sets, recipe_for(model, settings, len(sets[0]), devices)
+    kept = kept_classes(model, sets.training.names, sets.listed, log)
+    model = fitted(model, sets.training, settings, log, earlier.anchors, kept)
+    known = [index is not None for index in kept]
+    return model, sets, known, recipe_for(model, settings, len(sets.training), devices)
 
 
 def _stream(

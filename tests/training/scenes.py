@@ -1,6 +1,7 @@
 """A task and a network small enough to be learnt in seconds: red and blue rectangles on noise."""
 
 import numpy as np
+from flax import nnx
 from PIL import Image
 
 import jdl
@@ -13,6 +14,33 @@ BODY = BLOCK.format(8, 2) + BLOCK.format(16, 4) + BLOCK.format(16, 1)
 LAST = "[convolutional]\nfilters=16\nsize=1\nactivation=linear\n"
 YOLO = "[yolo]\nclasses=3\nnum=2\nanchors=8,8,16,12\n"
 REGION = "[region]\nclasses=3\nnum=2\nanchors=1,1,2,1.5\nsoftmax=1\nbias_match=1\nobject_scale=5\ncoords=4\n"
+
+
+class TinySsd(nnx.Module):
+    def __init__(self, classes):
+        rngs = nnx.Rngs(0)
+        blocks = jdl.nn.ConvBlock(3, 8, 3, strides=2, rngs=rngs), jdl.nn.ConvBlock(8, 16, 3, strides=4, rngs=rngs)
+        self.body = nnx.Sequential(*blocks, nnx.Dropout(0.05, rngs=rngs))
+        self.head = jdl.ssd.MultiBoxHead([16], [1], classes, rngs=rngs)
+        priors = jdl.ssd.prior_boxes((32, 48), [jdl.ssd.PriorMap((4, 6), [12])])
+        self.detector_spec = jdl.ssd.detector_spec((32, 48, 3), priors, mean=(0.5, 0.4, 0.3), std=0.25)
+
+    def __call__(self, x):
+        return self.head([self.body(x)])
+
+
+class Tiny(nnx.Module):
+    """An anchor-free detector. `run(block, x)` applies its last block."""
+
+    def __init__(self, run=lambda block, x: block(x), classes=3):
+        rngs = nnx.Rngs(0)
+        self.stem = jdl.nn.ConvBlock(3, 4, 3, strides=8, rngs=rngs)
+        self.block, self.run = jdl.nn.ConvBlock(4, 4, 3, rngs=rngs), run
+        self.head = jdl.nn.DecoupledHead([4], classes, bins=2, rngs=rngs)
+        self.detector_spec = jdl.yolo.detector_spec((32, 48, 3), strides=(8,))
+
+    def __call__(self, x):
+        return self.head([self.run(self.block, self.stem(x))])
 
 
 def write_cfg(folder, head=YOLO, net=NET):

@@ -9,7 +9,8 @@ import pytest
 import jdl
 from jdl.data import _image_cache
 from jdl.training._folder import Folder
-from jdl.training._splits import _held_out
+from jdl.training._inputs import Inputs
+from jdl.training._splits import Sources, _held_out, training_and_validation
 from tests.support import FAULTS
 from tests.training.scenes import write_cfg, write_scenes
 
@@ -56,6 +57,23 @@ def test_a_run_that_stopped_in_its_last_validation_finishes_it_and_other_images_
     assert result.history[-1]["map50"] == result.map50 and (tmp_path / "run/best.weights").exists()
 
 
+@pytest.mark.parametrize("validation", ["images/val", "images/train", None])
+def test_an_image_in_two_splits_is_left_out_of_training_and_stays_out_on_resuming(tmp_path, validation):
+    data = write_scenes(tmp_path / "data", train=10, test=1, **{"val": 2} if validation == "images/val" else {})
+    (data / "data.yaml").write_text(f"train: images/train\ntest: images/test\nval: {validation or ''}\nnames: [a, b]")
+    shutil.copy(data / "images/train/3.png", data / "images/test/0.png")
+    if validation == "images/val":
+        shutil.copy(data / "images/train/5.png", data / "images/val/0.png")
+    lines = []
+    first = training_and_validation(Sources(data), lines.append, Inputs())
+    assert any(line.startswith("Leaving 1 image out of training, for being in the split test") for line in lines)
+    trained, scored = ({each.image.read_bytes() for each in dataset.examples} for dataset in first[:2])
+    assert len(trained) == 8 and not trained & {*scored, (data / "images/test/0.png").read_bytes()}
+    again = training_and_validation(Sources(data), print, Inputs.of(first, {}))
+    for ours, theirs in zip(first[:2], again[:2], strict=True):
+        assert [each.image for each in ours.examples] == [each.image for each in theirs.examples]
+
+
 @pytest.mark.filterwarnings("ignore:.*too few images")
 def test_a_run_of_the_first_release_keeps_the_parent_category_that_it_counted(tmp_path):
     shutil.copytree(FAULTS / "roboflow-parent-category/a", tmp_path / "data")
@@ -68,7 +86,8 @@ def test_a_run_of_the_first_release_keeps_the_parent_category_that_it_counted(tm
 def as_the_first_release_wrote(folder, training, validation):
     path = folder / "run/checkpoints/000001/record/metadata"
     record = json.loads(path.read_text())
-    del record["inputs"]
+    del record["inputs"], record["run"]["start_map50"], record["run"]["start_ap50"], record["run"]["familiarity"]
+    record["format"] = 1
     for role, dataset in {"training": training, "validation": validation}.items():
         labels = [(each.boxes.tobytes(), each.labels.tobytes()) for each in dataset.examples]
         record["run"]["identity"][f"{role} set"] = "#" + hashlib.sha256(ascii(labels).encode()).hexdigest()

@@ -10,6 +10,7 @@ import pytest
 from flax import nnx
 
 import jdl
+from jdl import ops
 from tests.support import DATA, assert_close, normal, write_cfg
 
 LOSS = DATA / "loss"
@@ -152,3 +153,19 @@ def test_the_losses_under_the_other_transforms(name):
         assert_close(gradient(*sharded), want, 1e-5)
     with jax.set_mesh(mesh):
         assert_close(gradient(sharded[0], *arguments[1:]), want, 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["yolo", "region", "aligned", "multibox"])
+def test_no_loss_has_a_matrix_product_for_jax_0_10_2_to_miscompile(kind):
+    """On a CPU that version can fuse a large product with a sum after it, and get both wrong."""
+    boxes, labels, anchors = np.float32([[[0.1, 0.2, 0.5, 0.9]]]), np.int32([[0]]), [(1, 2)]
+    losses = {
+        "yolo": lambda x: ops.yolo_loss(x, boxes, labels, anchors, (16, 24), options=ops.YoloOptions(iou_loss="ciou")),
+        "region": lambda x: ops.region_loss(x, boxes, labels, anchors, seen=0),
+        "aligned": lambda x: ops.task_aligned_loss(*[x.reshape(1, 6, 8)] * 2, boxes, labels, (16, 24), strides=[8]),
+        "multibox": lambda x: jdl.ssd.multibox_loss(
+            *[x.reshape(1, 12, 4)] * 2, boxes[0].repeat(12, 0), boxes, labels, padding_label=-1
+        ),
+    }
+    program = str(jax.make_jaxpr(jax.value_and_grad(lambda x: sum(losses[kind](x))))(np.ones((1, 2, 3, 8), "f4")))
+    assert "reduce_sum" in program and "dot_general" not in program

@@ -1,3 +1,4 @@
+import json
 import tracemalloc
 
 import jax
@@ -9,6 +10,7 @@ from flax import nnx
 
 import jdl
 from jdl._modules import tensors
+from tests.training.scenes import Tiny
 
 
 class Counter(nnx.Variable):
@@ -60,3 +62,14 @@ def test_names_are_checked_before_any_tensor_is_read(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1 << 24
+
+
+def test_a_file_of_the_second_format_gives_the_spec_that_its_architecture_held(tmp_path):
+    model = Tiny()
+    arrays = {each.name: np.asarray(each.value) for each in tensors._entries(nnx.state(model))}
+    facts = {"architecture": {"kind": "YOLOv8", "spec": {"input_shape": [16, 8, 3]}}, "names": ["a", "b", "c"]}
+    metadata = {"jdl_format": "2", "jdl_random_state": "[]", "jdl_model": json.dumps(facts)}
+    safetensors.numpy.save_file(arrays, tmp_path / "a.safetensors", metadata)
+    jdl.training.restore(model, tmp_path / "a.safetensors")
+    assert (model.detector_spec.input_shape, model.class_names) == ((16, 8, 3), ("a", "b", "c"))
+    assert model.block.norm.use_running_average

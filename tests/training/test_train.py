@@ -13,7 +13,7 @@ from jdl.training import _engine, _loop
 from jdl.training._inputs import Inputs
 from jdl.training._splits import Sources
 from tests.support import assert_close, randomised
-from tests.training.scenes import BODY, LAST, NET, REGION, YOLO, scenes, write_cfg
+from tests.training.scenes import BODY, LAST, NET, REGION, YOLO, TinySsd, scenes, write_cfg
 
 TRAINING, VALIDATION = scenes(24), scenes(4, seed=1)
 
@@ -81,8 +81,8 @@ def test_ctrl_c_saves_and_the_run_resumes_exactly(model, plain, tmp_path):
     with pytest.warns(jdl.JdlWarning, match="damaged.*the one before it is used"):
         assert jdl.training._folder.Folder(tmp_path).checkpoints.latest()[1]["run"]["step"] == 2
     record = max((tmp_path / "checkpoints").iterdir()) / "record" / "metadata"
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"format": 2}))
-    with pytest.raises(jdl.JdlError, match="has format 2, and this jdl reads format 1"):
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format": 3}))
+    with pytest.raises(jdl.JdlError, match="has format 3, and this jdl reads formats 1 to 2"):
         train(model, tmp_path, resume=True)
 
 
@@ -180,19 +180,6 @@ def test_anchors_are_fitted_in_the_heads_unit_and_order(tmp_path, net, head, wan
     assert_close(model._config.layers[-1].section.anchors, want)
 
 
-class TinySsd(nnx.Module):
-    def __init__(self, classes):
-        rngs = nnx.Rngs(0)
-        blocks = jdl.nn.ConvBlock(3, 8, 3, strides=2, rngs=rngs), jdl.nn.ConvBlock(8, 16, 3, strides=4, rngs=rngs)
-        self.body = nnx.Sequential(*blocks, nnx.Dropout(0.05, rngs=rngs))
-        self.head = jdl.ssd.MultiBoxHead([16], [1], classes, rngs=rngs)
-        priors = jdl.ssd.prior_boxes((32, 48), [jdl.ssd.PriorMap((4, 6), [12])])
-        self.detector_spec = jdl.ssd.detector_spec((32, 48, 3), priors, mean=(0.5, 0.4, 0.3), std=0.25)
-
-    def __call__(self, x):
-        return self.head([self.body(x)])
-
-
 def test_an_ssd_learns(tmp_path):
     with jax.numpy_dtype_promotion("strict"):
         result = train(TinySsd(21), tmp_path, steps=200, learning_rate=0.02)
@@ -238,6 +225,13 @@ def test_bad_settings_are_refused_before_anything_is_written(model, tmp_path, op
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize("key", ["stopbackward=1", "learning_rate=0.1"])
+def test_the_darknet_recipe_refuses_to_train_what_the_cfg_holds_still(tmp_path, key):
+    (tmp_path / "net.cfg").write_text(f"{NET}{BODY}{key}\n{LAST}{YOLO}")
+    with pytest.raises(jdl.CfgError, match=f"line 33: .* cannot follow {key}; delete it"):
+        train(jdl.darknet.load(tmp_path / "net.cfg"), tmp_path / "run", recipe="darknet")
+
+
 def test_heads_that_cannot_be_trained_are_named(tmp_path):
     (tmp_path / "net.cfg").write_text(NET + BODY + LAST + "[Gaussian_yolo]\nclasses=7")
     with pytest.raises(jdl.CfgError, match=r"line 37: jdl trains .* not \[Gaussian_yolo\]"):
@@ -245,6 +239,8 @@ def test_heads_that_cannot_be_trained_are_named(tmp_path):
 
 
 def test_without_a_validation_split_a_tenth_is_held_out():
-    training, validation = jdl.training._splits.training_and_validation(Sources(TRAINING), print, Inputs())
+    training, validation, *_ = jdl.training._splits.training_and_validation(Sources(TRAINING), print, Inputs())
     assert (len(training), len(validation)) == (22, 2)
     assert {*training.examples, *validation.examples} == set(TRAINING.examples)
+    few = jdl.training._splits.training_and_validation(Sources(scenes(3)), print, Inputs())
+    assert (len(few.training), len(few.validation)) == (2, 1)
