@@ -28,6 +28,12 @@ def ultralytics(outputs: Outputs, size: Size) -> Decoded:
     return _fractions(ops.convert_boxes(y[..., :4], "cxcywh", "xyxy"), size), y[..., 4:]
 
 
+def ultralytics_fractions(outputs: Outputs, size: Size) -> Decoded:
+    """Its exports for TensorFlow have centres and sizes in fractions of the input."""
+    y = outputs[0].swapaxes(1, 2)
+    return ops.convert_boxes(y[..., :4], "cxcywh", "xyxy"), y[..., 4:]
+
+
 def ultralytics_corners(outputs: Outputs, size: Size) -> Decoded:
     y = outputs[0].swapaxes(1, 2)
     return _fractions(y[..., :4], size), y[..., 4:]

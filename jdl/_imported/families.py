@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jdl._base.detector import DetectorSpec
@@ -15,6 +16,8 @@ from jdl._base.errors import JdlError
 from jdl._base.families import FAMILIES
 from jdl._imported import decoding, losses
 from jdl._imported.graph import Graph, Node
+from jdl._imported.operators import DYNAMIC_FAKE_QUANTIZE, FAKE_QUANTIZE, OPERATORS, Kind
+from jdl._imported.running import run_node
 from jdl._modules.building import frozen
 
 Values = Mapping[str, Any]  # anything with a shape, by name
@@ -33,11 +36,11 @@ def _cells(graph: Graph, strides: Sequence[int]) -> int:
 
 
 def is_head_conv(graph: Graph, node: Node) -> bool:
-    """Any convolution but the fixed one that takes the mean of a distribution."""
+    """Any convolution but the fixed one that takes the mean of a distribution, whose weights may have been rounded."""
     kernel = graph.constants.get(node.inputs[1]) if node.op == "Conv" else None
     if kernel is None:
         return False
-    return not (len(kernel) == 1 < kernel.size and np.allclose(kernel.ravel(), np.arange(kernel.size), atol=0.1))
+    return not (len(kernel) == 1 < kernel.size and np.allclose(kernel.ravel(), np.arange(kernel.size), atol=0.25))
 
 
 def tail_of(graph: Graph) -> list[Node]:
@@ -64,7 +67,24 @@ def _ultralytics(graph: Graph, values: Values, shapes: Shapes) -> Any:
         if (x := values[name]) is not None and isinstance(x, np.ndarray) and x.size == 1
     }
     has_corners = graph.convention.get("cut") and not scalars & {("Div", 2), ("Mul", 0.5)}
-    return decoding.ultralytics_corners if has_corners else decoding.ultralytics
+    if has_corners:
+        return decoding.ultralytics_corners
+    return decoding.ultralytics_fractions if _has_boxes_in_fractions(graph, values) else decoding.ultralytics
+
+
+def _has_boxes_in_fractions(graph: Graph, values: Values) -> bool:
+    """With distances of 0, the centres are those of the cells. The rest of the decoding is cheap in NumPy."""
+    known = dict(values)
+    tail = {node.name for node in graph.behind(graph.outputs, lambda node: node.op in ("Conv", "Shape", "Softmax"))}
+    for node in (each for each in graph.nodes if each.name in tail and each.op != "Shape"):
+        if node.op in ("Sigmoid", FAKE_QUANTIZE, DYNAMIC_FAKE_QUANTIZE):
+            known[node.outputs[0]] = known[node.inputs[0]]
+        elif node.op == "Softmax" or OPERATORS[node.op].kind is Kind.CHANNELS_LAST:
+            known[node.outputs[0]] = np.zeros(values[node.outputs[0]].shape, np.float32)
+        elif not any(isinstance(known[name], jax.ShapeDtypeStruct) for name in node.inputs):
+            known |= zip(node.outputs, run_node(graph, node, [known[name] for name in node.inputs], 1), strict=True)
+    y = known[graph.outputs[0]]
+    return isinstance(y, np.ndarray) and bool(0.5 <= y[0, :2].max() <= 1)
 
 
 def _yolov5(graph: Graph, values: Values, shapes: Shapes) -> Any:

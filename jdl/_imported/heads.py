@@ -1,33 +1,30 @@
 """Gives a graph's head other classes and another input size, and keeps the convention of its outputs."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jdl._base.errors import JdlError, counted
+from jdl._base.errors import JdlError
 from jdl._imported import decoding, families, tails
 from jdl._imported.graph import Editor, Graph, Node
 from jdl._imported.resizing import resized
 from jdl._imported.running import run_graph, traced_values
 from jdl._imported.simplifying import folded
 from jdl._imported.values import Maps, joined
-from jdl._modules.trainable import RARE_OBJECT
+from jdl._modules.trainable import RARE_OBJECT, Refit, take_entries
 
 _YOLOX_BIAS = -2.0  # Its objectness, which is kept, already makes most scores small.
 _MOVES = ("Concat", "Flatten", "Reshape", "Transpose")
 
 Values = Mapping[str, Any]
-Log = Callable[[str], None]
 
 
-def refitted_head(graph: Graph, classes: int, size: tuple[int, ...], log: Log) -> Graph:
-    """Class filters are kept if the number of classes stays, and else start afresh."""
-    values = traced_values(graph)
-    refit = _refitted_ssd if graph.convention["family"] == "caffe_ssd" else _refitted_yolo
-    return folded(refit(graph, values, classes, size, log))
+def refitted_head(graph: Graph, refit: Refit, size: tuple[int, ...]) -> Graph:
+    refitted = _refitted_ssd if graph.convention["family"] == "caffe_ssd" else _refitted_yolo
+    return folded(refitted(graph, traced_values(graph), refit, size))
 
 
 def _not_standard(graph: Graph) -> JdlError:
@@ -36,13 +33,16 @@ def _not_standard(graph: Graph) -> JdlError:
     )
 
 
-def _with_filters(editor: Editor, conv: Node, bias: np.ndarray) -> None:
-    """Gives a convolution one blank filter for each bias."""
-    shape = editor.constants[conv.inputs[1]].shape
+def _take_filters(editor: Editor, conv: Node, before: int, entries: Sequence[int | None], blank: Any) -> None:
+    """Keeps these of each anchor's `before` filters. None stands for a blank one, whose bias is `blank`."""
     if conv.attributes.get("group", 1) != 1:
         raise _not_standard(editor.graph)
-    kernel = editor.constant(f"{conv.name}.kernel", np.zeros((len(bias), *shape[1:]), np.float32))
-    inputs = conv.inputs[0], kernel, editor.constant(f"{conv.name}.bias", np.float32(bias))
+    kernel = editor.constants[conv.inputs[1]]
+    bias = editor.constants[conv.inputs[2]] if any(conv.inputs[2:]) else np.zeros(len(kernel), np.float32)
+    kernel = np.ascontiguousarray(take_entries(kernel.T, before, entries, 0).T)
+    blanks = np.where([entry is None for entry in entries], blank, 0).astype(np.float32)
+    bias = take_entries(bias, before, entries, 0) + np.resize(blanks, len(kernel))
+    inputs = conv.inputs[0], editor.constant(f"{conv.name}.kernel", kernel), editor.constant(f"{conv.name}.bias", bias)
     editor.nodes = [node._replace(inputs=inputs) if node.name == conv.name else node for node in editor.nodes]
 
 
@@ -67,7 +67,7 @@ def _levels(graph: Graph, values: Values) -> list[tails.Level]:
     return levels
 
 
-def _refitted_yolo(graph: Graph, values: Values, classes: int, size: tuple[int, ...], log: Log) -> Graph:
+def _refitted_yolo(graph: Graph, values: Values, refit: Refit, size: tuple[int, ...]) -> Graph:
     levels = _levels(graph, values)
     spec = families.detector_spec(graph, values)
     assert spec is not None
@@ -78,7 +78,7 @@ def _refitted_yolo(graph: Graph, values: Values, classes: int, size: tuple[int, 
         if is_yolox:
             tails.yolox(editor, levels, graph.outputs[0], decoded=spec.decode == decoding.yolov5)
         else:
-            tails.ultralytics(editor, levels, graph.outputs[0], spec.decode is decoding.ultralytics_corners, rows)
+            tails.ultralytics(editor, levels, graph.outputs[0], spec.decode, rows)
         convention = {**graph.convention, "strides": [level.stride for level in levels]}
         return editor.finished(outputs=graph.outputs, logits=tails.logits_of(editor, levels), convention=convention)
 
@@ -88,13 +88,11 @@ def _refitted_yolo(graph: Graph, values: Values, classes: int, size: tuple[int, 
     if any(side % step for side in (*size, *graph.input.shape[:2])):
         raise JdlError(f"train: {graph.path} needs a width and a height that are multiples of {step}")
     editor = Editor(resized(body, values, size), keep_nodes=True)
-    if classes != (before := levels[0].channels[-1]):
-        log(f"The head had {counted(before, 'class', 'es')}, and now has {classes} that start afresh")
+    if refit.changes(before := levels[0].channels[-1]):
+        bias = _YOLOX_BIAS if is_yolox and not refit.keeps_any else RARE_OBJECT
         for level in levels:
-            _with_filters(
-                editor, graph.makers[level.maps[-1]], np.full(classes, _YOLOX_BIAS if is_yolox else RARE_OBJECT)
-            )
-    levels = [level._replace(channels=(*level.channels[:-1], classes)) for level in levels]
+            _take_filters(editor, graph.makers[level.maps[-1]], before, refit.kept, bias)
+    levels = [level._replace(channels=(*level.channels[:-1], refit.classes)) for level in levels]
     cells = sum(size[0] * size[1] // level.stride**2 for level in levels)
     return with_tail(editor, levels, rows and min(rows, cells))
 
@@ -120,7 +118,7 @@ def _check_same_tail(old: Graph, new: Graph, maps: Sequence[str], values: Values
         raise _not_standard(old)
 
 
-def _refitted_ssd(graph: Graph, values: Values, classes: int, size: tuple[int, ...], log: Log) -> Graph:
+def _refitted_ssd(graph: Graph, values: Values, refit: Refit, size: tuple[int, ...]) -> Graph:
     codes, scores, priors = graph.outputs
     before = 4 * math.prod(values[scores].shape[1:]) // values[priors].shape[2]
     nodes = graph.behind([scores], lambda node: node.op == "Conv")
@@ -137,14 +135,15 @@ def _refitted_ssd(graph: Graph, values: Values, classes: int, size: tuple[int, .
     if not graph.input.any_size and tuple(size) != graph.input.shape[:2]:
         raise JdlError(f"train: the priors of {graph.path} are fixed, so its input size cannot change")
     if squashes[0].op == "Sigmoid":
-        log("The scores now come from a softmax in place of a sigmoid, since the MultiBox loss needs one")
+        refit.log("The scores now come from a softmax in place of a sigmoid, since the MultiBox loss needs one")
     body = graph.replace(outputs=(codes, flat.outputs[0], priors), logits=()).pruned()
     editor = Editor(resized(body, values, size), keep_nodes=True)
-    if classes + 1 != before:
-        log(f"The head had {counted(before - 1, 'class', 'es')}, and now has {classes} that start afresh")
+    if refit.changes(before - 1):
         for conv in convs:
-            count = len(graph.constants[conv.inputs[1]]) // before
-            _with_filters(editor, conv, np.tile([-RARE_OBJECT, *[0] * classes], count))
-    logits = editor.add("Reshape", flat.outputs[0], [0, -1, classes + 1])
+            if refit.keeps_any:
+                _take_filters(editor, conv, before, refit.entries(1), RARE_OBJECT)
+            else:
+                _take_filters(editor, conv, before, [None, *refit.kept], [-RARE_OBJECT, *[0] * refit.classes])
+    logits = editor.add("Reshape", flat.outputs[0], [0, -1, refit.classes + 1])
     editor.add("Flatten", editor.add("Softmax", logits, axis=2), axis=1, output=scores)
     return editor.finished(outputs=graph.outputs, logits=(codes, logits, priors))

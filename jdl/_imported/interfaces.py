@@ -30,7 +30,7 @@ def _architecture(model: ImportedModel) -> dict[str, Any] | None:
         graph = graph.replace(input=given, convention={**graph.convention, "spec": fields})
     elif spec is not None:
         warn(graph.path, "its detector_spec has a function of your own, which is not saved; set it again after loading")
-        graph = graph.replace(convention={})
+        graph = graph.replace(convention={"refusal": "had a detector_spec of your own; set it again after loading"})
     return {"kind": "Graph", "graph": to_json(graph, model.program.weights)}
 
 

@@ -26,6 +26,7 @@ class Nodes(Layers):
         self.model = nnx.clone(model)
         self.model.eval()
         self.graph = model.program.graph
+        self._input = model.input_for(input_shape[0])
         self.tensors: list[str] = []  # the file's name for each layer's output
         self._steps: list[Step] = []
         self._fixed: dict[str, Value] = {}
@@ -71,7 +72,7 @@ class Nodes(Layers):
         array = jax.device_put(array.astype(self._shown[name].dtype))
         shape = self._shapes[name]
         if name == self.graph.input.name:
-            return input_value(array, self.graph.input)[0]
+            return input_value(array, self._input)[0]
         return Maps(array, shape[0]) if len(shape) == 4 else Stack(array.reshape(self._runs, *shape))
 
     def _output(self, step: Step, index: int, module: Any, *arrays: Any) -> jax.Array:
@@ -87,7 +88,7 @@ class Nodes(Layers):
                 with dispatch.plain_convolutions(True):
                     count = flops(jax.make_jaxpr(functools.partial(layer.call, layer.module))(*sources).eqns)
             weights = sum(self.graph.constants[name].size for name in step.weights.values())
-            costs.append(Cost(self._shown[tensor].shape[1:], weights, count // (self.graph.input.batch or 1)))
+            costs.append(Cost(self._shown[tensor].shape[1:], weights, count // (self._input.batch or 1)))
         return costs
 
     def number_of(self, key: str, where: str) -> int | None:

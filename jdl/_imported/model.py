@@ -1,11 +1,13 @@
 """The NNX module that an ONNX or a Caffe file becomes."""
 
+import dataclasses
 import functools
 import json
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -13,13 +15,14 @@ from jdl._base import checks
 from jdl._base.detector import DetectorSpec
 from jdl._base.errors import JdlError, ShapeError
 from jdl._imported import families
-from jdl._imported.graph import Graph, blaming
+from jdl._imported.graph import Graph, Input, blaming
+from jdl._imported.integers import check_integers
 from jdl._imported.modules import Weights, constants_of, module_of
 from jdl._imported.operators import Kind, Operator
 from jdl._imported.running import input_value, run_node, traced_values
 from jdl._imported.steps import Step, steps_of
 from jdl._imported.storing import to_json
-from jdl._imported.values import Stack, Value, joined, stacked
+from jdl._imported.values import Batched, Stack, Value, joined, stacked
 
 
 class Program:
@@ -31,6 +34,12 @@ class Program:
         self.weights = frozenset(weights)
         blanks = {name: np.broadcast_to(np.float32(1), graph.constants[name].shape) for name in weights}
         self.graph = graph.replace(constants={**graph.constants, **blanks})
+
+    @functools.cached_property
+    def body(self) -> frozenset[str]:
+        """The values that lead to a convolution with weights. The others decode boxes."""
+        inputs = [node.inputs[0] for node in self.graph.nodes if families.is_head_conv(self.graph, node)]
+        return frozenset(name for node in self.graph.behind(inputs) for name in node.outputs)
 
     @functools.cached_property
     def _text(self) -> str:
@@ -67,6 +76,7 @@ class ImportedModel(nnx.Module):
         except JdlError as error:
             raise JdlError(f"{graph.path}: {error}") from None
         shapes = traced_values(graph)
+        check_integers(graph, shapes)
         self.detector_spec: DetectorSpec | None = families.detector_spec(graph, shapes)
         self.why_no_detector = None if self.detector_spec else families.why_no_detector(graph, shapes)
         self.program = Program(graph)
@@ -88,7 +98,7 @@ class ImportedModel(nnx.Module):
         values, runs = self.values(x)
         names = graph.outputs if self.deterministic else graph.logits or graph.outputs
         outputs = (joined(values[name], runs) for name in names)
-        images = runs * (graph.input.batch or 1)
+        images = runs * (self.input_for(len(x)).batch or 1)
         return tuple(y if images == len(x) else y[: len(y) * len(x) // images] for y in outputs)
 
     def set_view(self, deterministic: bool | None = None) -> None:
@@ -96,14 +106,22 @@ class ImportedModel(nnx.Module):
         if deterministic is not None:
             self.deterministic = deterministic
 
+    def input_for(self, images: int) -> Input:
+        """A file with a dynamic batch gets the whole batch, but a detector's images must not influence each other."""
+        given = self.program.graph.input
+        return given._replace(batch=images) if given.batch is None and self.detector_spec is None else given
+
     def values(self, x: jax.Array) -> tuple[dict[str, Value], int]:
         """Returns every step's outputs by name, and the number of runs."""
         graph = self.program.graph
-        image, runs = input_value(self._checked(x), graph.input)
+        x = self._checked(x)
+        image, runs = input_value(x, self.input_for(len(x)))
         values: dict[str, Value] = {"": None, **graph.constants, graph.input.name: image}
         for step in self.program.steps:
             with jax.named_scope(step.node.name):
                 results = run_step(graph, step, self.module_of(step), values, runs)
+                if x.dtype.itemsize < 4 and step.node.outputs[0] in self.program.body:
+                    results = [_narrowed(each, x.dtype) for each in results]
             values |= {name: each for name, each in zip(step.node.outputs, results, strict=True) if name}
         return values, runs
 
@@ -125,6 +143,12 @@ class ImportedModel(nnx.Module):
             size = "H, W" if graph.input.any_size else f"{height}, {width}"
             raise ShapeError(f"{graph.path}: is made for an NHWC input of [N, {size}, {channels}], not {list(x.shape)}")
         return x
+
+
+def _narrowed(value: Value, dtype: np.dtype) -> Value:
+    """Undoes the promotion that a float32 constant causes, so that the rest of the network keeps its 16 bits."""
+    is_promoted = isinstance(value, Batched) and value.array.dtype == jnp.float32
+    return dataclasses.replace(value, array=value.array.astype(dtype)) if is_promoted else value
 
 
 def key_of(step: Step) -> str:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jdl import nn
+from jdl import nn, ops
 from jdl._imported.graph import Node
 from jdl._imported.operators import conv_options
 from jdl._imported.steps import Step, is_block
@@ -22,14 +22,34 @@ class Weights(nnx.Module):
             setattr(self, role, nnx.Param(jax.device_put(array)))
 
 
+class RoundedConvBlock(nn.ConvBlock):
+    """Rounds its kernel to 8 bits, with one scale or with one for each filter."""
+
+    kernel_scale: tuple[float, ...]
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = ops.conv2d(
+            x,
+            ops.fake_quantize(self.kernel[...], np.array(self.kernel_scale, np.float32)),
+            None if self.bias is None else self.bias[...],
+            strides=self.strides,
+            padding=self.padding,
+            kernel_dilation=self.kernel_dilation,
+            feature_group_count=self.feature_group_count,
+        )
+        return ops.activate(y if self.norm is None else self.norm(y), self.activation)
+
+
 def module_of(step: Step, constants: Mapping[str, np.ndarray], rngs: nnx.Rngs) -> nnx.Module:
     node = step.node
     arrays = {path: constants[name] for path, name in step.weights.items()}
     module: nnx.Module
     if is_block(node, step.weights):
         arrays["kernel"] = kernel = arrays["kernel"].transpose(2, 3, 1, 0)
-        options = conv_options(constants[step.weights["kernel"]].shape, **node.attributes)
-        module = nn.ConvBlock(
+        attributes = dict(node.attributes)
+        scale = tuple(attributes.pop("kernel_scale", ()))
+        options = conv_options(constants[step.weights["kernel"]].shape, **attributes)
+        module = (RoundedConvBlock if scale else nn.ConvBlock)(
             kernel.shape[2] * options["feature_group_count"],
             kernel.shape[3],
             kernel.shape[:2],
@@ -41,6 +61,8 @@ def module_of(step: Step, constants: Mapping[str, np.ndarray], rngs: nnx.Rngs) -
             rngs=rngs,
             **options,
         )
+        if isinstance(module, RoundedConvBlock):
+            module.kernel_scale = scale
     elif node.op == "BatchNormalization" and len(arrays) == 4:
         module = _batch_norm(node, len(arrays["scale"]))
     elif node.op == "Normalize":

@@ -14,7 +14,8 @@ from numpy.lib.array_utils import normalize_axis_index
 from jdl._base.checks import MAX_VALUES
 from jdl._base.errors import JdlError
 from jdl._imported.graph import MAX_COMPUTED_VALUES, Graph, Input, Node, blaming, check_size
-from jdl._imported.operators import OPERATORS, Kind, NeedsFileLayout, Operator, parameters_of, reshaped
+from jdl._imported.integers import saturated
+from jdl._imported.operators import FAKE_QUANTIZE, OPERATORS, Kind, NeedsFileLayout, Operator, parameters_of, reshaped
 from jdl._imported.values import Batched, Maps, Planes, Stack, Value, channels_last, from_channels_last, stacked
 
 _IN_NHWC = (0, 3, 1, 2)  # where each of NCHW's axes lies
@@ -64,6 +65,8 @@ def run_node(
             _check_arguments(operator, len(inputs), tuple(options))
             if (planes := _moved_planes(node, inputs)) is not None:
                 return [planes]
+            if node.op == FAKE_QUANTIZE and _feeds_convolution(graph, node, inputs[0]):
+                inputs = [from_channels_last(channels_last(inputs[0], runs), runs)]
         results = _apply(operator, inputs, options, runs)
         if len(results) != len(node.outputs):
             raise JdlError(f"it has {len(node.outputs)} outputs, and jdl supports {len(results)}")
@@ -72,10 +75,16 @@ def run_node(
         return results
 
 
+def _feeds_convolution(graph: Graph, node: Node, x: Value) -> bool:
+    """Such a map becomes channels last before it is rounded, so that nothing comes between the two ops."""
+    readers = graph.readers[node.outputs[0]]
+    return isinstance(x, Batched) and len(x.shape) == 4 and any(each.op == "Conv" for each in readers)
+
+
 @functools.lru_cache(1024)
 def _check_arguments(operator: Operator, inputs: int, attributes: tuple[str, ...]) -> None:
     """Python's own error for a call with the wrong arguments would name jdl's function."""
-    keywords = dict.fromkeys(attributes) | _wanted(operator, {"xp": None, "axis_of": None})
+    keywords = dict.fromkeys(attributes) | _wanted(operator, dict.fromkeys(["xp", "axis_of", "runs"]))
     inspect.signature(operator.function).bind(*[None] * inputs, **keywords)
 
 
@@ -84,8 +93,9 @@ def _wanted(operator: Operator, context: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _apply(operator: Operator, inputs: Sequence[Value], options: Mapping[str, Any], runs: int) -> list[Value]:
-    def call(arrays: Sequence[Any], xp: Any, axis_of: Any = None) -> list[Any]:
-        context = {"xp": xp, "axis_of": axis_of or (lambda axis: normalize_axis_index(axis, arrays[0].ndim))}
+    def call(arrays: Sequence[Any], xp: Any, axis_of: Any = None, runs: int = 1) -> list[Any]:
+        axis_of = axis_of or (lambda axis: normalize_axis_index(axis, arrays[0].ndim))
+        context = {"xp": xp, "axis_of": axis_of, "runs": runs}
         result = operator.function(*arrays, **options, **_wanted(operator, context))
         return result if isinstance(result, list) else [result]
 
@@ -94,7 +104,12 @@ def _apply(operator: Operator, inputs: Sequence[Value], options: Mapping[str, An
     if operator.kind is Kind.CHANNELS_LAST:
         if any(isinstance(each, Batched) for each in inputs[1:]):
             raise JdlError("only its first input may depend on the image")
-        return [from_channels_last(y, runs) for y in call([channels_last(inputs[0], runs), *inputs[1:]], jnp)]
+        x = channels_last(inputs[0], runs)
+        is_quantised = x.dtype in (np.int8, np.uint8)  # jdl's ops take floats, which hold these exactly
+        results = call([x.astype(np.float32) if is_quantised else x, *inputs[1:]], jnp, runs=runs)
+        return [from_channels_last(y.astype(x.dtype) if is_quantised else y, runs) for y in results]
+    if operator is OPERATORS[FAKE_QUANTIZE] and isinstance(inputs[0], Stack):  # vmap would hide it from a predictor
+        return [*map(Stack, call([inputs[0].array], jnp, lambda axis: axis + (axis >= 0)))]
     if operator.kind is Kind.ELEMENTWISE:
         shape = np.broadcast_shapes(*(each.shape for each in inputs if each is not None))
     if not any(isinstance(each, Batched | jax.Array) for each in inputs):
@@ -102,9 +117,11 @@ def _apply(operator: Operator, inputs: Sequence[Value], options: Mapping[str, An
             check_size(shape, max(MAX_COMPUTED_VALUES, *(each.size for each in inputs if each is not None)))
         with jax.ensure_compile_time_eval():
             return [np.asarray(each) for each in call(inputs, np)]
+    if operator.kind is Kind.ELEMENTWISE:
+        inputs = [*map(saturated, inputs)]
     if (arrays := _as_maps(operator, inputs, runs)) is not None:
         try:
-            return [from_channels_last(y, runs) for y in call(arrays, jnp, _axis_in_nhwc)]
+            return [from_channels_last(y, runs) for y in call(arrays, jnp, _axis_in_nhwc, runs)]
         except NeedsFileLayout:
             pass
 

@@ -32,23 +32,23 @@ def weights_of(graph: Graph, node: Node) -> dict[str, str]:
     }
 
 
-def _is_per_channel(array: np.ndarray | None) -> bool:
-    return array is not None and array.ndim in (3, 4) and 1 < array.size == array.shape[-3]
+def _is_per_channel(array: np.ndarray | None, least: int = 2) -> bool:
+    return array is not None and array.ndim in (3, 4) and least <= array.size == array.shape[-3]
 
 
 def simplified(graph: Graph) -> Graph:
     return _with_own_weights(_with_plain_convolutions(folded(graph)))
 
 
-def folded(graph: Graph) -> Graph:
-    """Computes the nodes that read only constants."""
+def folded(graph: Graph, keep: str = "") -> Graph:
+    """Computes the nodes that read only constants, except those of the operator `keep`."""
     constants = dict(graph.constants)
     total = sum(array.size for array in constants.values())
     nodes = []
     for node in graph.nodes:
         operator = OPERATORS.get(node.op)
         is_constant = all(name in constants for name in node.inputs if name)
-        if not is_constant or operator is None or operator.kind is Kind.CHANNELS_LAST:
+        if not is_constant or operator is None or operator.kind is Kind.CHANNELS_LAST or node.op == keep:
             nodes.append(node)
             continue
         results = run_node(graph, node, [constants[name] if name else None for name in node.inputs], 1)
@@ -69,7 +69,8 @@ def _with_plain_convolutions(graph: Graph) -> Graph:
     for node in graph.nodes:
         kernel = graph.constants.get(weights_of(graph, node).get("kernel", "")) if node.op == "Conv" else None
         reader = graph.only_reader(node.outputs[0])
-        bias = graph.constants.get(weights_of(graph, reader).get("bias", "")) if reader and reader.op == "Add" else None
+        terms = map(graph.constants.get, reader.inputs if reader and reader.op == "Add" else ())
+        bias = next((each for each in terms if _is_per_channel(each, least=1)), None)
         with blaming(graph.path, node):
             if kernel is not None and kernel.ndim == 3:
                 _add_as_2d(editor, node, kernel)

@@ -1,10 +1,11 @@
 """Writes the nodes that lead from a head's last convolutions to the outputs of its family, for any size."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jdl._imported import decoding
 from jdl._imported.graph import Editor
 
 
@@ -50,8 +51,8 @@ def _halves(editor: Editor, x: str) -> tuple[str, str]:
     return editor.add("Gather", pairs, np.int64(0), axis=1), editor.add("Gather", pairs, np.int64(1), axis=1)
 
 
-def ultralytics(editor: Editor, levels: Sequence[Level], output: str, corners: bool, rows: int | None) -> None:
-    """`rows` is the length of an end-to-end output."""
+def ultralytics(editor: Editor, levels: Sequence[Level], output: str, decode: Any, rows: int | None) -> None:
+    """`decode` says which form the boxes have, and `rows` is the length of an end-to-end output."""
     distances = _joined(editor, levels, 0)
     if (bins := levels[0].channels[0] // 4) > 1:
         logits = editor.add("Transpose", editor.add("Reshape", distances, [0, 4, bins, -1]), perm=[0, 1, 3, 2])
@@ -64,9 +65,12 @@ def ultralytics(editor: Editor, levels: Sequence[Level], output: str, corners: b
     points = editor.add("Add", cells, np.float32(0.5))
     before, after = _halves(editor, distances)
     parts = editor.add("Sub", points, before), editor.add("Add", points, after)
-    if not corners and rows is None:
+    if decode is not decoding.ultralytics_corners and rows is None:
         parts = editor.add("Div", editor.add("Add", *parts), np.float32(2)), editor.add("Add", before, after)
     boxes = editor.add("Mul", editor.add("Concat", *parts, axis=1), strides)
+    if decode is decoding.ultralytics_fractions:
+        sides = editor.add("Gather", editor.add("Shape", levels[0].maps[0]), [[3], [2], [3], [2]])
+        boxes = editor.add("Div", boxes, editor.add("Cast", editor.add("Mul", sides, np.int64(levels[0].stride)), to=1))
     scores = editor.add("Sigmoid", _joined(editor, levels, 1))
     if rows is None:
         editor.add("Concat", boxes, scores, axis=1, output=output)

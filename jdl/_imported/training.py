@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from jdl._base.detector import conventions
+from jdl._base.detector import conventions, count_classes
 from jdl._base.errors import JdlError, counted
 from jdl._base.extras import require
 from jdl._imported.heads import refitted_head
 from jdl._imported.model import ImportedModel
+from jdl._imported.rounding import is_rounded, unrounded
 from jdl._imported.unfolding import with_batch_norm
 from jdl._imported.writing import write_onnx
 from jdl._modules.trainable import Refit, Trainable
@@ -18,12 +19,14 @@ _FAMILIES = ("ultralytics", "yolox", "caffe_ssd")
 class TrainableGraph(Trainable):
     model: ImportedModel
 
+    def classes(self) -> int:
+        if self.model.detector_spec is None:
+            raise JdlError(self.model.why_no_detector or "train: the model has no detector_spec")
+        return count_classes(self.model, self.model.detector_spec)
+
     def refitted(self, refit: Refit) -> Any:
-        model = self.model
-        spec = model.detector_spec
-        graph = model.graph()
-        if spec is None:
-            raise JdlError(model.why_no_detector or "train: the model has no detector_spec")
+        spec: Any = self.model.detector_spec
+        graph = self.model.graph()
         require("onnx", "export")  # now, and not when the first result is written
         if refit.anchors == "fit":
             raise JdlError("train: anchors='fit' needs a Darknet network")
@@ -36,12 +39,13 @@ class TrainableGraph(Trainable):
                 f"{graph.path}: jdl can refit the heads of Ultralytics' and YOLOX's exports and of Caffe's SSDs, but "
                 f"not that of {repr(family) if family else 'this file'}. In Python, give its detector_spec a loss"
             )
+        if is_rounded(graph):
+            graph = unrounded(graph)
+            refit.log("The file's rounding to integers is left out, so the model trains and is saved in float32")
         fields = conventions(spec)
         size = refit.input_size or tuple(fields["input_shape"][:2])
         del fields["input_shape"]
-        graph = refitted_head(
-            graph.replace(convention={**graph.convention, "spec": fields}), refit.classes, size, refit.log
-        )
+        graph = refitted_head(graph.replace(convention={**graph.convention, "spec": fields}), refit, size)
         graph, count = with_batch_norm(graph, refit.inputs(spec, size))
         if count:
             refit.log(f"Put batch norm back into {counted(count, 'convolution')}")

@@ -1,13 +1,14 @@
 """Gives each layer its weights: those of a caffemodel, or fresh ones."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jdl._base.errors import WeightsError, some, warn
 from jdl._imported.graph import MAX_CONSTANT_VALUES, check_size
+from jdl.caffe._files import StoredLayer
 
 
 class Wanted(NamedTuple):
@@ -20,9 +21,10 @@ def start_value(parameters: Any, filler: str, default: float) -> float:
 
 
 class Blobs:
-    def __init__(self, path: str | None, stored: Mapping[str, Sequence[np.ndarray]], seed: int) -> None:
+    def __init__(self, path: str | None, layers: Sequence[StoredLayer], seed: int) -> None:
         self._path = path
-        self._stored = stored
+        self._layers = layers
+        self._stored = {layer.name: layer.blobs for layer in layers if layer.blobs}
         self._used = set[str]()
         self._total = 0
         self._generator = np.random.default_rng(seed)
@@ -49,7 +51,18 @@ class Blobs:
         bound = math.sqrt(3 / max(math.prod(wanted.shape[1:]), 1))  # Caffe's xavier filler
         return (self._generator.random(wanted.shape, np.float32) * 2 - 1) * np.float32(bound)
 
-    def warn_of_unused(self) -> None:
+    def check_unused(self) -> None:
+        """A deploy file may lack a branch that served only training, but no layer that the others were trained on."""
+        lacking: dict[str, str | None] = {}  # for each top, a layer with unused weights that it comes from
+        for layer in self._layers:
+            source = next(filter(None, map(lacking.get, layer.bottoms)), None)
+            if source and layer.name in self._used:
+                raise WeightsError(
+                    f"{self._path}: its layer {layer.name!r} was trained behind {source!r}, which the prototxt lacks, "
+                    "so the two files do not belong together"
+                )
+            is_unused = layer.blobs and layer.name not in self._used
+            lacking |= dict.fromkeys(layer.tops, source or (layer.name if is_unused else None))
         if unused := [repr(name) for name in self._stored if name not in self._used]:
             warn(self._path, f"has weights for layers that the prototxt lacks, which are left out: {some(unused, 5)}")
 

@@ -2,8 +2,8 @@
 
 import collections
 import math
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,13 @@ from jdl._base.extras import require
 from jdl._base.files import describe_impostor, read_bytes, read_text
 from jdl._imported.graph import MAX_FILE_BYTES, MAX_NODES
 from jdl.caffe._schema import label_of, message_class
+
+
+class StoredLayer(NamedTuple):
+    name: str
+    bottoms: Sequence[str]
+    tops: Sequence[str]
+    blobs: list[np.ndarray]
 
 
 def read_prototxt(path: str, types: Collection[str]) -> Any:
@@ -24,8 +31,8 @@ def read_prototxt(path: str, types: Collection[str]) -> Any:
     if len(net.layer) > MAX_NODES:
         raise JdlError(f"{path}: has {len(net.layer):,} layers, and jdl's limit is {MAX_NODES:,}")
     lacking = collections.defaultdict(list)
-    for layer in filter(_is_tested, net.layer):
-        if layer.type not in types:
+    for layer in net.layer:
+        if layer.type not in types and _is_tested(layer, net.state):
             lacking[layer.type or "no type"].append(repr(layer.name))
     if lacking:
         listed = "; ".join(
@@ -36,7 +43,7 @@ def read_prototxt(path: str, types: Collection[str]) -> Any:
         raise JdlError(f"{path}: has layers that jdl does not support: {listed}. {advice}")
     net = _parsed(path, text, allow_unknown_field=False)
     for index in reversed(range(len(net.layer))):
-        if not _is_tested(net.layer[index]):
+        if not _is_tested(net.layer[index], net.state):
             del net.layer[index]
     if all(layer.type == "Input" for layer in net.layer):
         raise JdlError(f"{path}: has no layers, so it is not a network's prototxt")
@@ -59,18 +66,23 @@ def _parsed(path: str, text: str, allow_unknown_field: bool) -> Any:
         raise JdlError(f"{path}: is not a prototxt that jdl can read: {error}") from None
 
 
-def _is_tested(layer: Any) -> bool:
-    """Applies the layer's rules to Caffe's default state: the test phase, level 0, and no stages."""
+def _is_tested(layer: Any, state: Any) -> bool:
+    """Applies the layer's rules to the test phase, with the level and the stages of the net's `state`."""
+    stages = set(state.stage)
 
     def holds(rule: Any) -> bool:
-        is_in_phase = not rule.HasField("phase") or label_of(rule, "phase") == "TEST"
-        return is_in_phase and rule.min_level <= 0 <= rule.max_level and not rule.stage
+        return (
+            (not rule.HasField("phase") or label_of(rule, "phase") == "TEST")
+            and (not rule.HasField("min_level") or rule.min_level <= state.level)
+            and (not rule.HasField("max_level") or state.level <= rule.max_level)
+            and stages.issuperset(rule.stage)
+            and stages.isdisjoint(rule.not_stage)
+        )
 
     return any(map(holds, layer.include)) if layer.include else not any(map(holds, layer.exclude))
 
 
-def read_caffemodel(path: str) -> dict[str, list[np.ndarray]]:
-    """Returns the blobs of each layer that has any."""
+def read_caffemodel(path: str) -> list[StoredLayer]:
     data = read_bytes(path, WeightsError, "a caffemodel", MAX_FILE_BYTES)
     if impostor := describe_impostor(data[:256]):
         raise WeightsError(f"{path}: this is not a caffemodel but {impostor}")
@@ -81,12 +93,16 @@ def read_caffemodel(path: str) -> dict[str, list[np.ndarray]]:
     layers = [layer for layer in (*net.layer, *net.layers) if layer.blobs]
     if not layers:
         raise WeightsError(f"{path}: holds no weights, so it is not a caffemodel")
-    blobs = {layer.name: [_array(f"{path}, layer {layer.name!r}", blob) for blob in layer.blobs] for layer in layers}
     if repeated := [
         repr(name) for name, count in collections.Counter(each.name for each in layers).items() if count > 1
     ]:
         raise WeightsError(f"{path}: has weights for several layers named {some(repeated)}")
-    return blobs
+    return [
+        StoredLayer(
+            each.name, each.bottom, each.top, [_array(f"{path}, layer {each.name!r}", blob) for blob in each.blobs]
+        )
+        for each in (*net.layer, *net.layers)
+    ]
 
 
 def _array(where: str, blob: Any) -> np.ndarray:

@@ -71,14 +71,32 @@ def _pooling(net: Translation, x: str) -> str:
     if options.global_pooling:
         return net.add(f"Global{op}", x)
     rounds_up = options.ceil_mode and label_of(options, "round_mode") == "CEIL"
+    window = _window(options)
+    # Without padding, Caffe keeps a last window even if it starts past the map, where ONNX drops it.
+    if rounds_up and not any(window["pads"]) and np.greater(window["strides"], window["kernel_shape"]).any():
+        _require(method == "MAX", "an average with a stride longer than its window, whose last value may be 0 / 0")
+        ends = [stride - 1 for stride in window["strides"]]
+        x = net.add("Pad", x, [0, 0, 0, 0, 0, 0, *ends], np.finfo(np.float32).min)
+        rounds_up = False
     counting = {"count_include_pad": 1} if method == "AVE" else {}
-    return net.add(op, x, ceil_mode=int(rounds_up), **_window(options), **counting)
+    return net.add(op, x, ceil_mode=int(rounds_up), **window, **counting)
+
+
+def _is_training(layer: Any) -> bool:
+    """A layer's own `phase` overrides the net's."""
+    return layer.HasField("phase") and label_of(layer, "phase") == "TRAIN"
+
+
+def _dropout(net: Translation, x: str) -> str:
+    _require(not _is_training(net.layer), "dropout with phase: TRAIN")
+    return x
 
 
 def batch_norm(net: Translation, x: str, scaling: Any = None) -> str:
     """`scaling` is the Scale layer that follows it, if the two are one batch norm."""
     options = net.layer.batch_norm_param
     _require(options.use_global_stats, "use_global_stats: false, which normalises by each batch's own statistics")
+    _require(options.HasField("use_global_stats") or not _is_training(net.layer), "a batch norm with phase: TRAIN")
     shape = net.shape(x)[1:2]
     mean, variance, count = net.blobs.take(net.layer, Wanted(shape, 0), Wanted(shape, 1), Wanted((1,), 1))
     factor = 1 / count if count else np.float32(0)
@@ -197,8 +215,8 @@ def _prior_box(net: Translation, x: str, image: str) -> str:
         "PriorBox",
         net.add("Shape", x),
         [0, 0, *size] if all(size) else net.add("Shape", image),
-        min_sizes=list(options.min_size),
-        max_sizes=list(options.max_size),
+        min_sizes=[float(math.trunc(each)) for each in options.min_size],  # Caffe holds both in an int
+        max_sizes=[float(math.trunc(each)) for each in options.max_size],
         aspect_ratios=list(options.aspect_ratio),
         step=steps if all(steps) else None,
         flip=options.flip,
@@ -237,7 +255,7 @@ LAYERS: dict[str, Callable[..., str | Sequence[str]]] = {
     "Deconvolution": lambda net, x: _convolution(net, x, "ConvTranspose"),
     "DepthwiseConvolution": lambda net, x: _convolution(net, x),
     "DetectionOutput": _detection_output,
-    "Dropout": lambda net, x: x,
+    "Dropout": _dropout,
     "ELU": lambda net, x: net.add("Elu", x, alpha=net.layer.elu_param.alpha),
     "Eltwise": _eltwise,
     "Flatten": _flatten,

@@ -50,7 +50,7 @@ _MESSAGES = {
     "bool *propagate_down, Rule *include, Rule *exclude, "
     + ", ".join(f"{name}_parameter {name}_param" for name in _PARAMETERS),
     **{f"{name}_parameter": fields for name, fields in _PARAMETERS.items()},
-    "OldLayer": "string name:4, Blob *blobs:6",
+    "OldLayer": "string *bottom:2, string *top:3, string name:4, Blob *blobs:6",
     "BlobShape": "int64 *dim:1",
     "Filler": "string type=constant, float value, float min, float max=1, float mean, float std=1, int32 sparse, "
     "VarianceNorm variance_norm",
@@ -61,7 +61,7 @@ _MESSAGES = {
     "string name_size_file, uint32 num_test_image",
     # Forks give a layer's options different numbers, but they all agree on these. Packed floats are read as bytes.
     "Weights": "OldLayer *layers:2, StoredLayer *layer:100",
-    "StoredLayer": "string name:1, Blob *blobs:7",
+    "StoredLayer": "string name:1, string *bottom:3, string *top:4, Blob *blobs:7",
     "Blob": "int32 num:1, int32 channels:2, int32 height:3, int32 width:4, bytes *data:5, BlobShape shape:7, "
     "bytes *double_data:8",
 }

@@ -48,11 +48,11 @@ def load_caffe(
     convention: dict[str, Any] = {"refusal": _NO_PIXELS if heads else "has no DetectionOutput layer"}
     if has_pixels:
         convention = {"family": "caffe_ssd", "spec": _pixels(graph, mean, std, bgr)}
-    blobs = Blobs(caffemodel, {} if caffemodel is None else read_caffemodel(caffemodel), seed)
+    blobs = Blobs(caffemodel, [] if caffemodel is None else read_caffemodel(caffemodel), seed)
     graphs = []
     image = jax.ShapeDtypeStruct((1, *graph.input.shape), np.float32)
     jax.eval_shape(lambda x: graphs.append(_translated(Translation(graph, blobs, x), list(net.layer))), image)
-    blobs.warn_of_unused()
+    blobs.check_unused()
     if misfit := graphs[0].convention.get("refusal"):
         if has_pixels:
             raise JdlError(f"{prototxt}: {misfit}")
@@ -82,7 +82,10 @@ def _pixels(graph: Graph, mean: Numbers, std: Numbers, bgr: bool | None) -> dict
     """The fields of a DetectorSpec, from numbers that are in the order B, G, R and for pixels from 0 to 255."""
     channels = graph.input.shape[2]
     if bgr is None and channels == 3:
-        warn(graph.path, "is given RGB, but most Caffe models take BGR; choose with --bgr or --rgb (in Python, bgr)")
+        raise JdlError(
+            f"{graph.path}: does not say whether it takes BGR, as most Caffe models do, or RGB. "
+            "Give --bgr or --rgb (in Python, bgr)"
+        )
     fields: dict[str, Any] = {"bgr": bool(bgr)}
     for name, value in (("mean", 0 if mean is None else mean), ("std", 1 if std is None else std)):
         array = np.ravel(value)

@@ -11,6 +11,8 @@ OWN_OUTPUTS = ("boxes", "scores")  # what jdl's own exports call the inputs of t
 
 def without_nms(graph: Graph) -> Graph:
     suppressions = [node for node in graph.nodes if any(word in node.op for word in _NMS)]
+    if graph.convention.get("family") == "jdl":
+        suppressions += [node for node in graph.nodes if node.op == "Loop"]  # its DIoU NMS
     if not suppressions:
         return graph
     if graph.convention.get("family") == "jdl" and all(name in graph.makers for name in OWN_OUTPUTS):

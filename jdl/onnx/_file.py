@@ -20,6 +20,8 @@ def read_model(path: str) -> Any:
     data = read_bytes(path, WeightsError, "an ONNX file", MAX_FILE_BYTES)
     if impostor := describe_impostor(data[:256]):
         raise WeightsError(f"{path}: this is not an ONNX model but {impostor}")
+    if data[4:8] == b"TFL3":
+        raise WeightsError(f"{path}: this is not an ONNX model but a TFLite model; use the model's ONNX export")
     try:
         model = onnx.ModelProto.FromString(data)
     except (require("google.protobuf.message", "export").DecodeError, UnicodeError):

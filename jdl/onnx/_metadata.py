@@ -7,9 +7,10 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from jdl._base.detector import METADATA_VERSION
 from jdl._base.errors import JdlError
 from jdl._base.families import FAMILIES
-from jdl._imported.writing import METADATA_KEY, METADATA_VERSION
+from jdl._imported.writing import METADATA_KEY
 
 MAX_LITERAL_LENGTH = 2**20
 
@@ -77,7 +78,10 @@ _SPEC = {
     "mean": _are_numbers,
     "std": _are_numbers,
     "distance_exponent": lambda value: value is None or _is_number(value),
-    **dict.fromkeys(["bgr", "align_corners", "cubic", "background", "nms"], lambda value: isinstance(value, bool)),
+    **dict.fromkeys(
+        ["bgr", "align_corners", "cubic", "background", "nms", "stretch_contrast"],
+        lambda value: isinstance(value, bool),
+    ),
 }
 
 
@@ -87,8 +91,8 @@ def _of_jdl(path: str, text: str) -> Facts:
         version = facts["version"]
     except (ValueError, TypeError, KeyError, RecursionError):
         raise JdlError(f"{path}: jdl's entry in its metadata is damaged") from None
-    if version != METADATA_VERSION:
-        raise JdlError(f"{path}: its metadata has version {version!r}, and this jdl reads version {METADATA_VERSION}")
+    if version not in range(1, METADATA_VERSION + 1):
+        raise JdlError(f"{path}: its metadata has version {version!r}, and this jdl reads 1 to {METADATA_VERSION}")
     spec = {key: facts[key] for key in _SPEC if key in facts}
     family = facts.get("family") if facts.get("outputs") == "raw" else "jdl"
     size = facts["input_shape"][:2] if isinstance(facts.get("input_shape"), list) else None

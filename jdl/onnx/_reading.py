@@ -30,10 +30,16 @@ def graph_of(model: Any, path: str, size: Sequence[int] | None) -> Graph:
     constants = {_text(tensor.name): array_of(path, tensor) for tensor in model.graph.initializer}
     outputs = tuple(_text(each.name) for each in model.graph.output)
     read = {*outputs, *(_text(name) for node in model.graph.node for name in node.input)}
+    tensors = {_text(each.name): each for each in model.graph.initializer}
+    tensors |= {_text(name): each.t for node in model.graph.node for name in node.output for each in node.attribute}
     names = Names()
     nodes = []
     for proto in model.graph.node:
         node = _node(proto, path, names, read)
+        if node.op.endswith("QuantizeLinear") and node.inputs[2:] and node.inputs[2] in tensors:
+            # The zero point's type sets the range, and NumPy has no types of 4 bits.
+            number = tensors[node.inputs[2]].data_type
+            node = node._replace(attributes={**node.attributes, "output_dtype": number})
         if (
             node.op == "Constant"
             and len(node.attributes) == len(node.outputs) == 1
@@ -143,10 +149,8 @@ def check_supported(graph: Graph) -> None:
             lacking[f"{node.op} with {', '.join(unknown)}"].append(repr(node.name))
     if lacking:
         listed = "; ".join(f"{op} (node{'s' * (len(nodes) > 1)} {some(nodes, 20)})" for op, nodes in lacking.items())
-        quantised = any("Integer" in op or "Quantize" in op or op.startswith("QLinear") for op in lacking)
-        advice = (
-            "It computes in integers; use its float export" if quantised else "docs/onnx.md lists those that it has"
-        )
+        is_optimised = any(op.startswith("com.microsoft.nchwc") for op in lacking)
+        advice = "Use the file from before ONNX Runtime optimised it" if is_optimised else "docs/onnx.md lists its own"
         raise JdlError(f"{graph.path}: has operators that jdl does not support: {listed}. {advice}")
     known = {"", graph.input.name, *graph.constants, *graph.makers}
     if others := sorted({*graph.outputs, *(name for node in graph.nodes for name in node.inputs)} - known):

@@ -4,11 +4,14 @@ from jdl._base.detector import count_classes
 from jdl._base.errors import JdlError
 from jdl._imported import interfaces  # noqa: F401, as it registers the model
 from jdl._imported.model import ImportedModel
+from jdl._imported.rounding import with_usable_scores
 from jdl._imported.simplifying import simplified
 from jdl._modules.submodules import layers_of
+from jdl.onnx._compounds import without_compounds
 from jdl.onnx._cutting import without_nms
 from jdl.onnx._file import read_model
 from jdl.onnx._metadata import facts_of
+from jdl.onnx._quantized import with_rounded_floats
 from jdl.onnx._reading import check_supported, graph_of
 from jdl.onnx._reference import OnnxNodes
 
@@ -32,9 +35,11 @@ def load_onnx(path: str, family: str | None = None) -> OnnxModel:
             f"{path}: its metadata says that its convention is {own!r}, and not {family!r}; leave the family out"
         )
     convention = facts.convention | ({"family": family} if family else {})
-    graph = without_nms(graph_of(proto, path, facts.size).replace(convention=convention))
+    graph = graph_of(proto, path, facts.size).replace(convention=convention)
+    graph = without_nms(with_rounded_floats(without_compounds(graph)))
     check_supported(graph)
-    model = OnnxModel(simplified(graph), facts.names or (("background", "face") if family == "ultraface" else None))
+    graph = with_usable_scores(simplified(graph))
+    model = OnnxModel(graph, facts.names or (("background", "face") if family == "ultraface" else None))
     if (spec := model.detector_spec) is not None:
         _check_spec(path, model, count_classes(model, spec) + spec.background, has_own_names=facts.names is not None)
     return model

@@ -52,11 +52,17 @@ def _field(number, data):
     return _varint(8 * number + 2) + _varint(len(data)) + data
 
 
-def caffemodel(blobs=BLOBS):
+def caffemodel(blobs=BLOBS, links=None):
+    """`links` has the bottom and the top of some layers."""
+
     def blob(array):
         return _field(5, array.astype("<f4").tobytes()) + _field(7, _field(1, b"".join(map(_varint, array.shape))))
 
-    layers = [_field(1, name.encode()) + b"".join(_field(7, blob(each)) for each in blobs[name]) for name in blobs]
+    def header(name):
+        texts = [name, *(links or {}).get(name, ())]
+        return b"".join(_field(number, text.encode()) for number, text in zip((1, 3, 4), texts, strict=False))
+
+    layers = [header(name) + b"".join(_field(7, blob(each)) for each in blobs[name]) for name in blobs]
     return b"".join(_field(100, layer) for layer in layers)
 
 

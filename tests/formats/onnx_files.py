@@ -59,7 +59,10 @@ class Builder:
         image = helper.make_tensor_value_info("images", onnx.TensorProto.FLOAT, self.shape)
         results = [onnx.ValueInfoProto(name=name) for name in outputs]
         graph = helper.make_graph(self.nodes, "test", [image], results, self.constants)
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=8)
+        opsets = {"": self.opset} | {node.domain: 1 for node in self.nodes if node.domain}
+        model = helper.make_model(
+            graph, opset_imports=[helper.make_opsetid(*each) for each in opsets.items()], ir_version=10
+        )
         helper.set_model_props(model, metadata)
         return model
 
@@ -68,11 +71,13 @@ class Builder:
         return path
 
 
-def runtime(path, x, batch=1, channels_last=False):
+def runtime(path, x, batch=1, channels_last=False, optimised=True):
     """ONNX Runtime's outputs for NHWC images, which it gets `batch` at a time."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = 1
+    if not optimised:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(str(path), options)
     x = np.asarray(x) if channels_last else np.asarray(x).transpose(0, 3, 1, 2)
     runs = [session.run(None, {session.get_inputs()[0].name: x[at : at + batch]}) for at in range(0, len(x), batch)]

@@ -53,6 +53,12 @@ def test_not_a_model(tmp_path, proto, change, message):
         (lambda b: b.Conv("images", np.full((1, 3, 1, 1), np.nan)), "holds NaN or infinity"),
         (lambda b: b.Gather("images", [3], axis=1), "node 'Gather_0'.* out of"),
         (lambda b: b.Reshape("images", b.Cast("images", to=7)), "its shape must be constant"),
+        (lambda b: b.Resize("images", "", "", [2, 3, 64, 128]), "resizing the batch"),
+        (lambda b: b.Add(b.Cast("images", to=7), 2**40), "'Add_1'.* over 32 bits"),
+        (lambda b: b.Max(b.Cast("images", to=7), 2**40), "'Max_1'.* over 32 bits"),
+        (lambda b: b.Mul(b.Mul(b.ArgMax("images"), 2**16), 2**16), "'Mul_2'.* over 32 bits"),
+        (lambda b: b.Gather([0, 1, 2**40], b.ArgMax("images", axis=1)), "'Gather_1'.* over 32 bits"),
+        (lambda b: b.Mul(b.Shape("images"), 2**40), "its output .* over 32 bits"),
     ],
 )
 def test_bad_graphs(tmp_path, build, message):

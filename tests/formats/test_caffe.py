@@ -78,6 +78,56 @@ def test_slices_products_and_dense_layers(tmp_path):
     assert_close(got, pooled * (pooled.reshape(2, -1) @ kernel.T + bias)[..., None, None])
 
 
+def computed(folder, layers, x):
+    text = f'input: "x" input_dim: [1, 3, 12, 20] {layers}'
+    return jax.jit(jdl.load(write(folder, text)[0]).__call__)(x)[0]
+
+
+def test_priors_have_whole_sizes(tmp_path):
+    layer = 'type: "PriorBox" bottom: ["x", "x"] top: "p" prior_box_param { min_size: 4.9 max_size: 9.9 }'
+    priors = computed(tmp_path, f"layer {{ {layer} }}", X[:1])[0, 0, :8].reshape(2, 4)
+    assert_close((priors[:, 2:] - priors[:, :2]) * np.float32([[20, 12]]), [[4, 4], [6, 6]])
+
+
+@pytest.mark.parametrize(("height", "rows"), [(12, 5), (10, 4), (11, 4)])
+def test_an_unpadded_pool_keeps_a_window_past_the_map(tmp_path, height, rows):
+    layer = 'layer { type: "Pooling" bottom: "x" top: "p" pooling_param { kernel_size: 2 stride: 3 pool: MAX } }'
+    x = X[:, :height]
+    lowest = np.finfo(np.float32).min
+    want = [
+        [x[:, 3 * i : 3 * i + 2, 3 * j : 3 * j + 2].max((1, 2), initial=lowest) for j in range(7)] for i in range(rows)
+    ]
+    np.testing.assert_array_equal(computed(tmp_path, layer, x), np.transpose(want, (2, 3, 0, 1)))
+    with pytest.raises(jdl.JdlError, match="0 / 0"):
+        computed(tmp_path, layer.replace("MAX", "AVE"), x)
+
+
+@pytest.mark.parametrize(
+    ("state", "rule", "is_kept"),
+    [
+        ('stage: "deploy"', 'include { stage: "deploy" }', True),
+        ('stage: "deploy"', 'include { stage: ["deploy", "other"] }', False),
+        ('stage: "deploy"', 'include { not_stage: "deploy" }', False),
+        ('stage: "deploy"', 'exclude { stage: "deploy" }', False),
+        ("level: 2", "include { min_level: 1 }", True),
+        ("level: 2", "include { max_level: 1 }", False),
+        ("phase: TRAIN", "include { phase: TEST }", True),
+    ],
+)
+def test_the_state_picks_layers(tmp_path, state, rule, is_kept):
+    layers = f'layer {{ type: "TanH" bottom: "x" top: "y" }} layer {{ type: "ReLU" bottom: "y" top: "y" {rule} }}'
+    assert (computed(tmp_path, f"state {{ {state} }} {layers}", X).min() == 0) == is_kept
+
+
+def test_a_prototxt_that_skips_a_trained_layer(tmp_path):
+    text = "\n".join(line for line in PROTOTXT.splitlines() if 'type: "Scale"' not in line)
+    links = {"conv": ("data", "conv"), "bn": ("conv", "conv"), "scale": ("conv", "conv"), "norm": ("conv", "norm")}
+    with pytest.raises(jdl.WeightsError, match="'norm' was trained behind 'scale', which the prototxt lacks"):
+        jdl.load(*write(tmp_path, text, caffemodel(links=links)))
+    with pytest.warns(jdl.JdlWarning, match="left out: 'scale'"):
+        jdl.load(*write(tmp_path, text, caffemodel(links=links | {"scale": ("conv", "branch")})))
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
@@ -88,6 +138,7 @@ def test_slices_products_and_dense_layers(tmp_path):
         ("num_output: 8", "num_output: 12", r"layer 'loc' .*needs weights of \[12, 4, 1, 1\] .* has \[8, 4, 1, 1\]"),
         ("num_output: 4", "num_output: 4000000000", "over the limit of 536,870,912 values"),
         ("num_classes: 3", "num_classes: 21", "144 scores are not those of 21 classes"),
+        ('type: "BatchNorm"', 'type: "BatchNorm" phase: TRAIN', "a batch norm with phase: TRAIN"),
         ("CENTER_SIZE", "CORNER", "a code_type other than CENTER_SIZE"),
         ("dim: 20", "dim: 200000", "over the limit of 65,536 a side"),
         ("layer {", "layers {", "upgrade_net_proto_text"),
@@ -105,7 +156,7 @@ def test_bad_weights_and_options(tmp_path):
         jdl.load(*write(tmp_path, weights=caffemodel({name: BLOBS[name] for name in list(BLOBS)[:-1]})))
     with pytest.warns(jdl.JdlWarning, match="left out: 'extra'"):
         jdl.load(*write(tmp_path, weights=caffemodel(BLOBS | {"extra": [np.ones(2)]})))
-    with pytest.warns(jdl.JdlWarning, match="choose with --bgr or --rgb"):
+    with pytest.raises(jdl.JdlError, match="Give --bgr or --rgb"):
         jdl.load(*write(tmp_path), mean=127)
     with pytest.raises(jdl.JdlError, match="make 24 priors, but its head predicts 48 boxes"):
         jdl.load(*write(tmp_path, PROTOTXT.replace("max_size: 9", "")), bgr=True)

@@ -180,7 +180,7 @@ def test_safetensors_keep_the_convention(tmp_path, v8):
         ({"task": "pose"}, "is for the task 'pose'"),
         ({"names": "__import__('os').getcwd()"}, "'names' in its metadata is not a plain Python literal"),
         ({"names": "['one']"}, "has 1 names, but it has 2 classes"),
-        ({"jdl": '{"version": 2}'}, "its metadata has version 2"),
+        ({"jdl": '{"version": 3}'}, "its metadata has version 3"),
     ],
 )
 def test_metadata_that_cannot_be_followed(tmp_path, changes, message):

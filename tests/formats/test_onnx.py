@@ -1,9 +1,11 @@
 """An ONNX graph as a module, against ONNX Runtime."""
 
+import functools
 import pickle
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import onnx
 import pytest
@@ -12,9 +14,10 @@ from flax import nnx
 import jdl
 from jdl._imported.operators import CAFFE_ONLY, OPERATORS
 from jdl.caffe._layers import LAYERS
+from jdl.onnx._compounds import COMPOUNDS
 from tests.cli.running import run
 from tests.formats import onnx_files
-from tests.formats.onnx_files import Builder, runtime
+from tests.formats.onnx_files import METADATA, Builder, runtime
 from tests.support import ROOT, assert_close, needs_kernels, normal
 
 X = normal(0, 4, 12, 20, 3)
@@ -86,6 +89,54 @@ def test_dynamic_sizes_and_a_channels_last_input(tmp_path):
         assert_all_close(jitted(model, x), runtime(path, x, len(x), channels_last=True))
 
 
+def test_a_dynamic_batch_is_one_batch(tmp_path):
+    b = Builder(("batch", 3, 12, 20))
+    x = b.conv("images", 3, 4)
+    outputs = b.Transpose(x, perm=[1, 0, 2, 3]), b.Concat(x, b.Neg(x), axis=0), b.Softmax(x, axis=0), b.Shape(x)
+    model = jdl.load(path := b.save(tmp_path / "batch.onnx", *outputs))
+    assert_all_close(jdl.for_inference(model)(X[:3]), runtime(path, X[:3], batch=3))
+
+
+def test_a_detector_takes_its_images_apart_as_its_constants_may_hold_a_batch_of_one(tmp_path):
+    b = Builder(("batch", 3, 32, 64))
+    path = b.save(tmp_path / "baked.onnx", onnx_files.ultralytics(b), **METADATA)
+    x = normal(0, 2, 32, 64, 3)
+    assert_all_close(jitted(jdl.load(path), x), runtime(path, x))
+
+
+def test_integers_at_their_limits(tmp_path):
+    b = Builder((1, 3, 12, 20))
+    floats = b.Clip(b.Mul("images", 80.0), -128.0, 127.0)
+    wide = b.Cast(floats, to=7)
+    bounded = b.Clip(wide, 0, 2**63 - 1), b.Max(wide, -(2**40)), b.Less(wide, 2**32 + 5)
+    least = [b.TopK(b.Cast(x, to=to), [3], largest=0, outputs=2)[0] for x, to in ((floats, 3), (b.Relu(floats), 2))]
+    path = b.save(tmp_path / "integers.onnx", *bounded, *least)
+    for got, want in zip(jitted(jdl.load(path), X), runtime(path, X), strict=True):
+        np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.parametrize("auto_pad", ["VALID", "SAME_UPPER", "SAME_LOWER"])
+def test_pools_that_round_up_and_pad_by_name(tmp_path, auto_pad):
+    b = Builder((1, 3, 11, 20))
+    windows = [{"kernel_shape": [2, 3], "strides": [2, 2]}, {"kernel_shape": [3, 4], "strides": [3, 3]}]
+    pools = [b.MaxPool, b.AveragePool, functools.partial(b.AveragePool, count_include_pad=1)]
+    outputs = [pool("images", auto_pad=auto_pad, ceil_mode=1, **window) for pool in pools for window in windows]
+    onnx.save(b.model(*outputs), path := tmp_path / "pools.onnx")
+    assert_all_close(jitted(jdl.load(path), X[:, :11]), runtime(path, X[:, :11]))
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_sixteen_bits_last_until_the_boxes_are_decoded(tmp_path, dtype):
+    b = Builder((1, 3, 12, 20))
+    rows = b.Reshape(b.conv("images", 3, 4), [1, 4, 240])
+    attention = b.Softmax(b.Mul(b.MatMul(rows, b.Transpose(rows, perm=[0, 2, 1])), 0.001))
+    last = b.conv(b.Reshape(b.MatMul(attention, rows), [1, 4, 12, 20]), 4, 2)
+    path = b.save(tmp_path / "attention.onnx", last, b.Add(b.Flatten(last), 600.0))
+    maps, decoded = jitted(jdl.load(path), X.astype(dtype))
+    assert (maps.dtype, decoded.dtype) == (dtype, np.float32)
+    assert np.abs(decoded - runtime(path, X)[1]).max() < 0.05
+
+
 def test_the_attributes_of_opset_9(tmp_path):
     b = Builder((1, 3, 12, 20), opset=9)
     x = b.Pad(b.Slice("images", starts=[1, -9], ends=[11, 99], axes=[2, 3]), pads=[0, 0, 1, 0, 0, 0, 0, 2], value=0.5)
@@ -141,5 +192,6 @@ def test_compare_needs_no_dump_and_finds_a_changed_layer(path):
 
 def test_the_manual_lists_every_operator_and_layer():
     operators, layers = (ROOT / "docs" / "onnx.md").read_text("utf-8").split("## Operators")[1].split("Caffe's layers")
-    assert OPERATORS.keys() - {*CAFFE_ONLY} <= {*re.findall(r"\w+", operators)}
+    names = {op.rpartition(".")[2] for op in (*OPERATORS, *COMPOUNDS) if not op.startswith("jdl.")}
+    assert names - {*CAFFE_ONLY} <= {*re.findall(r"\w+", operators)}
     assert LAYERS.keys() <= {*re.findall(r"\w+", layers)}

@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 
 import jdl
 from jdl._imported.operators import CAFFE_ONLY, OPERATORS
+from jdl.onnx._compounds import COMPOUNDS
 
 pytestmark = pytest.mark.exhaustive
 
@@ -25,9 +26,10 @@ EXCLUDED = [
     r"scatternd_.*(add|multiply|max|min|mean)",
     r"reduce_(max|min)_empty_set",
     r"constant_pad_negative_pads$",
-    r"dequantizelinear_blocked",
 ]
 DTYPES = {"float32", "int64", "int32", "bool"}
+QUANTISED = {"uint8", "int8", "uint16", "int16", "uint4", "int4"}
+STANDARD = {op for op in (*OPERATORS, *COMPOUNDS) if "." not in op} - {*CAFFE_ONLY}
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +83,7 @@ def routes_of(op, inputs):
     return ["constant", "any", *["map"] * (first.ndim == 4 and bool(np.isfinite(first).all()))]
 
 
-@pytest.mark.parametrize("op", sorted(OPERATORS.keys() - {*CAFFE_ONLY}))
+@pytest.mark.parametrize("op", sorted(STANDARD))
 def test_the_standards_cases(op, cases, tmp_path):
     passed = 0
     faults = []
@@ -90,7 +92,7 @@ def test_the_standards_cases(op, cases, tmp_path):
             continue
         inputs, outputs = ([as_array(each) for each in arrays] for arrays in case.data_sets[0])
         kinds = [getattr(getattr(each, "dtype", None), "name", "") for each in (*inputs, *outputs)]
-        if not set(kinds) <= DTYPES | ({"uint8", "int8"} if op == "DequantizeLinear" else set()):
+        if not set(kinds) <= DTYPES | (QUANTISED if re.search("Linear|Integer", op) else set()):
             continue
         inputs = [np.asarray(each) for each in inputs]
         is_excluded = any(re.match(f"test_({pattern})", case.name) for pattern in EXCLUDED)
@@ -101,6 +103,7 @@ def test_the_standards_cases(op, cases, tmp_path):
                 results = jax.jit(jdl.load(tmp_path / "case.onnx").__call__)(x)
                 for got, want in zip(results, outputs, strict=False):
                     assert got.shape == (want.shape or (1,)), f"{got.shape} is not {want.shape}"
+                    want = want.astype(np.int8) if "int4" in want.dtype.name else want
                     np.testing.assert_allclose(np.reshape(got, want.shape), want, case.rtol, max(case.atol, 1e-6))
                 assert not is_excluded, "it runs, so take it off the list"
                 passed += 1

@@ -13,6 +13,8 @@ from jdl._base.errors import JdlError
 from jdl._imported.graph import MAX_COMPUTED_VALUES, check_size
 from jdl._imported.operators._operator import Array, AxisOf, fixed, integers, require
 
+SWAP_LAST_AXES = "jdl.SwapLastAxes"  # a Transpose for a value of any rank
+
 
 def _check_result(shape: Sequence[int], xp: Any) -> None:
     check_size(shape, MAX_COMPUTED_VALUES if xp is np else MAX_VALUES)
@@ -167,15 +169,6 @@ def _constant_of_shape(shape: Array, *, value: Array = None) -> Array:
     return np.broadcast_to(np.float32(0) if value is None else value.reshape(()), shape)
 
 
-def _dequantize(x: Array, scale: Array, zero: Array = None, *, axis: int = 1, block_size: int = 0) -> Array:
-    require(not block_size, "quantisation in blocks")
-    shape = [1] * x.ndim
-    if scale.size > 1:
-        shape[axis] = x.shape[axis]
-    offset = 0 if zero is None else zero.astype(np.float32).reshape(shape)
-    return (x.astype(np.float32) - offset) * scale.reshape(shape)
-
-
 def _shape(shape: Sequence[int], *, start: int = 0, end: int | None = None) -> Array:
     return np.array(shape[start:end], np.int64)
 
@@ -191,7 +184,6 @@ OF_SHAPES: dict[str, Callable[..., Any]] = {
 }
 IN_FILE_LAYOUT: dict[str, Callable[..., Any]] = {
     "ConstantOfShape": _constant_of_shape,
-    "DequantizeLinear": _dequantize,
     "Expand": _expand,
     "Flatten": _flatten,
     "Gather": _gather,
@@ -201,6 +193,7 @@ IN_FILE_LAYOUT: dict[str, Callable[..., Any]] = {
     "Reshape": lambda x, shape, *, allowzero=0: x.reshape(reshaped(x.shape, shape, allowzero)),
     "ScatterND": _scatter_nd,
     "Squeeze": _squeeze,
+    SWAP_LAST_AXES: lambda x: x.mT if x.ndim > 1 else x,
     "Tile": _tile,
     "Transpose": lambda x, *, perm=None, xp: xp.transpose(x, perm),
     "Unsqueeze": lambda x, axes, *, xp: xp.expand_dims(x, tuple(integers("axes", axes))),

@@ -1,8 +1,8 @@
 """What the operators share. Each is a function whose parameters have the names of ONNX's inputs and attributes.
 
 An attribute that a later opset made an input therefore needs no second version. An operator may also ask for
-`xp` (NumPy for constants, and else jax.numpy), `opset`, `output_count`, and `axis_of`, which says where one of the
-file's axes lies in the array that it was given.
+`xp` (NumPy for constants, and else jax.numpy), `opset`, `output_count`, `axis_of`, which says where one of the file's
+axes lies in the array that it was given, and `runs`, the number of runs that are joined along that array's first axis.
 """
 
 import enum
@@ -19,7 +19,7 @@ from jdl._base.errors import JdlError
 Array = Any  # of NumPy or of JAX
 AxisOf = Callable[[int], int]
 
-CONTEXT = ("xp", "opset", "output_count", "axis_of")
+CONTEXT = ("xp", "opset", "output_count", "axis_of", "runs")
 
 
 class Kind(enum.Enum):

@@ -43,8 +43,10 @@ def _search(name: str) -> Callable[..., Array]:
 def _top_k(x: Array, k: Array, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Array]:
     [count] = integers("k", k)
     x = jnp.moveaxis(x, axis, -1)
-    values, indices = jax.lax.top_k(x if largest else -x, count)
-    return [jnp.moveaxis(each, -1, axis) for each in (values if largest else -values, indices)]
+    # Negation does not reverse the order of unsigned integers, or of the lowest signed one.
+    reverse = jnp.negative if jnp.issubdtype(x.dtype, jnp.floating) else jnp.invert
+    values, indices = jax.lax.top_k(x if largest else reverse(x), count)
+    return [jnp.moveaxis(each, -1, axis) for each in (values if largest else reverse(values), indices)]
 
 
 def _matrix_product(a: Array, b: Array, *, xp: Any) -> Array:

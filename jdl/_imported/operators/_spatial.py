@@ -35,8 +35,10 @@ def _halves(totals: Sequence[int], more_after: bool) -> tuple[tuple[int, int], .
     )
 
 
-def _same_lower(x: Array, window: Sequence[int], strides: Sequence[int], dilations: Sequence[int] = (1, 1)) -> Any:
-    axes = zip(x.shape[1:3], window, strides, dilations, strict=True)
+def same_lower(
+    size: Sequence[int], window: Sequence[int], strides: Sequence[int], dilations: Sequence[int] = (1, 1)
+) -> Any:
+    axes = zip(size, window, strides, dilations, strict=True)
     return _halves([max((taps - 1) * gap - (length - 1) % stride, 0) for length, taps, stride, gap in axes], False)
 
 
@@ -73,12 +75,16 @@ def _conv(
     kernel_shape: Sequence[int] | None = None,
     pads: Sequence[int] = (0, 0, 0, 0),
     strides: Sequence[int] = (1, 1),
+    kernel_scale: Sequence[float] = (),
 ) -> Array:
+    """`kernel_scale` is jdl's own attribute, which rounds the kernel to 8 bits: one scale, or one for each filter."""
     window: dict[str, Any] = {"dilations": dilations, "kernel_shape": kernel_shape, "strides": strides}
     options = conv_options(kernel.shape, auto_pad=auto_pad, group=group, pads=pads, **window)
     if auto_pad == "SAME_LOWER":
-        options["padding"] = _same_lower(x, kernel.shape[2:], strides, dilations)
-    return ops.conv2d(x, kernel.transpose(2, 3, 1, 0), bias, **options)
+        options["padding"] = same_lower(x.shape[1:3], kernel.shape[2:], strides, dilations)
+    kernel = kernel.transpose(2, 3, 1, 0)
+    kernel = ops.fake_quantize(kernel, np.array(kernel_scale, np.float32)) if kernel_scale else kernel
+    return ops.conv2d(x, kernel, bias, **options)
 
 
 def _conv_transpose(
@@ -126,9 +132,9 @@ def _pool(pool: Callable[..., Array]) -> Callable[..., Array]:
     ) -> Array:
         window = _steps("a window", kernel_shape)
         require(set(dilations) == {1}, "a dilated pool")
-        padding = _same_lower(x, window, strides) if auto_pad == "SAME_LOWER" else _padding(auto_pad, pads)
+        padding = same_lower(x.shape[1:3], window, strides) if auto_pad == "SAME_LOWER" else _padding(auto_pad, pads)
         options = {"count_padding": True} if count_include_pad else {}
-        rounds_up = bool(ceil_mode) and auto_pad in ("NOTSET", "")
+        rounds_up = bool(ceil_mode) and not auto_pad.startswith("SAME")  # with VALID, this follows ONNX Runtime
         return pool(x, window, strides=_steps("strides", strides), padding=padding, ceil_mode=rounds_up, **options)
 
     return operator
@@ -171,6 +177,7 @@ def _resize(
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
     opset: int,
+    runs: int,
 ) -> Array:
     if opset < 11:
         return _upsample(x, roi, mode=mode)
@@ -178,7 +185,7 @@ def _resize(
     require(mode in ("nearest", "linear"), f"the mode {mode!r}")
     require(not antialias and keep_aspect_ratio_policy == "stretch", "antialias or keep_aspect_ratio_policy")
     require(coordinate_transformation_mode != "tf_crop_and_resize", "tf_crop_and_resize")
-    old = np.array([0, x.shape[3], *x.shape[1:3]])
+    old = np.array([len(x) // runs, x.shape[3], *x.shape[1:3]])
     new = old.copy()
     factors = None
     if scales is not None and np.size(scales):
@@ -188,7 +195,7 @@ def _resize(
         new = (old.astype(np.float32) * factors).astype(int)
     else:
         new[list(axes)] = integers("sizes", sizes)
-        require(new[1] == old[1], "resizing the channels")
+        require((new[:2] == old[:2]).all(), "resizing the batch or the channels")
     checks.image_shape("its output", (*new[2:].tolist(), x.shape[3]))
     return ops.resize(
         x,
@@ -203,7 +210,7 @@ def _resize(
 def _upsample(x: Array, scales: Array, *, mode: str = "nearest") -> Array:
     require(mode != "nearest" or (fixed("scales", scales) >= 1).all(), "a nearest reduction before opset 11")
     options: dict[str, Any] = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor", "opset": 11}
-    return _resize(x, None, scales, mode=mode, **options)
+    return _resize(x, None, scales, mode=mode, runs=1, **options)
 
 
 def _depth_to_space(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
