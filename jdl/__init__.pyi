@@ -31,4 +31,6 @@ from .models.fetching import fetch as fetch
 from .models.loading import load as load
 from .models.loading import pretrained as pretrained
 from .models.loading import save as save
+from .quantization import Quantized as Quantized
+from .quantization import quantize as quantize
 from .training import train as train

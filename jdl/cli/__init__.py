@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from jdl._base.errors import JdlWarning
-from jdl.cli import _compare, _compile_cache, _demo, _detect, _eval, _export, _fetch, _summary, _train
+from jdl.cli import _compare, _compile_cache, _demo, _detect, _eval, _export, _fetch, _quantize, _summary, _train
 from jdl.cli._exits import exit_statuses
 from jdl.cli._terminal import report
 
@@ -19,6 +19,7 @@ _COMMANDS = [
     _export.export,
     _eval.evaluate,
     _train.train,
+    _quantize.quantize,
     _fetch.fetch,
     _demo.demo,
 ]
@@ -37,15 +38,14 @@ class _Commands(click.Group):
             return super().make_context(*arguments, **options)
 
     def invoke(self, context: click.Context) -> Any:
-        with exit_statuses(), warnings.catch_warnings():
+        with exit_statuses(), _compile_cache.bounded(), warnings.catch_warnings():
             warnings.simplefilter("default", JdlWarning)
             warnings.showwarning = _show_warning
             return super().invoke(context)
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    if not _compile_cache.heal(message):
-        report("warning", message)
+    report("warning", message)
 
 
 @click.group(

@@ -1,15 +1,16 @@
 """JAX's persistent cache of compiled programs. It is set through the environment, since JAX is not imported yet."""
 
 import contextlib
-import glob
 import os
-import re
+from collections.abc import Iterator
 from pathlib import Path
 
-from jdl._base.cache import cache_folder
+from jdl._base.cache import cache_folder, trim
 from jdl._base.errors import JdlError
 
 _FOLDER_VARIABLE = "JAX_COMPILATION_CACHE_DIR"
+_ENTRY_NAME = r".+-[0-9a-f]{64}-cache"
+_MAX_BYTES = 1 << 30
 
 
 def _own_folder() -> Path | None:
@@ -33,14 +34,18 @@ def turn_off() -> None:
         del os.environ[_FOLDER_VARIABLE]
 
 
-def heal(warning: object) -> bool:
-    """If the warning is JAX's about a damaged entry, removes it: JAX compiles again, but never writes over one."""
-    damaged = re.match("Error reading persistent compilation cache entry for '([^']+)'", str(warning))
-    if not damaged or not (folder := _own_folder()) or os.environ.get(_FOLDER_VARIABLE) != str(folder):
-        return False
+@contextlib.contextmanager
+def bounded() -> Iterator[None]:
+    """Trims the cache if the command added to it. JAX's own limit lists the whole folder at every write."""
+    before = _last_change()
     try:
-        for path in folder.glob(f"{glob.escape(damaged[1])}-*"):
-            path.unlink(missing_ok=True)
-    except OSError:
-        return False
-    return True
+        yield
+    finally:
+        if (folder := _own_folder()) and _last_change() != before:
+            trim(folder, _ENTRY_NAME, _MAX_BYTES)
+
+
+def _last_change() -> int | None:
+    with contextlib.suppress(OSError):
+        return folder.stat().st_mtime_ns if (folder := _own_folder()) else None
+    return None

@@ -36,6 +36,7 @@ def demo(out: Path, seed: int, scenes: Path | None, count: int) -> None:
             jdl.demo.write_scenes(scenes, count, first_seed=seed)
         print(f"Wrote {count} labelled scenes to {printable(scenes)}.")
         return
+    _images.require_replaceable([out], ())
     import jax
     import numpy as np
 

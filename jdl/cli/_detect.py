@@ -1,5 +1,6 @@
 """jdl detect"""
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -29,11 +30,24 @@ _MANY = 4  # images, for a progress bar
 Finder = Callable[..., Iterator[Any]]  # `inference.find`, which still takes the items and the way to read them
 
 
+def _thresholds(context: click.Context, option: click.Parameter, texts: Sequence[str]) -> dict[str, float]:
+    """Maps classes to their thresholds, and "" to that of the others."""
+    pairs = (text.rpartition("=") for text in texts)
+    return {name: _FRACTION(score, option, context) for name, _, score in pairs}
+
+
 @click.command(epilog=MODEL_HELP)
 @model_and("IMAGE...")
 @click.option("--names", metavar="FILE", help="Class names, one to a line; by default those of a NAME or of a run.")
-@click.option("--threshold", type=_FRACTION, default=0.25, help="Report scores above this.")
-@click.option("--iou", type=_FRACTION, default=0.45, help="The overlap above which NMS drops a box.")
+@click.option(
+    "--threshold",
+    "thresholds",
+    multiple=True,
+    callback=_thresholds,
+    metavar="[CLASS=]SCORE",
+    help="Report scores above this, by default 0.25. With a class's name or number it is for that class; repeatable.",
+)
+@click.option("--iou", type=_FRACTION, help="The overlap above which NMS drops a box: 0.45 if the model needs NMS.")
 @click.option("--class-agnostic", is_flag=True, help="Apply NMS across classes, so that an object gets one label.")
 @click.option("--class", "classes", multiple=True, metavar="NAME", help="Find only this class or number; repeatable.")
 @click.option("--size", callback=height_and_width, metavar="N|WxH", help="Input size; by default the model's.")
@@ -50,8 +64,8 @@ Finder = Callable[..., Iterator[Any]]  # `inference.find`, which still takes the
 def detect(
     arguments: Sequence[Any],
     names: str | None,
-    threshold: float,
-    iou: float,
+    thresholds: dict[str, float],
+    iou: float | None,
     class_agnostic: bool,
     classes: Sequence[str],
     size: tuple[int, int] | None,
@@ -86,22 +100,26 @@ def detect(
             raise jdl.JdlError(f"{videos[0]}: labels are saved only for images; --json has the boxes of a video")
         video.opencv()
 
-    from jdl._images.reading import read_pixels
     from jdl.cli import _detector_cache
 
     detector = _detector_cache.detector(model, names, dialect, size)
-    wanted = [int(each) if each.isdecimal() and each not in (detector.names or ()) else each for each in classes]
-    search = inference.Search(threshold, iou, wanted or None, class_agnostic, tile, tile_overlap)
-    search.class_ids(detector)
+    stretch_contrast = stretch_contrast or detector.spec.stretch_contrast
+    wanted = [_class(each, detector.names) for each in classes]
+    own = {_class(name, detector.names): threshold for name, threshold in thresholds.items() if name}
+    usual = thresholds.get("", inference.SCORE_THRESHOLD)
+    search = inference.Search(usual, iou, wanted or None, class_agnostic, tile, tile_overlap, own)
+    searched = [at for at, floor in enumerate(search.floors(detector)) if floor <= 1]
     find = functools.partial(inference.find, detector, search=search)
     describe = _detections.as_json if as_json else _detections.as_text
     with contextlib.ExitStack() as stack:
         savers = [stack.enter_context(_labels.as_yolo(save_yolo, inputs, detector))] if save_yolo else []
-        savers += [stack.enter_context(_labels.as_coco(save_coco, coco_ids, inputs, detector))] if save_coco else []
+        savers += (
+            [stack.enter_context(_labels.as_coco(save_coco, coco_ids, inputs, detector, searched))] if save_coco else []
+        )
         targets = [None] * len(inputs) if out is None else _images.output_paths(inputs, out)
         progress = stack.enter_context(_progress_bar(bool(videos) or len(inputs) >= _MANY))
         paths = [each.path for each in inputs if not each.is_video]
-        results = find(paths, functools.partial(read_pixels, stretch_contrast=stretch_contrast))
+        results = find(paths, functools.partial(_read, stretch_contrast=stretch_contrast))
         for each, target in zip(progress.track(inputs, description="Files"), targets, strict=True):
             try:
                 if each.is_video:
@@ -114,9 +132,22 @@ def detect(
                 for save in savers:
                     save(each, pixels.shape[:2], found)
             except jdl.DataError as error:
-                report("error", error)
+                report("error", f"{each.path}: {error}" if isinstance(error, inference.TooManyTilesError) else error)
                 complete = False
     sys.exit(0 if complete else BAD_INPUT)
+
+
+def _class(text: str, names: Sequence[str] | None) -> int | str:
+    return int(text) if text.isdecimal() and text not in (names or ()) else text
+
+
+def _read(path: str, stretch_contrast: bool) -> Any:
+    from jdl._images.reading import read_pixels
+
+    try:
+        return read_pixels(path, stretch_contrast)
+    except MemoryError as error:  # One huge image must not cost the results of the others.
+        raise jdl.DataError(str(error) if path in str(error) else f"{path}: there is not enough memory") from None
 
 
 def _progress_bar(wanted: bool) -> Progress:
@@ -135,19 +166,30 @@ def _progress_bar(wanted: bool) -> Progress:
 def _each_frame(
     file: Input, find: Finder, describe: Callable[..., str], target: Path | None, progress: Progress
 ) -> None:
+    from jdl._images.recording import recording
+
     film = video.Video(file.path)
     frames = iter(film)
+    times = collections.deque[float]()  # of the frames that are under way
+
+    def decode(_: int) -> Any:
+        if (frame := next(frames, None)) is None:
+            return None
+        times.append(frame.seconds)
+        return frame.pixels
+
     # One thread decodes, which keeps the frames in order. A fault in the file then comes after the frames before it.
-    decoded = ahead(lambda _: next(frames, None), itertools.count())
+    decoded = ahead(decode, itertools.count())
     upcoming = itertools.takewhile(lambda frame: frame.exception() or frame.result() is not None, decoded)
     task = progress.add_task("Frames", total=film.length)
     try:
-        with video.recording(target, film.rate, _images.MARK) if target else contextlib.nullcontext() as save:
+        with recording(target, film, _images.MARK) if target else contextlib.nullcontext() as save:
             for index, result in enumerate(find(upcoming, lambda frame: frame.result())):
                 pixels, found = inference.or_raise(result)
+                seconds = times.popleft()
                 print(describe(file.path, found, index), flush=True)
                 if save:
-                    save(jdl.draw(pixels, found))
+                    save(jdl.draw(pixels, found), seconds)
                 progress.advance(task)
     finally:
         progress.remove_task(task)

@@ -5,26 +5,28 @@ An entry's name is a hash of all that it was made from, the files' contents incl
 
 import contextlib
 import hashlib
+import importlib.metadata
 import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 import jax
-import jaxlib
 import numpy as np
 
 import jdl
+import jdl_kernels
 from jdl import inference
 from jdl._backend.dispatch import default_platform
-from jdl._base.cache import cache_folder
+from jdl._base.cache import cache_folder, trim
 from jdl._base.errors import JdlError, JdlWarning
+from jdl._base.extras import require
 from jdl.cli._models import Model
 from jdl.cli._terminal import working
 from jdl_kernels import cpu
 
 _MAX_BYTES = 2 << 30  # of all entries; those used longest ago go first
-_EXTERNAL_DATA = b"\n\x08location\x12"  # how an ONNX file names another file
+_LIBRARIES = ("jax", "jaxlib", "flax", "numpy", "onnx", "protobuf", "safetensors")  # that read or compile a model
 
 
 def detector(model: Model, names: str | None, dialect: str, size: tuple[int, int] | None) -> inference.CompiledDetector:
@@ -43,11 +45,12 @@ def detector(model: Model, names: str | None, dialect: str, size: tuple[int, int
                 parts = inference.parts_of(predictor, compiled)
                 compiled = inference.assembled(parts, compiled.spec, compiled.names)
             compiled.run(np.zeros((compiled.batch_size, *compiled.spec.input_shape), np.float32), np.inf)
-    if entry and entry == _entry(model, names, dialect, size):  # A run that is training may have replaced its files.
+    # A run that is training may have replaced its files meanwhile.
+    if entry and entry == _entry(model, names, dialect, size) and not _names_other_files(model):
         with contextlib.suppress(JdlError, OSError):  # A cache that cannot be written only costs time.
             entry.parent.mkdir(parents=True, exist_ok=True)
             inference.store(entry, parts, compiled, notes)
-            _trim(entry.parent)
+            trim(entry.parent, "[0-9a-f]{64}", _MAX_BYTES)
     return compiled
 
 
@@ -57,21 +60,39 @@ def _entry(model: Model, names: str | None, dialect: str, size: tuple[int, int] 
         return None
     files = model.files()
     settings = sorted(item for item in os.environ.items() if item[0].startswith(("JAX_", "XLA_")))
-    versions = jax.__version__, jaxlib.__version__, cpu.build_name(), cpu.thread_count()
+    versions = *map(_version, _LIBRARIES), cpu.build_name(), cpu.speeds(), cpu.thread_count()
     key = hashlib.sha256(repr((files, model.convention, names, dialect, size, settings, versions)).encode())
-    packages = [Path(each.__file__ or "").parent for each in (jdl, cpu)]
-    code = [path for folder in packages for pattern in ("*.py", "*.so") for path in sorted(folder.rglob(pattern))]
+    packages = [Path(each.__file__ or "").parent for each in (jdl, jdl_kernels)]
+    code = [
+        path for folder in packages for pattern in ("*.py", "*.json", "*.so") for path in sorted(folder.rglob(pattern))
+    ]
     try:
         for path in [*code, *map(Path, filter(None, [files.cfg, files.weights, files.names, names]))]:
             if not path.is_file():  # A pipe can be read only once.
                 return None
+            if path.stat().st_size >= _MAX_BYTES:  # It would not fit, and may be refused without being read.
+                return None
             with path.open("rb") as file:
                 key.update(hashlib.file_digest(file, "sha256").digest())
-        if files.format == "onnx" and _EXTERNAL_DATA in Path(str(files.weights)).read_bytes():
-            return None
         return cache_folder() / "detectors" / key.hexdigest()
     except (OSError, JdlError):
         return None
+
+
+def _version(library: str) -> str | None:
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        return importlib.metadata.version(library)
+    return None
+
+
+def _names_other_files(model: Model) -> bool:
+    """An ONNX file may keep its weights in other files, which an entry's name does not cover."""
+    if (files := model.files()).format != "onnx":
+        return False
+    onnx = require("onnx", "export")
+    graph = onnx.load(str(files.weights), "protobuf", load_external_data=False).graph
+    tensors = [*graph.initializer, *(attribute.t for node in graph.node for attribute in node.attribute)]
+    return any(map(onnx.external_data_helper.uses_external_data, tensors))
 
 
 @contextlib.contextmanager
@@ -90,11 +111,3 @@ def _noting_warnings() -> Iterator[list[str]]:
         yield notes
     finally:
         warnings.showwarning = show
-
-
-def _trim(folder: Path) -> None:
-    total = 0
-    for path in sorted(folder.iterdir(), key=lambda path: -path.stat().st_mtime):
-        total += path.stat().st_size
-        if total > _MAX_BYTES:
-            path.unlink()

@@ -1,6 +1,7 @@
 """jdl eval"""
 
 import functools
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -113,6 +114,11 @@ def _advice(result: "jdl.Evaluation") -> Iterator[str]:
         f"Best F1 {best.f1:.3f} with --threshold {best.threshold}: precision {best.precision:.3f}, recall "
         f"{best.recall:.3f}  (each class's row is at its own best threshold)"
     )
+    points = enumerate(zip(result.names, result.per_class, strict=True))
+    if lost := {name: own.threshold for at, (name, own) in points if own.hits and (at, at) not in result.confusion}:
+        settings = [str(best.threshold), *(f"{name}={threshold}" for name, threshold in lost.items())]
+        yield printable(f"  At that threshold there is no hit for {', '.join(lost)}. To find them too, give detect:")
+        yield printable(f"  {' '.join(f'--threshold {shlex.quote(each)}' for each in settings)}")
     pairs = result.confusion.items()
     if unlabelled := sum(count for (_, label), count in pairs if label is not None and not result.objects[label]):
         yield f"  Classes without objects make {unlabelled:,} of the {counted(best.false, 'false detection')}."

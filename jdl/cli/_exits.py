@@ -15,10 +15,11 @@ import click
 
 from jdl._base.errors import JdlError
 from jdl.cli._terminal import report
+from jdl_kernels.threads import ThreadSettingError
 
 BAD_INPUT = 2
 INTERNAL_ERROR = 70
-INTERRUPTED = 130  # as a shell reports SIGINT
+_SIGNALLED = 128  # plus the signal's number, as a shell reports it
 CLOSED_PIPE = 141  # as a shell reports SIGPIPE
 
 
@@ -38,7 +39,9 @@ def exit_statuses() -> Iterator[None]:
             raise
         except (Exception, KeyboardInterrupt) as error:
             # A library that is interrupted while it is imported may raise an error of its own instead.
-            status = INTERRUPTED if interrupted or isinstance(error, KeyboardInterrupt) else _reported(error)
+            if isinstance(error, KeyboardInterrupt):
+                interrupted.append(signal.SIGINT)
+            status = _SIGNALLED + interrupted[0] if interrupted else _reported(error)
             _drop_unwritable_output()
             sys.exit(status)
 
@@ -47,10 +50,13 @@ def _reported(error: BaseException) -> int:
     if isinstance(error, BrokenPipeError):
         return CLOSED_PIPE
     with contextlib.suppress(OSError):  # stderr may be what is full
-        if isinstance(error, JdlError):
+        if isinstance(error, JdlError | ThreadSettingError):
             report("error", error)
         elif isinstance(error, MemoryError):
             report("error", str(error) or "there is not enough memory")
+        elif str(error).startswith("RESOURCE_EXHAUSTED: "):  # XLA's status, on any device
+            cause = str(error).splitlines()[0].removeprefix("RESOURCE_EXHAUSTED: ")
+            report("error", f"there is not enough memory; try a smaller size or batch ({cause})")
         elif isinstance(error, OSError) and error.strerror:
             report("error", f"{error.filename or 'the output cannot be written'}: {error.strerror}")
         else:
@@ -69,34 +75,39 @@ def _drop_unwritable_output() -> None:
 
 
 @contextlib.contextmanager
-def _noting_interrupts() -> Iterator[list[bool]]:
-    """Python drops an exception that is raised in a garbage collector's callback, and JAX has one. So Ctrl-C is
-    sent again until it lands somewhere else.
+def _noting_interrupts() -> Iterator[list[int]]:
+    """Makes SIGTERM and SIGHUP clean up as Ctrl-C does, and yields a list of the signals that have come.
+
+    Python drops an exception that is raised in a garbage collector's callback, and JAX has one. So the signal is sent
+    again until it lands somewhere else.
     """
-    interrupted: list[bool] = []
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+    interrupted: list[int] = []
+    if threading.current_thread() is not threading.main_thread():
         yield interrupted
         return
+    handlers = {kind: signal.getsignal(kind) for kind in signal.Signals if kind.name in ("SIGINT", "SIGTERM", "SIGHUP")}
+    defaults = {kind: each for kind, each in handlers.items() if each in (signal.default_int_handler, signal.SIG_DFL)}
     hook = sys.unraisablehook
 
-    def interrupt(_: int, frame: FrameType | None) -> None:
+    def interrupt(kind: int, frame: FrameType | None) -> None:
         if any(each.f_code.co_filename.startswith("<frozen importlib") for each, _ in traceback.walk_stack(frame)):
             # An extension module that is interrupted as it starts may crash. Outputs are atomic, so none is damaged.
-            os._exit(INTERRUPTED)
-        interrupted.append(True)
+            os._exit(_SIGNALLED + kind)
+        interrupted.append(kind)
         raise KeyboardInterrupt
 
     def send_again(event: Any) -> None:
-        if event.exc_type is KeyboardInterrupt:
-            threading.Timer(0.01, _thread.interrupt_main).start()
+        if event.exc_type is KeyboardInterrupt and interrupted:
+            threading.Timer(0.01, _thread.interrupt_main, interrupted[:1]).start()
         else:
             hook(event)
 
-    signal.signal(signal.SIGINT, interrupt)
+    for kind in defaults:
+        signal.signal(kind, interrupt)
     sys.unraisablehook = send_again
     try:
         yield interrupted
     finally:
         sys.unraisablehook = hook
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        for kind, handler in defaults.items():
+            signal.signal(kind, handler)

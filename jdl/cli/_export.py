@@ -6,6 +6,7 @@ import click
 from click.core import ParameterSource
 
 import jdl
+from jdl._base.formats import foreign_format
 from jdl.cli._models import MODEL_HELP, Model, model_and
 from jdl.cli._options import dialect_option, height_and_width
 from jdl.cli._terminal import printable, working
@@ -24,6 +25,12 @@ from jdl.cli._terminal import printable, working
 @click.option("--nms", is_flag=True, help="End the boxes with NMS.")
 @click.option("--threshold", type=click.FloatRange(0, 1), default=0.25, help="With --nms, keep scores above this.")
 @click.option("--iou", type=click.FloatRange(0, 1), default=0.45, help="With --nms, the overlap that drops a box.")
+@click.option(
+    "--dtype",
+    type=click.Choice(["float32", "float16"]),
+    default="float32",
+    help="The network's precision. The input, the decoding and the outputs stay float32.",
+)
 @dialect_option
 def export(
     arguments: tuple[Model, str],
@@ -34,6 +41,7 @@ def export(
     nms: bool,
     threshold: float,
     iou: float,
+    dtype: str,
     dialect: str,
 ) -> None:
     """Write a model as ONNX, once it matches jdl in ONNX Runtime.
@@ -50,6 +58,8 @@ def export(
     model = given.named(names, dialect)
     if Path(out).exists() and any(map(Path(out).samefile, filter(None, given.files()[:2]))):
         raise jdl.JdlError(f"{out}: is one of the model's own files; choose another name")
+    if Path(out).suffix.lower() not in ("", ".onnx") and not Path(out).is_dir() and not foreign_format(out):
+        raise jdl.JdlError(f"{out}: jdl exports only ONNX, so the name must end in .onnx")
     with working("Exporting and checking..."):
         error = jdl.export_onnx(
             model,
@@ -60,6 +70,7 @@ def export(
             nms=nms,
             score_threshold=threshold,
             iou_threshold=iou,
+            dtype=dtype,
         )
     print(f"Wrote {printable(out)}. ONNX Runtime matches jdl to {error:.0e}.")
     spec = model.detector_spec

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jdl._base.errors import JdlError, counted, some
-from jdl._base.files import writing
+from jdl._base.files import make_folder, writing
 from jdl._images.video import is_video
 from jdl.cli._terminal import report, say
 
@@ -91,16 +91,20 @@ def output_paths(images: Sequence[Input], folder: Path) -> list[Path]:
     """One name for each image, all different. Only jdl's own earlier copies may be replaced."""
     paths = [folder / name for name in distinct([*map(_copy_name, images)])]
     if existing := [path for path in paths if path.exists()]:
-        originals = {Path(image.path).resolve() for image in images}
-        if kept := [path for path in existing if path.resolve() in originals or not _is_marked(path)]:
-            raise JdlError(
-                f"--out would write over {some(kept)}, which jdl reads or has not marked as its own copy. "
-                "Choose another folder, or delete what you no longer need"
-            )
+        require_replaceable(existing, images)
         say(f"Replacing {counted(len(existing), 'annotated file')} in {folder}")
     for parent in sorted({path.parent for path in paths}):
         make_folder(parent)
     return paths
+
+
+def require_replaceable(paths: Sequence[Path], images: Sequence[Input]) -> None:
+    originals = {Path(image.path).resolve() for image in images}
+    if kept := [path for path in paths if path.exists() and (path.resolve() in originals or not _is_marked(path))]:
+        raise JdlError(
+            f"--out would write over {some(kept)}, which jdl reads or has not marked as its own copy. "
+            "Choose another place, or delete what you no longer need"
+        )
 
 
 def _is_marked(path: Path) -> bool:
@@ -110,13 +114,6 @@ def _is_marked(path: Path) -> bool:
         if is_video(str(path)):
             file.seek(max(path.stat().st_size - len(MARK), 0))
         return MARK in file.read(128)
-
-
-def make_folder(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise JdlError(f"{folder}: cannot make this folder: {error.strerror}") from None
 
 
 def save(image: Any, path: Path) -> None:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import json
+import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import jdl
 from jdl._base.errors import DataError, JdlError, some, warn
-from jdl._base.files import MAX_LIST_BYTES, read_json, writing, writing_folder
+from jdl._base.files import MAX_LIST_BYTES, name_lines, read_json, writing, writing_folder
 from jdl.cli._detections import rows_of
 from jdl.cli._images import Input, distinct
 from jdl.cli._terminal import say
@@ -50,26 +51,27 @@ def as_yolo(folder: Path, images: Sequence[Input], detector: "CompiledDetector")
                 warn(image.path, f"{len(found) - len(lines)} of its boxes hold none of it, and get no label")
             label.write_text("".join(lines))
 
-        (root / "classes.txt").write_text("".join(f"{name}\n" for name in _names(detector)[first:]), "utf-8")
+        (root / "classes.txt").write_bytes(name_lines(_names(detector)[first:]))
         (root / "README.txt").write_text(_NOTICE)
         yield save
     say(f"Wrote the images and their labels to {folder}")
 
 
 @contextlib.contextmanager
-def as_coco(path: Path, ids: str | None, images: Sequence[Input], detector: "CompiledDetector") -> Iterator[Saver]:
-    """`ids` is a file of COCO annotations, whose numbers the images and the classes take."""
+def as_coco(
+    path: Path, ids: str | None, images: Sequence[Input], detector: "CompiledDetector", classes: Sequence[int]
+) -> Iterator[Saver]:
+    """`ids` is a file of COCO annotations, whose numbers the images and the `classes` that are looked for take."""
     if path.exists():
         raise JdlError(f"{path}: is there already; name a new file")
-    image_ids, category_ids = _from_annotations(ids, images, detector) if ids else _own_ids(images, detector)
+    image_ids, category_ids = _from_annotations(ids, images, detector, classes) if ids else _own_ids(images, detector)
     results = []
-    unknown = collections.Counter[str]()
 
     def save(image: Input, size: Sequence[int], found: "jdl.Detections") -> None:
         for row in rows_of(found):
-            if (category := category_ids.get(row["class_id"])) is None:
-                unknown[row["name"]] += 1
+            if row["class_id"] < detector.spec.background:
                 continue
+            category = category_ids[row["class_id"]]
             x1, y1, x2, y2 = (min(max(each, 0), size[1 - at % 2]) for at, each in enumerate(row["box"]))
             box = [round(each, 3) for each in (x1, y1, x2 - x1, y2 - y1)]
             results.append({"image_id": image_ids[image], "category_id": category, "bbox": box, "score": row["score"]})
@@ -77,8 +79,6 @@ def as_coco(path: Path, ids: str | None, images: Sequence[Input], detector: "Com
     with writing(path) as file:
         yield save
         file.write(json.dumps(results).encode())
-    if unknown:
-        warn(ids, f"has no category for {some(list(unknown))}, so {unknown.total():,} detections are not in {path}")
     own = "; its ids are the files' names and the classes' numbers, and --coco-ids takes a data set's instead"
     say(f"Wrote the results to {path}{'' if ids else own}")
 
@@ -92,28 +92,45 @@ def _own_ids(images: Sequence[Input], detector: "CompiledDetector") -> tuple[dic
 
 
 def _from_annotations(
-    path: str, images: Sequence[Input], detector: "CompiledDetector"
+    path: str, images: Sequence[Input], detector: "CompiledDetector", classes: Sequence[int]
 ) -> tuple[dict[Input, Any], dict[int, Any]]:
     """Matches the images by the ends of their paths, and the classes by name."""
+    from jdl.data import match_classes
+
     content = read_json(path, DataError, "COCO's annotations", MAX_LIST_BYTES)
     listed = collections.defaultdict(list)
     try:
-        categories = {each["name"]: each["id"] for each in content["categories"]}
+        categories = {str(each["name"]): each["id"] for each in content["categories"]}
         for each in content["images"]:
             parts = Path(each["file_name"].replace("\\", "/")).parts
             listed[parts[-1]].append((parts, each["id"]))
     except (KeyError, TypeError, AttributeError, IndexError):
         raise DataError(f'{path}: is not COCO\'s annotations, with their "images" and "categories"') from None
-    image_ids = {}
+    image_ids = {image: _id_of(image, listed[Path(image.path).name], path) for image in images}
+    owners: dict[str, Input] = {}
     for image in images:
-        own = Path(image.path).absolute().parts
-        matches = listed[own[-1]]
-        if len(matches) > 1:
-            matches = [each for each in matches if each[0] == own[-len(each[0]) :]]
-        if len(matches) != 1:
-            raise DataError(f"{path}: does not list {image.path} exactly once")
-        image_ids[image] = matches[0][1]
-    category_ids = {at: categories[name] for at, name in enumerate(_names(detector)) if name in categories}
-    if not category_ids:
-        raise DataError(f"{path}: none of its categories has the name of one of the model's classes; see --names")
-    return image_ids, category_ids
+        if (first := owners.setdefault(repr(image_ids[image]), image)) is not image:
+            raise DataError(f"{path}: {first.path} and {image.path} would both have the id {image_ids[image]!r}")
+    names = _names(detector)
+    places = match_classes(names, list(categories))
+    if unknown := [names[at] for at in classes if places[at] is None and at >= detector.spec.background]:
+        raise DataError(
+            f"{path}: has no category for the model's {some(unknown, 6)}. "
+            "Name the model's classes as it does with --names, or look only for the others with --class"
+        )
+    ids = list(categories.values())
+    return image_ids, {at: ids[place] for at, place in enumerate(places) if place is not None}
+
+
+def _id_of(image: Input, namesakes: Sequence[tuple[Sequence[str], Any]], path: str) -> Any:
+    """Takes the listed path that ends most like the image's. If it has folders, at least the last must agree."""
+    own = Path(os.path.abspath(image.path)).parts[::-1]  # noqa: PTH100, as resolve() would follow links
+    by_length = collections.defaultdict(list)
+    for parts, image_id in namesakes:
+        length = sum(own[:count] == parts[: -count - 1 : -1] for count in range(1, len(parts) + 1))
+        if length >= min(len(parts), 2):
+            by_length[length].append(image_id)
+    if len(matches := by_length[max(by_length, default=0)]) != 1:
+        hint = f"; it has {some(['/'.join(parts) for parts, _ in namesakes])}" if namesakes else ""
+        raise DataError(f"{path}: does not list {image.path} exactly once{hint}")
+    return matches[0]

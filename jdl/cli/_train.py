@@ -1,9 +1,11 @@
 """jdl train"""
 
+import contextlib
 import functools
 import ipaddress
 import os
 import re
+import socket
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 import jdl
 from jdl._base.errors import counted
+from jdl._base.files import make_folder
 from jdl.cli import _compile_cache, _images
 from jdl.cli._allocator import keep_freed_memory
 from jdl.cli._eval import as_text
@@ -48,6 +51,7 @@ def _frozen(_context: click.Context, _option: click.Parameter, texts: tuple[str,
 @click.option("--preview", is_flag=True, help="Only check the data and draw DIR/batches.jpg.")
 @click.option("--val", "validation", metavar="DATA", help="Validation data. By default DATA's val split, or a tenth.")
 @click.option("--names", metavar="FILE", help="The classes in order, in place of the data set's own.")
+@click.option("--model-names", metavar="FILE", help="The classes of a model whose files do not name them.")
 @click.option(
     "--recipe",
     type=click.Choice(["finetune", "darknet"]),
@@ -72,7 +76,7 @@ def _frozen(_context: click.Context, _option: click.Parameter, texts: tuple[str,
     "--anchors",
     type=click.Choice(["auto", "fit", "keep"]),
     default="auto",
-    help="Fit the anchors to the data, or keep them. auto fits them if the heads or the size are new.",
+    help="Fit the anchors to the data, or keep them. auto fits them if all the classes are new.",
 )
 @click.option(
     "--freeze",
@@ -102,6 +106,7 @@ def train(
     weights: str | None,
     out: Path,
     names: str | None,
+    model_names: str | None,
     preview: bool,
     dialect: str,
     **options: Any,
@@ -109,7 +114,8 @@ def train(
     """Fine-tune or train a detector. Writes the best model and names.txt to DIR, which the other commands then take.
 
     DATA is a Darknet .data file or list, a YOLO folder or data.yaml, a Pascal VOC folder, or COCO's JSON.
-    The heads are fitted to its classes. WEIGHTS may be a backbone file; without any, training starts afresh.
+    The heads are fitted to its classes, and keep those that they know by name.
+    WEIGHTS may be a backbone file; without any, training starts afresh.
     """
     if not options["low_memory"]:
         keep_freed_memory()
@@ -117,17 +123,17 @@ def train(
     given, data = arguments
     if weights is not None and (holds_weights(given.source) or given.weights):
         raise jdl.JdlError(f"{given.weights or given.source} gives the weights already; leave it or --weights out")
-    files = given._replace(weights=weights or given.weights).files()._replace(names=None)
+    files = given._replace(weights=weights or given.weights).files()
     results = [(out / stem).resolve().with_suffix(suffix) for stem in ("best", "last") for suffix in _MODEL_SUFFIXES]
     for path in filter(None, files[:2]):
         if Path(path).resolve() in results and not preview:
             raise jdl.JdlError(f"{path}: the run would replace the file that it starts from; choose another --out")
-    model = _load(files, given.convention, dialect, options["seed"])
+    model = _load(files, model_names, given.convention, dialect, options["seed"])
     options["names"] = None if names is None else jdl.darknet.read_names(names)
     if preview:
         kept = {key: value for key, value in options.items() if key not in ("resume", "overwrite", "validation")}
         image = jdl.training.preview(model, data, log=say, **kept)
-        _images.make_folder(out)
+        make_folder(out)
         _images.save(image, target := out / "batches.jpg")
         print(printable(target))
     else:
@@ -146,7 +152,7 @@ def _join_processes(coordinator: str | None, processes: int | None, process_id: 
     _compile_cache.turn_off()
     import jax
 
-    address = _bind_address(coordinator)
+    address = _bind_address(coordinator) if process_id == 0 else None
     if process_id == 0:
         say(f"Waiting for the other processes at {address}")
     jax.distributed.initialize(
@@ -155,22 +161,33 @@ def _join_processes(coordinator: str | None, processes: int | None, process_id: 
 
 
 def _bind_address(coordinator: str) -> str:
-    """An IP address names one interface. A host's name does not: on the host itself it often means loopback."""
+    """The coordinator asks for no password, so it listens on the one address that the user named."""
     if chosen := os.environ.get("JAX_COORDINATOR_BIND_ADDRESS"):
         return chosen
     host, _, port = coordinator.rpartition(":")
-    try:
+    with contextlib.suppress(ValueError):
         ipaddress.ip_address(host.strip("[]"))
-    except ValueError:
-        return coordinator if host == "localhost" else f"[::]:{port}"
-    return coordinator
+        return coordinator
+    if host == "localhost":
+        return coordinator
+    try:
+        found = [ipaddress.ip_address(each[4][0]) for each in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
+    except (OSError, UnicodeError) as error:
+        raise jdl.JdlError(f"--coordinator: cannot find the address of {host!r}: {error}") from None
+    for address in sorted(found, key=lambda each: each.version):
+        if not (address.is_loopback or address.is_unspecified):
+            return f"{address}:{port}" if address.version == 4 else f"[{address}]:{port}"
+    raise jdl.JdlError(
+        f"--coordinator: on this host {host} means {found[0]}, which other hosts cannot reach. Give its IP address "
+        "instead, or set JAX_COORDINATOR_BIND_ADDRESS=IP:PORT; for processes on one host, write localhost"
+    )
 
 
-def _load(files: Files, convention: Convention, dialect: str, seed: int) -> Any:
+def _load(files: Files, names: str | None, convention: Convention, dialect: str, seed: int) -> Any:
     from jdl.models.loading import from_files
 
     weights = files.weights
-    model = from_files(files, dialect, convention=convention, partial=weights is not None, seed=seed)
+    model = from_files(files, dialect, names, convention, partial=weights is not None, seed=seed)
     if getattr(model, "fresh_layers", None) and weights:
         say(f"{weights} ends before layer {model.fresh_layers[0]}: the rest start fresh")
     elif weights is None:
@@ -195,6 +212,10 @@ def _train(model: Any, data: str, out: Path, options: dict[str, Any]) -> None:
     if jax.process_index() == 0:
         print(as_text(result.evaluation), end="\n\n")
     print(f"Best validation mAP@0.5: {result.map50:.4f} (Darknet's protocol), in {counted(result.steps, 'step')}")
+    if result.start_map50 is not None:
+        unbeaten = all(row.get("map50", -1) < result.start_map50 for row in result.history)
+        ending = ", and no later one was as good, so it is the best" if unbeaten else ""
+        print(f"The starting model scored {result.start_map50:.4f}{ending}")
     if jax.process_index() == 0:
         best = ", ".join(path.name for path in sorted(out.glob("best.*")) if path.suffix in _MODEL_SUFFIXES)
         print(f"{best}, names.txt, metrics.png and report/ are in {printable(out)}")

@@ -9,21 +9,21 @@ import numpy as np
 from flax import nnx
 
 from jdl._base import checks
-from jdl._base.detector import DetectorSpec, conventions
-from jdl._base.errors import JdlError, warn
+from jdl._base.detector import METADATA_VERSION, DetectorSpec, conventions
+from jdl._base.errors import JdlError
 from jdl._base.extras import require
 from jdl._base.files import PathLike, writing
 from jdl._graph.onnx_graph import UntranslatableError
 from jdl._graph.plan import Plan
 from jdl._graph.tracing import Model, Snapshot, trace
 from jdl._modules.wrapping import as_module
+from jdl.export._destination import check_destination
 from jdl.export._file import serialize
+from jdl.export._half_precision import in_float16
 from jdl.export._suppression import with_nms
 from jdl.export._translation import translate
-from jdl.export._verification import verify
+from jdl.export._verification import FLOAT16_TOLERANCE, run, verify
 from jdl.inference import Predictor
-
-_METADATA_VERSION = 1
 
 
 def export_onnx(
@@ -37,15 +37,17 @@ def export_onnx(
     nms: bool = False,
     score_threshold: float = 0.25,
     iou_threshold: float = 0.45,
+    dtype: jax.typing.DTypeLike = "float32",
 ) -> float:
     """Writes a model in eval mode as ONNX, whose one input, "input", is float32 [N, C, H, W].
 
     The file is written only once it has passed ONNX's full checker, and has matched the model in ONNX Runtime
     on a random image. Its metadata holds the class names and the pixel convention. It needs the "export" extra.
+    A model from `quantize` is written with QuantizeLinear and DequantizeLinear around its rounded convolutions.
 
     Args:
         model: what `jdl.load` returned, or any NNX module, Equinox module or function of one NHWC array.
-        path: the file to write.
+        path: the file to write. One that is there already is replaced only if it is an ONNX file that jdl wrote.
         outputs: "boxes" gives "boxes" [N, K, 4], as (x1, y1, x2, y2) in fractions of the input, and "scores"
             [N, K, classes], before any threshold or NMS. "raw" gives the arrays of `model(x)` as "output_0",
             "output_1" and so on, with maps in NCHW. None means boxes for a detector, and raw for the rest.
@@ -56,6 +58,8 @@ def export_onnx(
             index, the class, the score and the box.
         score_threshold: with `nms`, keep only the boxes with a higher score than this.
         iou_threshold: with `nms`, drop a box that overlaps a better one of its class by more than this.
+        dtype: float32 or float16, for the network's weights and maps. The input, the decoding, NMS and the outputs are
+            always float32.
 
     Returns:
         The largest relative error that ONNX Runtime made.
@@ -77,14 +81,16 @@ def export_onnx(
         raise JdlError(reason or "export_onnx: this model has no detection head, so its outputs can only be raw")
     if nms and (outputs != "boxes" or not (0 <= score_threshold <= 1 and 0 <= iou_threshold <= 1)):
         raise JdlError("export_onnx: NMS needs the boxes as outputs, and thresholds from 0 to 1")
-    if nms and spec and spec.distance_exponent is not None:
-        warn(path, "ONNX has no DIoU NMS, which this model asks for, so the file suppresses by plain IoU")
+    precision = getattr(dtype, "__name__", str(dtype))
+    checks.choice("export_onnx", "dtype", precision, ("float32", "float16"))
     shape = _input_shape(input_shape, spec.input_shape if spec else getattr(model, "input_shape", None))
     for library in ("onnx", "onnxruntime"):
         require(library, "export")
+    check_destination(path)
 
     module = nnx.clone(_Outputs(model, spec if outputs == "boxes" else None))
     module.eval()
+    module.set_attributes(rounds_output=True, raise_if_not_found=False)  # for a quantised model's convolutions
     with writing(path) as file:
         snapshot = Snapshot(module)
         plan, batch = _trace(snapshot, shape, dynamic_batch)
@@ -98,8 +104,14 @@ def export_onnx(
         x = _random_images(2 if dynamic_batch else 1, shape, spec)
         with jax.default_matmul_precision("highest"):
             wanted = jax.device_get(nnx.jit(_Outputs.__call__)(module, jax.device_put(x)))
-        largest_error = verify(data, x, dict(zip(names, wanted, strict=True)), snapshot)
-        file.write(with_nms(data, score_threshold, iou_threshold if spec.nms else 1) if nms and spec else data)
+        wanted = dict(zip(names, wanted, strict=True))
+        largest_error = verify(data, x, wanted, snapshot)
+        if precision == "float16":
+            data = in_float16(data, lambda probe, names: run(probe, x, names, check=False))
+            largest_error = verify(data, x, wanted, snapshot, FLOAT16_TOLERANCE)
+        if nms and spec:
+            data = with_nms(data, score_threshold, iou_threshold if spec.nms else 1, spec.distance_exponent)
+        file.write(data)
     return largest_error
 
 
@@ -149,6 +161,6 @@ def _metadata(
     outputs: str, spec: DetectorSpec | None, shape: Sequence[int], names: Sequence[str] | None
 ) -> dict[str, str]:
     """Returns what a program needs to prepare images and to suppress boxes as `jdl.detect` does."""
-    facts: dict[str, object] = {"version": _METADATA_VERSION, "outputs": outputs}
+    facts: dict[str, object] = {"version": METADATA_VERSION, "outputs": outputs}
     facts |= conventions(spec) | {"input_shape": shape} if spec else {}
     return {"jdl": json.dumps(facts | ({"names": [*map(str, names)]} if names else {}))}

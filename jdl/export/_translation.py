@@ -3,16 +3,24 @@
 import functools
 
 from jdl._backend.jax_internals import called_by, source_line
+from jdl._graph.nodes import Conv, Quantize
 from jdl._graph.onnx_graph import Graph, UntranslatableError
 from jdl._graph.op import Op
 from jdl._graph.plan import Node, Opaque, Plan
+from jdl.export import _integers
 from jdl.export._equations import OPERATORS, REWRITES
 
 
 def translate(plan: Plan, batch: int | None) -> Graph:
     graph = _Translation(plan.input, batch)
-    for node in plan.nodes:
-        graph.translate(node)
+    roundings = {node.outputs[0]: node.op for node in plan.nodes if _integers.fits_a_byte(node)}
+    for node in _integers.with_merged_arithmetic(plan).nodes if roundings else plan.nodes:
+        if _integers.fits_a_byte(node):
+            _integers.write_rounding(graph, node)
+        elif isinstance(node.op, Conv) and isinstance(rounding := roundings.get(node.inputs[0]), Quantize):
+            _integers.write_convolution(graph, node, rounding)
+        else:
+            graph.translate(node)
     return graph
 
 

@@ -13,20 +13,23 @@ from jdl._graph.tracing import Snapshot
 from jdl.export._choices import OPERATORS, run_with_choices
 
 TOLERANCE = 1e-3
+FLOAT16_TOLERANCE = 0.05
 
 
-def verify(data: bytes, x: np.ndarray, wanted: Mapping[str, np.ndarray], model: Snapshot) -> float:
+def verify(
+    data: bytes, x: np.ndarray, wanted: Mapping[str, np.ndarray], model: Snapshot, tolerance: float = TOLERANCE
+) -> float:
     """Returns the largest relative error in ONNX Runtime. Both x and the maps in `wanted` are NHWC."""
-    results = _run(data, x, list(wanted))
+    results = run(data, x, list(wanted))
     try:
-        return _compare(results, wanted, len(x))
+        return _compare(results, wanted, len(x), tolerance)
     except JdlError:
-        if (tied := _with_ties_broken_alike(data, x, list(wanted), model)) is None:
+        if (tied := _with_ties_broken_alike(data, x, list(wanted), model, tolerance)) is None:
             raise
-    return _compare(*tied, len(x))
+    return _compare(*tied, len(x), tolerance)
 
 
-def _run(data: bytes, x: np.ndarray, names: list[str], check: bool = True) -> list[np.ndarray]:
+def run(data: bytes, x: np.ndarray, names: list[str], check: bool = True) -> list[np.ndarray]:
     onnx = require("onnx", "export")
     runtime = require("onnxruntime", "export")
     options = runtime.SessionOptions()
@@ -42,38 +45,42 @@ def _run(data: bytes, x: np.ndarray, names: list[str], check: bool = True) -> li
 
 
 def _with_ties_broken_alike(
-    data: bytes, x: np.ndarray, names: list[str], model: Snapshot
+    data: bytes, x: np.ndarray, names: list[str], model: Snapshot, tolerance: float
 ) -> tuple[list[np.ndarray], dict[str, np.ndarray]] | None:
     """Returns both sides' outputs with ONNX Runtime's choices, if each is as good as the model's own."""
     onnx = require("onnx", "export")
     proto = onnx.load_from_string(data)
     indices = [node.output[-1] for node in proto.graph.node if node.op_type in OPERATORS]
-    if not indices:
+    levels = [node.output[0] for node in proto.graph.node if node.op_type == "QuantizeLinear"]
+    if not indices and not levels:
         return None
-    proto.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, indices))
-    results = _run(proto.SerializeToString(), x, names + indices, check=False)
+    proto.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, indices + levels))
+    results = run(proto.SerializeToString(), x, names + indices + levels, check=False)
+    given = results[len(names) :]
     with jax.default_matmul_precision("highest"):
-        rerun = run_with_choices(model, x, results[len(names) :])
+        rerun = run_with_choices(model, x, given[: len(indices)], given[len(indices) :])
     if rerun is None:
         return None
-    outputs, pairs = rerun
+    outputs, pairs, largest_miss = rerun
+    if not largest_miss <= tolerance:
+        return None
     for chosen, best in pairs:
         differ = chosen != best  # which leaves out padding of minus infinity
-        if differ.any() and not _relative_error(chosen[differ], best[differ]) <= TOLERANCE:
+        if differ.any() and not _relative_error(chosen[differ], best[differ]) <= tolerance:
             return None
     return results[: len(names)], dict(zip(names, outputs, strict=True))
 
 
-def _compare(results: list[np.ndarray], wanted: Mapping[str, np.ndarray], batch: int) -> float:
+def _compare(results: list[np.ndarray], wanted: Mapping[str, np.ndarray], batch: int, tolerance: float) -> float:
     worst = 0.0
     for got, (name, want) in zip(results, wanted.items(), strict=True):
         if not np.isfinite(want).all():
             raise JdlError(f"export_onnx: nothing was written, as the model itself gives NaN or infinity in {name}")
         difference = _relative_error(got, want.transpose(NCHW) if want.ndim == 4 else want)
-        if not difference <= TOLERANCE:
+        if not difference <= tolerance:
             raise JdlError(
                 f"export_onnx: nothing was written, as {name} in ONNX Runtime differs from jdl's by {difference:.2g} "
-                f"at batch {batch}, and {TOLERANCE:g} is allowed"
+                f"at batch {batch}, and {tolerance:g} is allowed"
             )
         worst = max(worst, difference)
     return worst

@@ -40,3 +40,9 @@ def test_data_with_none_of_the_models_classes_gets_one_line(tmp_path):
     result = run("eval", *jdl.fetch("demo")[:2], tmp_path / "scenes", "--names", tmp_path / "pets.names")
     assert (result.exit_code, result.stderr.count("\n")) == (2, 1)
     assert "none of its classes (circle, square, triangle)" in result.stderr
+
+
+def test_the_demo_replaces_no_picture_but_its_own(tmp_path):
+    Image.new("L", (4, 3)).save(tmp_path / "mine.png")
+    assert "would write over" in run("demo", "--out", tmp_path / "mine.png").stderr
+    assert Image.open(tmp_path / "mine.png").size == (4, 3)

@@ -1,10 +1,12 @@
 """Subfolders, and boxes that are saved for other tools to read."""
 
 import json
+from unittest import mock
 
 import faster_coco_eval
 import numpy as np
 import pytest
+from PIL import Image
 
 import jdl
 from jdl._backend.overlaps import plain_iou
@@ -85,14 +87,42 @@ def test_coco_results_say_what_they_could_not_match(folder, tmp_path):
     for arguments, message in [
         ([folder, *save], "several images would have the id 2"),
         ([folder, *save, "--coco-ids", truth], "new.png exactly once"),
+        ([folder / "2.png", *save, "--coco-ids", truth], "has no category for the model's triangle"),
+        ([folder / "c/1.png", *save, "--coco-ids", truth], "c/1.png exactly once; it has a/1.png, a/b/1.png"),
+        ([folder / "2.png", folder / "c/2.png", *save, "--coco-ids", truth], "would both have the id 72"),
         ([folder, "--coco-ids", truth], "is for the results of --save-coco"),
         ([folder / "2.png", "--save-coco", truth], "is there already"),
     ]:
         result = run("detect", "demo", *arguments)
         assert result.exit_code == 2 and message in result.stderr and not save[1].exists()
-    assert (
-        "has no category for triangle" in run("detect", "demo", folder / "a/1.png", *save, "--coco-ids", truth).stderr
-    )
+    assert run("detect", "demo", folder / "a/1.png", *save, "--coco-ids", truth, "--class", "square").exit_code == 0
+    assert [(row["image_id"], row["category_id"]) for row in json.loads(save[1].read_text())] == [(70, 29)]
+
+
+def test_darknets_spellings_take_cocos_ids(folder, tmp_path):
+    (truth := tmp_path / "truth.json").write_text(annotations(["tv", "couch", "airplane"]))
+    (names := tmp_path / "coco.names").write_text("aeroplane\nsofa\ntvmonitor")
+    run("detect", "demo", folder / "a/1.png", "--names", names, "--save-coco", tmp_path / "a.json", "--coco-ids", truth)
+    assert sorted(row["category_id"] for row in json.loads((tmp_path / "a.json").read_text())) == [29, 30, 30]
+
+
+def test_a_name_takes_one_line_and_an_image_that_fails_costs_only_its_own_labels(folder, tmp_path):
+    jdl.save(jdl.load("demo", names=["cir\ncle", "square", "triangle"]), model := tmp_path / "m.safetensors")
+    Image.new("L", (900, 900)).save(huge := folder / "huge.png")
+    tiles = ["--tile", "512x384", "--save-yolo", tmp_path / "set"]
+    with mock.patch("jdl.inference._tiles.MAX_TILES", 2):
+        result = run("detect", model, huge, folder / "a/1.png", *tiles)
+    assert result.exit_code == 2 and f"{huge}: an image of 900x900 takes over 2" in result.stderr
+    dataset = jdl.data.load(tmp_path / "set")
+    assert dataset.names == ("cir cle", "square", "triangle") and sorted(dataset.examples[0].labels) == [1, 2, 2]
+
+
+def test_thresholds_for_some_classes(folder):
+    def found(*thresholds):
+        result = run("detect", "demo", folder / "a/1.png", "--json", *(f"--threshold={each}" for each in thresholds))
+        return sorted(row["name"] for row in json.loads(result.stdout)["detections"])
+
+    assert (found("triangle=1"), found("2=0.5", 1)) == (["square"], ["triangle"] * 2)
 
 
 def test_without_annotations_an_image_has_the_number_in_its_name(folder, tmp_path):

@@ -1,5 +1,7 @@
 """A repeated `jdl detect` opens its compiled detector, and never a stale one."""
 
+import hashlib
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -10,7 +12,8 @@ import onnx
 import pytest
 
 import jdl
-from jdl.cli import _detector_cache
+import jdl_kernels
+from jdl.cli import _compile_cache, _detector_cache
 from tests.cli.running import run
 from tests.support import needs_kernels
 
@@ -73,10 +76,35 @@ def test_warnings_are_repeated_and_old_entries_go(files, tmp_path, monkeypatch):
     detect(*files)
     [old] = (tmp_path / "cache" / "detectors").iterdir()
     monkeypatch.setattr(_detector_cache, "_MAX_BYTES", old.stat().st_size * 1.5)
+    (users := old.with_name("mine.onnx")).write_bytes(old.read_bytes())
+    os.utime(users, (0, 0))
     cfg.write_text(cfg.read_text() + "\nunheard_of=1\n")
     first, second = (run("detect", cfg, weights, image).stderr for _ in range(2))
     assert "unheard_of" in second and first.replace("Compiling the network...\n", "") == second != first
-    assert not old.exists()
+    assert not old.exists() and users.exists()
+
+
+def test_the_name_of_an_entry_covers_the_kernels_python_and_the_libraries(files, monkeypatch, tmp_path):
+    (package := tmp_path / "kernels").mkdir()
+    monkeypatch.setattr(jdl_kernels, "__file__", str(package / "__init__.py"))
+    assert detect(*files)[1] and not detect(*files)[1]
+    (package / "arithmetic.py").write_text("# changed")
+    assert detect(*files)[1]
+    version = importlib.metadata.version
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "99" if name == "flax" else version(name))
+    assert detect(*files)[1]
+
+
+def test_jaxs_compiled_programs_are_bounded_too(tmp_path, monkeypatch):
+    monkeypatch.setenv("JDL_CACHE", str(tmp_path))
+    monkeypatch.setattr(_compile_cache, "_MAX_BYTES", 250)
+    names = ["notes.txt", *(f"jit_f-{digit * 64}-cache" for digit in "012")]
+    with _compile_cache.bounded():
+        (tmp_path / "compiled").mkdir()
+        for age, name in enumerate(names):
+            (tmp_path / "compiled" / name).write_bytes(bytes(100))
+            os.utime(tmp_path / "compiled" / name, (age, age))
+    assert {path.name for path in (tmp_path / "compiled").iterdir()} == {names[0], *names[2:]}
 
 
 def test_onnx_weights_in_another_file_are_never_kept(files, tmp_path):
@@ -99,3 +127,12 @@ def test_a_kept_detector_needs_no_flax(files):
     command = [sys.executable, "-c", code, "detect", "demo", files[3], "--json"]
     first, second = (subprocess.run(command, capture_output=True, text=True, check=True).stdout for _ in range(2))
     assert first.endswith("True\n") and second == first.replace("True\n", "False\n")
+
+
+def test_an_oversized_file_is_refused_before_it_is_hashed(files, tmp_path, monkeypatch):
+    with (tmp_path / "big.onnx").open("wb") as file:
+        file.truncate(2 << 30)
+    hashed = []
+    monkeypatch.setattr("hashlib.file_digest", lambda file, name: hashed.append(file.name) or hashlib.new(name))
+    assert "too large for an ONNX file" in run("detect", tmp_path / "big.onnx", files[3]).stderr
+    assert str(tmp_path / "big.onnx") not in hashed

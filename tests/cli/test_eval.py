@@ -4,7 +4,9 @@ import shutil
 import pytest
 
 import jdl
+from jdl.cli._eval import as_text
 from tests.cli.running import run
+from tests.evaluation.test_map import IMAGE, detector
 from tests.support import FAULTS, REFERENCE, needs_reference
 from tests.training.scenes import write_cfg, write_scenes
 
@@ -58,3 +60,12 @@ def test_classes_that_the_model_lacks_are_left_out_and_their_images_kept(tmp_pat
     result = run("eval", "demo", data, "--split", "train", "--json", "--skip-unknown", "--out", tmp_path / "out")
     assert "left out 3 objects of unknown classes: star (3)" in result.stderr
     assert json.loads(result.stdout) == json.loads((tmp_path / "out/report.json").read_text()) == want
+
+
+def test_a_class_that_the_best_threshold_loses_is_named_with_its_own():
+    truths = [[0, 0, 0.2, 0.2], [0.3, 0, 0.5, 0.2], [0.6, 0, 0.8, 0.2]]
+    rows = [(0, 0.9, *truths[0]), (0, 0.8, *truths[1]), (1, 0.1, *truths[2])]
+    rows += [(0, 0.4, left, 0.5, left + 0.1, 0.6) for left in (0, 0.2, 0.4, 0.6)]
+    dataset = jdl.data.Dataset([jdl.data.Example(IMAGE, truths, [0, 0, 1])], ["cat", "hot dog"])
+    text = as_text(jdl.evaluate(detector(rows, 2), dataset))
+    assert "no hit for hot dog" in text and "--threshold 0.6 --threshold 'hot dog=0.05'" in text

@@ -5,10 +5,14 @@ import pwd
 import subprocess
 import sys
 
+import jax
 import pytest
+from PIL import Image
 
 import jdl
+from jdl_kernels.cpu import library
 from tests.cli.running import run
+from tests.support import needs_kernels
 
 
 def in_a_process(*arguments, code="", **options):
@@ -65,6 +69,20 @@ def test_ctrl_c_is_not_swallowed(code):
     assert in_a_process("fetch", "demo", code=code) == (130, "")
 
 
+@pytest.mark.parametrize(("name", "status"), [("SIGTERM", 143), ("SIGHUP", 129)])
+def test_other_signals_clean_up_as_ctrl_c_does(name, status, tmp_path):
+    code = f"""
+import signal
+from jdl._base.files import writing_folder
+signal.signal(signal.{name}, signal.SIG_DFL)
+def fetch(name):
+    with writing_folder({str(tmp_path / "labels")!r}):
+        signal.raise_signal(signal.{name})
+jdl.fetch = fetch"""
+    assert in_a_process("fetch", "demo", code=code) == (status, "")
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_fault_of_jdls_own_has_a_status_of_its_own(monkeypatch):
     monkeypatch.setattr(jdl, "fetch", lambda _: 1 / 0, raising=False)
     result = run("fetch", "demo")
@@ -83,3 +101,22 @@ def test_no_home_folder(monkeypatch):
 def test_a_usage_error_that_cannot_be_printed():
     with open("/dev/full", "w") as full:  # noqa: PTH123
         assert in_a_process("fetch", "--no-such-option", stderr=full)[0] == 2
+
+
+@needs_kernels
+def test_a_kernel_that_runs_out_of_memory_is_one_line(monkeypatch):
+    def fetch(name):
+        jax.block_until_ready(library.run_program([], [], [(1,)], scratch=1 << 47))
+
+    monkeypatch.setattr(jdl, "fetch", fetch)
+    result = run("fetch", "demo")
+    assert (result.exit_code, result.stderr.count("\n")) == (2, 1)
+    assert "there is not enough memory" in result.stderr
+
+
+def test_a_bad_number_of_threads_is_one_line(monkeypatch, tmp_path):
+    monkeypatch.setenv("JDL_THREADS", "many")
+    Image.new("RGB", (40, 30)).save(tmp_path / "a.png")
+    result = run("detect", "demo", tmp_path / "a.png")
+    assert result.exit_code == 2
+    assert result.stderr == "error: JDL_THREADS must be a whole number of at least 1, not 'many'\n"

@@ -1,10 +1,12 @@
 import shutil
 
 import numpy as np
+import pytest
 
 from tests.cli.running import run
 from tests.cli.test_detect import CASE, MODEL
 from tests.export.runtimes import in_onnx_runtime
+from tests.formats.onnx_files import Builder
 from tests.support import assert_close
 
 
@@ -22,3 +24,28 @@ def test_the_models_own_files_and_a_folder_are_not_overwritten(tmp_path):
         result = run("export", MODEL[0], weights, target)
         assert result.exit_code == 2 and message in result.stderr
     assert (tmp_path / "net.weights").read_bytes() == MODEL[1].read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("theirs.onnx", "is not an ONNX file that jdl wrote"),
+        ("notes", "is not an ONNX file that jdl wrote"),
+        ("photo.jpg", "must end in .onnx"),
+        ("m.tflite", "does not write the TFLite format"),
+    ],
+)
+def test_other_files_are_not_overwritten(tmp_path, name, message):
+    b = Builder()
+    data = b.save(tmp_path / "m.onnx", b.Relu("images")).read_bytes()
+    (tmp_path / name).write_bytes(data)
+    result = run("export", "demo", tmp_path / name)
+    assert result.exit_code == 2 and message in result.stderr
+    assert (tmp_path / name).read_bytes() == data
+
+
+def test_a_tflite_model_is_called_that(tmp_path):
+    for name in ("m.tflite", "m.onnx"):
+        (tmp_path / name).write_bytes(b"\x1c\0\0\0TFL3" + bytes(64))
+        for words in (["summary"], ["detect", "photo.jpg"], ["export", tmp_path / "out.onnx"]):
+            assert "TFLite" in run(words[0], tmp_path / name, *words[1:]).stderr

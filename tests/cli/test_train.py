@@ -3,6 +3,7 @@ import json
 import os
 import platform
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -116,7 +117,8 @@ def test_bad_options(task, tmp_path, options):
 @pytest.mark.parametrize(
     ("coordinator", "chosen", "bound"),
     [
-        ("host0:7000", None, "[::]:7000"),
+        ("host0:7000", None, "192.0.2.1:7000"),
+        ("myself:7000", None, None),
         ("localhost:7000", None, "localhost:7000"),
         ("127.0.0.1:7000", None, "127.0.0.1:7000"),
         ("host0:7000", "127.0.0.2:7001", "127.0.0.2:7001"),
@@ -132,20 +134,26 @@ def test_where_the_coordinator_listens_and_that_several_processes_keep_no_progra
         raise jdl.JdlError("no further")
 
     monkeypatch.setattr(jax.distributed, "initialize", initialize)
+    # Nothing is looked up or opened. 192.0.2.1 is reserved for examples.
+    addresses = {"host0": ["127.0.1.1", "192.0.2.1"], "myself": ["127.0.1.1", "::1"]}
+    monkeypatch.setattr(socket, "getaddrinfo", lambda host, *_, **__: [(*[0] * 4, (ip, 0)) for ip in addresses[host]])
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
     monkeypatch.setenv("JAX_COORDINATOR_BIND_ADDRESS", chosen or "")
-    run("train", "demo", "data", "--out", "run", "--coordinator", coordinator, "--processes", 2, "--process-id", 0)
-    assert calls == [(bound, None)]
+    result = run(
+        "train", "demo", "data", "--out", "run", "--coordinator", coordinator, "--processes", 2, "--process-id", 0
+    )
+    assert calls == ([(bound, None)] if bound else [])
+    assert bound or "JAX_COORDINATOR_BIND_ADDRESS" in result.stderr
 
 
 def test_what_was_resolved_is_printed_first_with_any_overlap(task, tmp_path):
     cfg, data = task
     shutil.copy(data / "images/train/7.png", data / "images/val/2.png")
     errors = run("train", cfg, data, "--out", tmp_path / "run", "--preview").stderr
-    red, blue = np.bincount(np.concatenate([each.labels for each in scenes(40).examples]))
-    assert f"  folders: {data / 'images/train'} (40)\n  objects: red ({red}), blue ({blue})\nValidating on" in errors
-    assert f"1 of its 6 images can also be found in the training set: {data / 'images/val/2.png'}" in errors
-    assert "  overlap: none with the split test" in errors
+    examples = scenes(40).examples
+    red, blue = np.bincount(np.concatenate([each.labels for each in examples[:7] + examples[8:]]))
+    assert f"  folders: {data / 'images/train'} (39)\n  objects: red ({red}), blue ({blue})\nValidating on" in errors
+    assert f"1 image out of training, for being in the validation set too: {data / 'images/train/7.png'}" in errors
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is tuned")

@@ -60,4 +60,4 @@ def test_the_graph_is_plain_nchw_with_batch_norm_folded(tmp_path):
         for end in (*file.graph.input, *file.graph.output)
     }
     assert ends == {"input": ["batch", 3, 32, 48], "output_0": ["batch", 24, 4, 6]}
-    assert json.loads(file.metadata_props[0].value).items() >= {"version": 1, "letterbox": False}.items()
+    assert json.loads(file.metadata_props[0].value).items() >= {"version": 2, "letterbox": False}.items()

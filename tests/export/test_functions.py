@@ -92,10 +92,11 @@ def test_ssd300(tmp_path):
     ],
 )
 def test_a_failure_says_why_and_leaves_the_old_file(tmp_path, function, options, message):
-    (tmp_path / "a.onnx").write_bytes(b"old")
+    jdl.export_onnx(lambda x: x + 1, tmp_path / "a.onnx", input_shape=SHAPE)
+    old = (tmp_path / "a.onnx").read_bytes()
     with pytest.raises(jdl.JdlError, match=message):
         jdl.export_onnx(function, tmp_path / "a.onnx", **{"input_shape": SHAPE} | options)
-    assert [each.read_bytes() for each in tmp_path.iterdir()] == [b"old"]
+    assert [each.read_bytes() for each in tmp_path.iterdir()] == [old]
 
 
 def test_a_wrong_translation_is_caught(tmp_path, monkeypatch):

@@ -1,0 +1,114 @@
+"""How closely a rounded model agrees with the original: on its detections, or else on its raw outputs."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jdl._base.detector import DetectorSpec
+
+_COUNTED = 0.1  # A box with a lower score need not have a counterpart,
+_KEPT = 0.02  # but it may be one.
+_MAX_BOXES = 1000
+_MIN_TOTAL = 1  # of the counted scores in all images
+_MAX_SHARE = 0.9  # of all boxes that are counted; an untrained network scores every one
+
+
+class _Boxes(NamedTuple):
+    """An image's best boxes, before NMS."""
+
+    corners: np.ndarray
+    scores: np.ndarray
+    classes: np.ndarray
+
+
+class OnDetections:
+    """Each box of either model is matched with the other's most similar box of its class.
+
+    Their similarity is the IoU times the ratio of the scores. The agreement is its mean, weighted by score.
+    """
+
+    subject = "detections"
+
+    def __init__(self, outputs: Sequence[Any], spec: DetectorSpec) -> None:
+        self._spec = spec
+        self._decode = jax.jit(self._decoded)
+        self._wanted = list(map(self._boxes, outputs))
+        scores = [np.asarray(self._decode(each)[1]) for each in outputs]
+        self.total = float(sum(each[each > _COUNTED].sum() for each in scores))
+        self.finds_nothing = self.total < _MIN_TOTAL
+        self.finds_everything = np.mean([each.max(1) > _COUNTED for each in scores]) > _MAX_SHARE
+
+    def _decoded(self, outputs: Any) -> tuple[jax.Array, jax.Array]:
+        corners, scores = self._spec.decode(outputs, self._spec.input_shape[:2])
+        return corners[0].astype(np.float32), scores[0, :, int(self._spec.background) :].astype(np.float32)
+
+    def _boxes(self, outputs: Any) -> _Boxes:
+        corners, scores = map(np.asarray, self._decode(outputs))
+        rows, classes = np.nonzero(~(scores <= _KEPT))  # with any NaN
+        best = np.argsort(-np.nan_to_num(scores[rows, classes], nan=1))[:_MAX_BOXES]
+        return _Boxes(corners[rows[best]], scores[rows, classes][best], classes[best])
+
+    def errors(self, outputs: Any) -> jax.Array:
+        """Relative scores and corners, whose squared changes are weighted by score."""
+        corners, scores = self._decoded(outputs)
+        fixed_corners, fixed = jax.lax.stop_gradient((corners, scores))
+        sizes = jnp.tile(jnp.maximum(fixed_corners[:, 2:] - fixed_corners[:, :2], 1e-3), (1, 2))
+        weights = jnp.where(fixed > _COUNTED, fixed, 0)
+        relative = scores / jnp.maximum(fixed, _COUNTED) * jnp.sqrt(weights)
+        return jnp.concatenate([relative.ravel(), (corners / sizes * jnp.sqrt(weights.sum(1))[:, None]).ravel()])
+
+    def error_of(self, outputs: Sequence[Any]) -> float:
+        """Returns 1 minus the agreement."""
+        sums = np.zeros(2)
+        for got, wanted in zip(map(self._boxes, outputs), self._wanted, strict=True):
+            similarity = _similarity(wanted, got)
+            for boxes, best in ((wanted, similarity.max(1, initial=0)), (got, similarity.max(0, initial=0))):
+                weights = boxes.scores * (boxes.scores > _COUNTED)
+                sums += weights @ (1 - best), weights.sum()
+        return float(sums[0] / sums[1])
+
+
+def _similarity(a: _Boxes, b: _Boxes) -> np.ndarray:
+    first, second = a.corners[:, None], b.corners
+    common = (np.minimum(first[..., 2:], second[:, 2:]) - np.maximum(first[..., :2], second[:, :2])).clip(0).prod(-1)
+    areas = [(each[..., 2:] - each[..., :2]).clip(0).prod(-1) for each in (first, second)]
+    iou = (common + 1e-12) / (areas[0] + areas[1] - common + 1e-12)
+    ratio = np.minimum.outer(a.scores, b.scores) / np.maximum.outer(a.scores, b.scores)
+    return iou * ratio * (a.classes[:, None] == b.classes)
+
+
+class OnOutputs:
+    """The error is the root mean square of the outputs' differences, each over the output's standard deviation.
+
+    An output with three axes is a table, whose columns may mix pixels and scores, so each column has its own.
+    """
+
+    subject = "raw outputs"
+
+    def __init__(self, outputs: Sequence[Any]) -> None:
+        self._wanted = [np.concatenate(each) for each in zip(*map(_floats, outputs), strict=True)]
+        self._units = [_unit(each) * np.float32(each[0].size * len(self._wanted)) ** 0.5 for each in self._wanted]
+        self.total = float(len(outputs))
+
+    def errors(self, outputs: Any) -> jax.Array:
+        return jnp.concatenate([(y / unit).ravel() for y, unit in zip(_floats(outputs), self._units, strict=True)])
+
+    def error_of(self, outputs: Sequence[Any]) -> float:
+        triples = zip(zip(*map(_floats, outputs), strict=True), self._wanted, self._units, strict=True)
+        squares = sum(np.square((np.concatenate(got) - wanted) / unit).sum() for got, wanted, unit in triples)
+        return float(np.sqrt(squares / self.total))
+
+
+def _floats(outputs: Any) -> list[Any]:
+    leaves = jax.tree.leaves(outputs)
+    return [each[None].astype(np.float32) for each in leaves if jnp.issubdtype(each.dtype, jnp.floating) and each.size]
+
+
+def _unit(outputs: np.ndarray) -> np.ndarray:
+    """Takes one output for all images, which lie on a new first axis."""
+    rows = 2 + int(np.argmax(outputs.shape[2:])) if outputs.ndim == 4 else None
+    deviations = outputs.std(rows and (0, 1, rows), keepdims=True)
+    return deviations + 1e-4 * np.sqrt(np.square(outputs).mean()) + np.float32(1e-20)

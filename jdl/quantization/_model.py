@@ -1,0 +1,80 @@
+"""The module that `quantize` returns."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jdl._base import checks
+from jdl._modules.wrapping import as_module
+from jdl.quantization._rounding import Rounding
+from jdl.quantization._tracing import Convolution, Trace
+
+# What a model may say of itself, and the wrapper says for it.
+_FORWARDED = ("input_shape", "classes", "output_names", "why_no_detector", "has_file_layout", "layer_aliases")
+
+
+def _shared(name: str) -> Any:
+    return property(lambda self: getattr(self.model, name, None), lambda self, value: setattr(self.model, name, value))
+
+
+class Quantized(nnx.Module):
+    """A model whose chosen convolutions round their inputs and kernels to 8 bits, as `quantize` returns it.
+
+    Called directly it computes in floats, and has a straight-through gradient. `for_inference` runs it in integers.
+    Build one yourself only to fill it from a file with `jdl.training.restore`, if `jdl.load` cannot build its model.
+
+    Args:
+        model: the model in floats. Nothing of it is rounded yet.
+
+    Attributes:
+        model: the model inside, which holds the weights.
+        roundings: the grids of each rounded convolution, by the path of its kernel in `model`.
+        exact: the paths of those too fragile even for 16 bits, in which a predictor may run the remaining ones.
+
+    Example:
+        >>> len(jdl.Quantized(jdl.load("demo")).roundings)
+        0
+    """
+
+    detector_spec = _shared("detector_spec")
+    class_names = _shared("class_names")
+
+    def __init__(self, model: Callable[[jax.Array], Any]) -> None:
+        checks.model("Quantized", model)
+        self.model = as_module(model)
+        self.roundings: nnx.Dict = nnx.Dict()
+        self.exact: tuple[str, ...] = ()
+        for name in ("detector_spec", "class_names"):
+            if self.model is not model and hasattr(model, name):
+                setattr(self.model, name, getattr(model, name))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _FORWARDED:
+            return getattr(self.model, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __call__(self, x: jax.Array) -> Any:
+        """Returns what the model inside does.
+
+        Args:
+            x: the model's input, [N, H, W, C].
+        """
+        return call_rounded(self.roundings, self.exact, lambda model, x: model(x), self.model, x)
+
+
+def call_rounded(
+    roundings: Any, exact: Collection[str], function: Callable[..., Any], module: nnx.Module, *inputs: Any
+) -> Any:
+    """Computes `function(module, *inputs)`, with these roundings by their kernels' paths in the module."""
+
+    def visit(convolution: Convolution) -> jax.Array:
+        rounding: Rounding | None = roundings.get(convolution.name)
+        in_floats = convolution.exact if convolution.name in exact else convolution.linear
+        return rounding(convolution) if rounding else in_floats(convolution.x, convolution.kernel)
+
+    trace = Trace(function, module, inputs)
+    result, changed = trace.run(trace.state, inputs, visit)
+    nnx.update(module, changed)
+    return result
