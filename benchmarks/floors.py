@@ -13,7 +13,8 @@ from measuring import sample
 import jdl
 from jdl._graph.nodes import Conv
 from jdl._graph.plan import Plan
-from jdl_kernels.cpu.algorithms import tile_sizes, work
+from jdl_kernels.cpu.algorithms import tile_sizes
+from jdl_kernels.cpu.costs import work
 
 
 class Ceilings(NamedTuple):

@@ -1,7 +1,7 @@
 """Measures the compile time, steady-state time, throughput and memory of single ops and whole networks.
 
 Each implementation that can run on this device is checked against plain JAX, and timed beside it. A network is
-always checked in float32: in 16 bits, rounding alone can change its results as much as a fault would.
+always checked in float32: in fewer bits, rounding alone can change its results as much as a fault would.
 """
 
 import dataclasses
@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, cast
 import click
 import jax
 import jax.numpy as jnp
+import numpy as np
 from detectors import DETECTORS
 from flax import nnx
 from measuring import Prepare, environment, measure, random
@@ -129,10 +130,24 @@ def op_cases(workload: Workload) -> Iterator[Case]:
     yield Case(f"merge_sum, {side}x{side}, 256", candidates, tolerance, 3 * moved, "GB/s")
 
 
-def predictor(model: nnx.Module, x: jax.Array, implementation: str) -> functools.partial:
+def predictor(model: nnx.Module, x: jax.Array, implementation: str, dtype: str | None = None) -> functools.partial:
     if implementation == "lax":
         return functools.partial(plain_jax(model, x), x)
-    return functools.partial(jdl.for_inference(model, implementation=implementation)._for_input(x), x)
+    return functools.partial(jdl.for_inference(model, implementation=implementation, dtype=dtype)._for_input(x), x)
+
+
+def int8_candidates(model: nnx.Module, shape: Sequence[int], batch: int) -> dict[str, Prepare]:
+    """Sets a model in float32 against a copy with every profitable layer in int8, however inaccurate."""
+    images = np.random.default_rng(0).random((max(batch, 2), *shape), np.float32)
+    network = nnx.Sequential(model)  # With no detector_spec, it is calibrated on arrays as they are.
+    small = jdl.quantize(network, list(images), max_error=0.999, log=None)
+    x = jax.device_put(images[:batch])
+    best = jdl.for_inference(model).implementation
+    return {
+        "lax, float32": functools.partial(predictor, model, x, "lax"),
+        f"{best}, float32": functools.partial(predictor, model, x, best),
+        best: functools.partial(predictor, small, x, best),
+    }
 
 
 def gradient(model: nnx.Module, x: jax.Array, implementation: str) -> functools.partial:
@@ -151,11 +166,16 @@ def gradient(model: nnx.Module, x: jax.Array, implementation: str) -> functools.
 
 
 def network_candidates(model: nnx.Module, shape: Sequence[int], workload: Workload) -> dict[str, Prepare]:
-    model = nnx.clone(model)
+    if workload.dtype == "int8":
+        return int8_candidates(model, shape, workload.batch)
+    plain, model = model, nnx.clone(model)
     model.set_attributes(nnx.filterlib.OfType(jdl.nn.ConvBlock), dtype=workload.dtype, raise_if_not_found=False)
     x = workload.random(workload.batch, *shape)
     names = ["lax", *runnable(jdl.ops.conv2d, x, random(3, 3, x.shape[3], 16))]
-    return {each: functools.partial(gradient if workload.grad else predictor, model, x, each) for each in names}
+    found = {each: functools.partial(gradient if workload.grad else predictor, model, x, each) for each in names}
+    if "native" in found and not workload.grad:  # The CPU kernels narrow float32 maps themselves.
+        found["native"] = functools.partial(predictor, plain, x.astype(jnp.float32), "native", workload.dtype)
+    return dict(found)
 
 
 def network_case(name: str, model: nnx.Module, shape: Sequence[int], workload: Workload) -> Case:
@@ -190,7 +210,12 @@ def cases(suites: Sequence[str], models: dict[str, nnx.Module], workload: Worklo
     "fresh weights. Repeat it for several.",
 )
 @click.option("--dialect", type=click.Choice(DIALECTS), default=DIALECTS[0], help="The fork of Darknet of a cfg.")
-@click.option("--dtype", type=click.Choice(list(TOLERANCES)), default="float32", help="The dtype to compute in.")
+@click.option(
+    "--dtype",
+    type=click.Choice([*TOLERANCES, "int8"]),
+    default="float32",
+    help="The dtype to compute in. int8 is for networks.",
+)
 @click.option(
     "--grad",
     is_flag=True,
@@ -214,13 +239,16 @@ def main(
 ) -> None:
     if size % 32:
         raise click.BadParameter("must be a multiple of 32", param_hint="--size")
+    if dtype == "int8" and (grad or "ops" in suites):
+        raise click.BadParameter("int8 is for whole networks, without --grad", param_hint="--dtype")
     if jax.default_backend() != "cpu":  # an accelerator would round float32 operands
         jax.config.update("jax_default_matmul_precision", "highest")
     models = {source: jdl.load(source, dialect=dialect) for source in sources}
     workload = Workload(batch, size, dtype, grad)
     rows = []
     cells = []
-    for case in cases(suites or (() if models else ("ops", "networks")), models, workload):
+    usual = ("networks",) if dtype == "int8" else ("ops", "networks")
+    for case in cases(suites or (() if models else usual), models, workload):
         click.echo(f"Timing {case.name}", err=True)
         results = measure(case.candidates, seconds, case.tolerance)
         for index, each in enumerate(results):

@@ -19,11 +19,11 @@ import click
 import cv2
 import jax
 import numpy as np
+import sources
 import with_runtimes
 from measuring import THREADS, Runners, environment, median_ms
 
 import jdl
-from jdl._base.families import FAMILIES
 from jdl._images.resizing import placement
 from jdl.cli._terminal import table
 
@@ -89,19 +89,12 @@ def main(image: str, models: Sequence[str], rounds: int, seconds: float) -> None
     rows = []
     for text in models:
         click.echo(f"Timing {text}", err=True)
-        source, _, family = (
-            text.rpartition(":") if text.endswith(tuple(f":{each}" for each in FAMILIES)) else (text, "", "")
-        )
-        files = source.split(",")
-        model = jdl.load(*files, family=family or None)
+        source = sources.load(text)
         with tempfile.TemporaryDirectory() as folder:
-            file = Path(source) if source.endswith(".onnx") else Path(folder, "net.onnx")
-            if not file.exists():
-                jdl.export_onnx(model, file, outputs="raw")
-            alone, whole = runners_of(model, file, image)
+            alone, whole = runners_of(source.model, source.as_onnx(Path(folder)), image)
         row = [text, *compared(alone, rounds, seconds)]
         if whole:
-            command = [*files, image, *(["--family", family] if family else [])]
+            command = [*source.files, image, *(["--family", source.family] if source.family else [])]
             row += [*compared(whole, rounds, seconds), f"{start_up(command, rounds):.2f}"]
         rows.append(row + [""] * (8 - len(row)))
     print(", ".join(f"{key} {value}" for key, value in (environment() | {"threads": THREADS}).items()))

@@ -40,6 +40,18 @@ for _ in range(3):
 """,
 }
 _REPORT = "\nprint(next(line.split()[1] for line in open('/proc/self/status') if line.startswith('VmHWM')))"
+_PREDICTOR = """
+import gc, jax, jdl, numpy, sys
+def mib(field):
+    return int(next(line.split()[1] for line in open("/proc/self/status") if line.startswith(field))) >> 10
+jax.block_until_ready(jdl.for_inference(jdl.load("demo"))(numpy.ones((1, 32, 32, 3), "f4")))
+before = mib("VmRSS")
+predictor = jdl.for_inference(jdl.load(sys.argv[1]), dtype=sys.argv[2] or None)
+for _ in range(3):
+    jax.block_until_ready(predictor(numpy.ones((1, *predictor.detector_spec.input_shape), "f4")))
+gc.collect()
+print(mib("VmRSS") - before, mib("VmHWM") - before)
+"""
 
 
 @click.group(help=__doc__, context_settings={"show_default": True})
@@ -105,6 +117,24 @@ def peak(name: str) -> None:
             command = [sys.executable, "-c", program.format(side=side, threads=THREADS) + _REPORT]
             rows.append([label, int(subprocess.check_output(command, cwd=folder)) >> 10])
     print(table(["process", "peak MiB"], rows, "lr"))
+
+
+@main.command()
+@click.argument("name", type=click.Choice(list(DETECTORS)), default="yolov3")
+def precision(name: str) -> None:
+    """Measures what loading and running a network adds to a process, in each precision. It needs Linux."""
+    model = DETECTORS[name].load()
+    images = [jdl.demo.scene(seed).image for seed in range(4)]
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        plain, small = Path(folder, "plain.safetensors"), Path(folder, "small.safetensors")
+        jdl.save(model, plain)
+        jdl.save(jdl.quantize(model, images, max_error=0.999, log=None), small)
+        for label, file, dtype in [("float32", plain, ""), ("bfloat16", plain, "bfloat16"), ("int8", small, "")]:
+            rows.append(
+                [label, *subprocess.check_output([sys.executable, "-c", _PREDICTOR, file, dtype], text=True).split()]
+            )
+    print(table(["predictor", "MiB", "peak MiB"], rows, "lrr"))
 
 
 if __name__ == "__main__":

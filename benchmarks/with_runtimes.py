@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -25,16 +26,20 @@ def on_onnxruntime(path: Path, threads: int) -> Runner:
     return lambda x: session.run(None, {name: x})
 
 
-def on_openvino(path: Path, threads: int) -> Runner:
+def on_openvino(model: Any, threads: int, floats: str = "f32") -> Runner:
+    """Takes a path, or a model that OpenVINO has read."""
     import openvino
 
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
-    request = openvino.Core().compile_model(str(path), "CPU", settings).create_infer_request()
+    settings = {"INFERENCE_PRECISION_HINT": floats, "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    request = openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
     return lambda x: list(request.infer([x]).to_tuple())
 
 
 # Each runtime's name, its module, and the function that starts it.
-OF_ONNX = [("ONNX Runtime", "onnxruntime", on_onnxruntime), ("OpenVINO", "openvino", on_openvino)]
+OF_ONNX: list[tuple[str, str, Callable[[Path, int], Runner]]] = [
+    ("ONNX Runtime", "onnxruntime", on_onnxruntime),
+    ("OpenVINO", "openvino", on_openvino),
+]
 
 
 def on_ncnn(path: Path, threads: int) -> Runner:

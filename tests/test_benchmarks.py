@@ -57,3 +57,29 @@ def test_job_benchmark(tmp_path):
     Image.fromarray(np.asarray(jdl.demo.scene(3).image)).save(image := tmp_path / "scene.jpg")
     name, *cells = run("job_benchmark.py", image, "demo", "--rounds", 1, "--seconds", 0).splitlines()[-1].split()
     assert name == "demo" and len(cells) == 7 and all(float(cell) > 0 for cell in cells)
+
+
+@needs_kernels
+@pytest.mark.exhaustive
+def test_precision_benchmark(tmp_path):
+    for seed in range(5):
+        Image.fromarray(np.asarray(jdl.demo.scene(seed).image)).save(tmp_path / f"{seed}.jpg")
+    lines = run("precision_benchmark.py", tmp_path, "demo", "--rounds", 1, "--seconds", 0).splitlines()[2:-1]
+    errors = {" ".join(line.removeprefix("demo").split()[:-3]): float(line.split()[-2]) for line in lines}
+    assert errors["jdl float32"] == errors["ONNX Runtime float32"] == 0
+    assert errors["jdl bfloat16"] < errors["jdl int8"] < 0.1 and errors["ONNX Runtime int8"] > 0
+
+
+@needs_kernels
+@pytest.mark.exhaustive
+def test_jit_benchmark_in_int8(tmp_path):
+    run("jit_benchmark.py", "--model", "demo", "--dtype", "int8", "--seconds", 0, "--json", tmp_path / "out.json")
+    rows = json.loads((tmp_path / "out.json").read_text())["rows"]
+    assert [row["implementation"] for row in rows] == ["lax, float32", "native, float32", "native"]
+
+
+@needs_kernels
+@pytest.mark.exhaustive
+def test_thread_benchmark():
+    name, *cells = run("thread_benchmark.py", "demo", "--rounds", 1, "--threads", 16).splitlines()[-1].split()
+    assert name == "demo" and len(cells) == 3 and all(float(cell) > 0 for cell in cells)

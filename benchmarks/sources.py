@@ -1,0 +1,34 @@
+"""The MODEL arguments of the benchmarks: a file, a name, a run's folder, CFG,WEIGHTS, or FILE:FAMILY."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jdl
+from jdl._base.families import FAMILIES
+from jdl._modules.layers import own_input_shape
+
+
+class Source(NamedTuple):
+    files: list[str]
+    family: str | None
+    model: Any
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        if (shape := own_input_shape(self.model)) is None:
+            raise jdl.JdlError(f"{self.files[0]}: the model has no input size of its own")
+        return tuple(shape)
+
+    def as_onnx(self, folder: Path) -> Path:
+        """Returns its own ONNX file, or else exports its raw outputs to the folder."""
+        if self.files[0].endswith(".onnx"):
+            return Path(self.files[0])
+        jdl.export_onnx(self.model, folder / "net.onnx", outputs="raw")
+        return folder / "net.onnx"
+
+
+def load(text: str) -> Source:
+    has_family = text.endswith(tuple(f":{each}" for each in FAMILIES))
+    source, _, family = text.rpartition(":") if has_family else (text, "", "")
+    files = source.split(",")
+    return Source(files, family or None, jdl.load(*files, family=family or None))
