@@ -28,6 +28,7 @@ nav:
       - docs/onnx.md
   - Speed:
       - docs/performance.md
+      - docs/quantizing.md
       - docs/benchmarking.md
       - docs/compiler.md
       - docs/accelerators.md
@@ -44,6 +45,7 @@ nav:
       - jdl.demo: docs/api/demo.md
       - docs/commands.md
   - Project:
+      - CHANGELOG.md
       - docs/installing.md
       - CONTRIBUTING.md
       - docs/architecture.md

@@ -11,6 +11,9 @@ from tests.support import DATA
 
 RELEASES = sorted((DATA / "releases").iterdir())
 EXAMPLES = sorted(DATA.glob("releases/*/examples/*.md"))
+# Deliberate breaks. Each has its upgrade step in CHANGELOG.md.
+BREAKS = {f"jdl.ssd.{name}: padding_label is required" for name in ("match_priors", "multibox_loss")}
+BREAKS |= {"jdl.detect: iou_threshold has changed"}
 
 
 def signatures(page):
@@ -54,7 +57,7 @@ def breaks(old_page, new_page):
 def test_every_released_call_is_still_valid(release):
     released = (release / "api.md").read_text("utf-8")
     assert len(signatures(released)) > 100
-    assert list(breaks(released, reference.api())) == []
+    assert set(breaks(released, reference.api())) <= BREAKS
 
 
 @pytest.mark.parametrize(
