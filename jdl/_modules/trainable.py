@@ -12,6 +12,7 @@ from flax import nnx
 
 from jdl._base.detector import DetectorSpec, count_classes
 from jdl._base.errors import JdlError
+from jdl._base.skeleton import Skeleton
 from jdl._modules import tensors
 from jdl._modules.wrapping import variables_of
 
@@ -21,7 +22,7 @@ Loss = Callable[..., dict[str, jax.Array]]
 
 
 class Refit(NamedTuple):
-    """The classes, input size and anchors that a data set asks of a model."""
+    """The classes, task, input size and anchors that a data set asks of a model."""
 
     kept: tuple[int | None, ...]  # for each class of the data set, the model's class whose filters it keeps
     input_size: tuple[int, ...] | None
@@ -30,6 +31,9 @@ class Refit(NamedTuple):
     earlier_anchors: Mapping[str, str]  # what `Trainable.anchors` gave, to take in place of fitting them again
     log: Callable[[str], None]
     inputs: Callable[[DetectorSpec, tuple[int, ...]], np.ndarray]  # a few of its images, as inputs of that size
+    task: str = "detect"  # A model that cannot take it may ignore it: the trainer checks the result.
+    skeleton: Skeleton | None = None  # for "pose"
+    seed: int = 0  # of a new head's weights
 
     @property
     def classes(self) -> int:
