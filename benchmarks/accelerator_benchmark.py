@@ -43,7 +43,7 @@ from jdl._backend import pallas, wins
 from jdl._base.files import writing
 from jdl.cli._terminal import table
 from jdl_kernels import families
-from jdl_kernels.layers import Layer
+from jdl_kernels.layers import PallasLayer
 
 if TYPE_CHECKING:
     from with_torch import Torch
@@ -129,7 +129,7 @@ class Bench:
                 results["layers"][trial.name] = rows[trial.name] | {"roofline_us": self.roofline(trial.layer)}
         return results
 
-    def roofline(self, layer: Layer) -> float:
+    def roofline(self, layer: PallasLayer) -> float:
         """Microseconds at the measured peaks."""
         flops, size = work_of(layer)
         return max(flops / self.setting["tflops"] / 1e6, size / self.setting["gb_per_s"] / 1e3)
@@ -166,9 +166,11 @@ def measure_peaks(bench: Bench, dtype: str) -> Row:
     return {"tflops": 2 * side**3 / times["product"] / 1e6, "gb_per_s": 2 * vector.nbytes / times["copy"] / 1e3}
 
 
-def costliest_first(networks: Sequence[Sequence[Layer]], cost: Callable[[Layer], float]) -> list[Layer]:
+def costliest_first(
+    networks: Sequence[Sequence[PallasLayer]], cost: Callable[[PallasLayer], float]
+) -> list[PallasLayer]:
     """The distinct layers, by their share of the cost of each network, so that small networks count too."""
-    shares: dict[Layer, float] = collections.defaultdict(float)
+    shares: dict[PallasLayer, float] = collections.defaultdict(float)
     for layers in networks:
         total = sum(map(cost, layers))
         for layer in layers:

@@ -15,13 +15,13 @@ from jdl._backend.convolution import convolve
 from jdl_kernels import arithmetic, families
 from jdl_kernels.families import Choice
 from jdl_kernels.geometry import Geometry
-from jdl_kernels.layers import Convolution, Layer, Reorg, Target
+from jdl_kernels.layers import Convolution, PallasLayer, Reorg, Target
 
 _SAME = Geometry((1, 1), ((1, 1), (1, 1)), (1, 1))
 _SKEWED = Geometry((2, 3), ((0, 1), (2, 0)), (2, 1))
 
 
-def unusual_layers() -> Iterator[Layer]:
+def unusual_layers() -> Iterator[PallasLayer]:
     """Layers with the options that the kernels offer and the detectors do not use."""
     for dtype in ("bfloat16", "float32"):
         dense = Convolution((2, 27, 45, 64), (3, 3, 64, 96), dtype, _SAME, residual=True)
@@ -39,7 +39,7 @@ def unusual_layers() -> Iterator[Layer]:
     yield from (forward._replace(dtype=integers) for integers in ("int32", "int8", "uint8"))
 
 
-def padded_layers() -> Iterator[Layer]:
+def padded_layers() -> Iterator[PallasLayer]:
     """Layers whose copies start above the image or to its left, unless XLA has padded it."""
     dense = Convolution((2, 19, 29, 64), (3, 3, 64, 64), "bfloat16", _SAME)
     yield dense
@@ -50,23 +50,23 @@ def padded_layers() -> Iterator[Layer]:
     yield dense._replace(kernel=(2, 3, 64, 64), geometry=_SKEWED)
 
 
-def families_for(layer: Layer, target: Target) -> list[str]:
+def families_for(layer: PallasLayer, target: Target) -> list[str]:
     return [name for name in families.candidates(target) if families.why_unsupported(name, layer, target) is None]
 
 
-def work_of(layer: Layer) -> tuple[int, int]:
+def work_of(layer: PallasLayer) -> tuple[int, int]:
     """Its floating-point operations, and the bytes that it cannot avoid moving."""
     flops = 2 * math.prod(layer.output[:3]) * math.prod(layer.kernel) if isinstance(layer, Convolution) else 0
     return flops, sum(map(math.prod, [*layer.operands, layer.output])) * jnp.dtype(layer.dtype).itemsize
 
 
-def operands_of(layer: Layer, family: str | None = None) -> list[jax.ShapeDtypeStruct]:
+def operands_of(layer: PallasLayer, family: str | None = None) -> list[jax.ShapeDtypeStruct]:
     """The shapes and dtypes of the operands; with a family, those that `packed` returns."""
     operands = [jax.ShapeDtypeStruct(shape, layer.dtype) for shape in layer.operands]
     return operands if family is None else jax.eval_shape(functools.partial(packed, layer, family), operands)
 
 
-def packed(layer: Layer, family: str, operands: Sequence[jax.Array]) -> list[jax.Array]:
+def packed(layer: PallasLayer, family: str, operands: Sequence[jax.Array]) -> list[jax.Array]:
     """The operands with their weights rearranged, as a predictor does at load."""
     if isinstance(layer, Reorg):
         return list(operands)
@@ -74,12 +74,12 @@ def packed(layer: Layer, family: str, operands: Sequence[jax.Array]) -> list[jax
     return [x, *jax.jit(families.load(family).pack, static_argnums=0)(layer, kernel, bias), *residual]
 
 
-def with_kernel(layer: Layer, target: Target, choice: Choice, *operands: jax.Array) -> jax.Array:
+def with_kernel(layer: PallasLayer, target: Target, choice: Choice, *operands: jax.Array) -> jax.Array:
     """Computes the layer with one particular kernel, from packed operands."""
     return families.load(choice.family).run(layer, target, *operands, tiles=choice.tiles)
 
 
-def with_op(layer: Layer, x: jax.Array, *others: jax.Array) -> jax.Array:
+def with_op(layer: PallasLayer, x: jax.Array, *others: jax.Array) -> jax.Array:
     """Computes the layer as a caller of `jdl.ops` would, with implementation="pallas"."""
     if isinstance(layer, Reorg):
         return ops.reorg(x, layer.stride, layout=layer.layout, inverse=layer.inverse, implementation="pallas")
@@ -88,7 +88,7 @@ def with_op(layer: Layer, x: jax.Array, *others: jax.Array) -> jax.Array:
     return convolve("conv2d", "HW", x, kernel, bias, *layer.geometry, layer.activation, precision, "pallas", *residual)
 
 
-def with_xla(layer: Layer, x: jax.Array, *others: jax.Array) -> jax.Array:
+def with_xla(layer: PallasLayer, x: jax.Array, *others: jax.Array) -> jax.Array:
     if isinstance(layer, Reorg):
         return reorg_xla.reorg(x, layer.stride, layer.layout, layer.inverse)
     kernel, bias, *residual = others
@@ -96,7 +96,7 @@ def with_xla(layer: Layer, x: jax.Array, *others: jax.Array) -> jax.Array:
     return sum(residual, FUNCTIONS[layer.activation](z + bias[None, None, None]))
 
 
-def reference(layer: Layer, x: jax.Array, *others: jax.Array) -> jax.Array:
+def reference(layer: PallasLayer, x: jax.Array, *others: jax.Array) -> jax.Array:
     """The layer in full float32, as a product for each tap, so that it depends on neither cuDNN nor the kernels."""
     if isinstance(layer, Reorg):
         return with_xla(layer, x)

@@ -21,7 +21,7 @@ from jdl._graph.tracing import Model
 from jdl_kernels import families
 from jdl_kernels.families import Choice
 from jdl_kernels.geometry import Shape
-from jdl_kernels.layers import Layer, Reorg
+from jdl_kernels.layers import PallasLayer, Reorg
 
 if TYPE_CHECKING:
     from with_torch import Torch
@@ -112,7 +112,7 @@ def describe(error: Exception) -> str:
 class LayerTrial:
     """One layer through XLA and each kernel at each tiling. If it is not `timed`, it checks one tiling of each."""
 
-    layer: Layer
+    layer: PallasLayer
     timed: bool = True
     # Whether to take the tilings with negative starts: as well as the others if it is timed, and else instead of them.
     negative_starts: bool = False

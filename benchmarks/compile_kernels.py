@@ -33,7 +33,7 @@ import jdl
 from jdl._backend import pallas
 from jdl_kernels import families
 from jdl_kernels.families import Choice
-from jdl_kernels.layers import BLACKWELL, HOPPER, Convolution, Layer, Reorg, Target
+from jdl_kernels.layers import BLACKWELL, HOPPER, Convolution, PallasLayer, Reorg, Target
 
 TARGETS = {
     "gpu": Target("cuda", HOPPER),
@@ -47,7 +47,7 @@ Check = tuple[str, Callable[[], str]]  # its name, and a function that describes
 
 
 @functools.cache
-def detector_layers() -> dict[tuple[str, int], list[Layer]]:
+def detector_layers() -> dict[tuple[str, int], list[PallasLayer]]:
     """The distinct layers, for each dtype and batch."""
     plans = [plan_of(each.load(), (1, each.size, each.size, 3)) for each in DETECTORS.values()]
     return {
@@ -57,7 +57,7 @@ def detector_layers() -> dict[tuple[str, int], list[Layer]]:
     }
 
 
-def selected_layers(family: str, target: Target, everything: bool) -> list[Layer]:
+def selected_layers(family: str, target: Target, everything: bool) -> list[PallasLayer]:
     """One layer for each form of kernel. A device's preferred family also gets every one in bfloat16 at batch 1."""
     layers = [layer for each in detector_layers().values() for layer in each]
     if target.capability == BLACKWELL:
@@ -71,7 +71,7 @@ def selected_layers(family: str, target: Target, everything: bool) -> list[Layer
     return selected + [layer for form, layer in forms.items() if form not in seen]
 
 
-def form_of(layer: Layer, family: str, target: Target) -> Hashable:
+def form_of(layer: PallasLayer, family: str, target: Target) -> Hashable:
     """What decides a kernel's instructions and its need for registers, as opposed to its loop counts."""
     if isinstance(layer, Reorg) or family not in families_for(layer, target):
         return layer
@@ -82,7 +82,7 @@ def form_of(layer: Layer, family: str, target: Target) -> Hashable:
     return layer.dtype, layer.depthwise, sizes, layer.x[3] % 8 > 0, layer.kernel[3] % 8 > 0
 
 
-def check_kernel(devices: Devices, target: Target, layer: Layer, choice: Choice) -> str:
+def check_kernel(devices: Devices, target: Target, layer: PallasLayer, choice: Choice) -> str:
     if reason := families.why_unsupported(choice.family, layer, target):
         raise Defect(reason)
     function = functools.partial(with_kernel, layer, target, choice)
@@ -90,13 +90,13 @@ def check_kernel(devices: Devices, target: Target, layer: Layer, choice: Choice)
     return check_build(build, target, layer, choice.family)
 
 
-def check_op(devices: Devices, target: Target, layer: Layer) -> str:
+def check_op(devices: Devices, target: Target, layer: PallasLayer) -> str:
     """Goes through the ops' own choice of kernel, and splits the batch over two devices."""
     build = functools.partial(compile_for, devices, functools.partial(with_op, layer), operands_of(layer))
     return check_build(build, target, layer, families_for(layer, target)[0])
 
 
-def check_build(build: Callable[..., str], target: Target, layer: Layer, family: str) -> str:
+def check_build(build: Callable[..., str], target: Target, layer: PallasLayer, family: str) -> str:
     if family == "tpu":
         if CUSTOM_CALLS[family] not in build():
             raise Defect("the program holds no kernel")
@@ -121,7 +121,7 @@ def check_network(devices: Devices, family: str, name: str) -> str:
     return expect_calls(text, CUSTOM_CALLS[family], len(layers_of(plan_of(model, x.shape), 1, "bfloat16")))
 
 
-def check_benchmark(devices: Devices, target: Target, layer: Layer) -> str:
+def check_benchmark(devices: Devices, target: Target, layer: PallasLayer) -> str:
     """The benchmark divides its times by the number of copies, so the GPU's compiler must keep them all."""
     compile_for(devices[:1], functools.partial(reference, layer), operands_of(layer))
     text = compile_for(devices[:1], repeated(functools.partial(with_xla, layer), 5), operands_of(layer))
@@ -140,14 +140,14 @@ def expect_calls(text: str, name: str, count: int) -> str:
     return f"{count} calls of {name}"
 
 
-def check_lowering(layer: Layer) -> str:
+def check_lowering(layer: PallasLayer) -> str:
     traced = jax.jit(functools.partial(with_op, layer)).trace(*operands_of(layer))
     if CUSTOM_CALLS["tpu"] not in traced.lower(lowering_platforms=("tpu",)).as_text():
         raise Defect("the program holds no kernel")
     return "lowered"
 
 
-def kernels_to_compile(family: str, target: Target, everything: bool) -> Iterator[tuple[Layer, Choice]]:
+def kernels_to_compile(family: str, target: Target, everything: bool) -> Iterator[tuple[PallasLayer, Choice]]:
     kernels = families.load(family)
     for layer in selected_layers(family, target, everything):
         yield layer, Choice(family)

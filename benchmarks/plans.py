@@ -7,7 +7,7 @@ from jdl._graph import nodes
 from jdl._graph.fusion import fuse, fuse_activations
 from jdl._graph.plan import Plan
 from jdl._graph.tracing import Model, trace
-from jdl_kernels.layers import Convolution, Layer, Reorg
+from jdl_kernels.layers import Convolution, PallasLayer, Reorg
 
 
 def plan_of(model: Model, shape: Sequence[int]) -> Plan:
@@ -26,9 +26,9 @@ def convolution_flops(model: Model, shape: Sequence[int]) -> int:
     return sum(2 * math.prod(y[0].shape[:3]) * op.kernel.size for op, _, y in steps if isinstance(op, nodes.Conv))
 
 
-def layers_of(plan: Plan, batch: int, dtype: str) -> list[Layer]:
+def layers_of(plan: Plan, batch: int, dtype: str) -> list[PallasLayer]:
     """Lists the plan's convolutions and reorgs in order, at the given batch size."""
-    layers: list[Layer] = []
+    layers: list[PallasLayer] = []
     for op, (x, *others), _ in plan.nodes:
         shape = (batch, *x.shape[1:])
         if isinstance(op, nodes.Conv):

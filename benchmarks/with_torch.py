@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from jdl._graph import nodes
 from jdl._graph.plan import Node, Plan
-from jdl_kernels.layers import Convolution, Layer, Reorg
+from jdl_kernels.layers import Convolution, PallasLayer, Reorg
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "linear": lambda z: z,
@@ -28,7 +28,7 @@ class Torch:
         self._device = device
         self._dtype = getattr(torch, dtype)
 
-    def layer(self, layer: Layer, operands: Sequence[ArrayLike]) -> Callable[[], list[Tensor]]:
+    def layer(self, layer: PallasLayer, operands: Sequence[ArrayLike]) -> Callable[[], list[Tensor]]:
         if isinstance(layer, Reorg):
             x = self.tensor(operands[0])
             return lambda: [_reorg(layer.stride, layer.layout, x)]

@@ -2,7 +2,7 @@
 
 import jax
 
-from jdl_kernels.layers import Convolution, Layer, Target
+from jdl_kernels.layers import Convolution, PallasLayer, Target
 
 
 def pack(layer: Convolution, kernel: jax.Array, bias: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -12,5 +12,5 @@ def pack(layer: Convolution, kernel: jax.Array, bias: jax.Array) -> tuple[jax.Ar
 unpack = pack
 
 
-def unconfirmed_tilings(layer: Layer, target: Target) -> list[tuple[int, ...]]:
+def unconfirmed_tilings(layer: PallasLayer, target: Target) -> list[tuple[int, ...]]:
     return []

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jdl_kernels.geometry import Geometry
-from jdl_kernels.layers import HOPPER, Convolution, Layer, Target
+from jdl_kernels.layers import HOPPER, Convolution, PallasLayer, Target
 
 _MODULES = {"mosaic": "jdl_kernels.gpu.mosaic", "triton": "jdl_kernels.gpu.triton", "tpu": "jdl_kernels.tpu"}
 # The first that serves a layer runs it. A CPU prefers Triton's, whose interpreter is much faster.
@@ -38,13 +38,13 @@ class Packing(NamedTuple):
 class Kernels(Protocol):
     """What the module of each family holds."""
 
-    def why_unsupported(self, layer: Layer, target: Target) -> str | None:
+    def why_unsupported(self, layer: PallasLayer, target: Target) -> str | None:
         """Why the kernels cannot run this layer on the target or on this JAX, or None if they can."""
 
-    def tilings(self, layer: Layer, target: Target) -> Sequence[tuple[int, ...]]:
+    def tilings(self, layer: PallasLayer, target: Target) -> Sequence[tuple[int, ...]]:
         """The tilings worth timing for a supported layer, the default first."""
 
-    def unconfirmed_tilings(self, layer: Layer, target: Target) -> Sequence[tuple[int, ...]]:
+    def unconfirmed_tilings(self, layer: PallasLayer, target: Target) -> Sequence[tuple[int, ...]]:
         """Further tilings that no interpreter can check. They are used only once a device has confirmed them."""
 
     def pack(self, layer: Convolution, kernel: jax.Array, bias: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -53,7 +53,9 @@ class Kernels(Protocol):
     def unpack(self, layer: Convolution, kernel: jax.Array, bias: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Undoes `pack`."""
 
-    def run(self, layer: Layer, target: Target, *operands: jax.Array, tiles: Sequence[int] | None = None) -> jax.Array:
+    def run(
+        self, layer: PallasLayer, target: Target, *operands: jax.Array, tiles: Sequence[int] | None = None
+    ) -> jax.Array:
         """Computes a supported layer from x and, for a convolution, the packed weights and any residual."""
 
 
@@ -80,7 +82,7 @@ def candidates(target: Target) -> Sequence[str]:
     return _ORDER.get(target.platform, ())
 
 
-def why_unsupported(family: str, layer: Layer, target: Target) -> str | None:
+def why_unsupported(family: str, layer: PallasLayer, target: Target) -> str | None:
     """Why a family cannot run the layer on the target, or None if it can."""
     try:
         kernels = load(family)
@@ -90,7 +92,7 @@ def why_unsupported(family: str, layer: Layer, target: Target) -> str | None:
 
 
 def run(
-    choice: Choice, layer: Layer, target: Target, *operands: jax.Array, packing: Packing | None = None
+    choice: Choice, layer: PallasLayer, target: Target, *operands: jax.Array, packing: Packing | None = None
 ) -> jax.Array:
     """Computes a supported layer. It packs any weights on the way, unless `packing` says that they are ready."""
     kernels = load(choice.family)

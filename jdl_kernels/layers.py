@@ -79,10 +79,10 @@ class Reorg(NamedTuple):
         return f"{'inverse ' * self.inverse}{self.layout} {self.dtype} {_joined(self.x)} stride {self.stride}"
 
 
-Layer = Convolution | Reorg
+PallasLayer = Convolution | Reorg
 
 
-def common_limits(layer: Layer) -> str | None:
+def common_limits(layer: PallasLayer) -> str | None:
     """Why neither the GPU nor the TPU kernels can run this layer, or None if there is no such reason."""
     if len(layer.x) != 4:
         return "the Pallas kernels are two-dimensional"
@@ -93,7 +93,7 @@ def common_limits(layer: Layer) -> str | None:
     return None
 
 
-def gpu_limits(layer: Layer) -> str | None:
+def gpu_limits(layer: PallasLayer) -> str | None:
     """Why no GPU kernel can run this layer, or None if there is no such reason."""
     if reason := common_limits(layer):
         return reason

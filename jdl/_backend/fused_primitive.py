@@ -22,7 +22,7 @@ Arrays = Sequence[jax.Array]
 VALUE, TANGENT, COTANGENT = range(3)
 
 
-class Op(Protocol):
+class TrainableOp(Protocol):
     """An op must be hashable. Its results are one array and then any statistics, which carry no gradient."""
 
     @property
@@ -37,7 +37,7 @@ fused_p = Primitive("jdl_fused")
 fused_p.multiple_results = True
 
 
-def run(op: Op, *operands: jax.Array) -> Arrays:
+def run(op: TrainableOp, *operands: jax.Array) -> Arrays:
     """Runs the op on the CPU kernels if they can take it, and otherwise by its formula."""
     suitable = all(
         array.dtype == jnp.float32
@@ -50,7 +50,7 @@ def run(op: Op, *operands: jax.Array) -> Arrays:
     return op.formula(operands)
 
 
-def by_formula(*arrays: jax.Array, op: Op, mode: int) -> Arrays:
+def by_formula(*arrays: jax.Array, op: TrainableOp, mode: int) -> Arrays:
     operands = arrays[: op.arity]
     if mode == VALUE:
         return list(op.formula(operands))
@@ -63,25 +63,25 @@ def by_formula(*arrays: jax.Array, op: Op, mode: int) -> Arrays:
     return list(jax.vjp(result, *operands)[1](arrays[-1]))
 
 
-def _by_kernels(*arrays: jax.Array, op: Op, mode: int) -> Arrays:
+def _by_kernels(*arrays: jax.Array, op: TrainableOp, mode: int) -> Arrays:
     if mode == VALUE:
         return op.forward(arrays)
     return op.backward(arrays[: op.arity], arrays[op.arity : -1], arrays[-1])
 
 
 def _lower(
-    on_cpu: bool, context: mlir.LoweringRuleContext, *arrays: mlir.ir.Value, op: Op, mode: int
+    on_cpu: bool, context: mlir.LoweringRuleContext, *arrays: mlir.ir.Value, op: TrainableOp, mode: int
 ) -> Sequence[mlir.ir.Value]:
     native = on_cpu and mode != TANGENT and not dispatch.must_be_portable(context)
     return mlir.lower_fun(functools.partial(_by_kernels if native else by_formula, op=op, mode=mode))(context, *arrays)
 
 
-def _abstract(*avals: jax.core.ShapedArray, op: Op, mode: int) -> list[jax.core.ShapedArray]:
+def _abstract(*avals: jax.core.ShapedArray, op: TrainableOp, mode: int) -> list[jax.core.ShapedArray]:
     shapes = [aval.shape for aval in avals[: op.arity]] if mode == COTANGENT else op.shapes(avals[0].shape)
     return [jax.core.ShapedArray(shape, jnp.float32) for shape in (shapes[:1] if mode == TANGENT else shapes)]
 
 
-def _jvp(primals: Arrays, tangents: Arrays, *, op: Op, mode: int) -> tuple[Arrays, Sequence[Any]]:
+def _jvp(primals: Arrays, tangents: Arrays, *, op: TrainableOp, mode: int) -> tuple[Arrays, Sequence[Any]]:
     tangents = [ad.instantiate_zeros(tangent) for tangent in tangents]
     if mode != VALUE:
         return jax.jvp(functools.partial(by_formula, op=op, mode=mode), tuple(primals), tuple(tangents))
@@ -90,7 +90,7 @@ def _jvp(primals: Arrays, tangents: Arrays, *, op: Op, mode: int) -> tuple[Array
     return [y, *statistics], [y_dot, *(ad.Zero(jax.typeof(each)) for each in statistics)]
 
 
-def _transpose(cotangents: Arrays, *arrays: Any, op: Op, mode: int) -> list[Any]:
+def _transpose(cotangents: Arrays, *arrays: Any, op: TrainableOp, mode: int) -> list[Any]:
     fixed = arrays[: -op.arity if mode == TANGENT else -1]
     other = COTANGENT if mode == TANGENT else TANGENT
     results = fused_p.bind(*fixed, *map(ad.instantiate_zeros, cotangents), op=op, mode=other)

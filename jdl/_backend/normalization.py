@@ -3,10 +3,11 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jdl._backend import dispatch, fused_primitive
 from jdl._backend.activations import Activation, apply_activation
@@ -17,6 +18,8 @@ from jdl_kernels import cpu
 from jdl_kernels.geometry import Shape
 
 _TINY = 1e-30  # keeps the root's derivative finite for a channel that never varies
+
+Array = TypeVar("Array", jax.Array, np.ndarray)
 
 
 def statistics(x: jax.Array, axis_name: str | None = None) -> tuple[jax.Array, jax.Array]:
@@ -55,6 +58,20 @@ def _deviation(variance: jax.Array, epsilon: float, epsilon_outside: bool) -> ja
     return jnp.sqrt(variance + _TINY) + epsilon if epsilon_outside else jnp.sqrt(variance + epsilon)
 
 
+def with_norm_folded(
+    kernel: Array,
+    bias: Array | float,
+    mean: Array,
+    variance: Array,
+    scale: Array,
+    offset: Array | float,
+    epsilon: float,
+) -> tuple[Array, Array]:
+    """Returns the kernel [..., F] and the bias of one convolution that equals a convolution and its batch norm."""
+    factor = scale / (variance + epsilon) ** 0.5
+    return kernel * factor.reshape(*[1] * (kernel.ndim - 1), -1), (bias - mean) * factor + offset
+
+
 def has_frozen_kernel(x: jax.Array, vectors: Sequence[jax.Array | None], activation: Activation) -> bool:
     """Without an activation, XLA's one loop is as fast. A predictor folds batch norm away."""
     if activation not in cpu.ACTIVATIONS[1:] or dispatch.plain_convolutions.value or x.dtype != jnp.float32:
@@ -63,7 +80,7 @@ def has_frozen_kernel(x: jax.Array, vectors: Sequence[jax.Array | None], activat
 
 
 def normalize_frozen(
-    x: jax.Array, vectors: Sequence[Any], activation: Activation, epsilon: float, epsilon_outside: bool
+    x: jax.Array, vectors: Sequence[jax.Array], activation: Activation, epsilon: float, epsilon_outside: bool
 ) -> jax.Array:
     """Returns activation(batch norm of x). `vectors` are the mean, the variance, the scale and the bias."""
     mean, variance, scale, bias = vectors

@@ -11,7 +11,7 @@ from jdl._backend.jax_internals import operand_types
 from jdl._base.errors import JdlError
 from jdl_kernels import families
 from jdl_kernels.families import Choice
-from jdl_kernels.layers import Layer, Target
+from jdl_kernels.layers import PallasLayer, Target
 
 # The family of kernels that a CPU interprets, or None for the first that this JAX has. Only tests change it.
 interpreted = jax.make_user_context(None)
@@ -21,7 +21,7 @@ def default_target() -> Target:
     return families.target_of(dispatch.default_platform())
 
 
-def choose_while_tracing(op: str, implementation: str | None, layer: Layer, on_a_mesh: bool) -> Choice | None:
+def choose_while_tracing(op: str, implementation: str | None, layer: PallasLayer, on_a_mesh: bool) -> Choice | None:
     """Chooses for the default device. Sharding, vmap or another platform can still change the choice at lowering."""
     if implementation not in (None, "pallas"):
         return None
@@ -34,7 +34,7 @@ def choose_while_tracing(op: str, implementation: str | None, layer: Layer, on_a
 
 
 def kernel_for(
-    op: str, layer: Layer, platform: str, context: mlir.LoweringRuleContext, required: bool, family: str | None
+    op: str, layer: PallasLayer, platform: str, context: mlir.LoweringRuleContext, required: bool, family: str | None
 ) -> Callable[..., jax.Array] | None:
     """Chooses while lowering. Returns `families.run` for that kernel, or None if XLA is to run the layer."""
     if not required and dispatch.must_be_portable(context):
@@ -59,7 +59,7 @@ def _candidates(target: Target, family: str | None) -> Sequence[str]:
     return [family] if family and target.interpreted else families.candidates(target)
 
 
-def _winner(layer: Layer, target: Target, family: str | None) -> Choice | None:
+def _winner(layer: PallasLayer, target: Target, family: str | None) -> Choice | None:
     """The kernel that the table of wins lists for this layer, unless this JAX can no longer run it."""
     win = wins.win_at(layer) if target == default_target() else None
     if win is None or win.family not in _candidates(target, family):
@@ -67,7 +67,7 @@ def _winner(layer: Layer, target: Target, family: str | None) -> Choice | None:
     return None if families.why_unsupported(win.family, layer, target) else win
 
 
-def _first_supported(op: str, layer: Layer, target: Target, family: str | None) -> Choice:
+def _first_supported(op: str, layer: PallasLayer, target: Target, family: str | None) -> Choice:
     reasons = []
     for name in _candidates(target, family):
         if (reason := families.why_unsupported(name, layer, target)) is None:

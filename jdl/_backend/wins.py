@@ -10,7 +10,7 @@ import jax
 from jdl._base.errors import JdlError
 from jdl._base.files import read_json, writing
 from jdl_kernels.families import Choice
-from jdl_kernels.layers import Layer
+from jdl_kernels.layers import PallasLayer
 
 PATH = Path(__file__).with_name("measured_wins.json")
 VERSION = 2
@@ -46,7 +46,7 @@ def device_kind() -> str:
     return (device if hasattr(device, "device_kind") else jax.local_devices(backend=device)[0]).device_kind
 
 
-def win_at(layer: Layer) -> Choice | None:
+def win_at(layer: PallasLayer) -> Choice | None:
     """The kernel that won at exactly this layer on the default device, if any did."""
     win = table().get(device_kind(), {}).get(str(layer))
     return None if win is None else Choice(win["kernels"], tuple(win["tiles"]))

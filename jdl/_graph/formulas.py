@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jdl._graph.flattening import Flattener
-from jdl._graph.matching import Site
+from jdl._graph.matching import MatchSite
 from jdl._graph.plan import Value
 
 _COMMUTATIVE = ("add", "mul", "max", "min")
@@ -35,7 +35,7 @@ class Formula:
         [self._y] = flattener.call(function, [self._x])
         self._makers = {node.outputs[0]: node for node in flattener.nodes}
 
-    def find(self, site: Site) -> Found | None:
+    def find(self, site: MatchSite) -> Found | None:
         """Returns the function's argument, if the equations that end at `site` have the function's form."""
         pairs = next(self._pair(site, [(self._y, site.output)], {}), None)
         if pairs is None:
@@ -49,7 +49,7 @@ class Formula:
             shared=any(site.wiring.uses[value] > reads[value] for value in inside - {site.output}),
         )
 
-    def _pair(self, site: Site, waiting: Sequence[tuple[Value, Value]], pairs: Pairs) -> Iterator[Pairs]:
+    def _pair(self, site: MatchSite, waiting: Sequence[tuple[Value, Value]], pairs: Pairs) -> Iterator[Pairs]:
         """Yields each way to extend `pairs` with the waiting pairs and all that they are computed from."""
         if not waiting:
             yield pairs

@@ -33,7 +33,7 @@ class Wiring(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Site:
+class MatchSite:
     """An equation at which a pattern may end."""
 
     op: Opaque
@@ -50,14 +50,14 @@ class Site:
         """The axes of the inputs that are N, H, W and C. A wrong guess costs a transpose and changes no value."""
         return next((self.wiring.orders[value] for value in self.inputs if value in self.wiring.orders), NHWC)
 
-    def maker(self, value: Value) -> "Site | None":
+    def maker(self, value: Value) -> "MatchSite | None":
         """Returns the equation that computes `value`, if that is its only output."""
         node = self.wiring.makers.get(value)
         if node is None or not isinstance(node.op, Opaque) or len(node.outputs) != 1:
             return None
-        return Site(node.op, node.inputs, value, self.wiring)
+        return MatchSite(node.op, node.inputs, value, self.wiring)
 
-    def before(self, *primitives: str) -> "Site | None":
+    def before(self, *primitives: str) -> "MatchSite | None":
         """Returns the maker of the first input, if it is one of these primitives and has no other reader."""
         site = self.maker(self.inputs[0])
         return site if site and site.op.name in primitives and self.wiring.uses[site.output] == 1 else None

@@ -15,7 +15,7 @@ _MAX_FLOATS_WHILE_SMALL = 1 << 18
 _SMALL_BUNDLE = 1 << 21
 
 
-class NativeCall(cpu.Program):
+class NativeCall(cpu.ProgramBuilder):
     """A program that also records which value of the plan each tensor and argument holds."""
 
     def __init__(self, weights: WeightCache, wanted_in_order: Collection[Value], model_bytes: int) -> None:

@@ -6,7 +6,7 @@ from typing import ClassVar
 import jax
 import numpy as np
 
-from jdl._graph.matching import Answer, Site
+from jdl._graph.matching import Answer, MatchSite
 from jdl._graph.native_call import NativeCall
 from jdl._graph.onnx_graph import Graph
 from jdl._graph.plan import Node, Value
@@ -23,7 +23,7 @@ class Op(abc.ABC):
 
     @classmethod
     @abc.abstractmethod
-    def match(cls, site: Site) -> Answer:
+    def match(cls, site: MatchSite) -> Answer:
         """Tries the op's patterns, which end at `site` and may reach back over any number of equations."""
 
     @abc.abstractmethod

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jdl._graph.flattening import Flattener
-from jdl._graph.matching import Answer, Match, Site, Wiring
+from jdl._graph.matching import Answer, Match, MatchSite, Wiring
 from jdl._graph.nodes import OPS
 from jdl._graph.plan import ARITHMETIC, NHWC, Node, Opaque, Order, Plan, Value, permuted
 
@@ -21,7 +21,7 @@ def recognise(plan: Plan) -> Plan:
         if not isinstance(node.op, Opaque) or [len(value.shape) for value in node.outputs] != [4]:
             result.nodes.append(node)
             continue
-        site = Site(node.op, node.inputs, node.outputs[0], wiring)
+        site = MatchSite(node.op, node.inputs, node.outputs[0], wiring)
         answer = _match(site)
         if isinstance(answer, Match):
             result.add(answer, site.output)
@@ -32,7 +32,7 @@ def recognise(plan: Plan) -> Plan:
     return plan.with_nodes(result.nodes).without_dead_nodes()
 
 
-def _match(site: Site) -> Answer:
+def _match(site: MatchSite) -> Answer:
     if not jnp.issubdtype(site.output.dtype, jnp.floating) or any(0 in v.shape for v in (site.output, *site.inputs)):
         return None
     answers = [answer for op in OPS if (answer := op.match(site))]
@@ -46,7 +46,7 @@ def _match(site: Site) -> Answer:
     return reason
 
 
-def _layout(site: Site, answer: Answer) -> Order | None:
+def _layout(site: MatchSite, answer: Answer) -> Order | None:
     """Returns the layout of a site's output. It is known from a convolution until a reshape or a matrix product."""
     inputs = answer.inputs if isinstance(answer, Match) else site.inputs
     known = any(value in site.wiring.orders for value in inputs)

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jdl._graph.arrays import is_native_array
-from jdl._graph.matching import Site, Wiring
+from jdl._graph.matching import MatchSite, Wiring
 from jdl._graph.native_call import NativeCall
 from jdl._graph.plan import Node, Opaque, Plan, Value
 from jdl_kernels import cpu
@@ -36,7 +36,7 @@ def fuse_softmax(plan: Plan) -> Plan:
 def _fused(node: Node, wiring: Wiring) -> Node | None:
     if not isinstance(node.op, Opaque) or node.op.name != "div" or not is_native_array(node.outputs[0]):
         return None
-    site = Site(node.op, node.inputs, node.outputs[0], wiring)
+    site = MatchSite(node.op, node.inputs, node.outputs[0], wiring)
     exponential = site.maker(site.inputs[0])
     shifted = exponential.before("sub") if exponential and exponential.op.name == "exp" else None
     if shifted is None or (x := shifted.inputs[0]).shape != site.output.shape:
@@ -47,7 +47,7 @@ def _fused(node: Node, wiring: Wiring) -> Node | None:
     return Node(Softmax(axis), (x,), node.outputs)
 
 
-def _reduced_axis(site: Site, primitive: str, x: Value) -> int | None:
+def _reduced_axis(site: MatchSite, primitive: str, x: Value) -> int | None:
     """If the site's second input is this reduction of x over one axis, with that axis kept, returns the axis."""
     kept = site.maker(site.inputs[1])
     if kept is None or kept.op.name != "broadcast_in_dim":

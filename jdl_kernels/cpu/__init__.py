@@ -8,8 +8,8 @@ from jdl_kernels.cpu.library import build_name, release_scratch, unavailable
 from jdl_kernels.cpu.loops import MAX_AXES, OPERATIONS
 from jdl_kernels.cpu.normalization import batch_norm, frozen_norm
 from jdl_kernels.cpu.products import speeds
-from jdl_kernels.cpu.program import Program
-from jdl_kernels.cpu.steps import ACTIVATIONS, CACHE_LINE, POINTWISE, Layer, Place, Rounding, pool_layer
+from jdl_kernels.cpu.program import ProgramBuilder
+from jdl_kernels.cpu.steps import ACTIVATIONS, CACHE_LINE, POINTWISE, Place, Rounding, StepSpec, pool_layer
 from jdl_kernels.cpu.tensors import Array, Tensor
 from jdl_kernels.cpu.weights import aligned_empty, pack
 from jdl_kernels.threads import thread_count
@@ -22,10 +22,10 @@ __all__ = [
     "POINTWISE",
     "Allowed",
     "Array",
-    "Layer",
     "Place",
-    "Program",
+    "ProgramBuilder",
     "Rounding",
+    "StepSpec",
     "Tensor",
     "aligned_empty",
     "batch_norm",

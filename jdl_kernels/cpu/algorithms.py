@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jdl_kernels.cpu import costs, products
 from jdl_kernels.cpu.products import Product, Speeds
-from jdl_kernels.cpu.steps import Kind, Layer, Role, Rounding
+from jdl_kernels.cpu.steps import Algorithm, Role, Rounding, StepSpec
 from jdl_kernels.geometry import Geometry, Shape
 
 WINOGRAD_TILES = {1: (2, 3, 4, 5, 6), 2: (2, 3)}  # by stride
@@ -39,7 +39,7 @@ def convolution_layer(
     packed: bool = False,
     memory_price: int = 0,
     role: Role = Role.OUTPUT,
-) -> Layer:
+) -> StepSpec:
     """Returns a convolution as a step, with the algorithm that should be fastest.
 
     Args:
@@ -56,9 +56,11 @@ def convolution_layer(
     """
     batch, height, width, filters = geometry.output_shape(x, kernel)
     output = (batch, height >> pooled, width >> pooled, filters)
-    layer = Layer(Kind.DIRECT, x, output, kernel[:2], geometry, activation, pooled=pooled, role=role, rounding=rounding)
+    layer = StepSpec(
+        Algorithm.DIRECT, x, output, kernel[:2], geometry, activation, pooled=pooled, role=role, rounding=rounding
+    )
     if geometry.groups == x[3] == filters and not pooled and not rounding:
-        return layer._replace(kind=Kind.DEPTHWISE)
+        return layer._replace(kind=Algorithm.DEPTHWISE)
     speeds = products.speeds() if allowed.sixteen_bits or allowed.integers else {Product.FLOAT32: 1}
     prices = costs.of_this_processor()
     return min(
@@ -66,7 +68,7 @@ def convolution_layer(
     )
 
 
-def candidates(layer: Layer, allowed: Allowed, speeds: Speeds) -> Iterator[Layer]:
+def candidates(layer: StepSpec, allowed: Allowed, speeds: Speeds) -> Iterator[StepSpec]:
     """Yields a direct float32 layer, and each other way to compute it."""
     yield layer
     if layer.geometry.groups > 1:
@@ -88,9 +90,9 @@ def candidates(layer: Layer, allowed: Allowed, speeds: Speeds) -> Iterator[Layer
     for tile in tile_sizes(layer.window, layer.geometry):
         if layer.pooled and tile % 2:
             continue
-        yield layer._replace(kind=Kind.WINOGRAD, tile=tile)
+        yield layer._replace(kind=Algorithm.WINOGRAD, tile=tile)
         if int16 and is_wide and allowed.sixteen_bits:
-            yield layer._replace(kind=Kind.WINOGRAD, tile=tile, product=int16)
+            yield layer._replace(kind=Algorithm.WINOGRAD, tile=tile, product=int16)
 
 
 def price_of_memory(model_bytes: int, packed_bytes: int) -> int:
@@ -118,9 +120,9 @@ def int8_saving(x: Shape, kernel: Shape, geometry: Geometry) -> float:
         return 0
     speeds = dict(products.NOMINAL_SPEEDS)
     del speeds[Product.BFLOAT16]
-    layer = Layer(Kind.DIRECT, x, geometry.output_shape(x, kernel), kernel[:2], geometry)
+    layer = StepSpec(Algorithm.DIRECT, x, geometry.output_shape(x, kernel), kernel[:2], geometry)
 
-    def least(layer: Layer, allowed: Allowed) -> float:
+    def least(layer: StepSpec, allowed: Allowed) -> float:
         return min(costs.estimate(each, costs.AVX512, speeds) for each in candidates(layer, allowed, speeds))
 
     floats = least(layer, Allowed())

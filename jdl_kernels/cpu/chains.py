@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from jdl_kernels.cpu.steps import Kind, Layer
+from jdl_kernels.cpu.steps import Algorithm, StepSpec
 
 _MIN_MAP = 1 << 18  # floats
 _MIN_THIN_MAP = 1 << 15
@@ -13,26 +13,26 @@ _ROWS = 2
 _MAX_WINDOWS = 80 << 10
 
 
-def worth_chaining(first: Layer, second: Layer) -> bool:
+def worth_chaining(first: StepSpec, second: StepSpec) -> bool:
     """Returns whether the map between two layers is too large for a core's cache, while their weights fit in it."""
     least = _MIN_THIN_MAP if _is_thin(first) and _is_thin(second) else _MIN_MAP
     return _is_light(first) and _is_light(second) and math.prod(first.output_shape) >= least
 
 
-def _is_thin(layer: Layer) -> bool:
+def _is_thin(layer: StepSpec) -> bool:
     """Such a layer spends its time moving its maps, as those of an inverted residual do."""
     narrow, wide = sorted((layer.input_shape[3], layer.output_shape[3]))
-    return layer.kind != Kind.DIRECT or narrow <= 16 or 3 * narrow <= wide
+    return layer.kind != Algorithm.DIRECT or narrow <= 16 or 3 * narrow <= wide
 
 
-def _is_light(layer: Layer) -> bool:
+def _is_light(layer: StepSpec) -> bool:
     weights = math.prod(layer.window) * layer.input_shape[3] * layer.output_shape[3] / layer.geometry.groups
     weights /= layer.product.values_per_word
-    is_convolution = layer.kind in (Kind.DIRECT, Kind.DEPTHWISE) and not layer.pooled
+    is_convolution = layer.kind in (Algorithm.DIRECT, Algorithm.DEPTHWISE) and not layer.pooled
     return layer.kind == "max_pool" or (is_convolution and weights <= _MAX_WEIGHTS)
 
 
-def breaks(layers: Sequence[Layer]) -> set[int]:
+def breaks(layers: Sequence[StepSpec]) -> set[int]:
     """Returns the layers of a chain whose outputs should go to memory after all: the smallest, as far as needed."""
     if len(layers) <= 3 or _window_floats(layers) <= _MAX_WINDOWS:
         return set()
@@ -40,7 +40,7 @@ def breaks(layers: Sequence[Layer]) -> set[int]:
     return {*breaks(layers[: at + 1]), at, *(at + 1 + later for later in breaks(layers[at + 1 :]))}
 
 
-def _window_floats(layers: Sequence[Layer]) -> int:
+def _window_floats(layers: Sequence[StepSpec]) -> int:
     total = 0
     rows = _ROWS
     for layer in reversed(layers[1:]):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jdl_kernels.cpu.library import build_name
 from jdl_kernels.cpu.products import Product, Speeds
-from jdl_kernels.cpu.steps import Layer, Role
+from jdl_kernels.cpu.steps import Role, StepSpec
 from jdl_kernels.geometry import Geometry, Shape, round_up
 
 
@@ -30,7 +30,7 @@ def of_this_processor() -> Prices:
     return AVX512 if build_name() == "avx512" else AVX2
 
 
-def estimate(layer: Layer, prices: Prices, speeds: Speeds, packed: bool = True, memory_price: int = 0) -> float:
+def estimate(layer: StepSpec, prices: Prices, speeds: Speeds, packed: bool = True, memory_price: int = 0) -> float:
     x, y = layer.input_shape, layer.output_shape
     size = x[:3] if layer.role == Role.INPUT else (y[0], y[1] << layer.pooled, y[2] << layer.pooled)
     channels, filters = (y[3], x[3]) if layer.role == Role.INPUT else (x[3], y[3])

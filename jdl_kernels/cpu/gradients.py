@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from jdl_kernels.cpu import library
 from jdl_kernels.cpu.algorithms import Allowed, convolution_layer
-from jdl_kernels.cpu.steps import Layer, Place, Role, View, pool_layer
+from jdl_kernels.cpu.steps import Place, Role, StepSpec, View, pool_layer
 from jdl_kernels.geometry import Geometry, Shape
 
 
@@ -30,7 +30,7 @@ def max_pool_gradient(x: jax.Array, cotangent: jax.Array, *, window: Shape, geom
     return _run(pool_layer("max_pool", x.shape, window, geometry)._replace(role=Role.INPUT), x, cotangent, x.shape)
 
 
-def _run(layer: Layer, known: jax.Array, cotangent: jax.Array, shape: Shape) -> jax.Array:
+def _run(layer: StepSpec, known: jax.Array, cotangent: jax.Array, shape: Shape) -> jax.Array:
     x, kernel = (Place(2), Place(0)) if layer.role == Role.INPUT else (Place(0), Place(2))
     code = layer.encode(View(x, layer.input_shape[3]), View(Place(1), layer.output_shape[3]), kernel=kernel)
     inputs = [array.astype(jnp.float32) for array in (known, cotangent)]

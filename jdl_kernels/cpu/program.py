@@ -11,13 +11,13 @@ import jax
 from jdl_kernels.cpu import chains, library
 from jdl_kernels.cpu.loops import Loop
 from jdl_kernels.cpu.scratch import lay_out
-from jdl_kernels.cpu.steps import ABSENT, POINTWISE, Kind, Layer, Place, Rounding, View
+from jdl_kernels.cpu.steps import ABSENT, POINTWISE, Algorithm, Place, Rounding, StepSpec, View
 from jdl_kernels.cpu.tensors import Array, Storage, Tensor, dense_strides, located
 from jdl_kernels.geometry import Shape
 
 
-class _Step(NamedTuple):
-    layer: Layer
+class _BoundStep(NamedTuple):
+    layer: StepSpec
     x: Tensor
     out: Tensor
     residual: Tensor | None = None
@@ -31,9 +31,9 @@ class _Step(NamedTuple):
             each for each in (self.out, self.x, self.residual, self.kernel) if isinstance(each, Tensor | Array)
         )
 
-    def with_epilogue(self, after: "_Step") -> "_Step | None":
+    def with_epilogue(self, after: "_BoundStep") -> "_BoundStep | None":
         """Returns one step for both, if `after` only adds to this one's result, or only rectifies it."""
-        is_elementwise = after.layer == Layer("upsample", self.out.shape, self.out.shape)
+        is_elementwise = after.layer == StepSpec("upsample", self.out.shape, self.out.shape)
         if not is_elementwise or self.out not in (after.x, after.residual) or not self.out.movable:
             return None
         is_resize = self.layer.kind == "interpolate" or (
@@ -41,17 +41,17 @@ class _Step(NamedTuple):
         )
         if is_resize and after.residual and not self.residual and after.slopes == ABSENT:
             return self._replace(out=after.out, residual=after.x if after.residual == self.out else after.residual)
-        has_epilogue = self.layer.kind in (*Kind, "upsample") and not is_resize
+        has_epilogue = self.layer.kind in (*Algorithm, "upsample") and not is_resize
         if has_epilogue and not after.residual and self.slopes == ABSENT != after.slopes:
             return self._replace(out=after.out, slopes=after.slopes)
         return None
 
 
-class Program:
+class ProgramBuilder:
     """Records layers; `finish` returns a function of the arrays declared to it, in order."""
 
     def __init__(self) -> None:
-        self._steps: list[_Step | Loop] = []
+        self._steps: list[_BoundStep | Loop] = []
         self._buffers = 0
 
     def input(self, shape: Shape) -> Tensor:
@@ -65,36 +65,36 @@ class Program:
         return Place(self._new_buffer())
 
     def conv(
-        self, layer: Layer, x: Tensor, weights_size: int, residual: Tensor | None = None, place: Place | None = None
+        self, layer: StepSpec, x: Tensor, weights_size: int, residual: Tensor | None = None, place: Place | None = None
     ) -> Tensor:
         """Appends a convolution. Its weights, from `pack`, are at `place`, or else become one more argument."""
         weights = place or self.bundle()
         out = Tensor.new(layer.output_shape)
         bias = weights._replace(offset=weights.offset + weights_size - out.channels)
-        self._steps.append(_Step(layer, x, out, residual, weights, bias))
+        self._steps.append(_BoundStep(layer, x, out, residual, weights, bias))
         return out
 
-    def step(self, layer: Layer, x: Tensor, residual: Tensor | None = None, table: Place = ABSENT) -> Tensor:
+    def step(self, layer: StepSpec, x: Tensor, residual: Tensor | None = None, table: Place = ABSENT) -> Tensor:
         """Appends a step that is no convolution, and returns its output."""
         out = Tensor.new(layer.output_shape)
-        self._steps.append(_Step(layer, x, out, residual, table))
+        self._steps.append(_BoundStep(layer, x, out, residual, table))
         return out
 
     def upsample(self, x: Tensor, factors: Shape) -> Tensor:
         shape = (x.shape[0], x.shape[1] * factors[0], x.shape[2] * factors[1], x.channels)
-        return self.step(Layer("upsample", x.shape, shape, geometry=POINTWISE._replace(strides=factors)), x)
+        return self.step(StepSpec("upsample", x.shape, shape, geometry=POINTWISE._replace(strides=factors)), x)
 
     def elementwise(self, x: Tensor, activation: str = "linear", residual: Tensor | None = None) -> Tensor:
         """Appends activation(x) + residual, in a storage of its own."""
-        return self.step(Layer("upsample", x.shape, x.shape, activation=activation), x, residual)
+        return self.step(StepSpec("upsample", x.shape, x.shape, activation=activation), x, residual)
 
     def rounded(self, x: Tensor, rounding: Rounding) -> Tensor:
-        return self.step(Layer("upsample", x.shape, x.shape, rounding=rounding), x)
+        return self.step(StepSpec("upsample", x.shape, x.shape, rounding=rounding), x)
 
     def rectify(self, x: Tensor, slopes: Place) -> Tensor:
         """Appends where(x > 0, x, slopes * x), with a slope for each channel."""
         out = Tensor.new(x.shape)
-        self._steps.append(_Step(Layer("upsample", x.shape, x.shape), x, out, slopes=slopes))
+        self._steps.append(_BoundStep(StepSpec("upsample", x.shape, x.shape), x, out, slopes=slopes))
         return out
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
@@ -155,7 +155,7 @@ class Program:
     def softmax(self, x: Array) -> Array:
         """Appends a softmax over the last axis."""
         rows = self.tensor(self.reshape(x, (1, 1, math.prod(x.shape[:-1]), x.shape[-1])))
-        return self.reshape(self.step(Layer("softmax", rows.shape, rows.shape), rows).as_array(), x.shape)
+        return self.reshape(self.step(StepSpec("softmax", rows.shape, rows.shape), rows).as_array(), x.shape)
 
     def matmul(self, a: Array, b: Array) -> Array:
         """Multiplies [B, M, K] by [B, K, N], as one 1x1 convolution for each of B."""
@@ -165,7 +165,9 @@ class Program:
         kernels = self.copy(b)
         for at in range(a.shape[0]):
             x, y = (self.tensor(self.reshape(each.sliced(0, at, at + 1), (1, 1, *each.shape[1:]))) for each in (a, out))
-            self._steps.append(_Step(Layer(Kind.DIRECT, x.shape, y.shape), x, y, kernel=kernels.sliced(0, at, at + 1)))
+            self._steps.append(
+                _BoundStep(StepSpec(Algorithm.DIRECT, x.shape, y.shape), x, y, kernel=kernels.sliced(0, at, at + 1))
+            )
         return out
 
     def finish(self, outputs: Sequence[Tensor | Array]) -> Callable[..., list[jax.Array]]:
@@ -210,15 +212,15 @@ class Program:
         reads = self._reads()
         for at in reversed(range(len(self._steps) - 1)):
             step, after = self._steps[at : at + 2]
-            if isinstance(step, _Step) and isinstance(after, _Step) and (merged := step.with_epilogue(after)):
+            if isinstance(step, _BoundStep) and isinstance(after, _BoundStep) and (merged := step.with_epilogue(after)):
                 self._steps[at : at + 2] = [merged] if reads[step.out.storage] == 1 else [step, after]
 
     def _links(self) -> set[Storage]:
         """Returns the maps that need no memory, since one step hands them to the next by rows."""
         reads = self._reads()
-        runs: list[list[_Step]] = []
+        runs: list[list[_BoundStep]] = []
         for step, after in itertools.pairwise(self._steps):
-            if not isinstance(step, _Step) or not isinstance(after, _Step):
+            if not isinstance(step, _BoundStep) or not isinstance(after, _BoundStep):
                 continue
             is_only_reader = step.out == after.x and step.out.movable and reads[step.out.storage] == 1
             if is_only_reader and isinstance(after.kernel, Place) and chains.worth_chaining(step.layer, after.layer):

@@ -15,7 +15,7 @@ STEP_FIELDS = 47
 ACTIVATIONS = ("linear", "leaky", "relu", "relu6", "logistic", "swish", "mish", "relie", "hard_swish", "hard_sigmoid")
 
 
-class Kind(enum.StrEnum):
+class Algorithm(enum.StrEnum):
     """The kinds of step that compute a convolution."""
 
     DIRECT = "direct"
@@ -55,7 +55,7 @@ ABSENT = Place(-1)
 POINTWISE = Geometry((1, 1), ((0, 0), (0, 0)), (1, 1))
 
 
-class Layer(NamedTuple):
+class StepSpec(NamedTuple):
     """A step without its buffers. It computes rectify(activation(pool(operation(round(x))) + bias) + residual)."""
 
     kind: str  # the name that its header in src/ gives it
@@ -78,7 +78,7 @@ class Layer(NamedTuple):
     @property
     def takes_integers(self) -> bool:
         """Whether its kernel is packed from int8 values and their scales."""
-        return self.kind == Kind.DIRECT and self.product.has_integers
+        return self.kind == Algorithm.DIRECT and self.product.has_integers
 
     def encode(
         self,
@@ -104,6 +104,6 @@ class Layer(NamedTuple):
         return [*code, *kernel, *bias, *slopes, packed, chained]
 
 
-def pool_layer(kind: str, x: Shape, window: Shape, geometry: Geometry) -> Layer:
+def pool_layer(kind: str, x: Shape, window: Shape, geometry: Geometry) -> StepSpec:
     """Returns a step that reduces each window of the input shape `x` to one pixel."""
-    return Layer(kind, x, (x[0], *geometry.output_size(x[1:3], window), x[3]), window, geometry)
+    return StepSpec(kind, x, (x[0], *geometry.output_size(x[1:3], window), x[3]), window, geometry)

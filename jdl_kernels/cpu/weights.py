@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from jdl_kernels.cpu.library import library
-from jdl_kernels.cpu.steps import CACHE_LINE, Layer, Place, View
+from jdl_kernels.cpu.steps import CACHE_LINE, Place, StepSpec, View
 
 
-def pack(layer: Layer, kernel: np.ndarray, bias: np.ndarray, scales: np.ndarray | None = None) -> np.ndarray:
+def pack(layer: StepSpec, kernel: np.ndarray, bias: np.ndarray, scales: np.ndarray | None = None) -> np.ndarray:
     """Returns one flat array: the packed HWIO kernel, then the bias. It suits only the loaded build.
 
     `scales` multiply the filters. A layer that takes integers needs them, and an int8 kernel.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax
 
 from jdl_kernels.defaults import pack, unconfirmed_tilings, unpack
-from jdl_kernels.layers import Layer, Reorg, Target, common_limits
+from jdl_kernels.layers import PallasLayer, Reorg, Target, common_limits
 from jdl_kernels.tpu import convolution, reorg
 from jdl_kernels.tpu.tiling import VMEM_BYTES, Tiles, tilings
 
@@ -15,7 +15,7 @@ _FLOATS = ("float32", "bfloat16")
 _MAX_TAPS = 121  # each is unrolled
 
 
-def why_unsupported(layer: Layer, target: Target) -> str | None:
+def why_unsupported(layer: PallasLayer, target: Target) -> str | None:
     if reason := common_limits(layer):
         return reason
     dtypes = (*_FLOATS, "int32") if isinstance(layer, Reorg) else _FLOATS
@@ -28,7 +28,7 @@ def why_unsupported(layer: Layer, target: Target) -> str | None:
     return None
 
 
-def run(layer: Layer, target: Target, *operands: jax.Array, tiles: Sequence[int] | None = None) -> jax.Array:
+def run(layer: PallasLayer, target: Target, *operands: jax.Array, tiles: Sequence[int] | None = None) -> jax.Array:
     chosen = tilings(layer, target)[0] if tiles is None else Tiles(*tiles)
     if isinstance(layer, Reorg):
         return reorg.reorg(layer, *operands, rows=chosen.rows, interpret=target.interpreted)

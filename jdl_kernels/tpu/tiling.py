@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from jdl_kernels.geometry import Shape, round_up
-from jdl_kernels.layers import Convolution, Layer, Reorg, Target
+from jdl_kernels.layers import Convolution, PallasLayer, Reorg, Target
 
 LANES = 128
 SUBLANES = 16  # of bfloat16; float32's 8 divides it
@@ -37,7 +37,7 @@ def patch_shape(layer: Convolution, rows: int) -> Shape:
     return len(phases(layer, 0)) * len(phases(layer, 1)), rows + below, round_up(layer.output[2], SUBLANES) + beside
 
 
-def tilings(layer: Layer, target: Target) -> list[Tiles]:
+def tilings(layer: PallasLayer, target: Target) -> list[Tiles]:
     """The tilings that fit, the default first."""
     if isinstance(layer, Reorg):
         n, h, w, c = layer.x if layer.inverse else layer.output

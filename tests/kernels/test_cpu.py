@@ -14,7 +14,7 @@ from jdl_kernels import cpu
 from jdl_kernels.cpu import library
 from jdl_kernels.cpu.algorithms import WINOGRAD_TILES
 from jdl_kernels.cpu.recording import record
-from jdl_kernels.cpu.steps import Kind, Place, View
+from jdl_kernels.cpu.steps import Algorithm, Place, View
 from jdl_kernels.geometry import Geometry
 from tests import oracles
 from tests.support import assert_close, needs_kernels, normal
@@ -41,7 +41,7 @@ def check(shape, kernel_shape, geometry, epilogue=("leaky", True), *, pooled=Fal
     residual = normal(3, *layer.output_shape)
     weights = cpu.pack(layer, kernel, bias)
 
-    program = cpu.Program()
+    program = cpu.ProgramBuilder()
     x = program.input(wide.shape).slice_channels(margin, wide.shape[3])
     other = program.input(residual.shape)
     y = program.conv(layer, x, weights.size, other if has_residual else None)
@@ -66,7 +66,7 @@ def test_winograd(stride, tile, n, h, w, c, f, pad_y, pad_x, epilogue, pooled):
         epilogue,
         pooled=pooled,
         tolerance=tolerance,
-        kind=Kind.WINOGRAD,
+        kind=Algorithm.WINOGRAD,
         tile=tile,
     )
 
@@ -76,7 +76,9 @@ def test_winograd(stride, tile, n, h, w, c, f, pad_y, pad_x, epilogue, pooled):
 def test_direct(data, h, w, c, f, pad_y, pad_x, epilogue, pooled):
     n, groups, *numbers = data.draw(st.tuples(*[st.integers(1, 3)] * 8))
     geometry = Geometry(tuple(numbers[:2]), (pad_y, pad_x), tuple(numbers[2:4]), groups)
-    check((n, h, w, c * groups), (*numbers[4:], c, f * groups), geometry, epilogue, pooled=pooled, kind=Kind.DIRECT)
+    check(
+        (n, h, w, c * groups), (*numbers[4:], c, f * groups), geometry, epilogue, pooled=pooled, kind=Algorithm.DIRECT
+    )
 
 
 @settings(max_examples=25)
@@ -92,7 +94,7 @@ def test_depthwise(data, h, w, c, pad_y, pad_x, epilogue):
     strides = data.draw(st.sampled_from([(1, 1), (2, 2), (1, 2), (3, 3)]))
     dilation = data.draw(st.sampled_from([(1, 1), (1, 1), (2, 1), (2, 2)]))
     geometry = Geometry(strides, (pad_y, pad_x), dilation, c)
-    check((2, h, w, c), (*window, 1, c), geometry, epilogue, kind=Kind.DEPTHWISE, tile=0)
+    check((2, h, w, c), (*window, 1, c), geometry, epilogue, kind=Algorithm.DEPTHWISE, tile=0)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +116,7 @@ def test_shapes_that_are_cut_into_many_blocks(shape, size, filters, stride):
 def test_chains_of_layers_run_by_rows(data, n, h, w):
     x = normal(0, n, h, w, 5)
     want = x
-    program = cpu.Program()
+    program = cpu.ProgramBuilder()
     arguments = [x]
     tensor = program.input(x.shape)
     for seed in range(data.draw(st.integers(2, 4))):
@@ -126,7 +128,7 @@ def test_chains_of_layers_run_by_rows(data, n, h, w):
         kernel = normal(seed, min(size, want.shape[1]), size, want.shape[3] // groups, filters) / np.float32(3 * size)
         layer = cpu.convolution_layer(want.shape, kernel.shape, geometry, "leaky")
         bias = normal(9, filters)
-        layer = layer._replace(kind=Kind.DIRECT, tile=0) if groups == 1 else layer
+        layer = layer._replace(kind=Algorithm.DIRECT, tile=0) if groups == 1 else layer
         arguments += [normal(7, *layer.output_shape), cpu.pack(layer, kernel, bias)]
         tensor = program.conv(layer, tensor, arguments[-1].size, program.input(layer.output_shape))
         want = oracles.conv(want, kernel, bias, *geometry, "leaky") + arguments[-2]
@@ -144,7 +146,7 @@ def test_the_layers_between_convolutions(data, h, w, c):
     window, strides = (data.draw(st.tuples(st.integers(1, 5), st.integers(1, 3))) for _ in range(2))
     padding = tuple(((size - 1) // 2, size // 2) for size in window)
     x = normal(0, 2, h, w, c)
-    program = cpu.Program()
+    program = cpu.ProgramBuilder()
     tensor = program.input(x.shape)
     layer = cpu.pool_layer("max_pool", x.shape, window, Geometry(strides, padding, (1, 1)))
     pooled = program.step(layer, tensor)
@@ -161,7 +163,7 @@ def test_the_layers_between_convolutions(data, h, w, c):
 @pytest.mark.parametrize("name", cpu.ACTIVATIONS)
 def test_activations_over_their_whole_range(name):
     x = np.concatenate([np.linspace(-110, 110, 4001), [-3.4e38, -1e30, 1e30, np.nan]]).astype(np.float32)
-    program = cpu.Program()
+    program = cpu.ProgramBuilder()
     run = program.finish([program.elementwise(program.input((1, 1, 1, x.size)), name)])
     with np.errstate(invalid="ignore"):
         want = oracles.ACTIVATIONS[name](x.astype(float))
@@ -180,14 +182,14 @@ def test_nan_in_gives_nan_out(activation, size, groups):
 
 def test_max_pool_keeps_nan_wherever_it_is():
     x = np.where(np.eye(4), np.nan, normal(0, 4, 4)).astype(np.float32).reshape(1, 2, 2, 4)
-    program = cpu.Program()
+    program = cpu.ProgramBuilder()
     layer = cpu.pool_layer("max_pool", x.shape, (2, 2), Geometry((2, 2), ((0, 0),) * 2, (1, 1)))
     pooled = program.step(layer, program.input(x.shape))
     assert np.isnan(program.finish([pooled])(x)[0]).all()
 
 
 def test_a_long_chain_of_concatenations():
-    program, x = cpu.Program(), normal(0, 1, 2, 3, 1)
+    program, x = cpu.ProgramBuilder(), normal(0, 1, 2, 3, 1)
     whole = first = program.input(x.shape)
     for _ in range(1100):
         whole = program.concat([whole, program.elementwise(first, "relu")])

@@ -12,7 +12,7 @@ from jdl_kernels import cpu
 from jdl_kernels.cpu import products
 from jdl_kernels.cpu.algorithms import WINOGRAD_TILES
 from jdl_kernels.cpu.products import Product
-from jdl_kernels.cpu.steps import Kind
+from jdl_kernels.cpu.steps import Algorithm
 from jdl_kernels.geometry import Geometry
 from tests import oracles
 from tests.support import assert_close, needs_kernels, normal
@@ -26,9 +26,11 @@ channel_counts = st.sampled_from([1, 3, 4, 6, 15, 16, 17, 33, 70, 130])
 
 
 def run(x, kernel, geometry, scales=None, bias=None, **forced):
-    layer = cpu.convolution_layer(x.shape, kernel.shape, geometry)._replace(**{"kind": Kind.DIRECT, "tile": 0} | forced)
+    layer = cpu.convolution_layer(x.shape, kernel.shape, geometry)._replace(
+        **{"kind": Algorithm.DIRECT, "tile": 0} | forced
+    )
     weights = cpu.pack(layer, kernel, np.zeros(kernel.shape[3]) if bias is None else bias, scales)
-    program = cpu.Program()
+    program = cpu.ProgramBuilder()
     y = program.conv(layer, program.input(x.shape), weights.size)
     return np.asarray(jax.jit(program.finish([y]))(x, weights)[0])
 
@@ -112,7 +114,7 @@ def test_int16_tiles_beside_bfloat16(product, stride, tile):
     geometry = Geometry((stride, stride), ((1, 1),) * 2, (1, 1))
     want = oracles.conv(x, kernel, None, *geometry)
     in_bfloat16 = oracles.conv(*(each.astype(jnp.bfloat16).astype(float) for each in (x, kernel)), None, *geometry)
-    got = run(x, kernel, geometry, kind=Kind.WINOGRAD, tile=tile, product=product)
+    got = run(x, kernel, geometry, kind=Algorithm.WINOGRAD, tile=tile, product=product)
     ours, theirs = (np.std((y - want) / sizes[::3][:70]) for y in (got, in_bfloat16))
     assert ours < theirs * (1 if tile <= 4 else 2)
 
@@ -120,5 +122,5 @@ def test_int16_tiles_beside_bfloat16(product, stride, tile):
 @pytest.mark.parametrize("product", TILED)
 def test_int16_tiles_of_equal_values_do_not_overflow(product):
     x, kernel = np.full((1, 8, 10, 1024), -3e4, np.float32), np.full((3, 3, 1024, 16), 7, np.float32)
-    got = run(x, kernel, Geometry((1, 1), ((1, 1),) * 2, (1, 1)), kind=Kind.WINOGRAD, tile=4, product=product)
+    got = run(x, kernel, Geometry((1, 1), ((1, 1),) * 2, (1, 1)), kind=Algorithm.WINOGRAD, tile=4, product=product)
     assert_close(got, oracles.conv(x, kernel, padding=1), 5e-3)

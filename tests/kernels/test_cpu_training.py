@@ -14,7 +14,7 @@ from jdl._backend.normalization import normalize_batch, normalize_frozen
 from jdl_kernels import cpu
 from jdl_kernels.cpu import gradients
 from jdl_kernels.cpu.algorithms import WINOGRAD_TILES
-from jdl_kernels.cpu.steps import Kind, Role
+from jdl_kernels.cpu.steps import Algorithm, Role
 from jdl_kernels.geometry import Geometry
 from tests import oracles
 from tests.kernels.test_cpu import channel_counts, pads, sides
@@ -41,7 +41,7 @@ def check(shape, kernel_shape, geometry, tolerance=2e-5, **forced):
 @given(st.integers(1, 3), sides, sides, channel_counts, channel_counts, pads, st.tuples(st.integers(0, 4), st.just(3)))
 def test_winograd(tile, n, h, w, c, f, pad_y, pad_x):
     geometry = Geometry((1, 1), (pad_y, pad_x), (1, 1))
-    check((n, h, w, c), (3, 3, c, f), geometry, 2e-5 if tile <= 4 else 1e-4, kind=Kind.WINOGRAD, tile=tile)
+    check((n, h, w, c), (3, 3, c, f), geometry, 2e-5 if tile <= 4 else 1e-4, kind=Algorithm.WINOGRAD, tile=tile)
 
 
 @settings(max_examples=50)
@@ -49,7 +49,7 @@ def test_winograd(tile, n, h, w, c, f, pad_y, pad_x):
 def test_direct(data, h, w, c, f, pad_y, pad_x):
     n, groups, *numbers = data.draw(st.tuples(*[st.integers(1, 3)] * 2, *[st.integers(1, 4)] * 6))
     geometry = Geometry(tuple(numbers[:2]), (pad_y, pad_x), tuple(numbers[2:4]), groups)
-    check((n, h, w, c * groups), (*numbers[4:], c, f * groups), geometry, kind=Kind.DIRECT)
+    check((n, h, w, c * groups), (*numbers[4:], c, f * groups), geometry, kind=Algorithm.DIRECT)
 
 
 @settings(max_examples=40)
@@ -58,7 +58,9 @@ def test_depthwise(data, h, w, c, pad_y, pad_x):
     window = data.draw(st.sampled_from([(3, 3), (5, 5), (1, 3), (2, 5), (3, 2)]))
     strides = data.draw(st.sampled_from([(1, 1), (2, 2), (1, 2), (3, 3)]))
     dilation = data.draw(st.sampled_from([(1, 1), (1, 1), (2, 1), (2, 2)]))
-    check((2, h, w, c), (*window, 1, c), Geometry(strides, (pad_y, pad_x), dilation, c), kind=Kind.DEPTHWISE, tile=0)
+    check(
+        (2, h, w, c), (*window, 1, c), Geometry(strides, (pad_y, pad_x), dilation, c), kind=Algorithm.DEPTHWISE, tile=0
+    )
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from jax import nn
 from jdl import ops
 from jdl._backend.activations import FUNCTIONS
 from jdl._graph.formulas import Formula
-from jdl._graph.matching import Answer, Match, Site
+from jdl._graph.matching import Answer, Match, MatchSite
 from jdl._graph.native_call import NativeCall
 from jdl._graph.onnx_graph import Graph
 from jdl._graph.op import Op
@@ -58,7 +58,7 @@ class Activate(Op):
     name: str
 
     @classmethod
-    def match(cls, site: Site) -> Answer:
+    def match(cls, site: MatchSite) -> Answer:
         if site.mark is not None and site.mark in FUNCTIONS:
             return site.marked(cls(site.mark), NHWC if site.mark.startswith("normalize_channels") else site.order)
         reason = None

@@ -7,7 +7,7 @@ import numpy as np
 
 from jdl import ops
 from jdl._graph.flattening import Flattener
-from jdl._graph.matching import Answer, Match, Site
+from jdl._graph.matching import Answer, Match, MatchSite
 from jdl._graph.native_call import NativeCall
 from jdl._graph.nodes.max_pool import pool_window
 from jdl._graph.op import Op
@@ -22,7 +22,7 @@ class AvgPool(Op):
     geometry: Geometry
 
     @classmethod
-    def match(cls, site: Site) -> Answer:
+    def match(cls, site: MatchSite) -> Answer:
         sums = site.before("reduce_window_sum") if site.op.name == "div" else None
         if sums is None or site.inputs[1].constant is None or sums.output.shape != site.output.shape:
             return None
@@ -45,7 +45,7 @@ class AvgPool(Op):
         return "average pool {}x{}".format(*self.window)
 
 
-def _real_cells(sums: Site) -> np.ndarray:
+def _real_cells(sums: MatchSite) -> np.ndarray:
     """Counts the cells of each window that are not padding, by summing one channel of ones."""
     shape = [size if axis in sums.order[1:3] else 1 for axis, size in enumerate(sums.inputs[0].shape)]
     return Flattener().call(sums.op, [constant(np.ones(shape, np.float32))])[0].constant

@@ -3,7 +3,7 @@
 import jax
 
 from jdl import ops
-from jdl._graph.matching import Answer, Match, Site
+from jdl._graph.matching import Answer, Match, MatchSite
 from jdl._graph.native_call import NativeCall
 from jdl._graph.op import Op
 from jdl._graph.plan import Node
@@ -12,7 +12,7 @@ from jdl_kernels import cpu
 
 class Concat(Op):
     @classmethod
-    def match(cls, site: Site) -> Answer:
+    def match(cls, site: MatchSite) -> Answer:
         if site.op.name != "concatenate":
             return None
         if site.params["dimension"] != site.order[3]:

@@ -14,7 +14,7 @@ from jdl._backend import conv_pallas, conv_primitive
 from jdl._backend.convolution import convolve
 from jdl._backend.dtypes import is_above_default, precision_in_force
 from jdl._backend.rounding import WIDENING_MARK
-from jdl._graph.matching import Answer, Match, Site
+from jdl._graph.matching import Answer, Match, MatchSite
 from jdl._graph.native_call import NativeCall
 from jdl._graph.nodes.activate import Activate
 from jdl._graph.nodes.max_pool import MaxPool
@@ -47,7 +47,7 @@ class Conv(Op):
     worth_a_call = True
 
     @classmethod
-    def match(cls, site: Site) -> Answer:
+    def match(cls, site: MatchSite) -> Answer:
         if site.op.name == "conv_general_dilated":
             return _lax_convolution(site)
         call = site.params.get("call")
@@ -163,12 +163,12 @@ class Conv(Op):
         return " + ".join(part for part, present in parts.items() if present)
 
 
-def _kernel_of(site: Site) -> Value:
+def _kernel_of(site: MatchSite) -> Value:
     maker = site.maker(site.inputs[1])
     return maker.inputs[0] if maker and maker.mark == WIDENING_MARK else site.inputs[1]
 
 
-def _convolution(site: Site, geometry: Geometry, precision: jax.lax.PrecisionLike, activation: str) -> Answer:
+def _convolution(site: MatchSite, geometry: Geometry, precision: jax.lax.PrecisionLike, activation: str) -> Answer:
     kernel, bias = _kernel_of(site), site.inputs[2:]
     if any(value.constant is None for value in (kernel, *bias)):
         return "its weights depend on the input"
@@ -179,7 +179,7 @@ def _convolution(site: Site, geometry: Geometry, precision: jax.lax.PrecisionLik
     return Match(Conv(kernel.constant, np.ones(filters), offset, geometry, precision, activation), (x,), NHWC, NHWC)
 
 
-def _unpadded(site: Site, padding: Sequence[Sequence[int]], order: Order) -> tuple[Value, Any]:
+def _unpadded(site: MatchSite, padding: Sequence[Sequence[int]], order: Order) -> tuple[Value, Any]:
     """Returns a convolution's input and its padding, into which a `jnp.pad` with zeros before it has been taken."""
     x = site.inputs[0]
     total = np.array(padding)
@@ -191,7 +191,7 @@ def _unpadded(site: Site, padding: Sequence[Sequence[int]], order: Order) -> tup
     return x, tuple(map(tuple, total.tolist()))
 
 
-def _lax_convolution(site: Site) -> Answer:
+def _lax_convolution(site: MatchSite) -> Answer:
     kernel = _kernel_of(site)
     numbers = site.params["dimension_numbers"]
     is_cropped = np.min(site.params["padding"]) < 0

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jdl._graph.matching import Answer, Match, Site
+from jdl._graph.matching import Answer, Match, MatchSite
 from jdl._graph.native_call import NativeCall
 from jdl._graph.nodes.upsample import gathered_axis
 from jdl._graph.op import Op
@@ -23,7 +23,7 @@ class Interpolate(Op):
     precedence = 1  # Its last equation is also a plain sum.
 
     @classmethod
-    def match(cls, site: Site) -> Answer:
+    def match(cls, site: MatchSite) -> Answer:
         first, second = (_term(site, value) for value in site.inputs) if site.op.name == "add" else (None, None)
         if first is None or second is None or first[:2] != second[:2]:
             return None
@@ -41,14 +41,14 @@ class Interpolate(Op):
     def lower(self, call: NativeCall, x: cpu.Tensor, *_: cpu.Tensor) -> cpu.Tensor:
         shape = (*x.shape[: self.axis], self.pixels.shape[1], *x.shape[self.axis + 1 :])
         table = np.concatenate([self.pixels, self.weights]).T
-        layer = cpu.Layer("interpolate", x.shape, shape, (2, 1) if self.axis == 1 else (1, 2))
+        layer = cpu.StepSpec("interpolate", x.shape, shape, (2, 1) if self.axis == 1 else (1, 2))
         return call.step(layer, x, table=call.table(table))
 
     def __str__(self) -> str:
         return f"interpolate {'rows' if self.axis == 1 else 'columns'}"
 
 
-def _term(site: Site, value: Value) -> tuple[Value, int, np.ndarray, np.ndarray] | None:
+def _term(site: MatchSite, value: Value) -> tuple[Value, int, np.ndarray, np.ndarray] | None:
     """If the value is gather(x, pixels) * weights along one axis, returns x, the axis, the pixels and the weights."""
     product = site.maker(value)
     gather = product.before("gather") if product and product.op.name == "mul" else None

@@ -5,7 +5,7 @@ import dataclasses
 import jax
 
 from jdl._backend import pooling
-from jdl._graph.matching import Answer, Match, Site
+from jdl._graph.matching import Answer, Match, MatchSite
 from jdl._graph.native_call import NativeCall
 from jdl._graph.onnx_graph import Graph, window_attributes
 from jdl._graph.op import Op
@@ -22,7 +22,7 @@ class MaxPool(Op):
     worth_a_call = True
 
     @classmethod
-    def match(cls, site: Site) -> Answer:
+    def match(cls, site: MatchSite) -> Answer:
         if site.op.name != "reduce_window_max":
             return None
         pool = pool_window(site)
@@ -54,7 +54,7 @@ class MaxPool(Op):
         return "max pool {}x{}".format(*self.window)
 
 
-def pool_window(site: Site) -> tuple[Shape, Geometry] | str:
+def pool_window(site: MatchSite) -> tuple[Shape, Geometry] | str:
     """Returns the window and geometry of a `reduce_window` over pixels, or why it is not one."""
     window = permuted(site.params["window_dimensions"], site.order)
     strides = permuted(site.params["window_strides"], site.order)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jdl._graph.formulas import Formula
-from jdl._graph.matching import Answer, Match, Site
+from jdl._graph.matching import Answer, Match, MatchSite
 from jdl._graph.native_call import NativeCall
 from jdl._graph.op import Op
 from jdl._graph.plan import NHWC, permuted
@@ -29,7 +29,7 @@ class Prelu(Op):
     precedence = -1  # The slopes that have names are activations, which accelerators fuse too.
 
     @classmethod
-    def match(cls, site: Site) -> Answer:
+    def match(cls, site: MatchSite) -> Answer:
         found = next(filter(None, (formula.find(site) for formula in _formulas())), None)
         if found is None or found.shared or site.output.dtype != np.float32:
             return None

@@ -8,7 +8,7 @@ import numpy as np
 from jdl import ops
 from jdl._backend import rounding
 from jdl._backend.marks import mark_of
-from jdl._graph.matching import Answer, Match, Site
+from jdl._graph.matching import Answer, Match, MatchSite
 from jdl._graph.native_call import NativeCall
 from jdl._graph.op import Op
 from jdl._graph.plan import Value
@@ -24,7 +24,7 @@ class Quantize(Op):
     high: int
 
     @classmethod
-    def match(cls, site: Site) -> Answer:
+    def match(cls, site: MatchSite) -> Answer:
         if mark_of(site.op.equation) != rounding.MARK or len(site.inputs) != 4:
             return None
         x, *parameters = site.inputs

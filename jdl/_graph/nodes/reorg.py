@@ -8,7 +8,7 @@ import jax
 from jdl import ops
 from jdl._backend import reorg_primitive
 from jdl._backend.reorg_xla import LAYOUTS
-from jdl._graph.matching import Answer, Match, Site
+from jdl._graph.matching import Answer, Match, MatchSite
 from jdl._graph.native_call import NativeCall
 from jdl._graph.onnx_graph import Graph
 from jdl._graph.op import Op
@@ -24,7 +24,7 @@ class Reorg(Op):
     inverse: bool
 
     @classmethod
-    def match(cls, site: Site) -> Answer:
+    def match(cls, site: MatchSite) -> Answer:
         if site.op.name == reorg_primitive.reorg_p.name:
             call = site.params["call"]
             return Match(cls(call.stride, call.layout, call.inverse), site.inputs, NHWC)

@@ -4,7 +4,7 @@ import dataclasses
 
 import jax
 
-from jdl._graph.matching import Answer, Match, Site
+from jdl._graph.matching import Answer, Match, MatchSite
 from jdl._graph.native_call import NativeCall
 from jdl._graph.op import Op
 from jdl._graph.plan import Node
@@ -17,7 +17,7 @@ class SliceChannels(Op):
     end: int
 
     @classmethod
-    def match(cls, site: Site) -> Answer:
+    def match(cls, site: MatchSite) -> Answer:
         if site.op.name != "slice":
             return None
         *others, channels = site.order

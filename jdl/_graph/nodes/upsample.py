@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jdl import ops
-from jdl._graph.matching import Answer, Match, Site
+from jdl._graph.matching import Answer, Match, MatchSite
 from jdl._graph.native_call import NativeCall
 from jdl._graph.onnx_graph import Graph
 from jdl._graph.op import Op
@@ -22,7 +22,7 @@ class Upsample(Op):
     factors: Shape
 
     @classmethod
-    def match(cls, site: Site) -> Answer:
+    def match(cls, site: MatchSite) -> Answer:
         if site.mark == "upsample":
             return site.marked(cls(_factors(site.inputs[0], site.output, NHWC)[1:3]))
         first = _repeats_from(site)
@@ -55,7 +55,7 @@ def _factors(x: Value, y: Value, order: Order) -> Shape:
     return tuple(max(1, y.shape[axis] // x.shape[axis]) for axis in order)
 
 
-def _repeats_from(site: Site) -> Site | None:
+def _repeats_from(site: MatchSite) -> MatchSite | None:
     """If the site's output repeats each cell of a map in place, returns the equation that reads that map."""
     if site.op.name == "gather":
         return site if _gathers_repeats(site) else None
@@ -74,14 +74,14 @@ def _repeats_from(site: Site) -> Site | None:
     return first if merged == site.output.shape else None
 
 
-def _gathers_repeats(site: Site) -> bool:
+def _gathers_repeats(site: MatchSite) -> bool:
     if (axis := gathered_axis(site)) is None:
         return False
     x, indices = site.inputs
     return np.array_equal(indices.constant[:, 0], np.arange(x.shape[axis]).repeat(indices.shape[0] // x.shape[axis]))
 
 
-def gathered_axis(site: Site) -> int | None:
+def gathered_axis(site: MatchSite) -> int | None:
     """If a gather takes whole slices of a map at fixed places along one axis, returns that axis."""
     x, indices = site.inputs
     numbers = site.params["dimension_numbers"]

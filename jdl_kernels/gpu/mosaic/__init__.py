@@ -8,12 +8,12 @@ import jax
 from jdl_kernels.gpu.mosaic import convolution, interpreter, reorg
 from jdl_kernels.gpu.mosaic.tiling import Tiles, tilings, unconfirmed_tilings
 from jdl_kernels.gpu.mosaic.weights import pack, unpack
-from jdl_kernels.layers import BLACKWELL, HOPPER, Convolution, Layer, Reorg, Target, gpu_limits
+from jdl_kernels.layers import BLACKWELL, HOPPER, Convolution, PallasLayer, Reorg, Target, gpu_limits
 
 __all__ = ["pack", "run", "tilings", "unconfirmed_tilings", "unpack", "why_unsupported"]
 
 
-def why_unsupported(layer: Layer, target: Target) -> str | None:
+def why_unsupported(layer: PallasLayer, target: Target) -> str | None:
     if target.capability not in (HOPPER, BLACKWELL):
         return "the Mosaic GPU kernels need a GPU of compute capability 9.0 or 10.0, not {}.{}".format(
             *target.capability
@@ -28,7 +28,7 @@ def why_unsupported(layer: Layer, target: Target) -> str | None:
     return gpu_limits(layer)
 
 
-def run(layer: Layer, target: Target, *operands: jax.Array, tiles: Sequence[int] | None = None) -> jax.Array:
+def run(layer: PallasLayer, target: Target, *operands: jax.Array, tiles: Sequence[int] | None = None) -> jax.Array:
     chosen = tilings(layer, target)[0] if tiles is None else Tiles._make(tiles)
     if not target.interpreted:
         return _run(layer, target, chosen, *operands)
@@ -37,7 +37,7 @@ def run(layer: Layer, target: Target, *operands: jax.Array, tiles: Sequence[int]
     return interpreter.interpret(kernel, jax.ShapeDtypeStruct(layer.output, layer.dtype), *operands)
 
 
-def _run(layer: Layer, target: Target, tiles: Tiles, *operands: jax.Array) -> jax.Array:
+def _run(layer: PallasLayer, target: Target, tiles: Tiles, *operands: jax.Array) -> jax.Array:
     if isinstance(layer, Reorg):
         return reorg.reorg(layer, operands[0], tiles, target.interpreted)
     return convolution.convolve(layer, operands, tiles, target)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from jdl_kernels.geometry import Shape, power_of_two, round_up
-from jdl_kernels.layers import BLACKWELL, Convolution, Layer, Reorg, Target
+from jdl_kernels.layers import BLACKWELL, Convolution, PallasLayer, Reorg, Target
 
 THREADS = 128  # of a program, which is one warpgroup
 _CORES = 128  # about what a large GPU has
@@ -23,16 +23,16 @@ class Tiles(NamedTuple):
     negative_starts: bool = False  # copies start outside the image, so XLA need not pad it
 
 
-def itemsize(layer: Layer) -> int:
+def itemsize(layer: PallasLayer) -> int:
     return jnp.dtype(layer.dtype).itemsize
 
 
-def aligned(layer: Layer, channels: int) -> int:
+def aligned(layer: PallasLayer, channels: int) -> int:
     """The copy engine (TMA) needs every pixel to start on 16 bytes."""
     return round_up(channels, 16 // itemsize(layer))
 
 
-def swizzled_width(layer: Layer, channels: int) -> int:
+def swizzled_width(layer: PallasLayer, channels: int) -> int:
     """How many channels one row of a shared buffer holds. A row has 32, 64 or 128 bytes."""
     return power_of_two(channels, 32 // itemsize(layer), 128 // itemsize(layer))
 
@@ -66,7 +66,7 @@ def grid(layer: Convolution, tiles: Tiles) -> Shape:
     return images, down, across, groups, math.ceil(filters / groups / tiles.channels)
 
 
-def tilings(layer: Layer, target: Target) -> list[Tiles]:
+def tilings(layer: PallasLayer, target: Target) -> list[Tiles]:
     """The tilings worth timing for a supported layer, the default first."""
     if isinstance(layer, Reorg):
         return _reorg_tilings(layer)
@@ -85,7 +85,7 @@ def tilings(layer: Layer, target: Target) -> list[Tiles]:
     return list(dict.fromkeys([default, *choices, deeper]))
 
 
-def unconfirmed_tilings(layer: Layer, target: Target) -> list[Tiles]:
+def unconfirmed_tilings(layer: PallasLayer, target: Target) -> list[Tiles]:
     """The same tilings with negative starts, if those save a pass. Only a device can check their values."""
     if isinstance(layer, Reorg) or not any(before for before, _ in layer.geometry.padding):
         return []

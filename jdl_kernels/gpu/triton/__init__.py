@@ -10,14 +10,14 @@ import jax
 from jdl_kernels.defaults import pack, unconfirmed_tilings, unpack
 from jdl_kernels.gpu.triton import convolution, reorg
 from jdl_kernels.gpu.triton.tiling import Tiles, tilings
-from jdl_kernels.layers import Convolution, Layer, Reorg, Target, gpu_limits
+from jdl_kernels.layers import Convolution, PallasLayer, Reorg, Target, gpu_limits
 
 __all__ = ["pack", "run", "tilings", "unconfirmed_tilings", "unpack", "why_unsupported"]
 
 _MAX_PROGRAMS = 65535  # along the second and third axes of a grid
 
 
-def why_unsupported(layer: Layer, target: Target) -> str | None:
+def why_unsupported(layer: PallasLayer, target: Target) -> str | None:
     if target.capability < (8, 0):
         return "the Triton kernels need a GPU of compute capability 8.0 or later, not {}.{}".format(*target.capability)
     if reason := gpu_limits(layer):
@@ -27,7 +27,7 @@ def why_unsupported(layer: Layer, target: Target) -> str | None:
     return None
 
 
-def run(layer: Layer, target: Target, *operands: jax.Array, tiles: Sequence[int] | None = None) -> jax.Array:
+def run(layer: PallasLayer, target: Target, *operands: jax.Array, tiles: Sequence[int] | None = None) -> jax.Array:
     chosen = tilings(layer, target)[0] if tiles is None else Tiles(*tiles)
     if isinstance(layer, Reorg):
         return reorg.reorg(layer, *operands, tiles=chosen, interpret=target.interpreted)

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from jdl_kernels.geometry import power_of_two
-from jdl_kernels.layers import Convolution, Layer, Reorg, Target
+from jdl_kernels.layers import Convolution, PallasLayer, Reorg, Target
 
 _CORES = 128  # about what a large GPU has
 _STEP_BYTES = 128  # of a row in one step: a cache line
@@ -22,7 +22,7 @@ class Tiles(NamedTuple):
     stages: int = 1  # steps whose loads are in flight
 
 
-def tilings(layer: Layer, target: Target) -> list[Tiles]:
+def tilings(layer: PallasLayer, target: Target) -> list[Tiles]:
     """The tilings worth timing for a supported layer, the default first. The others may need an A100 or later."""
     if isinstance(layer, Reorg):
         return [Tiles(size) for size in (1024, 2048, 512)]
