@@ -20,9 +20,9 @@ import with_quantizers
 from measuring import THREADS, Runners, environment, median_ms
 
 import jdl
+from jdl._images.inputs import network_input
 from jdl._images.reading import read_pixels
 from jdl.cli._terminal import table
-from jdl.inference import network_input
 
 
 def modes_of(source: sources.Source, images: Sequence[Path], folder: Path) -> Runners:

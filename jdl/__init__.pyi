@@ -14,7 +14,8 @@ from ._base.errors import JdlWarning as JdlWarning
 from ._base.errors import ShapeError as ShapeError
 from ._base.errors import WeightsError as WeightsError
 from ._images.drawing import draw as draw
-from ._images.resizing import preprocess as preprocess
+from ._images.inputs import preprocess as preprocess
+from ._modules.model import Model as Model
 from ._modules.state_dicts import load_state_dict as load_state_dict
 from .comparison import Comparison as Comparison
 from .comparison import compare as compare
@@ -29,7 +30,6 @@ from .inference import detect as detect
 from .inference import for_inference as for_inference
 from .models.fetching import fetch as fetch
 from .models.loading import load as load
-from .models.loading import pretrained as pretrained
 from .models.loading import save as save
 from .quantization import Quantized as Quantized
 from .quantization import quantize as quantize

@@ -6,63 +6,15 @@ from fractions import Fraction
 
 import numpy as np
 
-from jdl._base.errors import JdlError, ShapeError
-from jdl._images.reading import ImageLike, read_pixels, to_fractions, with_channels
+from jdl._base.errors import JdlError
+from jdl._images.reading import to_fractions
 
 
-def preprocess(
-    image: ImageLike,
-    shape: Sequence[int],
-    *,
-    letterbox: bool | str = False,
-    pad_value: float = 0.5,
-    align_corners: bool = True,
-    cubic: bool = False,
-    stretch_contrast: bool = False,
-) -> np.ndarray:
-    """Turns an image into a network's input: float32 [height, width, channels] in [0, 1], RGB or grey.
-
-    Resizing is Darknet's, bilinear with aligned corners and no antialiasing, except that the last row
-    never comes out black.
-
-    Args:
-        image: a path, a PIL image, or an array [H, W] or [H, W, C] of uint8, uint16 or floats in [0, 1]. EXIF
-            rotation is applied, and alpha is dropped.
-        shape: (height, width, channels).
-        letterbox: False stretches the image. The others keep its proportions and pad it: True as Darknet does,
-            "centred" as Ultralytics does, and "top_left" as YOLOX does.
-        pad_value: the letterbox's grey, from 0 to 1.
-        align_corners: False lines up the outer edges of the pixels instead of the centres of the corner pixels, as
-            OpenCV and PyTorch do.
-        cubic: interpolate as OpenCV's INTER_CUBIC does, instead of bilinearly. It needs `align_corners=False`.
-        stretch_contrast: spread the values of a 16-bit image, from its lowest to its highest, over [0, 1].
-
-    Example:
-        >>> print(jdl.preprocess(np.array([[0, 255]], np.uint8), (1, 3, 1)).ravel())
-        [0.  0.5 1. ]
-    """
-    check_resize(shape, pad_value, align_corners, cubic)
-    pixels = read_pixels(image, stretch_contrast)
-    top, left, height, width = placement(pixels.shape[:2], shape[:2], letterbox)
+def resized(pixels: np.ndarray, height: int, width: int, align_corners: bool, cubic: bool = False) -> np.ndarray:
+    """Returns float32 in [0, 1]."""
     if cubic:  # It overshoots at edges.
-        resized = to_fractions(_cubic(_cubic(pixels, 0, height), 1, width), pixels).clip(0, 1)
-    else:
-        resized = to_fractions(_resize(pixels, height, width, align_corners), pixels)
-    resized = with_channels(resized, shape[2])
-    if not letterbox:
-        return resized
-    canvas = np.full(shape, pad_value, np.float32)
-    canvas[top : top + height, left : left + width] = resized
-    return canvas
-
-
-def check_resize(shape: Sequence[int], pad_value: float, align_corners: bool, cubic: bool) -> None:
-    if len(shape) != 3 or min(shape) < 1 or shape[2] > 4:
-        raise ShapeError(f"preprocess: shape must be (height, width, channels) with 1 to 4 channels, not {shape}")
-    if not 0 <= pad_value <= 1:
-        raise JdlError(f"preprocess: pad_value is a fraction from 0 to 1, such as 114 / 255, not {pad_value!r}")
-    if cubic and align_corners:
-        raise JdlError("preprocess: cubic follows OpenCV, so it needs align_corners=False")
+        return to_fractions(_cubic(_cubic(pixels, 0, height), 1, width), pixels).clip(0, 1)
+    return to_fractions(_resize(pixels, height, width, align_corners), pixels)
 
 
 def placement(image: Sequence[int], canvas: Sequence[int], letterbox: bool | str) -> tuple[int, int, int, int]:

@@ -12,7 +12,7 @@ import numpy as np
 from flax import nnx
 
 from jdl._base import checks
-from jdl._base.detector import DetectorSpec
+from jdl._base.detector import DetectorSpec, ModelInfo
 from jdl._base.errors import JdlError, ShapeError
 from jdl._imported import families
 from jdl._imported.graph import Graph, Input, blaming
@@ -23,6 +23,7 @@ from jdl._imported.running import input_value, run_node, traced_values
 from jdl._imported.steps import Step, steps_of
 from jdl._imported.storing import to_json
 from jdl._imported.values import Batched, Stack, Value, joined, stacked
+from jdl._modules.model import Model
 
 
 class Program:
@@ -56,7 +57,7 @@ class Program:
         return f"<the {len(self.steps)} steps of {self.graph.path}>"
 
 
-class ImportedModel(nnx.Module):
+class ImportedModel(Model):
     """Takes NHWC images, and returns the file's outputs in the file's order and layout.
 
     Attributes:
@@ -67,8 +68,6 @@ class ImportedModel(nnx.Module):
         why_no_detector: then says what to do about that.
         class_names: the names of the classes, or None.
     """
-
-    has_file_layout = True  # so the exporter leaves outputs with four axes as they are
 
     def __init__(self, graph: Graph, class_names: Sequence[str] | None = None) -> None:
         try:
@@ -100,6 +99,11 @@ class ImportedModel(nnx.Module):
         outputs = (joined(values[name], runs) for name in names)
         images = runs * (self.input_for(len(x)).batch or 1)
         return tuple(y if images == len(x) else y[: len(y) * len(x) // images] for y in outputs)
+
+    def model_info(self) -> ModelInfo:
+        spec = self.detector_spec
+        shape = spec.input_shape if spec else self.input_shape
+        return ModelInfo(spec, self.class_names, shape, None if spec else self.why_no_detector, has_file_layout=True)
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """Lets `nnx.view` choose the mode."""

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jdl._base.detector import info_of
 from jdl._base.errors import JdlError
 
 INPUT = -1  # the source that stands for the model's input
@@ -82,4 +83,4 @@ def with_attributes(module: Any, **attributes: Any) -> Any:
 
 def own_input_shape(model: Any) -> Shape | None:
     """The (height, width, channels) that the model is made for, if it says."""
-    return getattr(getattr(model, "detector_spec", None) or model, "input_shape", None)
+    return info_of(model).input_shape

@@ -14,7 +14,7 @@ import safetensors.numpy
 from flax import nnx
 
 from jdl._base import checks
-from jdl._base.detector import conventions
+from jdl._base.detector import conventions, info_of
 from jdl._base.errors import JdlError, WeightsError, some, warn
 from jdl._base.files import PathLike, reading, writing
 from jdl._modules.building import frozen
@@ -128,8 +128,7 @@ def save(model: nnx.Module, path: PathLike) -> None:
         integers, factors = factored.get(id(holder), (value, ()))
         arrays |= {name: _stored(integers)} | {f"{name}:{n}": _stored(factor) for n, factor in enumerate(factors)}
     metadata = {_VERSION_KEY: "4" if factored else "3", _RANDOM_KEY: json.dumps(random)}
-    names = getattr(model, "class_names", None)
-    spec = getattr(model, "detector_spec", None)
+    spec, names = info_of(model)[:2]
     modes = [vars(node)[name] for _, node in nnx.iter_modules(model) for name in _MODES if name in vars(node)]
     facts = Facts(
         architecture_of(model),
@@ -211,7 +210,7 @@ def fill(model: Any, path: PathLike, facts: Facts) -> None:
             leaves = [_leaf(file, entry, path) if entry[0] in names else entry[2] for entry in entries]
     except (safetensors.SafetensorError, TypeError, json.JSONDecodeError) as error:
         raise WeightsError(f"{path}: is not a whole safetensors file: {error}") from None
-    if facts.spec and getattr(model, "detector_spec", None):
+    if facts.spec and info_of(model).spec:
         try:
             checks.image_shape("its input", facts.spec["input_shape"])
             set_conventions(model, facts.spec)

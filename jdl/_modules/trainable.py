@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jdl._base.detector import DetectorSpec, count_classes
+from jdl._base.detector import DetectorSpec, count_classes, info_of
 from jdl._base.errors import JdlError
 from jdl._base.skeleton import Skeleton
 from jdl._modules import tensors
@@ -77,7 +77,7 @@ class Trainable:
 
         It is 0 if the heads are known to be untrained.
         """
-        spec = getattr(self.model, "detector_spec", None)
+        spec = info_of(self.model).spec
         if not isinstance(self.model, nnx.Module) or spec is None or spec.loss is None:
             raise JdlError(
                 "train: model must be a detector that jdl.load returned, or an NNX module whose detector_spec has a "

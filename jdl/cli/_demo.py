@@ -45,7 +45,7 @@ def demo(out: Path, seed: int, scenes: Path | None, count: int) -> None:
 
     precision = None if jax.default_backend() == "cpu" else "highest"  # an accelerator would round float32 operands
     with working("Compiling and timing the network..."), jax.default_matmul_precision(precision):
-        model = jdl.pretrained("demo")
+        model = jdl.load("demo")
         scene = jdl.demo.scene(seed)
         predictor = jdl.for_inference(model)
         found = jdl.detect(predictor, scene.image)

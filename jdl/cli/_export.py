@@ -82,11 +82,11 @@ def export(
         else ""
     )
     order = "BGR " if spec and spec.bgr else ""
-    pixels = "as the original takes it" if getattr(model, "why_no_detector", None) else f"{order}from 0 to 1{scaling}"
+    pixels = "as the original takes it" if model.model_info().why_no_detector else f"{order}from 0 to 1{scaling}"
     print(f"  input   [{'N' if dynamic_batch else 1}, {channels}, {height}, {width}], {pixels}")
     if nms:
         print("  detections  a row for each: image, class, score, and x1, y1, x2, y2 in fractions of the input")
-    elif outputs is None and (reason := getattr(model, "why_no_detector", None)):
+    elif outputs is None and (reason := model.model_info().why_no_detector):
         print(f"  The outputs are raw, because {printable(reason)}")
     elif outputs != "raw" and spec:
         print(

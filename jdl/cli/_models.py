@@ -42,7 +42,7 @@ class Model(NamedTuple):
 
     def detector(self, names: str | None, dialect: str) -> Any:
         model = self.named(names, dialect)
-        if reason := getattr(model, "why_no_detector", None):
+        if reason := model.model_info().why_no_detector:
             raise JdlError(reason)
         if model.detector_spec is None:
             raise CfgError(f"{self.source}: has no [yolo], [region] or other detection head")

@@ -41,7 +41,7 @@ def quantize(
     given: Model = arguments[0]
     _check_destination(out)
     model = given.named(names, dialect)
-    if reason := getattr(model, "why_no_detector", None):
+    if reason := model.model_info().why_no_detector:
         raise jdl.JdlError(reason)
     before = None if data is None else jdl.evaluate(model, data, log=say)  # first, so that a fault in it comes early
     small = jdl.quantize(model, arguments[1:], max_error=max_error, max_images=max_images, log=_print)

@@ -42,7 +42,7 @@ class Comparison:
         layout: "NHWC" or "NCHW", as the dump was read.
 
     Example:
-        >>> model = jdl.pretrained("demo")
+        >>> model = jdl.load("demo")
         >>> found = jdl.compare(model, {"input": np.ones((1, 8, 8, 3)), "layer_0": np.zeros(5)})
         >>> found.matches, found.first_difference.layer
         (False, 0)
@@ -82,7 +82,7 @@ def compare(
         layout: "NHWC" or "NCHW", for arrays whose shape does not tell. None takes the one that matches more layers.
 
     Example:
-        >>> model, x = jdl.pretrained("demo"), np.random.default_rng(0).random((1, 16, 24, 3))
+        >>> model, x = jdl.load("demo"), np.random.default_rng(0).random((1, 16, 24, 3))
         >>> dump = {"input": x, "layer_0": model.activations(x[..., ::-1])[0]}
         >>> print(jdl.compare(model, dump).first_difference.cause)
         it matches with the input's channels reversed: one side has BGR, and the other RGB

@@ -30,7 +30,7 @@ def save_dump(
         layout: "NHWC" or "NCHW"; by default NHWC in a .npz, and Darknet's NCHW in a folder.
 
     Example:
-        >>> jdl.save_dump(jdl.pretrained("demo"), np.ones((1, 16, 24, 3)), tmp_path / "dump.npz")
+        >>> jdl.save_dump(jdl.load("demo"), np.ones((1, 16, 24, 3)), tmp_path / "dump.npz")
         >>> np.load(tmp_path / "dump.npz")["input"].shape
         (1, 16, 24, 3)
     """

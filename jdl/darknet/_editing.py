@@ -35,7 +35,7 @@ def save_cfg(model: Network, path: PathLike) -> None:
         path: the file to write.
 
     Example:
-        >>> jdl.darknet.save_cfg(jdl.pretrained("demo"), tmp_path / "copy.cfg")
+        >>> jdl.darknet.save_cfg(jdl.load("demo"), tmp_path / "copy.cfg")
         >>> (tmp_path / "copy.cfg").read_text().split()[0]
         '[net]'
     """

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jdl._base import checks
-from jdl._base.detector import DetectorSpec
+from jdl._base.detector import DetectorSpec, ModelInfo
 from jdl._base.errors import JdlError, ShapeError
+from jdl._modules.model import Model
 from jdl.darknet._building import build_layers, size_advice
 from jdl.darknet._config import Config
 from jdl.darknet._header import NEW_HEADER
@@ -16,17 +17,17 @@ from jdl.darknet.sections.dense import Connected, Local
 from jdl.darknet.sections.heads import Head
 
 
-class Network(nnx.Module):
+class Network(Model):
     """A Darknet network, as `load` returns it. It takes [N, H, W, C] in [0, 1], at any size that fits.
 
     Attributes:
         layers: one module for each section after [net], at Darknet's index.
         fresh_layers: the indices of the layers whose weights were drawn at random, and not read from a file.
-        class_names: what `jdl.for_inference` passes on to detections. `jdl.pretrained` and `jdl.train` set them,
+        class_names: what `jdl.for_inference` passes on to detections. `jdl.load` and `jdl.train` set them,
             and so may you.
 
     Example:
-        >>> model = jdl.pretrained("demo")
+        >>> model = jdl.load("demo")
         >>> [head.shape for head in model(jnp.zeros((2, 64, 96, 3)))]
         [(2, 4, 6, 24)]
     """
@@ -56,7 +57,7 @@ class Network(nnx.Module):
         return [layer.section for layer in self._config.layers if isinstance(layer.section, Head)]
 
     @property
-    def detector_spec(self) -> DetectorSpec | None:
+    def detector_spec(self) -> DetectorSpec | None:  # type: ignore[override]
         """How `jdl.detect` uses this network; None if it has no detection head."""
         heads = self._heads()
         if not heads:
@@ -69,6 +70,10 @@ class Network(nnx.Module):
             stretch_contrast=self._config.net.stretch_contrast,
             distance_exponent=heads[-1].distance_exponent() if alexeyab else None,
         )
+
+    def model_info(self) -> ModelInfo:
+        """Returns what the rest of jdl asks of a model."""
+        return ModelInfo(self.detector_spec, self.class_names, self.input_shape)
 
     def __call__(self, x: jax.Array) -> tuple[jax.Array, ...]:
         """Returns the raw input of each head, or, with no heads, the last layer's output alone."""

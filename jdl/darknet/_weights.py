@@ -167,7 +167,7 @@ def save_weights(model: Network, path: PathLike) -> None:
         path: the file to write.
 
     Example:
-        >>> jdl.darknet.save_weights(jdl.pretrained("demo"), tmp_path / "copy.weights")
+        >>> jdl.darknet.save_weights(jdl.load("demo"), tmp_path / "copy.weights")
     """
     require_network("save_weights", model)
     with writing(path) as file:

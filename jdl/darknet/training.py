@@ -57,7 +57,7 @@ def darknet_loss(model: Network, **changes: Any) -> Loss:
         the batch, which is the scale that the cfg's learning rate expects. Train on their sum.
 
     Example:
-        >>> model = jdl.pretrained("demo")
+        >>> model = jdl.load("demo")
         >>> loss = jdl.training.darknet_loss(model)
         >>> x, boxes, labels = jnp.zeros((1, 8, 16, 3)), jnp.array([[[0.1, 0.2, 0.5, 0.9]]]), jnp.array([[2]])
         >>> list(jax.eval_shape(lambda: loss(model(x), boxes, labels, (8, 16))))
@@ -101,7 +101,7 @@ def darknet_schedule(model: Network) -> optax.Schedule:
         model: a Darknet network.
 
     Example:
-        >>> schedule = jdl.training.darknet_schedule(jdl.pretrained("demo"))
+        >>> schedule = jdl.training.darknet_schedule(jdl.load("demo"))
         >>> print(f"{schedule(1):.4f}")
         0.0010
     """
@@ -153,7 +153,7 @@ def darknet_optimizer(model: Network) -> optax.GradientTransformation:
         model: a Darknet network.
 
     Example:
-        >>> model = jdl.pretrained("demo")
+        >>> model = jdl.load("demo")
         >>> optimizer = nnx.Optimizer(model, jdl.training.darknet_optimizer(model), wrt=nnx.Param)
     """
     keys = optimiser_keys(require_network("darknet_optimizer", model)._config)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jdl._base.detector import require_spec
 from jdl._base.errors import DataError, JdlError
 from jdl._base.files import PathLike
 from jdl.data import (
@@ -79,7 +80,7 @@ def evaluate(
 
     Example:
         >>> jdl.demo.write_scenes(tmp_path / "scenes", 10)
-        >>> jdl.evaluate(jdl.pretrained("demo"), tmp_path / "scenes", split="train").map50 > 0.95
+        >>> jdl.evaluate(jdl.load("demo"), tmp_path / "scenes", split="train").map50 > 0.95
         True
     """
     if coco:
@@ -88,11 +89,10 @@ def evaluate(
     if out is not None:
         check_folder(Path(out), log)
     predictor = model if isinstance(model, Predictor) else for_inference(model)
-    if predictor.detector_spec is None:
-        raise JdlError(predictor.why_no_detector or "evaluate: this model has no detection head, or no detector_spec")
-    background = predictor.detector_spec.background
+    spec = require_spec("evaluate", predictor)
+    background = spec.background
     classes = compiled_detector(predictor).classes - background
-    stretch_contrast = stretch_contrast or predictor.detector_spec.stretch_contrast
+    stretch_contrast = stretch_contrast or spec.stretch_contrast
     if isinstance(data, Dataset) and (split is not None or names is not None or skip_unknown):
         raise JdlError("evaluate: split, names and skip_unknown go to jdl.data.load; a Dataset has been read already")
     if names is None and predictor.names is not None:

@@ -34,7 +34,7 @@ class Evaluation:
             class (None where it has no objects) and `protocol`.
 
     Example:
-        >>> result = jdl.evaluate(jdl.pretrained("demo"), jdl.data.Dataset([jdl.demo.scene(3)], jdl.demo.NAMES))
+        >>> result = jdl.evaluate(jdl.load("demo"), jdl.data.Dataset([jdl.demo.scene(3)], jdl.demo.NAMES))
         >>> result.objects, round(result.map50, 2), result.map50_present
         ((0, 1, 2), 0.67, 1.0)
         >>> result.overall.f1, result.confusion

@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 from jdl._base import checks
-from jdl._base.detector import METADATA_VERSION, DetectorSpec, conventions
+from jdl._base.detector import METADATA_VERSION, DetectorSpec, conventions, info_of
 from jdl._base.errors import JdlError
 from jdl._base.extras import require
 from jdl._base.files import PathLike, writing
@@ -68,22 +68,23 @@ def export_onnx(
         JdlError: with the name of a JAX operation that has no translation, or with the output that did not match.
 
     Example:
-        >>> jdl.export_onnx(jdl.pretrained("demo"), tmp_path / "demo.onnx", input_shape=(32, 48)) < 1e-4
+        >>> jdl.export_onnx(jdl.load("demo"), tmp_path / "demo.onnx", input_shape=(32, 48)) < 1e-4
         True
     """
     if not callable(model) or isinstance(model, Predictor):
         raise JdlError(f"export_onnx: model must be a module or a function, not a {type(model).__name__}")
-    spec = detector_spec or getattr(model, "detector_spec", None)
+    info = info_of(model)
+    spec = detector_spec or info.spec
     outputs = ("boxes" if spec or nms else "raw") if outputs is None else outputs
     checks.choice("export_onnx", "outputs", outputs, ("boxes", "raw"))
     if outputs == "boxes" and spec is None:
-        reason = getattr(model, "why_no_detector", None)
+        reason = info.why_no_detector
         raise JdlError(reason or "export_onnx: this model has no detection head, so its outputs can only be raw")
     if nms and (outputs != "boxes" or not (0 <= score_threshold <= 1 and 0 <= iou_threshold <= 1)):
         raise JdlError("export_onnx: NMS needs the boxes as outputs, and thresholds from 0 to 1")
     precision = getattr(dtype, "__name__", str(dtype))
     checks.choice("export_onnx", "dtype", precision, ("float32", "float16"))
-    shape = _input_shape(input_shape, spec.input_shape if spec else getattr(model, "input_shape", None))
+    shape = _input_shape(input_shape, spec.input_shape if spec else info.input_shape)
     for library in ("onnx", "onnxruntime"):
         require(library, "export")
     check_destination(path)
@@ -97,7 +98,7 @@ def export_onnx(
         names = ["boxes", "scores"] if outputs == "boxes" else [f"output_{n}" for n in range(len(plan.outputs))]
         try:
             results = dict(zip(names, plan.outputs, strict=True))
-            metadata = _metadata("detections" if nms else outputs, spec, shape, getattr(model, "class_names", None))
+            metadata = _metadata("detections" if nms else outputs, spec, shape, info.names)
             data = serialize(translate(plan, batch), plan.input, results, metadata)
         except UntranslatableError as error:
             raise JdlError(f"export_onnx: {error}") from None
@@ -122,7 +123,7 @@ class _Outputs(nnx.Module):
 
     def __call__(self, x: jax.Array) -> list[jax.Array]:
         raw = self.model(x)
-        if self.decode is None and getattr(self.model, "has_file_layout", False):
+        if self.decode is None and info_of(self.model).has_file_layout:
             raw = [y.transpose(0, 2, 3, 1) if y.ndim == 4 else y for y in raw]  # the export turns them back
         return jax.tree.leaves(raw if self.decode is None else self.decode(raw, x.shape[1:3]))
 

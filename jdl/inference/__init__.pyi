@@ -8,7 +8,6 @@ from ._detections import Detections as Detections
 from ._finding import SCORE_THRESHOLD as SCORE_THRESHOLD
 from ._finding import Search as Search
 from ._finding import find as find
-from ._inputs import network_input as network_input
 from ._predictor import Predictor as Predictor
 from ._predictor import for_inference as for_inference
 from ._scanning import CompiledDetector as CompiledDetector

@@ -13,7 +13,7 @@ import numpy as np
 from jdl._backend import dispatch
 from jdl._backend.windows import Size
 from jdl._base import checks
-from jdl._base.detector import DetectorSpec
+from jdl._base.detector import DetectorSpec, SparseDecoder, require_spec
 from jdl._base.errors import JdlError, ShapeError
 from jdl.inference._predictor import Predictor
 from jdl.inference._scanning import CompiledDetector
@@ -62,12 +62,7 @@ def _spec_of(predictor: Predictor) -> DetectorSpec:
     """Returns the predictor's `detector_spec`, or raises an error that says how to get one."""
     if not isinstance(predictor, Predictor):
         raise JdlError(f"detect: takes jdl.for_inference(model), not a {type(predictor).__name__}")
-    if predictor.detector_spec is None:
-        raise JdlError(
-            getattr(predictor, "why_no_detector", None)
-            or "detect: this model has no detection head. For a module of your own, pass for_inference a detector_spec"
-        )
-    return predictor.detector_spec
+    return require_spec("detect", predictor)
 
 
 def _decoders(predictor: Predictor, spec: DetectorSpec, batch_size: int) -> tuple[list[Decoder], int]:
@@ -108,8 +103,7 @@ def _decoders(predictor: Predictor, spec: DetectorSpec, batch_size: int) -> tupl
     if predictor.names is not None and len(predictor.names) != classes:
         hint = "; its class 0 is the background" if spec.background else ""
         raise JdlError(f"detect: there are {len(predictor.names)} names, but the model has {classes} classes{hint}")
-    # jdl's own decoders may know a cheap upper bound of each box's scores, such as its objectness.
-    score_bounds: Any = getattr(spec.decode, "score_bounds", lambda _: None)
+    score_bounds: Any = spec.decode.score_bounds if isinstance(spec.decode, SparseDecoder) else lambda _: None
     has_bounds = count > _PROMISING and jax.eval_shape(score_bounds, outputs) is not None
     known[shape] = [promising_boxes, every_box] if has_bounds else [every_box], classes
     return known[shape]

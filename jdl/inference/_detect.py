@@ -48,7 +48,6 @@ def detect(
             is 0.45, and a detector that needs no NMS uses that only with `class_agnostic` or `tile`.
         stretch_contrast: spread the values of a 16-bit image, from its lowest to its highest, over [0, 1].
             A model that was trained so does it unasked.
-            A model that was trained so does it unasked.
         size: the network's input, as one integer or (height, width); by default the model's own.
         classes: the names or numbers of the only classes to look for.
         class_agnostic: let a box suppress those of other classes too, so that each object gets one label.
@@ -61,7 +60,7 @@ def detect(
         `Detections` for one image. For several, a list of them; or an iterator, if `image` is an iterator.
 
     Example:
-        >>> predictor = jdl.for_inference(jdl.pretrained("demo"))
+        >>> predictor = jdl.for_inference(jdl.load("demo"))
         >>> found = jdl.detect(predictor, jdl.demo.scene(3).image)
         >>> sorted(found.names[each] for each in found.class_id)
         ['square', 'triangle', 'triangle']

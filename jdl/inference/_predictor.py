@@ -13,7 +13,7 @@ import numpy as np
 from jdl._backend import dispatch
 from jdl._backend.forks import refuse_after_fork
 from jdl._base import checks
-from jdl._base.detector import DetectorSpec
+from jdl._base.detector import DetectorSpec, ModelInfo, info_of
 from jdl._base.errors import JdlError
 from jdl._graph.focus import fold_focus
 from jdl._graph.fusion import fuse
@@ -58,7 +58,7 @@ def for_inference(
         names: the class names, for `jdl.detect` to pass on; by default the model's `class_names`.
 
     Example:
-        >>> model = jdl.pretrained("demo")
+        >>> model = jdl.load("demo")
         >>> x = jnp.ones((1, 32, 48, 3))
         >>> bool(jnp.allclose(jdl.for_inference(model)(x)[0], model(x)[0], atol=1e-5))
         True
@@ -81,7 +81,7 @@ class Predictor:
         names: the class names; by default the model's `class_names`.
 
     Example:
-        >>> predictor = jdl.for_inference(jdl.pretrained("demo"), implementation="xla")
+        >>> predictor = jdl.for_inference(jdl.load("demo"), implementation="xla")
         >>> predictor.implementation, predictor.detector_spec.input_shape
         ('xla', (192, 256, 3))
     """
@@ -98,12 +98,12 @@ class Predictor:
         refuse_after_fork("for_inference")
         self._dtype = None if dtype is None else _float_dtype(dtype)
         self._named = implementation
-        self._spec = detector_spec or getattr(model, "detector_spec", None)
-        self.why_no_detector: str | None = getattr(model, "why_no_detector", None)
-        names = getattr(model, "class_names", None) if names is None else names
+        info = info_of(model)
+        names = info.names if names is None else names
         if isinstance(names, str | os.PathLike):
             raise JdlError("for_inference: names must be a list; read a file of them with jdl.darknet.read_names")
-        self._names = None if names is None else checks.class_names("for_inference", names)
+        names = None if names is None else checks.class_names("for_inference", names)
+        self._info = info._replace(spec=detector_spec or info.spec, names=names)
         self._snapshot = Snapshot(compact(model))
         self._start()
 
@@ -115,9 +115,7 @@ class Predictor:
         self._compiled: dict[Hashable, functools.partial] = {}  # the most recently used comes last
 
     def __getstate__(self) -> dict[str, object]:
-        return {
-            name: vars(self)[name] for name in ("_snapshot", "_named", "_dtype", "_spec", "_names", "why_no_detector")
-        }
+        return {name: vars(self)[name] for name in ("_snapshot", "_named", "_dtype", "_info")}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
@@ -130,11 +128,15 @@ class Predictor:
 
     @property
     def detector_spec(self) -> DetectorSpec | None:
-        return self._spec
+        return self._info.spec
 
     @property
-    def names(self) -> tuple[str, ...] | None:
-        return self._names
+    def names(self) -> Sequence[str] | None:
+        return self._info.names
+
+    def model_info(self) -> ModelInfo:
+        """Returns what the rest of jdl asks of a model."""
+        return self._info
 
     def __call__(self, x: jax.typing.ArrayLike) -> Any:
         """Runs the model, and returns the same tree of arrays.
@@ -163,8 +165,8 @@ class Predictor:
               swish -> [1, 4, 6, 3]: the predictor's implementation is 'xla'
               sin -> [1, 4, 6, 3]: no fused op matches it
         """
-        if x is None and self._spec is not None:
-            x = (1, *self._spec.input_shape)
+        if x is None and self._info.spec is not None:
+            x = (1, *self._info.spec.input_shape)
         if isinstance(x, tuple | list) and all(isinstance(size, int | np.integer) and size > 0 for size in x):
             x = jax.ShapeDtypeStruct(x, np.float32)
         if not isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct):

@@ -10,9 +10,9 @@ import numpy as np
 from jdl._base.ahead import ahead
 from jdl._base.detector import DetectorSpec
 from jdl._base.errors import DataError
+from jdl._images.inputs import network_input
 from jdl._images.resizing import to_image_fractions
 from jdl.inference._candidates import Candidates, NotFiniteError
-from jdl.inference._inputs import network_input
 from jdl_kernels import cpu
 
 Item = TypeVar("Item")

@@ -16,10 +16,11 @@ from jdl._base.errors import DataError, JdlError
 from jdl._base.families import FAMILIES
 from jdl._base.files import PathLike
 from jdl._modules import tensors
+from jdl._modules.model import Model
 from jdl._modules.wrapping import as_module
 from jdl.caffe.loading import load_caffe
 from jdl.models._rebuilding import from_tensors
-from jdl.models.sources import Convention, Files, files_of, published
+from jdl.models.sources import Convention, Files, files_of
 from jdl.onnx.loading import load_onnx
 
 
@@ -33,7 +34,7 @@ def load(
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
     bgr: bool | None = None,
-) -> Any:
+) -> Model:
     """Loads any model that jdl knows, as an NNX module in eval mode.
 
     It takes NHWC images. A model from an ONNX or a Caffe file returns a tuple of the file's outputs, in the file's own
@@ -77,11 +78,11 @@ def from_files(
     *,
     partial: bool = False,
     seed: int = 0,
-) -> Any:
+) -> Model:
     """Builds the model that these files hold. `partial` lets Darknet's weights end early."""
     family, mean, std, bgr = convention = convention or Convention()
     convention.check(files)
-    model: Any
+    model: Model
     if files.format == "onnx":
         model = load_onnx(str(files.weights), family or files.family)
     elif files.format == "caffe":
@@ -97,27 +98,16 @@ def from_files(
     return model
 
 
-def _class_names(model: Any, names: Sequence[str] | PathLike) -> tuple[str, ...]:
+def _class_names(model: Model, names: Sequence[str] | PathLike) -> tuple[str, ...]:
     spec = model.detector_spec
-    count = spec and (getattr(model, "classes", None) or count_classes(model, spec))
+    count = (
+        None if spec is None else (model.classes if isinstance(model, darknet.Network) else count_classes(model, spec))
+    )
     if isinstance(names, str | os.PathLike):
         names = darknet.read_names(names, count)
     elif count not in (None, len(names)):
         raise DataError(f"load: there are {len(names)} names, but the model has {count} classes")
     return (*["background"] * bool(spec and spec.background), *checks.class_names("load", names))
-
-
-def pretrained(name: str) -> Any:
-    """Loads a trained detector, with its class names.
-
-    Args:
-        name: as in `fetch`.
-
-    Example:
-        >>> jdl.pretrained("demo").class_names
-        ('circle', 'square', 'triangle')
-    """
-    return from_files(published(name), DIALECTS[0])
 
 
 def save(model: Any, path: PathLike) -> None:

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from jdl._base.detector import info_of
 from jdl._base.errors import DataError, JdlError, ShapeError
 from jdl._base.files import PathLike
+from jdl._images.inputs import network_input, preprocess
 from jdl._images.reading import SUFFIXES, ImageLike, read_pixels
-from jdl._images.resizing import preprocess
 from jdl._modules.layers import own_input_shape
 from jdl.data import Dataset
-from jdl.inference import network_input
 
 Images = ImageLike | Iterable[ImageLike] | Dataset
 
@@ -66,7 +66,7 @@ def _both_inputs(model: Any, image: Any, stretch_contrast: bool) -> list[np.ndar
     spec = model.detector_spec
     if spec is None and hasattr(image, "dtype") and np.issubdtype(image.dtype, np.floating) and image.ndim == 3:
         return [image, image[:, ::-1]]
-    if spec is None and (reason := getattr(model, "why_no_detector", None)):
+    if spec is None and (reason := info_of(model).why_no_detector):
         raise JdlError(f"{reason}. Or give jdl.quantize float arrays [H, W, C] that are the model's inputs already")
     pixels = read_pixels(image, stretch_contrast or bool(spec and spec.stretch_contrast))
     sides = pixels, np.ascontiguousarray(pixels[:, ::-1])

@@ -7,19 +7,21 @@ import jax
 from flax import nnx
 
 from jdl._base import checks
+from jdl._base.detector import ModelInfo, info_of
+from jdl._modules.model import Model
 from jdl._modules.wrapping import as_module
 from jdl.quantization._rounding import Rounding
 from jdl.quantization._tracing import Convolution, Trace
 
 # What a model may say of itself, and the wrapper says for it.
-_FORWARDED = ("input_shape", "classes", "output_names", "why_no_detector", "has_file_layout", "layer_aliases")
+_FORWARDED = ("input_shape", "classes", "output_names", "layer_aliases")
 
 
 def _shared(name: str) -> Any:
     return property(lambda self: getattr(self.model, name, None), lambda self, value: setattr(self.model, name, value))
 
 
-class Quantized(nnx.Module):
+class Quantized(Model):
     """A model whose chosen convolutions round their inputs and kernels to 8 bits, as `quantize` returns it.
 
     Called directly it computes in floats, and has a straight-through gradient. `for_inference` runs it in integers.
@@ -49,6 +51,10 @@ class Quantized(nnx.Module):
         for name in ("detector_spec", "class_names"):
             if self.model is not model and hasattr(model, name):
                 setattr(self.model, name, getattr(model, name))
+
+    def model_info(self) -> ModelInfo:
+        """Returns what the model inside does."""
+        return info_of(self.model)
 
     def __getattr__(self, name: str) -> Any:
         if name in _FORWARDED:

@@ -8,7 +8,6 @@ from jdl.ssd._output import detection_output, detector_spec
 from jdl.ssd._priors import PriorMap, prior_boxes, ssd300_priors
 from jdl.ssd._ssd300 import SSD300
 from jdl.ssd._ssdlite import SSDLite
-from jdl.ssd.state_dicts import load_ssd300
 
 __all__ = [
     "SSD300",
@@ -19,7 +18,6 @@ __all__ = [
     "detection_output",
     "detector_spec",
     "encode_boxes",
-    "load_ssd300",
     "match_priors",
     "multibox_loss",
     "prior_boxes",

@@ -11,6 +11,7 @@ from jdl import nn
 from jdl._base import checks
 from jdl._base.detector import DetectorSpec, same_functions
 from jdl._base.errors import ShapeError
+from jdl._modules.model import Model
 from jdl._modules.tensors import architecture_of, described
 from jdl.ssd._head import MultiBoxHead
 from jdl.ssd._output import Decoder
@@ -19,7 +20,7 @@ from jdl.ssd._priors import ssd300_maps, ssd300_priors
 _INPUT = (300, 300, 3)
 
 
-class SSD300(nnx.Module):
+class SSD300(Model):
     """SSD300-VGG16: [N, 300, 300, 3] to codes [N, 8732, 4] and logits [N, 8732, num_classes].
 
     Its input is RGB from 0 to 255, less the mean in `detector_spec`; `jdl.detect` sees to that.
@@ -37,6 +38,8 @@ class SSD300(nnx.Module):
         >>> sum(leaf.size for leaf in jax.tree.leaves(nnx.state(model)))
         26285486
     """
+
+    detector_spec: DetectorSpec
 
     def __init__(self, num_classes: int, *, variant: str, rngs: nnx.Rngs) -> None:
         maps = ssd300_maps(variant)

@@ -13,6 +13,7 @@ from jdl import nn
 from jdl._base import checks
 from jdl._base.detector import DetectorSpec, same_functions
 from jdl._base.errors import JdlError, ShapeError
+from jdl._modules.model import Model
 from jdl._modules.tensors import architecture_of, described
 from jdl.ssd._head import MultiBoxHead
 from jdl.ssd._output import Decoder
@@ -55,7 +56,7 @@ def mobilenet_blocks(width: float, reduced_tail: bool) -> list[Block]:
     ]
 
 
-class SSDLite(nnx.Module):
+class SSDLite(Model):
     """SSDLite on MobileNetV3-Large (Howard et al., 2019, arXiv:1905.02244), as torchvision has it.
 
     It takes [N, 320, 320, 3], RGB from -1 to 1, and returns codes [N, 3234, 4] and logits [N, 3234, num_classes].
@@ -74,6 +75,8 @@ class SSDLite(nnx.Module):
         >>> sum(leaf.size for leaf in jax.tree.leaves(nnx.state(model, nnx.Param)))
         3440060
     """
+
+    detector_spec: DetectorSpec
 
     def __init__(self, num_classes: int, *, width: float = 1.0, reduced_tail: bool = True, rngs: nnx.Rngs) -> None:
         if not 0 < width <= 100:

@@ -7,8 +7,7 @@ from flax import nnx
 
 from jdl import nn
 from jdl._base.errors import WeightsError
-from jdl._base.files import PathLike
-from jdl._modules.state_dicts import Tensors, fill, read_tensors, without_prefix
+from jdl._modules.state_dicts import Tensors, fill, without_prefix
 from jdl.ssd._ssd300 import SSD300
 from jdl.ssd._ssdlite import SSDLite, mobilenet_blocks
 
@@ -28,30 +27,6 @@ _NAMES = {
         _TORCHVISION_HEAD,
     ),
 }
-
-
-def load_ssd300(path: PathLike) -> SSD300:
-    """Loads a state dict of amdegroot/ssd.pytorch or of torchvision, saved as .npz or safetensors.
-
-    The project and the number of classes are read from the file. Every tensor must be there, and no other.
-    A .pth is a pickle, which jdl never opens. Convert one that you trust where PyTorch is installed:
-    `numpy.savez("ssd.npz", **torch.load("ssd.pth", "cpu", weights_only=True))`.
-
-    Args:
-        path: the .npz or .safetensors file.
-
-    Example:
-        >>> np.savez(tmp_path / "other.npz", weight=np.zeros(3))
-        >>> jdl.ssd.load_ssd300(tmp_path / "other.npz")  # doctest: +ELLIPSIS
-        Traceback (most recent call last):
-        jdl._base.errors.WeightsError: ...other.npz: is not a state dict of amdegroot's or torchvision's SSD300...
-    """
-    tensors = read_tensors(path)
-    if (model := _ssd300(tensors, path)) is None:
-        raise WeightsError(
-            f"{path}: is not a state dict of amdegroot's or torchvision's SSD300; its names begin {list(tensors)[:3]}"
-        )
-    return model
 
 
 def from_state_dict(tensors: Tensors, where: object) -> SSD300 | SSDLite | None:

@@ -3,19 +3,19 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from flax import nnx
 
 from jdl._base import checks
-from jdl._base.detector import Detector, DetectorSpec, count_classes
+from jdl._base.detector import Detector, DetectorSpec, count_classes, info_of, require_spec
 from jdl._base.errors import JdlError, counted, some
+from jdl._images.inputs import network_input
 from jdl._images.resizing import placement
 from jdl._modules.tensors import set_conventions
 from jdl._modules.trainable import Refit, trainable
 from jdl.data import Dataset, fit_anchors, match_classes, pixels_of
-from jdl.inference import network_input
 from jdl.training._settings import Settings
 
 _MAX_MEASURED = 1000  # images
@@ -29,7 +29,7 @@ def kept_classes(
     count = trainable(model).classes()
     if not count:
         return (None,) * len(names)
-    own = tuple(getattr(model, "class_names", None) or ())[cast(Detector, model).detector_spec.background :]
+    own = tuple(info_of(model).names or ())[require_spec("train", model).background :]
     if own and len(own) != count:
         raise JdlError(f"train: the model has {len(own)} class_names, but {count} classes")
     if not own and len(listed) == count != len(names):

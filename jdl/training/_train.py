@@ -14,7 +14,7 @@ from typing import Any
 import jax
 from PIL import Image
 
-from jdl._base.detector import Detector
+from jdl._base.detector import Detector, info_of
 from jdl._base.errors import JdlError, JdlWarning, counted, warn
 from jdl._base.files import PathLike
 from jdl._modules.trainable import trainable
@@ -201,7 +201,7 @@ def preview(
 
     Example:
         >>> example = jdl.data.Example(np.zeros((48, 64, 3), np.uint8), [[0.1, 0.2, 0.5, 0.9]], [0])
-        >>> jdl.training.preview(jdl.pretrained("demo"), jdl.data.Dataset([example] * 10, ["cat"])).size
+        >>> jdl.training.preview(jdl.load("demo"), jdl.data.Dataset([example] * 10, ["cat"])).size
         (1036, 780)
     """
     chosen = with_changes(Settings(), settings, "setting")
@@ -219,7 +219,7 @@ def _prepare(
     earlier: Inputs,
 ) -> tuple[Detector, Sets, list[bool], Recipe]:
     log("Checking the data")
-    if getattr(getattr(model, "detector_spec", None), "stretch_contrast", False):
+    if (spec := info_of(model).spec) and spec.stretch_contrast:
         sources = dataclasses.replace(sources, stretch_contrast=True)
     sets = training_and_validation(sources, log, earlier)
     kept = kept_classes(model, sets.training.names, sets.listed, log)

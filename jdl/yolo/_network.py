@@ -11,6 +11,7 @@ from jdl import nn
 from jdl._backend.windows import Size
 from jdl._base import checks
 from jdl._base.detector import DetectorSpec
+from jdl._modules.model import Model
 from jdl._modules.tensors import architecture_of, described
 from jdl.yolo._spec import STRIDES, Decoder, Loss
 
@@ -45,7 +46,7 @@ class Backbone(nnx.Module):
         return [results[index] for index in (*self.taps, -1)]
 
 
-class Network(nnx.Module):
+class Network(Model):
     backbone: Backbone
     neck: nn.PAN
     head: nn.DecoupledHead

@@ -20,13 +20,13 @@ def test_the_demo_draws_what_it_finds_and_agrees_with_plain_jax(tmp_path):
 def test_the_small_shipped_detector_finds_the_shapes_in_new_scenes(tmp_path):
     assert run("demo", "--scenes", tmp_path / "scenes", "--count", 30).exit_code == 0
     assert "there already" in run("demo", "--scenes", tmp_path / "scenes").stderr
-    assert jdl.evaluate(jdl.pretrained("demo"), jdl.data.load(tmp_path / "scenes", "train")).map50 > 0.98
+    assert jdl.evaluate(jdl.load("demo"), jdl.data.load(tmp_path / "scenes", "train")).map50 > 0.98
     assert jdl.fetch("demo")[1].stat().st_size < 1_000_000
 
 
 def test_detections_draw_themselves_but_keep_no_pixels_alive():
     image = jdl.demo.scene(1).image.copy()
-    found = jdl.detect(jdl.for_inference(jdl.pretrained("demo")), image)
+    found = jdl.detect(jdl.for_inference(jdl.load("demo")), image)
     assert np.array_equal(Image.open(io.BytesIO(found._repr_png_())), jdl.draw(image, found, jdl.demo.NAMES))
     assert len(pickle.dumps(found)) < 2000
     del image

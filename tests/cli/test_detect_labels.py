@@ -137,7 +137,7 @@ def test_the_options_reach_the_library(folder):
     flags = ["--size", "320x224", "--tile", "300x200", "--tile-overlap", 0.3, "--class", 2, "--class-agnostic"]
     [line] = run("detect", "demo", folder / "a/1.png", "--json", *flags).stdout.splitlines()
     options = {"size": (224, 320), "tile": (200, 300), "tile_overlap": 0.3, "classes": [2], "class_agnostic": True}
-    want = jdl.detect(jdl.for_inference(jdl.pretrained("demo")), folder / "a/1.png", **options)
+    want = jdl.detect(jdl.for_inference(jdl.load("demo")), folder / "a/1.png", **options)
     assert len(want) > 0
     np.testing.assert_allclose([row["box"] for row in json.loads(line)["detections"]], want.xyxy, 1e-5)
 

@@ -108,7 +108,7 @@ def test_jaxs_compiled_programs_are_bounded_too(tmp_path, monkeypatch):
 
 
 def test_onnx_weights_in_another_file_are_never_kept(files, tmp_path):
-    jdl.export_onnx(jdl.pretrained("demo"), path := tmp_path / "demo.onnx")
+    jdl.export_onnx(jdl.load("demo"), path := tmp_path / "demo.onnx")
     onnx.save(onnx.load(path), path, save_as_external_data=True, location="demo.data")
     assert run("detect", path, files[3]).exit_code == 0
     assert not (tmp_path / "cache" / "detectors").exists()

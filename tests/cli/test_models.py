@@ -13,7 +13,7 @@ FILES = jdl.fetch("demo")[:2]
 
 def test_a_name_stands_for_the_cfg_and_the_weights(tmp_path):
     jdl.demo.write_scenes(data := tmp_path / "scenes", 10)
-    jdl.save_dump(jdl.pretrained("demo"), np.ones((1, 16, 32, 3)), tmp_path / "dump.npz")
+    jdl.save_dump(jdl.load("demo"), np.ones((1, 16, 32, 3)), tmp_path / "dump.npz")
     assert run("summary", "demo").stdout == run("summary", *FILES).stdout
     assert run("compare", "demo", tmp_path / "dump.npz").exit_code == 0
     assert run("export", "demo", tmp_path / "demo.onnx", "--size", 32).exit_code == 0

@@ -84,7 +84,7 @@ def test_a_submodule_that_runs_twice_or_inside_a_transform():
 
 
 def test_a_darknet_network_has_the_summary_of_its_cfg_at_any_size():
-    model, own = jdl.pretrained("demo"), jdl.darknet.summarize(jdl.fetch("demo")[0])
+    model, own = jdl.load("demo"), jdl.darknet.summarize(jdl.fetch("demo")[0])
     assert jdl.summarize(model)[2:] == (own.weights_floats, own.flops)
     assert jdl.summarize(model, (96, 128, 3)).flops == own.flops // 4
 

@@ -15,7 +15,7 @@ SHAPES = ("circle", "square", "triangle")
 
 @pytest.fixture(scope="module")
 def demo():
-    return jdl.for_inference(jdl.pretrained("demo"))
+    return jdl.for_inference(jdl.load("demo"))
 
 
 def copied(name, tmp_path):
@@ -122,7 +122,7 @@ def test_names_that_are_digits_are_matched_as_names(tmp_path):
 
 
 def test_an_order_of_classes_that_no_file_gives_is_not_guessed():
-    model, data = jdl.pretrained("demo"), FAULTS / "voc-order-guessed/a"
+    model, data = jdl.load("demo"), FAULTS / "voc-order-guessed/a"
     model.class_names = None
     predictor = jdl.for_inference(model)
     for given in (data, jdl.data.load(data)):

@@ -42,7 +42,7 @@ def test_the_commands_of_a_page_run_in_order(page):
         shutil.copytree(f"data/{kind}/val", f"data/{kind}/test")
     shutil.copytree("data/images/val", "photos")
     write_video("film.mp4", [0, 1])
-    jdl.save_dump(jdl.pretrained("demo"), np.ones((1, 16, 32, 3)), "dump.npz")
+    jdl.save_dump(jdl.load("demo"), np.ones((1, 16, 32, 3)), "dump.npz")
     for command in commands(page):
         result = run(*command)
         assert result.exit_code == 0 and result.stdout, (command, result.stderr)

@@ -101,7 +101,7 @@ def test_other_classes_than_the_models_are_refused():
 
 
 def test_a_models_own_names_decide_the_order_of_the_classes(tmp_path):
-    model, data = jdl.for_inference(jdl.pretrained("demo")), tmp_path / "scenes"
+    model, data = jdl.for_inference(jdl.load("demo")), tmp_path / "scenes"
     jdl.demo.write_scenes(data, 10)
     want = jdl.evaluate(model, data)
     (data / "classes.txt").write_text("triangle\nsquare\ncircle\n")

@@ -56,7 +56,7 @@ def test_batch_norm_comes_back_and_changes_nothing(tmp_path, kind):
     learner = nnx.clone(model.layers["Conv_0"])
     learner.train()
     spec = model.detector_spec
-    images = np.stack([jdl.inference.network_input(each.image, spec) for each in squares(2).examples[::2]])
+    images = np.stack([jdl.preprocess(each.image, spec) for each in squares(2).examples[::2]])
     assert_close(nnx.jit(type(learner).__call__)(learner, images), model.layers["Conv_0"](images), 5e-3)
 
 

@@ -21,7 +21,7 @@ IMAGES = [np.asarray(jdl.demo.scene(seed).image) for seed in range(5)]
 
 @pytest.fixture(scope="module")
 def predictor():
-    return jdl.for_inference(jdl.pretrained("demo"))
+    return jdl.for_inference(jdl.load("demo"))
 
 
 def table(found):
@@ -140,7 +140,7 @@ def test_an_open_file_is_not_taken_for_an_iterator_of_images(predictor):
 
 
 def test_size_is_the_models_input_size(predictor):
-    model = jdl.pretrained("demo")
+    model = jdl.load("demo")
     spec = dataclasses.replace(model.detector_spec, input_shape=(224, 320, 3))
     want = table(jdl.detect(jdl.for_inference(model, detector_spec=spec), IMAGES[3]))
     np.testing.assert_array_equal(table(jdl.detect(predictor, IMAGES[3], size=(224, 320))), want)

@@ -181,7 +181,7 @@ def test_a_preview_is_no_page(name, options, tmp_path):
 
 @pytest.mark.parametrize("name", ["a.png", "b.png"])
 def test_16_bit_images_with_a_narrow_range_are_reported_and_can_be_stretched(name, tmp_path):
-    predictor = jdl.for_inference(jdl.pretrained("demo"))
+    predictor = jdl.for_inference(jdl.load("demo"))
     path = FAULTS / "narrow-16-bit" / name
     with pytest.warns(jdl.JdlWarning, match=f"{name}: its 16-bit values span .*--stretch-contrast") as caught:
         assert (len(jdl.detect(predictor, path)), len(caught)) == (0, 1)

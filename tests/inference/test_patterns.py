@@ -382,7 +382,7 @@ def test_explain_lists_calls_and_reasons():
 
 @pytest.mark.parametrize("options", [{}, {"dtype": "bfloat16"}, {"implementation": "xla"}], ids=str)
 def test_explain_counts_the_calls_that_are_made(options):
-    predictor = jdl.for_inference(jdl.pretrained("demo"), **options)
+    predictor = jdl.for_inference(jdl.load("demo"), **options)
     x = np.zeros((1, *predictor.detector_spec.input_shape), np.float32)
     assert predictor.explain().startswith(f"Native calls: {native_calls(predictor, x)}.")
 

@@ -166,7 +166,7 @@ def test_only_the_shapes_used_last_stay_compiled(monkeypatch):
 
 
 def test_a_pickled_predictor_detects_the_same():
-    predictor = jdl.for_inference(jdl.pretrained("demo"))
+    predictor = jdl.for_inference(jdl.load("demo"))
     image = jdl.demo.scene(3).image
     want = jdl.detect(predictor, image)
     got = jdl.detect(pickle.loads(pickle.dumps(predictor)), image)

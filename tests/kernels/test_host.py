@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jdl
-from jdl._base.detector import normalized
-from jdl.inference import _nms, network_input
+from jdl._images.inputs import network_input
+from jdl.inference import _nms
 from jdl_kernels import cpu
 from tests import oracles
 from tests.support import needs_kernels
@@ -25,6 +25,12 @@ VIEWS = [
 ]
 
 
+def in_numpy(pixels, spec):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cpu, "unavailable", lambda: "it is turned off")
+        return network_input(pixels, spec)
+
+
 @settings(max_examples=150)
 @given(
     st.tuples(sides, sides, st.sampled_from([3, 4])),
@@ -39,14 +45,13 @@ def test_an_input_made_in_one_pass_has_the_same_bits(shape, size, view, letterbo
     pixels = view(np.random.default_rng(0).integers(0, 256, shape, np.uint8))
     options = {"letterbox": letterbox, "pad_value": 114 / 255, **method}
     spec = jdl.DetectorSpec(input_shape=(*size, 3), decode=None, bgr=bgr, mean=moments[0], std=moments[1], **options)
-    want = normalized(jdl.preprocess(pixels, spec.input_shape, **options), spec)
-    np.testing.assert_array_equal(network_input(pixels, spec), want, strict=True)
+    np.testing.assert_array_equal(network_input(pixels, spec), in_numpy(pixels, spec), strict=True)
 
 
 def test_threads_share_out_the_rows():
     pixels = np.random.default_rng(0).integers(0, 256, (150, 211, 3), np.uint8)
     spec = jdl.DetectorSpec(input_shape=(301, 400, 3), decode=None)
-    np.testing.assert_array_equal(network_input(pixels, spec, 3), jdl.preprocess(pixels, spec.input_shape))
+    np.testing.assert_array_equal(network_input(pixels, spec, 3), in_numpy(pixels, spec))
 
 
 def test_a_table_that_reaches_outside_the_image_is_refused():

@@ -62,7 +62,7 @@ def test_a_model_is_fetched_once_and_detects_by_name(serve, tmp_path):
     result = run("detect", "yolov4-tiny", tmp_path / "photo.png", "--json")
     names = [row["name"] for row in json.loads(result.stdout)["detections"]]
     assert sorted(names) == sorted(jdl.demo.NAMES[label] for label in scene.labels)
-    assert jdl.pretrained("yolov4-tiny").class_names == jdl.demo.NAMES
+    assert jdl.load("yolov4-tiny").class_names == jdl.demo.NAMES
     assert run("fetch", "yolov4-tiny").stdout.split() == [str(tmp_path / "models" / name) for name in list(FILES)[:2]]
     assert len(server.asked) == 4
 

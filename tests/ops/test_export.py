@@ -55,7 +55,7 @@ def test_a_multibox_head_with_a_symbolic_batch():
 
 @pytest.mark.parametrize("shape", ["2, 32, 48, 3", "n, 32, 48, 3"])
 def test_a_predictor(shape):
-    model, x = jdl.pretrained("demo"), np.random.default_rng(0).random((2, 32, 48, 3), np.float32)
+    model, x = jdl.load("demo"), np.random.default_rng(0).random((2, 32, 48, 3), np.float32)
     predictor = jdl.for_inference(model)
     predictor(x)
     assert_close(exported(predictor, shape)(x)[0], model(x)[0], 1e-4)

@@ -27,7 +27,7 @@ def state_dict(variant, seeded=True):
 def test_seeded_ssd300(tmp_path, variant, suffix):
     path, tensors = tmp_path / f"ssd.{suffix}", state_dict(variant)
     np.savez(path, **tensors) if suffix == "npz" else safetensors.numpy.save_file(tensors, path)
-    model, want = ssd.load_ssd300(path), np.load(DATA / f"ssd/ssd300_{variant}.npz")
+    model, want = jdl.load(path), np.load(DATA / f"ssd/ssd300_{variant}.npz")
     x = np.random.RandomState(1000).standard_normal((1, 300, 300, 3)).astype(np.float32)
     assert model.variant == variant
     maps = nnx.jit(ssd.SSD300.features)(model, x)
@@ -59,14 +59,14 @@ def test_a_state_dict_must_fit_exactly(tmp_path, change, message):
     tensors = state_dict("amdegroot", seeded=False) | change
     np.savez(tmp_path / "ssd.npz", **{name: value for name, value in tensors.items() if value is not None})
     with pytest.raises(jdl.WeightsError, match=message):
-        ssd.load_ssd300(tmp_path / "ssd.npz")
+        jdl.load(tmp_path / "ssd.npz")
 
 
 def test_a_pickle_is_never_opened(tmp_path):
     with zipfile.ZipFile(tmp_path / "ssd.pth", "w") as archive:
         archive.writestr("archive/data.pkl", b"")
     with pytest.raises(jdl.WeightsError, match="never opens"):
-        ssd.load_ssd300(tmp_path / "ssd.pth")
+        jdl.load(tmp_path / "ssd.pth")
 
 
 class FaceDetector(nnx.Module):
