@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import numpy as np
@@ -19,6 +19,14 @@ from jdl._modules.wrapping import variables_of
 RARE_OBJECT = -4.5  # a logit: nearly every slot is empty, and a fresh head would spend its first steps learning so
 
 Loss = Callable[..., dict[str, jax.Array]]
+
+
+@runtime_checkable
+class SizedDecoder(Protocol):
+    """A `decode` that may be made for one input size, as an SSD's priors are."""
+
+    @property
+    def has_fixed_size(self) -> bool: ...
 
 
 class Refit(NamedTuple):
@@ -91,10 +99,15 @@ class Trainable:
         if refit.anchors == "fit":
             raise JdlError("train: anchors='fit' needs a Darknet network")
         model: Any = nnx.clone(self.model)
+        new = refit_decoder(spec.decode, spec, refit)
         if refit.input_size not in (None, tuple(spec.input_shape[:2])):
-            if getattr(spec.decode, "has_fixed_size", False) or "detector_spec" not in vars(model):
-                raise JdlError("train: input_size cannot change, as this model's priors or its detector_spec fix it")
-            model.detector_spec = dataclasses.replace(spec, input_shape=(*refit.input_size, spec.input_shape[2]))
+            if isinstance(spec.decode, SizedDecoder) and spec.decode.has_fixed_size:
+                raise JdlError("train: input_size cannot change, as this model's priors fix it")
+            new = dataclasses.replace(new, input_shape=(*refit.input_size, spec.input_shape[2]))
+        if new != spec:
+            if "detector_spec" not in vars(model):
+                raise JdlError("train: input_size cannot change, nor the task, as detector_spec is not an attribute")
+            model.detector_spec = new
         heads = [node for _, node in nnx.iter_graph(model) if refit_head.dispatch(type(node)) is not _no_head]
         if not heads and any(old not in (None, new) for new, old in enumerate(refit.kept)):
             raise JdlError(
@@ -145,6 +158,12 @@ def refit_head(module: object, refit: Refit) -> None:
 
 
 _no_head = refit_head.dispatch(object)
+
+
+@functools.singledispatch
+def refit_decoder(decode: object, spec: DetectorSpec, refit: Refit) -> DetectorSpec:
+    """Returns the spec for the refit's task. A decoder that serves several tasks registers itself here."""
+    return spec
 
 
 def take_entries(array: np.ndarray, before: int, entries: Sequence[int | None], blank: float) -> np.ndarray:
