@@ -14,6 +14,7 @@ from jdl.ops._boxes import box_area, box_iou, clip_boxes, convert_boxes
 from jdl.ops._convolution import conv2d, conv3d
 from jdl.ops._deformable_convolution import deform_conv2d
 from jdl.ops._focal_loss import sigmoid_focal_loss
+from jdl.ops._grid_sample import grid_sample
 from jdl.ops._heads import decode_region, decode_yolo
 from jdl.ops._merge import concat, merge_sum
 from jdl.ops._nms import nms
@@ -55,6 +56,7 @@ __all__ = [
     "distances_to_boxes",
     "fake_quantize",
     "grid_points",
+    "grid_sample",
     "l2_normalize",
     "max_pool",
     "merge_sum",

@@ -1,5 +1,6 @@
 """For each op, a strategy that draws its shapes and options and pairs it with its oracle."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -236,6 +237,18 @@ def roi_align(draw):
         (*arrays(draw, image_shape(draw, 3)), *boxes(draw, 2)),
         2,
     )
+
+
+def grid_sample(draw):
+    shape, aligned = image_shape(draw, 2), draw(st.booleans())
+    size = np.array(shape[2:0:-1])
+
+    def oracle(x, grid):
+        points = (grid + 1) / 2 * (size - 1) if aligned else (grid + 1) / 2 * size - 0.5
+        return np.array([[[oracles.bilinear(x[n], *p[::-1]) for p in row] for row in points[n]] for n in range(BATCH)])
+
+    function = functools.partial(ops.grid_sample, align_corners=aligned)
+    return Case(function, oracle, arrays(draw, shape, (BATCH, 2, 3, 2)), 2)
 
 
 def sigmoid_focal_loss(draw):
