@@ -2,18 +2,36 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Required, TypedDict
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jdl._backend.activations import Activation
 from jdl._backend.sharding import reshape_images
 from jdl._base import checks
 from jdl._base.errors import JdlError
 
-_SHARED_OPTIONS = "batch_norm use_bias epsilon momentum kernel_init dtype param_dtype precision implementation".split()
+
+class ConvOptions(TypedDict, total=False):
+    """The arguments that a block passes to all its `ConvBlock`s. Any other would change what the block is."""
+
+    batch_norm: bool
+    use_bias: bool | None
+    epsilon: float
+    momentum: float
+    kernel_init: nnx.Initializer
+    dtype: jax.typing.DTypeLike | None
+    param_dtype: jax.typing.DTypeLike
+    precision: jax.lax.PrecisionLike
+    implementation: str | None
+
+
+class BlockOptions(ConvOptions, total=False):
+    activation: Activation
+    rngs: Required[nnx.Rngs]
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -49,10 +67,19 @@ def cells_of(maps: Sequence[jax.Array], entries: int) -> jax.Array:
     return jnp.concatenate([reshape_images(y, math.prod(y.shape[1:]) // entries, entries) for y in maps], 1)
 
 
-def shared_options(op: str, options: dict[str, Any], *others: str) -> dict[str, Any]:
-    """Checks the options that a block passes to all its `ConvBlock`s. Any other would change what the block is."""
+def check_options(op: str, options: Mapping[str, object], *others: str) -> None:
     for name in options:
-        checks.choice(op, "option", name, (*_SHARED_OPTIONS, *others))
+        checks.choice(op, "option", name, (*ConvOptions.__annotations__, *others))
     if callable(options.get("batch_norm")):
         raise JdlError(f"{op}: batch_norm must be True or False, as all its convolutions would share one module")
-    return options
+
+
+def shared_options(op: str, options: ConvOptions, activation: Activation, rngs: nnx.Rngs) -> BlockOptions:
+    """Checks a block's options, and returns the arguments of each of its parts."""
+    check_options(op, options)
+    return {**options, "activation": activation, "rngs": rngs}
+
+
+def without_norm(options: BlockOptions, activation: Activation = "linear") -> BlockOptions:
+    """Returns the arguments of a convolution that has a bias in place of a norm, such as a head's last."""
+    return {**options, "batch_norm": False, "use_bias": True, "activation": activation}

@@ -7,7 +7,6 @@ import inspect
 import sys
 from collections.abc import Iterator
 from types import CodeType
-from typing import Any
 
 import jax
 from flax import nnx
@@ -15,14 +14,14 @@ from flax import nnx
 
 def hidden_state(function: object) -> str | None:
     """Returns the name under which a function, or a plain callable object, holds a module that has variables."""
-    if function is None or isinstance(function, nnx.Module):
+    if isinstance(function, nnx.Module):
         return None
     seen: dict[int, object] = {}
 
-    def holds_variables(value: Any) -> bool:
+    def holds_variables(value: object) -> bool:
         if id(value) in seen:
             return False
-        seen[id(value)] = value  # kept, so that no other object takes its id
+        seen[id(value)] = value  # The reference keeps another object from reusing its id.
         if isinstance(value, nnx.Module | nnx.Variable | nnx.Rngs):
             return any(isinstance(node, nnx.Variable) for _, node in nnx.iter_graph(value))
         if (equinox := sys.modules.get("equinox")) and isinstance(value, equinox.Module):
@@ -32,7 +31,7 @@ def hidden_state(function: object) -> str | None:
     return next((name for name, value in _references(function) if holds_variables(value)), None)
 
 
-def _references(value: Any) -> Iterator[tuple[str, Any]]:
+def _references(value: object) -> Iterator[tuple[str, object]]:
     if isinstance(value, list | tuple | dict):
         yield from (("module", each) for each in (value.values() if isinstance(value, dict) else value))
     elif isinstance(value, functools.partial):

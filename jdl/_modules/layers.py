@@ -9,6 +9,7 @@ from flax import nnx
 
 from jdl._base.detector import info_of
 from jdl._base.errors import JdlError
+from jdl._modules.protocols import HasActivation
 
 INPUT = -1  # the source that stands for the model's input
 
@@ -19,12 +20,12 @@ class Layer(NamedTuple):
     number: int
     name: int | str  # Darknet's index, or a submodule's path
     kind: str
-    path: tuple[Any, ...]  # of its module in the model
+    path: tuple[str | int, ...]  # of its module in the model
     sources: tuple[int, ...]
     module: Any  # None if the layer only joins what its submodules returned
     call: Callable[..., Any]  # `call(module, *sources)` gives its output, also with a changed module
     is_compared: bool = True
-    reordered: Callable[[np.ndarray], np.ndarray] | None = None  # mends an order in which some runtimes store it
+    reordered: Callable[[np.ndarray], np.ndarray] | None = None  # undoes another runtime's order of values
 
 
 class Cost(NamedTuple):
@@ -58,13 +59,14 @@ class Layers:
         raise JdlError("compare: only a model from an ONNX file can be compared without a dump")
 
     def mistakes(self) -> Iterator[tuple[str, Change]]:
-        """What ports of this format get wrong, besides what all ports do: each cause, and the change that tests it."""
+        """Yields this format's own porting mistakes, each as a description and the change that reproduces it."""
         return iter(())
 
     def without_activation(self, layer: Layer) -> tuple[str, Any] | None:
         """The name of the layer's activation, and its module with none."""
-        activation = getattr(layer.module, "activation", None)
-        return (activation, with_attributes(layer.module, activation="linear")) if isinstance(activation, str) else None
+        if isinstance(layer.module, HasActivation) and isinstance(layer.module.activation, str):
+            return layer.module.activation, with_attributes(layer.module, activation="linear")
+        return None
 
     def run(self, layer: Layer, arrays: Mapping[int, Any], module: Any = None) -> np.ndarray:
         """The layer's output at full precision, from its sources in `arrays`."""
@@ -73,7 +75,7 @@ class Layers:
             return np.asarray(layer.call(layer.module if module is None else module, *inputs))
 
 
-def with_attributes(module: Any, **attributes: Any) -> Any:
+def with_attributes(module: Any, **attributes: object) -> Any:
     """Returns a copy of the module with these attributes changed."""
     module = nnx.clone(module)
     for name, value in attributes.items():
@@ -81,6 +83,6 @@ def with_attributes(module: Any, **attributes: Any) -> Any:
     return module
 
 
-def own_input_shape(model: Any) -> Shape | None:
+def own_input_shape(model: object) -> Shape | None:
     """The (height, width, channels) that the model is made for, if it says."""
     return info_of(model).input_shape

@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from flax import nnx
 
 from jdl._modules.layers import Change, Layer, with_attributes
+from jdl._modules.protocols import HasKernel, HasLayout, HasPadding, RunningNorm
 
 SAME_PADDING = "it matches with TensorFlow's SAME padding, which puts more after the map than before it"
 _PADDINGS = {
@@ -36,36 +36,39 @@ def common_mistakes() -> Iterator[tuple[str, Change]]:
     yield "the other reorg layout matches", _with_other_layout
 
 
-def with_epsilon(epsilon: float, outside: bool, layer: Layer) -> Any:
+def with_epsilon(epsilon: float, outside: bool, layer: Layer) -> nnx.Module | None:
     """Gives the layer's batch norms this epsilon. `outside` adds it after the square root."""
     module = nnx.clone(layer.module)
-    norms = [node for _, node in nnx.iter_graph(module) if hasattr(node, "epsilon") and hasattr(node, "var")]
-    if all((norm.epsilon, getattr(norm, "epsilon_outside", False)) == (epsilon, outside) for norm in norms):
+    norms = [node for _, node in nnx.iter_graph(module) if isinstance(node, RunningNorm)]
+    if all((norm.epsilon, vars(norm).get("epsilon_outside", False)) == (epsilon, outside) for norm in norms):
         return None
     for norm in norms:
         norm.epsilon = epsilon
-        norm.epsilon_outside = outside
+        norm.epsilon_outside = outside  # type: ignore[attr-defined]
     return module
 
 
-def with_padding(name: str, layer: Layer) -> Any:
+def with_padding(name: str, layer: Layer) -> nnx.Module | None:
     module = layer.module
-    padding = name
-    if getattr(module, "padding", name) == name or (hasattr(module, "kernel") and max(module.kernel.shape[:-2]) == 1):
+    if not isinstance(module, HasPadding) or module.padding == name:
+        return None
+    if isinstance(module, HasKernel) and max(module.kernel.shape[:-2]) == 1:
         return None
     if name == "HALF" and isinstance(module, nnx.Conv):
         halves = np.array(module.kernel_size) // 2 * (module.kernel_dilation or 1)
-        padding = tuple(halves.tolist())  # type: ignore[assignment]
-    return with_attributes(module, padding=padding)
+        return with_attributes(module, padding=tuple(halves.tolist()))
+    return with_attributes(module, padding=name)
 
 
-def _with_swapped_kernel(layer: Layer) -> Any:
-    shape: tuple[int, ...] = getattr(getattr(layer.module, "kernel", None), "shape", ())
-    if len(shape) != 4 or not 1 < shape[0] == shape[1]:
+def _with_swapped_kernel(layer: Layer) -> nnx.Module | None:
+    kernel = layer.module.kernel if isinstance(layer.module, HasKernel) else None
+    if kernel is None or kernel.ndim != 4 or not 1 < kernel.shape[0] == kernel.shape[1]:
         return None
-    return with_attributes(layer.module, kernel=nnx.Param(layer.module.kernel[...].swapaxes(0, 1)))
+    return with_attributes(layer.module, kernel=nnx.Param(kernel[...].swapaxes(0, 1)))
 
 
-def _with_other_layout(layer: Layer) -> Any:
-    other = {"reorg": "reorg3d", "reorg3d": "reorg"}.get(str(getattr(layer.module, "layout", "")))
-    return other and with_attributes(layer.module, layout=other)
+def _with_other_layout(layer: Layer) -> nnx.Module | None:
+    others = {"reorg": "reorg3d", "reorg3d": "reorg"}
+    if not isinstance(layer.module, HasLayout) or str(layer.module.layout) not in others:
+        return None
+    return with_attributes(layer.module, layout=others[layer.module.layout])

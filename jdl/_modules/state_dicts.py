@@ -4,7 +4,6 @@ import os
 import zipfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from flax import nnx
 
 from jdl._base.errors import JdlError, WeightsError, closest, some
 from jdl._base.files import PathLike, describe_impostor, reading
+from jdl._modules.protocols import Transposed
 from jdl._modules.tensors import stored_facts
 from jdl._modules.wrapping import variables_of
 
@@ -28,7 +28,7 @@ _COUNTER = "num_batches_tracked"  # It counts batch norm's updates, and changes 
 
 def load_state_dict(
     model: nnx.Module,
-    source: PathLike | Mapping[str, Any],
+    source: PathLike | Mapping[str, object],
     names: Mapping[str, str | None] | None = None,
     *,
     fresh: Collection[str] = (),
@@ -80,7 +80,7 @@ def load_state_dict(
     fill(model, tensors, names, where, fresh)
 
 
-def _as_array(name: str, value: Any) -> np.ndarray:
+def _as_array(name: str, value: object) -> np.ndarray:
     try:
         return np.asarray(value)
     except (TypeError, RuntimeError) as error:  # PyTorch's tensors in bfloat16, with gradients, or on a GPU
@@ -143,13 +143,13 @@ def _misfit(unknown: list[str], lacking: list[str], names: Mapping[str, str | No
     return "; ".join(findings)
 
 
-def _converted(array: np.ndarray, path: str, variable: nnx.Variable, owner: Any, where: str) -> np.ndarray:
+def _converted(array: np.ndarray, path: str, variable: nnx.Variable, owner: object, where: str) -> np.ndarray:
     axes = tuple(range(len(variable.shape)))
     if path.rpartition(".")[2] == "kernel" and len(axes) > 1 and not where.endswith("kernel"):  # as Flax names it
         if isinstance(owner, nnx.ConvTranspose):  # A kernel with equal channels would fit, and give wrong values.
             raise WeightsError(f"{where} is for nnx.ConvTranspose, which mirrors its kernel; use jdl.nn.ConvTranspose")
         axes = (axes[-1], axes[-2], *axes[:-2])
-        if getattr(owner, "is_transposed", False) and array.ndim == 4:
+        if isinstance(owner, Transposed) and array.ndim == 4:
             groups = owner.feature_group_count  # PyTorch has [in, out / groups, ...] here.
             array = array if len(array) % groups else np.concatenate(np.split(array, groups), 1).swapaxes(0, 1)
     if array.shape != (needed := tuple(variable.shape[axis] for axis in axes)):

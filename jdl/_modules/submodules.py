@@ -12,28 +12,29 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from flax import nnx
-from jax.extend.core import JaxprEqn, Literal, get_opaque_trace_state
+from jax.extend.core import JaxprEqn, Literal, Var, get_opaque_trace_state
 
 from jdl._backend import dispatch
-from jdl._backend.equations import flops, interpret
+from jdl._backend.equations import Atom, flops, interpret
 from jdl._backend.jax_internals import opened
 from jdl._base.errors import closest, warn
 from jdl._modules.layers import INPUT, Cost, Layer, Layers, Shape
+from jdl._modules.protocols import HasActivation, HasAliases, HasKernel
 from jdl._modules.wrapping import as_module, variables_of
 
 
 @functools.singledispatch
 def layers_of(model: Any, input_shape: Shape) -> Layers:
-    """For inputs of this NHWC shape. A file format registers its own layers here."""
+    """Lists the layers for inputs of this NHWC shape. A file format registers its own layers here."""
     return Submodules(model, input_shape)
 
 
 class _Call(NamedTuple):
-    path: tuple[Any, ...]
+    path: tuple[str | int, ...]
     # Rebuilds the call from its traced arguments and makes it. None if the module called other submodules.
     repeat: Callable[[Any, Sequence[Any]], Any] | None
-    arguments: list[Any]
-    results: list[Any]
+    arguments: list[jax.Array]
+    results: list[jax.Array]
 
 
 class Submodules(Layers):
@@ -51,7 +52,7 @@ class Submodules(Layers):
         self._jaxpr, self._constants = opened(traced)
         self._makers = {var: index for index, each in enumerate(self._jaxpr.eqns) for var in each.outvars}
         self._producers = {self._jaxpr.invars[0]: INPUT}
-        self._outputs: list[tuple[Any, list[int]]] = []  # each layer's variable, and the equations behind it
+        self._outputs: list[tuple[Atom, list[int]]] = []  # each layer's variable, and the equations behind it
         self._names = collections.Counter(["input"])
         self.layers = []
         atoms = iter(self._jaxpr.outvars)
@@ -60,7 +61,7 @@ class Submodules(Layers):
             arguments = [next(atoms) for _ in call.arguments]
             self._add(call, modules[call.path], arguments, [next(atoms) for _ in call.results])
 
-    def _add(self, call: _Call, module: Any, arguments: list[Any], results: list[Any]) -> None:
+    def _add(self, call: _Call, module: nnx.Module, arguments: list[Atom], results: list[Atom]) -> None:
         name = ".".join(map(str, call.path)) or "output"
         self._names[name] += 1
         name += f"#{self._names[name]}" if self._names[name] > 1 else ""
@@ -84,7 +85,7 @@ class Submodules(Layers):
             self._outputs.append((result, self._behind([result])[1]))
         self._producers |= {var: first + index for index, var in enumerate(results) if not isinstance(var, Literal)}
 
-    def _behind(self, wanted: Sequence[Any]) -> tuple[list[Any], list[int]]:
+    def _behind(self, wanted: Sequence[Atom]) -> tuple[list[Var], list[int]]:
         """The earlier layers' variables that these values are computed from, and the equations in between."""
         sources = {}
         equations = set()
@@ -120,7 +121,7 @@ class Submodules(Layers):
 
     def number_of(self, key: str, where: str) -> int | None:
         numbers = {str(layer.name): layer.number for layer in self.layers}
-        key = getattr(self._model, "layer_aliases", {}).get(key, key)
+        key = self._model.layer_aliases.get(key, key) if isinstance(self._model, HasAliases) else key
         if key not in numbers:
             near = closest(key, numbers)
             warn(
@@ -132,11 +133,11 @@ class Submodules(Layers):
 
 
 def _calls(model: Any, x: jax.Array) -> list[_Call]:
-    """Runs the model, whose submodules it changes so that they record their calls. They come in the order they end."""
+    """Runs the model and returns its submodules' calls, in the order in which they end. It modifies the model."""
     calls: list[_Call] = []
     top = get_opaque_trace_state()
 
-    def record(node: nnx.Module, path: tuple[Any, ...]) -> None:
+    def record(node: nnx.Module, path: tuple[str | int, ...]) -> None:
         plain: Any = type(node)
 
         def call(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -152,7 +153,7 @@ def _calls(model: Any, x: jax.Array) -> list[_Call]:
 
     nodes = [(path, node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Module) and callable(node)]
     # A block that names its activation, as ConvBlock does, is one layer: its parts run fused.
-    blocks = {path for path, node in nodes if hasattr(node, "kernel") and hasattr(node, "activation")}
+    blocks = {path for path, node in nodes if isinstance(node, HasKernel) and isinstance(node, HasActivation)}
     for path, node in nodes:
         if not any(path[:length] in blocks for length in range(len(path))):
             record(node, path)
@@ -160,7 +161,7 @@ def _calls(model: Any, x: jax.Array) -> list[_Call]:
     return calls
 
 
-def _arrays(tree: Any) -> list[Any]:
+def _arrays(tree: object) -> list[jax.Array]:
     return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
 
 
@@ -184,9 +185,9 @@ def _output(prepare: Callable[..., list[Any]], repeat: Any, index: int, module: 
 def _evaluated(
     equations: Sequence[JaxprEqn],
     constants: dict[Any, Any],
-    sources: Sequence[Any],
-    wanted: Sequence[Any],
-    *arrays: Any,
-) -> list[Any]:
+    sources: Sequence[Var],
+    wanted: Sequence[Atom],
+    *arrays: jax.Array,
+) -> list[jax.Array]:
     values = constants | {var: array.astype(var.aval.dtype) for var, array in zip(sources, arrays, strict=True)}
     return interpret(equations, values, wanted)

@@ -13,9 +13,10 @@ from flax import nnx
 
 from jdl._base.errors import JdlError
 from jdl._modules.closures import hidden_state
+from jdl._modules.protocols import RunningNorm
 
 AnyCallable = Callable[..., Any]
-Path = AnyCallable | Sequence["Path"]
+LayerLike = AnyCallable | Sequence["LayerLike"]  # The layers of a list run in turn.
 
 
 class Function(nnx.Module):
@@ -46,7 +47,7 @@ class Pytree(nnx.Module):
 
     def __init__(self, tree: AnyCallable) -> None:
         leaves, self.structure = jax.tree.flatten(tree, lambda node: isinstance(node, nnx.Module))
-        arrays: list[nnx.Variable] = []  # It lists the submodules' variables too, since files name them by this list.
+        arrays: list[nnx.Variable] = []  # includes the submodules' variables, since stored files name them by index
         sources: list[tuple[str, Any]] = []
         modules: list[nnx.Module] = []
         for leaf in leaves:
@@ -80,7 +81,7 @@ class Pytree(nnx.Module):
 def _require_statistics(module: nnx.Module, owner: str) -> None:
     """JAX's transforms copy a pytree, so a loop that keeps only the gradients loses batch norm's updates."""
     for _, node in nnx.iter_graph(module):
-        if getattr(node, "use_running_average", True) or getattr(node, "bias", None) is None:
+        if not isinstance(node, RunningNorm) or node.use_running_average or node.bias is None:
             continue
         bias, mean = node.bias[...], node.mean[...]
         if not isinstance(bias, jax.core.Tracer) and np.asarray(bias).any() and not np.asarray(mean).any():
@@ -102,26 +103,30 @@ def _as_variable(array: jax.Array) -> nnx.Variable:
     return (nnx.Param if jnp.issubdtype(array.dtype, jnp.inexact) else nnx.Variable)(array)
 
 
-def as_module(path: Path) -> Any:
+def as_module(layer: LayerLike) -> Any:
     """Makes a module of any callable, or of a list of callables that run in turn."""
-    if isinstance(path, nnx.Module):
-        return path
-    if isinstance(path, list | tuple):
-        return nnx.Sequential(*map(as_module, path)) if path else Function(_identity)
-    if not callable(path) or isinstance(path, type):
-        raise JdlError(f"a layer must be a function, a module instance or a list of them, not {path!r}")
-    if inspect.ismethod(path) and _holds_state(path.__self__):
-        return Partial(path.__func__, [path.__self__], {})
-    if isinstance(path, functools.partial) and any(map(_holds_state, [path.func, *path.args, *path.keywords.values()])):
-        return Partial(path.func, path.args, path.keywords)
-    return Function(path) if jax.tree_util.all_leaves([path]) else Pytree(path)
+    if isinstance(layer, nnx.Module):
+        return layer
+    if isinstance(layer, list | tuple):
+        return nnx.Sequential(*map(as_module, layer)) if layer else Function(_identity)
+    if not callable(layer) or isinstance(layer, type):
+        raise JdlError(f"a layer must be a function, a module instance or a list of them, not {layer!r}")
+    if inspect.ismethod(layer) and _holds_state(layer.__self__):
+        return Partial(layer.__func__, [layer.__self__], {})
+    if isinstance(layer, functools.partial) and any(
+        map(_holds_state, [layer.func, *layer.args, *layer.keywords.values()])
+    ):
+        return Partial(layer.func, layer.args, layer.keywords)
+    return Function(layer) if jax.tree_util.all_leaves([layer]) else Pytree(layer)
 
 
-def as_trainable_module(path: Path, where: str) -> Any:
+def as_trainable_module(layer: LayerLike, where: str) -> Any:
     """Calls `as_module`, and refuses state that a function closes over, whose gradient would silently be zero."""
-    module = as_module(path)
+    module = as_module(layer)
     for _, node in nnx.iter_graph(module):
-        functions = node.layers if isinstance(node, nnx.Sequential) else [getattr(node, "function", None)]
+        if not isinstance(node, nnx.Sequential | Function):
+            continue
+        functions = node.layers if isinstance(node, nnx.Sequential) else [node.function]
         for name in filter(None, map(hidden_state, functions)):
             raise JdlError(
                 f"{where}: a function closes over {name!r}, whose variables NNX could neither train nor save. "
@@ -130,7 +135,7 @@ def as_trainable_module(path: Path, where: str) -> Any:
     return module
 
 
-def variables_of(module: Any) -> dict[Any, nnx.Variable]:
+def variables_of(module: object) -> dict[Any, nnx.Variable]:
     """Returns the module's variables by their paths."""
     return {path: node for path, node in nnx.iter_graph(module) if isinstance(node, nnx.Variable)}
 
@@ -139,7 +144,7 @@ def _holds_state(value: object) -> bool:
     return isinstance(value, nnx.Module | nnx.Variable | nnx.Rngs)
 
 
-def _visible(value: Any) -> Any:
+def _visible(value: object) -> object:
     return value if nnx.is_data(value) else nnx.static(value)
 
 

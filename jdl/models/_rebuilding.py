@@ -8,6 +8,7 @@ from jdl import ssd, yolo
 from jdl._base.errors import WeightsError, some
 from jdl._imported import interfaces as imported
 from jdl._modules import tensors
+from jdl._modules.model import Model
 from jdl._modules.state_dicts import read_tensors
 from jdl.darknet.interfaces import rebuilt
 from jdl.ssd import state_dicts as ssd_state_dicts
@@ -16,7 +17,7 @@ from jdl.yolo import state_dicts as yolo_state_dicts
 _KINDS = {kind.__name__: kind for kind in (ssd.SSD300, ssd.SSDLite, yolo.YOLOX, yolo.YOLOv8, yolo.YOLO11, yolo.YOLO26)}
 
 
-def from_tensors(path: str) -> Any:
+def from_tensors(path: str) -> Model:
     if (facts := tensors.stored_facts(path)) is None:
         return _from_state_dict(path)
     model = _built(facts.architecture, path)
@@ -25,7 +26,7 @@ def from_tensors(path: str) -> Any:
     return model
 
 
-def _built(architecture: object, path: str) -> Any:
+def _built(architecture: object, path: str) -> Model:
     match architecture:
         case {"kind": "Darknet", "cfg": str(cfg), "dialect": str(dialect)}:
             return rebuilt(path, cfg, dialect)
@@ -39,11 +40,12 @@ def _built(architecture: object, path: str) -> Any:
             return _abstract(kind, options, path)
     raise WeightsError(
         f"{path}: holds weights, but no architecture that this jdl can build. "
-        "Build the model in Python, and fill it with jdl.training.restore"
+        "Build the model in Python, and fill it with jdl.training.restore. "
+        "On the command line, add --build MODULE:FUNCTION"
     )
 
 
-def _abstract(kind: str, options: dict[Any, Any], path: str) -> Any:
+def _abstract(kind: str, options: dict[str, Any], path: str) -> Model:
     """Builds the architecture with weights that are still to be filled."""
     try:
         return nnx.eval_shape(lambda: _KINDS[kind](**options, rngs=nnx.Rngs(0)))
@@ -51,7 +53,7 @@ def _abstract(kind: str, options: dict[Any, Any], path: str) -> Any:
         raise WeightsError(f"{path}: its description of the model is damaged: {error}") from None
 
 
-def _from_state_dict(path: str) -> Any:
+def _from_state_dict(path: str) -> Model:
     stored = read_tensors(path)
     model = ssd_state_dicts.from_state_dict(stored, path) or yolo_state_dicts.from_state_dict(stored, path)
     if model is None:

@@ -1,8 +1,7 @@
 """Self-attention over the pixels of a map."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from jdl._backend.dtypes import widen
 from jdl._backend.sharding import reshape_images
 from jdl._base import checks
 from jdl._base.errors import ShapeError
-from jdl._modules.building import shared_options
+from jdl._modules.building import ConvOptions, shared_options
 from jdl.nn._convolution import ConvBlock
 
 
@@ -47,19 +46,19 @@ class AttentionBlock(nnx.Module):
         num_heads: int | None = None,
         activation: Activation = "silu",
         rngs: nnx.Rngs,
-        **options: Any,
+        **options: Unpack[ConvOptions],
     ) -> None:
-        shared_options("AttentionBlock", options)
+        shared = shared_options("AttentionBlock", options, activation, rngs)
         heads = (
             max(1, features // 64) if num_heads is None else checks.positive("AttentionBlock", "num_heads", num_heads)
         )
         if features % (2 * heads):
             raise ShapeError(f"AttentionBlock: features={features} must be a multiple of twice its {heads} heads")
-        linear: Callable[..., Any] = functools.partial(ConvBlock, activation="linear", rngs=rngs, **options)
+        linear = functools.partial(ConvBlock, activation="linear", rngs=rngs, **options)
         self.qkv = linear(features, 2 * features, 1)
         self.position = linear(features, features, 3, feature_group_count=features)
         self.project = linear(features, features, 1)
-        self.expand = linear(features, 2 * features, 1, activation=activation)
+        self.expand = ConvBlock(features, 2 * features, 1, **shared)
         self.contract = linear(2 * features, features, 1)
         self.num_heads = heads
 

@@ -2,15 +2,15 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Unpack
 
 import jax
 from flax import nnx
 
 from jdl._backend.activations import Activation
 from jdl._base import checks
-from jdl._modules.building import cells_of, shared_options
+from jdl._modules.building import ConvOptions, cells_of, shared_options, without_norm
 from jdl._modules.trainable import Refit, refit_head, take_filters
 from jdl.nn._convolution import ConvBlock
 from jdl.nn._mobile import SeparableConv
@@ -60,9 +60,9 @@ class DecoupledHead(nnx.Module):
         extra_outputs: int = 0,
         activation: Activation = "silu",
         rngs: nnx.Rngs,
-        **options: Any,
+        **options: Unpack[ConvOptions],
     ) -> None:
-        shared_options("DecoupledHead", options)
+        shared = shared_options("DecoupledHead", options, activation, rngs)
         in_features = checks.channel_counts("DecoupledHead", in_features)
         self.num_classes = num_classes = checks.positive("DecoupledHead", "num_classes", num_classes)
         self._sides = sides = 4 * checks.positive("DecoupledHead", "bins", bins)
@@ -70,19 +70,10 @@ class DecoupledHead(nnx.Module):
         box_features = box_features or max(16, sides, in_features[0] // 4)
 
         def branches(hidden: int, separable: bool, outputs: int, bias: float) -> nnx.List:
-            conv: Callable[..., Any] = functools.partial(
-                SeparableConv if separable else ConvBlock, activation=activation, rngs=rngs, **options
-            )
-            last: dict[str, Any] = options | {
-                "batch_norm": False,
-                "use_bias": True,
-                "activation": "linear",
-                "bias_init": nnx.initializers.constant(bias),
-            }
+            conv = functools.partial(SeparableConv if separable else ConvBlock, **shared)
+            last = functools.partial(ConvBlock, bias_init=nnx.initializers.constant(bias), **without_norm(shared))
             return nnx.List(
-                nnx.Sequential(
-                    conv(each, hidden, 3), conv(hidden, hidden, 3), ConvBlock(hidden, outputs, 1, rngs=rngs, **last)
-                )
+                nnx.Sequential(conv(each, hidden, 3), conv(hidden, hidden, 3), last(hidden, outputs, 1))
                 for each in in_features
             )
 

@@ -6,7 +6,7 @@ import jax
 from flax import nnx
 
 from jdl._modules.segments import call_in_segments
-from jdl._modules.wrapping import Path, as_trainable_module
+from jdl._modules.wrapping import LayerLike, as_trainable_module
 
 
 class LowMemory(nnx.Module):
@@ -25,7 +25,7 @@ class LowMemory(nnx.Module):
         (3, 3, 3, 8)
     """
 
-    def __init__(self, layer: Path, *, rngs: nnx.Rngs | None = None) -> None:
+    def __init__(self, layer: LayerLike, *, rngs: nnx.Rngs | None = None) -> None:
         self.layer = as_trainable_module(layer, "LowMemory")
 
     def __call__(self, *inputs: jax.Array) -> Any:

@@ -5,11 +5,11 @@ from flax import nnx
 
 from jdl import ops
 from jdl._base.errors import JdlError, ShapeError
-from jdl._modules.wrapping import Path, as_trainable_module
+from jdl._modules.wrapping import LayerLike, as_trainable_module
 
 
 class _Branches(nnx.Module):
-    def __init__(self, *paths: Path, rngs: nnx.Rngs | None = None) -> None:
+    def __init__(self, *paths: LayerLike, rngs: nnx.Rngs | None = None) -> None:
         if not paths:
             raise JdlError(f"{type(self).__name__}: needs at least one path")
         name = type(self).__name__

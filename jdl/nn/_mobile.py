@@ -1,8 +1,7 @@
 """The blocks of networks for small devices."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from typing import Unpack
 
 import jax
 from flax import nnx
@@ -10,9 +9,9 @@ from flax import nnx
 from jdl import ops
 from jdl._backend.activations import Activation
 from jdl._backend.dtypes import widen
-from jdl._backend.windows import Size
+from jdl._backend.windows import Padding, Size
 from jdl._base import checks
-from jdl._modules.building import shared_options
+from jdl._modules.building import ConvOptions, shared_options, without_norm
 from jdl.nn._convolution import ConvBlock
 
 
@@ -26,9 +25,11 @@ class SeparableConv(nnx.Module):
         out_features: the output's channels.
         kernel_size: the depthwise kernel's size: one integer, or (height, width).
         strides: the depthwise convolution's strides.
+        padding: its padding, as in `ConvBlock`.
+        kernel_dilation: the step between its taps.
+        activation: both convolutions' activation.
         rngs: the source of the initial weights.
-        options: further arguments for both `ConvBlock`s, such as `epsilon`, and `activation`, which is Darknet's
-            leaky by default. `padding` and `kernel_dilation` are for the depthwise one.
+        options: further arguments for both `ConvBlock`s, such as `epsilon`.
 
     Example:
         >>> jdl.nn.SeparableConv(4, 8, 3, strides=2, rngs=nnx.Rngs(0))(jnp.ones((1, 6, 10, 4))).shape
@@ -42,13 +43,16 @@ class SeparableConv(nnx.Module):
         kernel_size: Size,
         *,
         strides: Size = 1,
+        padding: Padding = "HALF",
+        kernel_dilation: Size = 1,
+        activation: Activation = "leaky",
         rngs: nnx.Rngs,
-        **options: Any,
+        **options: Unpack[ConvOptions],
     ) -> None:
-        shared_options("SeparableConv", options, "activation", "padding", "kernel_dilation")
-        conv: Callable[..., Any] = functools.partial(ConvBlock, rngs=rngs, **options)
-        self.depthwise = conv(in_features, in_features, kernel_size, strides=strides, feature_group_count=in_features)
-        self.pointwise = conv(in_features, out_features, 1, kernel_dilation=1, padding=0)
+        conv = functools.partial(ConvBlock, **shared_options("SeparableConv", options, activation, rngs))
+        spatial = functools.partial(conv, strides=strides, padding=padding, kernel_dilation=kernel_dilation)
+        self.depthwise = spatial(in_features, in_features, kernel_size, feature_group_count=in_features)
+        self.pointwise = conv(in_features, out_features, 1, padding=0)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.pointwise(self.depthwise(x))
@@ -80,13 +84,11 @@ class SqueezeExcite(nnx.Module):
         activation: Activation = "relu",
         gate: Activation = "sigmoid",
         rngs: nnx.Rngs,
-        **options: Any,
+        **options: Unpack[ConvOptions],
     ) -> None:
-        shared_options("SqueezeExcite", options)
-        options |= {"batch_norm": False, "use_bias": True}
-        conv: Callable[..., Any] = functools.partial(ConvBlock, kernel_size=1, rngs=rngs, **options)
-        self.reduce = conv(features, hidden_features, activation=activation)
-        self.expand = conv(hidden_features, features, activation=gate)
+        shared = shared_options("SqueezeExcite", options, activation, rngs)
+        self.reduce = ConvBlock(features, hidden_features, 1, **without_norm(shared, activation))
+        self.expand = ConvBlock(hidden_features, features, 1, **without_norm(shared, gate))
 
     def __call__(self, x: jax.Array) -> jax.Array:
         mean = widen(checks.floats("SqueezeExcite", "x", x, "NHWC")).mean((1, 2), keepdims=True).astype(x.dtype)
@@ -128,10 +130,10 @@ class InvertedResidual(nnx.Module):
         squeeze_features: int | None = None,
         activation: Activation = "relu6",
         rngs: nnx.Rngs,
-        **options: Any,
+        **options: Unpack[ConvOptions],
     ) -> None:
-        shared_options("InvertedResidual", options)
-        conv: Callable[..., Any] = functools.partial(ConvBlock, activation=activation, rngs=rngs, **options)
+        shared = shared_options("InvertedResidual", options, activation, rngs)
+        conv = functools.partial(ConvBlock, **shared)
         hidden = hidden_features
         self.expand = None if hidden == in_features else conv(in_features, hidden, 1)
         self.depthwise = conv(hidden, hidden, kernel_size, strides=strides, feature_group_count=hidden)

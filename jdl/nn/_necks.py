@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Unpack
 
 import jax
 from flax import nnx
@@ -11,14 +11,14 @@ from jdl import ops
 from jdl._backend.activations import Activation
 from jdl._base import checks
 from jdl._base.errors import ShapeError
-from jdl._modules.building import shared_options
-from jdl._modules.wrapping import Path
+from jdl._modules.building import ConvOptions, shared_options
+from jdl._modules.wrapping import LayerLike
 from jdl.nn._convolution import ConvBlock
 from jdl.nn._mobile import SeparableConv
 from jdl.nn._stages import C2f, made_by
 
 # Makes the block after a merge, from its input's and its output's channels.
-Stage = Callable[[int, int], Path]
+StageFactory = Callable[[int, int], LayerLike]
 
 
 class FPN(nnx.Module):
@@ -41,7 +41,7 @@ class FPN(nnx.Module):
         [(1, 4, 6, 16), (1, 2, 3, 16)]
     """
 
-    def __init__(
+    def __init__(  # type: ignore[misc]  # batch_norm has its own default here
         self,
         in_features: Sequence[int],
         features: int,
@@ -49,13 +49,11 @@ class FPN(nnx.Module):
         batch_norm: bool = False,
         activation: Activation = "linear",
         rngs: nnx.Rngs,
-        **options: Any,
+        **options: Unpack[ConvOptions],
     ) -> None:
-        shared_options("FPN", options | {"batch_norm": batch_norm})
+        options["batch_norm"] = batch_norm
         in_features = checks.channel_counts("FPN", in_features)
-        conv: Callable[..., Any] = functools.partial(
-            ConvBlock, batch_norm=batch_norm, activation=activation, rngs=rngs, **options
-        )
+        conv = functools.partial(ConvBlock, **shared_options("FPN", options, activation, rngs))
         self.laterals = nnx.List(conv(each, features, 1) for each in in_features)
         self.outputs = nnx.List(conv(features, features, 3) for _ in in_features)
 
@@ -100,29 +98,28 @@ class PAN(nnx.Module):
         in_features: Sequence[int],
         out_features: Sequence[int] | None = None,
         *,
-        block: Stage | None = None,
-        last_block: Stage | None = None,
+        block: StageFactory | None = None,
+        last_block: StageFactory | None = None,
         lateral: bool = False,
         separable: bool = False,
         activation: Activation = "silu",
         rngs: nnx.Rngs,
-        **options: Any,
+        **options: Unpack[ConvOptions],
     ) -> None:
-        shared_options("PAN", options)
+        shared = shared_options("PAN", options, activation, rngs)
         in_features = checks.channel_counts("PAN", in_features)
         out = checks.per_axis("PAN", "out_features", out_features or in_features, len(in_features))
         if len(out) < 2:
             raise ShapeError(f"PAN: needs at least two maps, but in_features is {in_features}")
-        options |= {"activation": activation, "rngs": rngs}
-        stage: Callable[..., Path] = block or functools.partial(C2f, shortcut=False, **options)
+        stage: Callable[..., LayerLike] = block or functools.partial(C2f, shortcut=False, **shared)
         gaps = range(len(out) - 1)
         coarser = [*out[1:-1], in_features[-1]]  # the channels that the top-down path brings to each gap
         passed = out if lateral else coarser
         blocks = [*[stage] * (len(gaps) - 1), last_block or stage]
         downsample = SeparableConv if separable else ConvBlock
-        self.laterals = nnx.List(ConvBlock(coarser[i], out[i], 1, **options) for i in gaps if lateral)
+        self.laterals = nnx.List(ConvBlock(coarser[i], out[i], 1, **shared) for i in gaps if lateral)
         self.top_down = nnx.List(made_by("PAN", stage, passed[i] + in_features[i], out[i]) for i in gaps)
-        self.downsamples = nnx.List(downsample(out[i], out[i], 3, strides=2, **options) for i in gaps)
+        self.downsamples = nnx.List(downsample(out[i], out[i], 3, strides=2, **shared) for i in gaps)
         self.bottom_up = nnx.List(made_by("PAN", blocks[i], out[i] + passed[i], out[i + 1]) for i in gaps)
 
     def __call__(self, maps: Sequence[jax.Array]) -> list[jax.Array]:

@@ -9,6 +9,7 @@ from flax import nnx
 
 from jdl import ops
 from jdl._backend.activations import Activation, resolve_activation
+from jdl._backend.normalization import with_norm_folded
 from jdl._backend.windows import Size
 from jdl._base import checks
 from jdl._modules.linen import statistics_are_fixed
@@ -85,6 +86,5 @@ class RepConv(nnx.Module):
 
 
 def _folded(norm: BatchNorm, kernel: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns the kernel and the bias of a convolution that includes this batch norm."""
-    factor = norm.scale[...] * jax.lax.rsqrt(norm.var[...] + norm.epsilon)
-    return kernel * factor[None, None, None], (0 if norm.bias is None else norm.bias[...]) - norm.mean[...] * factor
+    offset = 0.0 if norm.bias is None else norm.bias[...]
+    return with_norm_folded(kernel, 0.0, norm.mean[...], norm.var[...], norm.scale[...], offset, norm.epsilon)

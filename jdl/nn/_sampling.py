@@ -130,8 +130,6 @@ class ConvTranspose(_Convolution):
         (1, 6, 10, 8)
     """
 
-    is_transposed = True  # `jdl.load_state_dict` reads this.
-
     def __init__(
         self,
         in_features: int,

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 from flax import nnx
@@ -12,13 +12,13 @@ from jdl._backend.activations import Activation
 from jdl._backend.windows import Size
 from jdl._base import checks
 from jdl._base.errors import JdlError, ShapeError
-from jdl._modules.building import shared_options
-from jdl._modules.wrapping import Path, as_trainable_module
+from jdl._modules.building import ConvOptions, shared_options
+from jdl._modules.wrapping import LayerLike, as_trainable_module
 from jdl.nn._convolution import ConvBlock
 from jdl.nn._mobile import SeparableConv
 
-# Makes one inner block of a stage, which keeps this number of channels.
-Block = Callable[[int], Path]
+# Makes one inner block of a stage, given its number of channels.
+BlockFactory = Callable[[int], LayerLike]
 
 
 class Focus(nnx.Module):
@@ -48,10 +48,10 @@ class Focus(nnx.Module):
         *,
         activation: Activation = "silu",
         rngs: nnx.Rngs,
-        **options: Any,
+        **options: Unpack[ConvOptions],
     ) -> None:
-        shared_options("Focus", options)
-        self.conv = ConvBlock(4 * in_features, out_features, kernel_size, activation=activation, rngs=rngs, **options)
+        shared = shared_options("Focus", options, activation, rngs)
+        self.conv = ConvBlock(4 * in_features, out_features, kernel_size, **shared)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = checks.array("Focus", "x", x, "NHWC")
@@ -88,14 +88,13 @@ class Bottleneck(nnx.Module):
         separable: bool = False,
         activation: Activation = "silu",
         rngs: nnx.Rngs,
-        **options: Any,
+        **options: Unpack[ConvOptions],
     ) -> None:
-        shared_options("Bottleneck", options)
+        shared = shared_options("Bottleneck", options, activation, rngs)
         hidden = features if hidden_features is None else hidden_features
         first, second = checks.per_axis("Bottleneck", "kernel_sizes", kernel_sizes, 2)
-        options |= {"activation": activation, "rngs": rngs}
-        self.reduce = ConvBlock(features, hidden, first, **options)
-        self.expand = (SeparableConv if separable else ConvBlock)(hidden, features, second, **options)
+        self.reduce = ConvBlock(features, hidden, first, **shared)
+        self.expand = (SeparableConv if separable else ConvBlock)(hidden, features, second, **shared)
         self.shortcut = shortcut
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -131,20 +130,19 @@ class C3(nnx.Module):
         *,
         depth: int = 1,
         shortcut: bool = True,
-        block: Block | None = None,
+        block: BlockFactory | None = None,
         hidden_features: int | None = None,
         activation: Activation = "silu",
         rngs: nnx.Rngs,
-        **options: Any,
+        **options: Unpack[ConvOptions],
     ) -> None:
-        shared_options("C3", options)
+        shared = shared_options("C3", options, activation, rngs)
         hidden = max(1, out_features // 2) if hidden_features is None else hidden_features
-        options |= {"activation": activation, "rngs": rngs}
-        self.enter = ConvBlock(in_features, hidden, 1, **options)
-        self.bypass = ConvBlock(in_features, hidden, 1, **options)
-        usual = functools.partial(Bottleneck, kernel_sizes=(1, 3), shortcut=shortcut, **options)
+        self.enter = ConvBlock(in_features, hidden, 1, **shared)
+        self.bypass = ConvBlock(in_features, hidden, 1, **shared)
+        usual = functools.partial(Bottleneck, kernel_sizes=(1, 3), shortcut=shortcut, **shared)
         self.blocks = _blocks("C3", _either("C3", block, usual, shortcut), hidden, depth)
-        self.join = ConvBlock(2 * hidden, out_features, 1, **options)
+        self.join = ConvBlock(2 * hidden, out_features, 1, **shared)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         y = self.enter(x)
@@ -187,20 +185,19 @@ class C2f(nnx.Module):
         *,
         depth: int = 1,
         shortcut: bool = True,
-        block: Block | None = None,
+        block: BlockFactory | None = None,
         hidden_features: int | None = None,
         dense: bool = True,
         activation: Activation = "silu",
         rngs: nnx.Rngs,
-        **options: Any,
+        **options: Unpack[ConvOptions],
     ) -> None:
-        shared_options("C2f", options)
+        shared = shared_options("C2f", options, activation, rngs)
         hidden = max(1, out_features // 2) if hidden_features is None else hidden_features
-        options |= {"activation": activation, "rngs": rngs}
-        self.enter = ConvBlock(in_features, 2 * hidden, 1, **options)
-        usual = functools.partial(Bottleneck, shortcut=shortcut, **options)
+        self.enter = ConvBlock(in_features, 2 * hidden, 1, **shared)
+        usual = functools.partial(Bottleneck, shortcut=shortcut, **shared)
         self.blocks = _blocks("C2f", _either("C2f", block, usual, shortcut), hidden, depth)
-        self.join = ConvBlock((2 + depth if dense else 2) * hidden, out_features, 1, **options)
+        self.join = ConvBlock((2 + depth if dense else 2) * hidden, out_features, 1, **shared)
         self.dense = dense
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -212,17 +209,17 @@ class C2f(nnx.Module):
         return self.join(ops.concat(y, *parts[2:]) if self.dense else ops.concat(parts[0], parts[-1]))
 
 
-def _either(op: str, block: Block | None, usual: Block, shortcut: bool) -> Block:
+def _either(op: str, block: BlockFactory | None, usual: BlockFactory, shortcut: bool) -> BlockFactory:
     if block is not None and not shortcut:
         raise JdlError(f"{op}: shortcut is for the default block; give it to your own block instead")
     return usual if block is None else block
 
 
-def _blocks(op: str, block: Block, features: int, depth: int) -> nnx.List:
+def _blocks(op: str, block: BlockFactory, features: int, depth: int) -> nnx.List:
     return nnx.List(made_by(op, block, features) for _ in range(checks.positive(op, "depth", depth)))
 
 
-def made_by(op: str, block: Callable[..., Path], *features: int) -> Any:
+def made_by(op: str, block: Callable[..., LayerLike], *features: int) -> Any:
     """Calls the function that a user gave to make a block."""
     if isinstance(block, nnx.Module | type):
         raise JdlError(
@@ -262,14 +259,14 @@ class SPPF(nnx.Module):
         activation: Activation = "silu",
         reduce_activation: Activation | None = None,
         rngs: nnx.Rngs,
-        **options: Any,
+        **options: Unpack[ConvOptions],
     ) -> None:
-        shared_options("SPPF", options)
+        shared = shared_options("SPPF", options, activation, rngs)
         hidden = max(1, in_features // 2)
         self.reduce = ConvBlock(
             in_features, hidden, 1, activation=reduce_activation or activation, rngs=rngs, **options
         )
-        self.join = ConvBlock(4 * hidden, out_features, 1, activation=activation, rngs=rngs, **options)
+        self.join = ConvBlock(4 * hidden, out_features, 1, **shared)
         self.window = checks.positive("SPPF", "window", window)
         self.shortcut = shortcut
 

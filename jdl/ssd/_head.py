@@ -1,16 +1,17 @@
 """The convolutions that predict a code and class logits for every prior."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Unpack
 
 import jax
 from flax import nnx
 
 from jdl import nn
+from jdl._backend.activations import Activation
 from jdl._base import checks
 from jdl._base.errors import ShapeError
-from jdl._modules.building import cells_of, shared_options
+from jdl._modules.building import ConvOptions, cells_of, shared_options, without_norm
 from jdl._modules.trainable import RARE_OBJECT, Refit, refit_head, set_bias, take_filters
 
 
@@ -23,8 +24,9 @@ class MultiBoxHead(nnx.Module):
         in_features: each map's channels.
         priors_per_cell: each map's number of priors in a cell.
         num_classes: the number of classes, including the background.
-        separable: in place of a 3x3 convolution, use a depthwise one with batch norm and ReLU6 and then a 1x1 one, as
+        separable: in place of a 3x3 convolution, use a depthwise one with batch norm and then a 1x1 one, as
             SSDLite does.
+        activation: the depthwise convolution's activation.
         rngs: the source of the initial weights.
         options: further arguments for every `ConvBlock`, such as `epsilon`.
 
@@ -44,23 +46,21 @@ class MultiBoxHead(nnx.Module):
         num_classes: int,
         *,
         separable: bool = False,
+        activation: Activation = "relu6",
         rngs: nnx.Rngs,
-        **options: Any,
+        **options: Unpack[ConvOptions],
     ) -> None:
-        shared_options("MultiBoxHead", options, "activation")
+        shared = shared_options("MultiBoxHead", options, activation, rngs)
         if len(in_features) != len(priors_per_cell) or not in_features:
             raise ShapeError(
                 f"MultiBoxHead: {len(in_features)} in_features, but {len(priors_per_cell)} priors_per_cell"
             )
 
-        options.setdefault("activation", "relu6")
-        conv: Callable[..., Any] = functools.partial(nn.ConvBlock, rngs=rngs, **options)
-
         def layer(features: int, outputs: int) -> nnx.Module:
-            linear = functools.partial(conv, batch_norm=False, use_bias=True, activation="linear")
+            linear = functools.partial(nn.ConvBlock, **without_norm(shared))
             if not separable:
                 return linear(features, outputs, 3)
-            depthwise = conv(features, features, 3, feature_group_count=features)
+            depthwise = nn.ConvBlock(features, features, 3, feature_group_count=features, **shared)
             return nnx.Sequential(depthwise, linear(features, outputs, 1))
 
         pairs = list(zip(in_features, priors_per_cell, strict=True))
@@ -82,7 +82,7 @@ def _with_classes(head: MultiBoxHead, refit: Refit) -> None:
     entries = refit.classes + 1  # with the background
     if refit.changes(head.num_classes - 1):
         for layer in head.class_layers:
-            last: Any = layer.layers[-1] if isinstance(layer, nnx.Sequential) else layer
+            last = layer.layers[-1] if isinstance(layer, nnx.Sequential) else layer
             if refit.keeps_any:
                 take_filters(last, last, head.num_classes, refit.entries(1), RARE_OBJECT)
             else:

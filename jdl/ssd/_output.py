@@ -52,8 +52,10 @@ def detection_output(
         raise ShapeError(f"detection_output: codes {boxes.shape} and probabilities {scores.shape} must share [..., K]")
     ranks = jnp.argsort(jnp.argsort(-jax.lax.stop_gradient(scores), -2), -2)
     competing = (ranks < checks.positive("detection_output", "top_k", top_k)) & _foreground(scores)
-    options: dict[str, Any] = {"score_threshold": score_threshold, "iou_threshold": iou_threshold}
-    return ops.nms(boxes, jnp.where(competing, scores, -jnp.inf), max_detections=max_detections, **options)
+    scores = jnp.where(competing, scores, -jnp.inf)
+    return ops.nms(
+        boxes, scores, max_detections=max_detections, score_threshold=score_threshold, iou_threshold=iou_threshold
+    )
 
 
 def _foreground(scores: jax.Array) -> jax.Array:
@@ -61,7 +63,7 @@ def _foreground(scores: jax.Array) -> jax.Array:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Decoder:
+class PriorDecoder:
     priors: Priors
     variances: Variances = VARIANCES
     max_growth: float | None = None
@@ -112,4 +114,4 @@ def detector_spec(
         >>> print(jdl.detect(jdl.for_inference(model, detector_spec=spec), np.zeros((30, 40))).xyxy)
         [[ 0.  0. 20. 30.]]
     """
-    return Decoder(priors, variances).spec(input_shape, mean, std)
+    return PriorDecoder(priors, variances).spec(input_shape, mean, std)

@@ -14,7 +14,7 @@ from jdl._base.errors import ShapeError
 from jdl._modules.model import Model
 from jdl._modules.tensors import architecture_of, described
 from jdl.ssd._head import MultiBoxHead
-from jdl.ssd._output import Decoder
+from jdl.ssd._output import PriorDecoder
 from jdl.ssd._priors import ssd300_maps, ssd300_priors
 
 _INPUT = (300, 300, 3)
@@ -87,8 +87,10 @@ class SSD300(Model):
 def _spec(variant: str) -> DetectorSpec:
     priors = ssd300_priors(variant)
     if variant == "torchvision":
-        return Decoder(priors, max_growth=1000 / 16, clip=True).spec(_INPUT, (0.48235, 0.45882, 0.40784), std=1 / 255)
-    return Decoder(priors).spec(_INPUT, (123 / 255, 117 / 255, 104 / 255), std=1 / 255)
+        return PriorDecoder(priors, max_growth=1000 / 16, clip=True).spec(
+            _INPUT, (0.48235, 0.45882, 0.40784), std=1 / 255
+        )
+    return PriorDecoder(priors).spec(_INPUT, (123 / 255, 117 / 255, 104 / 255), std=1 / 255)
 
 
 @architecture_of.register

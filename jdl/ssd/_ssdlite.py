@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,17 +12,18 @@ from jdl import nn
 from jdl._base import checks
 from jdl._base.detector import DetectorSpec, same_functions
 from jdl._base.errors import JdlError, ShapeError
+from jdl._modules.building import ConvOptions
 from jdl._modules.model import Model
 from jdl._modules.tensors import architecture_of, described
 from jdl.ssd._head import MultiBoxHead
-from jdl.ssd._output import Decoder
+from jdl.ssd._output import PriorDecoder
 from jdl.ssd._priors import PriorMap, prior_boxes
 
 _INPUT = (320, 320, 3)
-_NORM: dict[str, Any] = {"epsilon": 1e-3, "momentum": 0.97}
+_NORM: ConvOptions = {"epsilon": 1e-3, "momentum": 0.97}
 
 
-class Block(NamedTuple):
+class MobileBlock(NamedTuple):
     kernel: int
     hidden: int
     out: int
@@ -47,11 +47,11 @@ def _rounded(channels: float) -> int:
     return rounded + 8 * (rounded < 0.9 * channels)
 
 
-def mobilenet_blocks(width: float, reduced_tail: bool) -> list[Block]:
+def mobilenet_blocks(width: float, reduced_tail: bool) -> list[MobileBlock]:
     tail = 80 if reduced_tail else 160
     rows = [*_LARGE, (5, 672, tail, 2, True), *[(5, 6 * tail, tail, 1, True)] * 2]
     return [
-        Block(k, _rounded(hidden * width), _rounded(out * width), stride, excite)
+        MobileBlock(k, _rounded(hidden * width), _rounded(out * width), stride, excite)
         for k, hidden, out, stride, excite in rows
     ]
 
@@ -81,7 +81,7 @@ class SSDLite(Model):
     def __init__(self, num_classes: int, *, width: float = 1.0, reduced_tail: bool = True, rngs: nnx.Rngs) -> None:
         if not 0 < width <= 100:
             raise JdlError(f"SSDLite: width is a factor above 0, such as 0.75, not {width!r}")
-        conv: Callable[..., Any] = functools.partial(nn.ConvBlock, rngs=rngs, **_NORM)
+        conv = functools.partial(nn.ConvBlock, rngs=rngs, **_NORM)
         blocks = mobilenet_blocks(width, reduced_tail)
         features = _rounded(16 * width)
         layers: list[nnx.Module] = [conv(3, features, 3, strides=2, activation="hard_swish")]
@@ -91,14 +91,10 @@ class SSDLite(Model):
                 self.stages.append(nnx.Sequential(*layers, conv(features, hidden, 1, activation="hard_swish")))
                 layers = []
                 features = hidden
-            options: dict[str, Any] = {
-                "strides": stride,
-                "squeeze_features": _rounded(hidden // 4) if has_excite else None,
-            }
             activation = "relu" if index < _RELU_BLOCKS else "hard_swish"
-            layers.append(
-                nn.InvertedResidual(features, hidden, out, kernel, activation=activation, rngs=rngs, **options, **_NORM)
-            )
+            block = functools.partial(nn.InvertedResidual, strides=stride, activation=activation, rngs=rngs, **_NORM)
+            squeezed = _rounded(hidden // 4) if has_excite else None
+            layers.append(block(features, hidden, out, kernel, squeeze_features=squeezed))
             features = out
         self.stages.append(nnx.Sequential(*layers, conv(features, 6 * features, 1, activation="hard_swish")))
 
@@ -137,7 +133,7 @@ def _priors() -> np.ndarray:
 
 @functools.cache  # so that two models' specs compare equal
 def _spec() -> DetectorSpec:
-    return Decoder(_priors(), max_growth=1000 / 16, clip=True).spec(_INPUT, mean=0.5, std=0.5)
+    return PriorDecoder(_priors(), max_growth=1000 / 16, clip=True).spec(_INPUT, mean=0.5, std=0.5)
 
 
 @architecture_of.register

@@ -11,11 +11,10 @@ from jdl import nn
 from jdl._backend.windows import Size
 from jdl._base import checks
 from jdl._base.detector import DetectorSpec
+from jdl._modules.building import BlockOptions
 from jdl._modules.model import Model
 from jdl._modules.tensors import architecture_of, described
-from jdl.yolo._spec import STRIDES, Decoder, Loss
-
-CONV: dict[str, Any] = {"activation": "silu", "epsilon": 1e-3, "momentum": 0.97}
+from jdl._tasks.anchor_free import AnchorFree
 
 
 class Scale(NamedTuple):
@@ -28,6 +27,21 @@ class Scale(NamedTuple):
 
     def repeats(self, count: int) -> int:
         return max(round(count * self.depth), 1)
+
+
+# The scales of each family. YOLO26 has those of YOLO11.
+SCALES = {
+    "YOLOX": {"nano": Scale(0.33, 0.25), "tiny": Scale(0.33, 0.375), "s": Scale(0.33, 0.5), "m": Scale(0.67, 0.75),
+              "l": Scale(1, 1), "x": Scale(1.33, 1.25)},
+    "YOLOv8": {"n": Scale(0.33, 0.25), "s": Scale(0.33, 0.5), "m": Scale(0.67, 0.75, 768), "l": Scale(1, 1, 512),
+               "x": Scale(1, 1.25, 512)},
+    "YOLO11": {"n": Scale(0.5, 0.25), "s": Scale(0.5, 0.5), "m": Scale(0.5, 1, 512), "l": Scale(1, 1, 512),
+               "x": Scale(1, 1.5, 512)},
+}  # fmt: skip
+
+
+def conv_options(rngs: nnx.Rngs) -> BlockOptions:
+    return {"activation": "silu", "epsilon": 1e-3, "momentum": 0.97, "rngs": rngs}
 
 
 def input_shape(op: str, size: Size) -> tuple[int, ...]:
@@ -46,18 +60,19 @@ class Backbone(nnx.Module):
         return [results[index] for index in (*self.taps, -1)]
 
 
-class Network(Model):
+class Yolo(Model):
     backbone: Backbone
     neck: nn.PAN
     head: nn.DecoupledHead
     scale: str
     detector_spec: DetectorSpec
+    one_to_one = False
 
     def __call__(self, x: jax.Array) -> tuple[jax.Array, ...]:
         return self.head(self.neck(self.backbone(x)))
 
 
-class NumberedNetwork(Network):
+class NumberedYolo(Yolo):
     """A network whose original numbers its layers in one list."""
 
     @property
@@ -78,13 +93,11 @@ class NumberedNetwork(Network):
 
 
 @architecture_of.register
-def _architecture(model: Network) -> dict[str, Any] | None:
+def _architecture(model: Yolo) -> dict[str, Any] | None:
     spec = model.detector_spec
+    usual = AnchorFree(one_to_one=model.one_to_one)
     # A file cannot hold a user's subclass, decoder or loss.
-    if not type(model).__module__.startswith("jdl.") or (spec.decode, spec.loss) != (
-        Decoder(STRIDES),
-        Loss(STRIDES, hasattr(model, "one_to_many_head")),
-    ):
+    if not type(model).__module__.startswith("jdl.") or (spec.decode, spec.loss) != (usual.decode, usual.loss):
         return None
     head = model.head
     return described(

@@ -1,44 +1,13 @@
 """How an anchor-free network detects and trains."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
-
-import jax
 
 from jdl import ops
 from jdl._base import checks
 from jdl._base.detector import DetectorSpec
 from jdl._base.errors import ShapeError
-
-STRIDES = (8, 16, 32)
-
-
-# These are dataclasses so that two specs compare equal, and jit compiles a model once.
-@dataclasses.dataclass(frozen=True)
-class Decoder:
-    strides: tuple[int, ...]
-
-    def __call__(self, outputs: Sequence[jax.Array], size: tuple[int, int]) -> tuple[jax.Array, jax.Array]:
-        return ops.decode_anchor_free(outputs[0], outputs[1], size, strides=self.strides)
-
-
-@dataclasses.dataclass(frozen=True)
-class Loss:
-    strides: tuple[int, ...]
-    one_to_one: bool
-
-    def __call__(
-        self, outputs: Sequence[jax.Array], boxes: jax.Array, labels: jax.Array, size: tuple[int, int]
-    ) -> dict[str, jax.Array]:
-        def terms(first: int, **options: Any) -> dict[str, jax.Array]:
-            logits = outputs[first], outputs[first + 1]
-            return ops.task_aligned_loss(*logits, boxes, labels, size, strides=self.strides, **options)._asdict()
-
-        if not self.one_to_one:
-            return terms(0)
-        many = terms(len(outputs) // 2) if len(outputs) >= 4 else {}  # a head may have extra outputs
-        return {f"one_to_one_{name}": term for name, term in terms(0, top_k=7, keep=1).items()} | many
+from jdl._tasks.anchor_free import STRIDES, ULTRALYTICS_PIXELS, AnchorFree
 
 
 def detector_spec(
@@ -67,6 +36,6 @@ def detector_spec(
         raise ShapeError(f"detector_spec: input_shape must be (height, width, channels), not {input_shape!r}")
     height, width, channels = checks.per_axis("detector_spec", "input_shape", input_shape, 3)
     ops.grid_points((height, width), strides)  # checks the strides
-    usual: dict[str, Any] = {"letterbox": "centred", "pad_value": 114 / 255, "align_corners": False}
-    functions: dict[str, Any] = {"decode": Decoder(tuple(strides)), "loss": Loss(tuple(strides), not nms)}
-    return DetectorSpec(input_shape=(height, width, channels), nms=nms, **usual | functions | options)
+    head = AnchorFree(strides=tuple(strides), one_to_one=not nms)
+    fields = ULTRALYTICS_PIXELS | {"decode": head.decode, "loss": head.loss} | options
+    return DetectorSpec(input_shape=(height, width, channels), nms=nms, **fields)

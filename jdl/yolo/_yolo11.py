@@ -1,7 +1,6 @@
 """YOLO11, and YOLO26, which has nearly the same backbone and neck."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -11,27 +10,19 @@ from jdl import nn
 from jdl._backend.windows import Size
 from jdl._base import checks
 from jdl._modules.linen import statistics_are_fixed
-from jdl.yolo._network import CONV, Backbone, NumberedNetwork, Scale, input_shape
+from jdl.yolo._network import SCALES, Backbone, NumberedYolo, conv_options, input_shape
 from jdl.yolo._spec import detector_spec
 
-SCALES = {
-    "n": Scale(0.5, 0.25),
-    "s": Scale(0.5, 0.5),
-    "m": Scale(0.5, 1, 512),
-    "l": Scale(1, 1, 512),
-    "x": Scale(1, 1.5, 512),
-}
 
-
-class _Parts:
+class _Yolo11Parts:
     """Makes the blocks of one scale."""
 
     def __init__(self, op: str, scale: str, rngs: nnx.Rngs) -> None:
-        checks.choice(op, "scale", scale, SCALES)
-        self.options: dict[str, Any] = CONV | {"rngs": rngs}
-        self.depth = SCALES[scale].repeats(2)
-        self.features = SCALES[scale].features
-        self.attention: Callable[..., Any] = functools.partial(nn.AttentionBlock, **self.options)
+        checks.choice(op, "scale", scale, SCALES["YOLO11"])
+        self.options = conv_options(rngs)
+        self.depth = SCALES["YOLO11"][scale].repeats(2)
+        self.features = SCALES["YOLO11"][scale].features
+        self.attention = functools.partial(nn.AttentionBlock, **self.options)
         self.light = self.bottleneck if scale in ("n", "s") else self.c3k
 
     def bottleneck(self, features: int) -> nnx.Module:
@@ -48,7 +39,7 @@ class _Parts:
 
     def backbone(self, **pooling: Any) -> Backbone:
         c64, c128, c256, c512, c1024 = self.features(64, 128, 256, 512, 1024)
-        down: Callable[..., Any] = functools.partial(nn.ConvBlock, kernel_size=3, strides=2, **self.options)
+        down = functools.partial(nn.ConvBlock, kernel_size=3, strides=2, **self.options)
         layers = [
             down(3, c64),
             down(c64, c128),
@@ -73,7 +64,7 @@ class _Parts:
         )
 
 
-class YOLO11(NumberedNetwork):
+class YOLO11(NumberedYolo):
     """YOLO11: YOLOv8 with C3k2 blocks, attention on the coarsest map, and separable class branches.
 
     It takes RGB from 0 to 1, at any size. It has no paper; this follows its exported graphs.
@@ -104,7 +95,7 @@ class YOLO11(NumberedNetwork):
         class_features: int | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        parts = _Parts("YOLO11", scale, rngs)
+        parts = _Yolo11Parts("YOLO11", scale, rngs)
         self.backbone = parts.backbone()
         self.neck = parts.neck(block=parts.c3k2(block=parts.light), last_block=parts.c3k2(block=parts.c3k))
         self.head = parts.head(num_classes, class_features=class_features)
@@ -112,7 +103,7 @@ class YOLO11(NumberedNetwork):
         self.detector_spec = detector_spec(input_shape("YOLO11", input_size))
 
 
-class YOLO26(NumberedNetwork):
+class YOLO26(NumberedYolo):
     """YOLO26: YOLO11 with a head that predicts distances directly, and each object once, so that it needs no NMS.
 
     It takes RGB from 0 to 1, at any size, and returns the box and class logits of its one-to-one head. In training mode
@@ -135,6 +126,8 @@ class YOLO26(NumberedNetwork):
         False
     """
 
+    one_to_one = True
+
     def __init__(
         self,
         num_classes: int,
@@ -144,7 +137,7 @@ class YOLO26(NumberedNetwork):
         class_features: int | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        parts = _Parts("YOLO26", scale, rngs)
+        parts = _Yolo11Parts("YOLO26", scale, rngs)
         self.backbone = parts.backbone(shortcut=True, reduce_activation="linear")
         last = parts.c3k2(depth=1, block=lambda features: [parts.bottleneck(features), parts.attention(features)])
         self.neck = parts.neck(block=parts.c3k2(block=parts.c3k), last_block=last)

@@ -1,26 +1,18 @@
 """YOLOv8."""
 
 import functools
-from typing import Any, Literal
+from typing import Literal
 
 from flax import nnx
 
 from jdl import nn
 from jdl._backend.windows import Size
 from jdl._base import checks
-from jdl.yolo._network import CONV, Backbone, NumberedNetwork, Scale, input_shape
+from jdl.yolo._network import SCALES, Backbone, NumberedYolo, conv_options, input_shape
 from jdl.yolo._spec import detector_spec
 
-SCALES = {
-    "n": Scale(0.33, 0.25),
-    "s": Scale(0.33, 0.5),
-    "m": Scale(0.67, 0.75, 768),
-    "l": Scale(1, 1, 512),
-    "x": Scale(1, 1.25, 512),
-}
 
-
-class YOLOv8(NumberedNetwork):
+class YOLOv8(NumberedYolo):
     """YOLOv8: a backbone of `C2f` blocks, a `PAN` neck, and a `DecoupledHead` with 16 bins.
 
     It takes RGB from 0 to 1, at any size. It has no paper; this follows its exported graphs.
@@ -51,10 +43,10 @@ class YOLOv8(NumberedNetwork):
         class_features: int | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        checks.choice("YOLOv8", "scale", scale, SCALES)
-        features = SCALES[scale].features(64, 128, 256, 512, 1024)
-        repeats = SCALES[scale].repeats
-        options: dict[str, Any] = CONV | {"rngs": rngs}
+        checks.choice("YOLOv8", "scale", scale, SCALES["YOLOv8"])
+        features = SCALES["YOLOv8"][scale].features(64, 128, 256, 512, 1024)
+        repeats = SCALES["YOLOv8"][scale].repeats
+        options = conv_options(rngs)
 
         layers: list[nnx.Module] = [nn.ConvBlock(3, features[0], 3, strides=2, **options)]
         for before, after, depth in zip(features, features[1:], (3, 6, 6, 3), strict=False):

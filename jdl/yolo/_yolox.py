@@ -1,8 +1,7 @@
 """YOLOX."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -10,23 +9,14 @@ from flax import nnx
 
 from jdl import nn
 from jdl._backend.dtypes import widen
-from jdl._backend.grids import from_yolox
 from jdl._backend.windows import Size
 from jdl._base import checks
-from jdl.yolo._network import CONV, Backbone, Network, Scale, input_shape
+from jdl._tasks.anchor_free import YOLOX_PIXELS, from_yolox
+from jdl.yolo._network import SCALES, Backbone, Yolo, conv_options, input_shape
 from jdl.yolo._spec import detector_spec
 
-_SCALES = {
-    "nano": Scale(0.33, 0.25),
-    "tiny": Scale(0.33, 0.375),
-    "s": Scale(0.33, 0.5),
-    "m": Scale(0.67, 0.75),
-    "l": Scale(1, 1),
-    "x": Scale(1.33, 1.25),
-}
 
-
-class YOLOX(Network):
+class YOLOX(Yolo):
     """YOLOX (Ge et al., 2021, arXiv:2107.08430): `Focus`, `C3` blocks, a `PAN` neck and a head with an objectness.
 
     It takes BGR from 0 to 255, at any even size. It returns what the other anchor-free networks do: distances to the
@@ -59,11 +49,11 @@ class YOLOX(Network):
         class_features: int | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        checks.choice("YOLOX", "scale", scale, _SCALES)
-        features = _SCALES[scale].features(64, 128, 256, 512, 1024)
-        depth = _SCALES[scale].repeats(3)
+        checks.choice("YOLOX", "scale", scale, SCALES["YOLOX"])
+        features = SCALES["YOLOX"][scale].features(64, 128, 256, 512, 1024)
+        depth = SCALES["YOLOX"][scale].repeats(3)
         separable = scale == "nano"
-        options: dict[str, Any] = CONV | {"rngs": rngs}
+        options = conv_options(rngs)
 
         def c3(before: int, after: int, depth: int = depth, shortcut: bool = False) -> nn.C3:
             block = functools.partial(
@@ -71,9 +61,7 @@ class YOLOX(Network):
             )
             return nn.C3(before, after, depth=depth, block=block, **options)
 
-        down: Callable[..., Any] = functools.partial(
-            nn.SeparableConv if separable else nn.ConvBlock, kernel_size=3, strides=2, **options
-        )
+        down = functools.partial(nn.SeparableConv if separable else nn.ConvBlock, kernel_size=3, strides=2, **options)
         layers: list[nnx.Module] = [nn.Focus(3, features[0], **options)]
         for before, after, times in zip(features, features[1:], (1, 3, 3), strict=False):
             layers += [down(before, after), c3(after, after, times * depth, shortcut=True)]
@@ -98,7 +86,7 @@ class YOLOX(Network):
         )
         self.scale = scale
         shape = input_shape("YOLOX", input_size or (416 if scale in ("nano", "tiny") else 640))
-        self.detector_spec = detector_spec(shape, letterbox="top_left", bgr=True, std=1 / 255)
+        self.detector_spec = detector_spec(shape, **YOLOX_PIXELS)
 
     def raw(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns the original's logits: [N, K, 5] of x, y, log width, log height and objectness, and the classes'."""
@@ -108,4 +96,4 @@ class YOLOX(Network):
 
     def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         boxes, classes = map(widen, self.raw(x))
-        return from_yolox(boxes[..., :4], boxes[..., 4:], classes)
+        return from_yolox(boxes[..., :4], classes, boxes[..., 4:])

@@ -10,7 +10,7 @@ from jdl import nn
 from jdl._base.errors import WeightsError
 from jdl._modules.state_dicts import Tensors, fill, without_prefix
 from jdl.yolo import _yolo11, _yolov8
-from jdl.yolo._network import NumberedNetwork
+from jdl.yolo._network import SCALES, NumberedYolo
 
 # The state dicts' name for each part of a block.
 _PARTS: dict[type, dict[str, str]] = {
@@ -29,7 +29,7 @@ _PARTS: dict[type, dict[str, str]] = {
 }
 
 
-def from_state_dict(stored: Tensors, where: object) -> NumberedNetwork | None:
+def from_state_dict(stored: Tensors, where: object) -> NumberedYolo | None:
     """Returns None if the tensors are not those of a YOLO that jdl has."""
     tensors = without_prefix(stored, "2.m.0.cv1.conv.weight") or {}
     number = 22 if "22.cv3.0.2.weight" in tensors else 23
@@ -42,7 +42,7 @@ def from_state_dict(stored: Tensors, where: object) -> NumberedNetwork | None:
         )
     is_yolo26 = "23.one2one_cv3.0.2.weight" in tensors
     kind = _yolov8.YOLOv8 if number == 22 else _yolo11.YOLO26 if is_yolo26 else _yolo11.YOLO11
-    scales, repeats = (_yolov8.SCALES, 3) if number == 22 else (_yolo11.SCALES, 2)
+    scales, repeats = (SCALES["YOLOv8"], 3) if number == 22 else (SCALES["YOLO11"], 2)
     size = len(tensors["0.conv.weight"]), len({name.split(".")[2] for name in tensors if name.startswith("2.m.")})
     scale = next((name for name, each in scales.items() if (*each.features(64), each.repeats(repeats)) == size), None)
     if scale is None:
@@ -61,7 +61,7 @@ def from_state_dict(stored: Tensors, where: object) -> NumberedNetwork | None:
     return model
 
 
-def original_names(model: NumberedNetwork) -> dict[str, str]:
+def original_names(model: NumberedYolo) -> dict[str, str]:
     """Maps the path of each convolution and batch norm in a state dict to its path in the model."""
     modules = {".".join(map(str, path)): node for path, node in nnx.iter_graph(model)}
     parts = {alias.removeprefix("layer_"): path for alias, path in model.layer_aliases.items()}
