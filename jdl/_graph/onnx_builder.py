@@ -54,6 +54,10 @@ class OnnxGraph:
         """The values that are needed outside the graph."""
         return self.outputs
 
+    @property
+    def inputs(self) -> list[str]:
+        return [name for name in self.ports if name not in self.makers]
+
     @functools.cached_property
     def makers(self) -> dict[str, OnnxNode]:
         return {name: node for node in self.nodes for name in node.outputs if name}
@@ -122,6 +126,9 @@ class Editor(Generic[AnyGraph]):
         self.names = Names([*graph.ports, *graph.constants, *values])
         self._prefix = prefix
 
+    def _name_for(self, op: str) -> str:
+        return f"{self._prefix}/{op}"
+
     def constant(self, wish: str, array: ArrayLike) -> str:
         name = self.names.new(wish)
         self.constants[name] = np.asarray(array)
@@ -132,9 +139,9 @@ class Editor(Generic[AnyGraph]):
 
         Axes and bounds are always given as inputs, and become attributes if the graph's opset needs that.
         """
-        name = self.names.new(name or f"{self._prefix}/{op}")
+        name = self.names.new(name or self._name_for(op))
         since, keys = _INPUTS_SINCE.get(op, (0, ()))
-        if self.graph.opset < since:
+        if self.graph.opset < since and inputs[1:]:
             attributes |= {key: np.asarray(each).tolist() for key, each in zip(keys, inputs[1:], strict=True)}
             inputs = inputs[:1]
         names = tuple(each if isinstance(each, str) else self.constant(f"{name}/constant", each) for each in inputs)

@@ -1,23 +1,20 @@
-"""An ONNX graph under construction, which remembers how each array of the plan is laid out in it.
+"""Builds ONNX from a plan, and remembers how each of the plan's arrays is laid out in the ONNX graph.
 
 JAX's transposes and reshapes only change that record. A node is written once an operator needs another layout, so
 a network that is NHWC in JAX comes out as NCHW with no transposes between its layers.
 """
 
 import abc
-import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from jdl._base.errors import JdlError
 from jdl._graph.flattening import Flattener
+from jdl._graph.onnx_builder import TYPES, AnyGraph, Editor
 from jdl._graph.plan import NCHW, Node, Order, Value, permuted
 from jdl_kernels.geometry import Geometry, Shape
-
-INPUT = "input"
-TYPES = {"float32": 1, "uint8": 2, "int8": 3, "int32": 6, "int64": 7, "bool": 9, "float16": 10, "float64": 11}
 
 
 class UntranslatableError(JdlError):
@@ -32,11 +29,11 @@ class Tensor(NamedTuple):
     order: Order
 
 
-class Operator(NamedTuple):
-    kind: str
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    attributes: dict[str, object]
+class DynamicAxis(NamedTuple):
+    """Where a file finds a length that is known only when it runs."""
+
+    tensor: str
+    axis: int
 
 
 def window_attributes(size: Shape, geometry: Geometry) -> dict[str, object]:
@@ -61,15 +58,15 @@ def without_repeats(array: np.ndarray) -> np.ndarray:
     return array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
 
 
-class Graph(abc.ABC):
-    """For a dynamic batch, `batch` is a prime that divides no other length of the plan. Otherwise it is None."""
+class Translation(Editor[AnyGraph], abc.ABC):
+    """Appends to a graph. Each `dynamic` length, the batch first, was traced as a prime that divides no other."""
 
-    def __init__(self, x: Value, batch: int | None) -> None:
-        self.operators: list[Operator] = []
-        self.constants: dict[str, np.ndarray] = {}
-        self._batch = batch
-        self._counts = collections.Counter[str]()
-        self._tensors = {x: Tensor(INPUT, permuted(x.shape, NCHW), NCHW)}
+    def __init__(self, graph: AnyGraph, dynamic: Mapping[int, DynamicAxis]) -> None:
+        super().__init__(graph, keep_nodes=True)
+        self._dynamic = dynamic
+        self._batch = next(iter(dynamic), None)
+        self._measured: dict[int, str] = {}
+        self._tensors: dict[Value, Tensor] = {}
         self._copies: dict[tuple[Value, Order], str] = {}
 
     @abc.abstractmethod
@@ -85,34 +82,14 @@ class Graph(abc.ABC):
         for result, output in zip(results, node.outputs, strict=True):
             self.alias(result, output)
 
-    def _name(self, kind: str) -> str:
-        self._counts[kind] += 1
-        return f"{kind.lower()}_{self._counts[kind] - 1}"
-
-    def add(self, kind: str, *inputs: str | np.ndarray | np.generic | list[int], **attributes: object) -> str:
-        """Appends an operator and returns the name of its output. Inputs other than names become constants."""
-        return self.add_with_outputs(1, kind, *inputs, **attributes)[0]
-
-    def add_with_outputs(
-        self, count: int, kind: str, *inputs: str | np.ndarray | np.generic | list[int], **attributes: object
-    ) -> tuple[str, ...]:
-        """Appends an operator with `count` outputs, and returns their names."""
-        names = tuple(each if isinstance(each, str) else self.constant(each) for each in inputs)
-        self.operators.append(Operator(kind, names, tuple(self._name(kind) for _ in range(count)), attributes))
-        return self.operators[-1].outputs
-
-    def constant(self, array: np.ndarray | np.generic | list[int]) -> str:
-        name = self._name("constant")
-        self.constants[name] = np.asarray(array, np.int64 if isinstance(array, list) else None)
-        return name
+    def _name_for(self, op: str) -> str:
+        return f"{op.lower()}_{len(self.nodes)}"
 
     def is_dynamic(self, length: int) -> bool:
-        return self._batch is not None and length % self._batch == 0
+        return any(length % prime == 0 for prime in self._dynamic)
 
-    def label(self, length: int) -> int | str:
-        if not self._batch or length % self._batch:
-            return length
-        return "batch" if length == self._batch else f"{length // self._batch}*batch"
+    def spans_images(self, length: int) -> bool:
+        return self._batch is not None and length % self._batch == 0
 
     def set(self, value: Value, name: str, order: Order, shape: Sequence[int] | None = None) -> None:
         self._tensors[value] = Tensor(name, permuted(value.shape, order) if shape is None else tuple(shape), order)
@@ -147,7 +124,7 @@ class Graph(abc.ABC):
         if value.constant is None:
             return self.get(value, order if value.shape else ())
         array = self._without_batch(without_repeats(value.constant.transpose(order) if value.shape else value.constant))
-        return self.constant(array.reshape(()) if array.size == 1 else array)
+        return self.constant("constant", array.reshape(()) if array.size == 1 else array)
 
     def operand_shape(self, value: Value) -> tuple[int, ...]:
         """Returns the shape of `operand(value)`, in the value's own order."""
@@ -167,31 +144,40 @@ class Graph(abc.ABC):
             if (array == np.arange(array.shape[axis]).reshape(shape)).all():
                 return self.expanded(self.reshaped(self._image_numbers(), (shape[axis],), shape), shape, array.shape)
         one = self._without_batch(array)
-        return self.expanded(self.constant(one), one.shape, array.shape)
+        return self.expanded(self.constant("constant", one), one.shape, array.shape)
 
     def _image_numbers(self) -> str:
         """Returns arange(N), which x[arange(N), indices] needs for whatever batch the file is given."""
-        batch = self.add("Cast", self.add("Gather", self.add("Shape", INPUT), np.int64(0)), to=TYPES["int32"])
+        assert self._batch
+        batch = self.add("Cast", self.add("Gather", self._lengths([self._batch]), np.int64(0)), to=TYPES["int32"])
         return self.add("Range", np.int32(0), batch, np.int32(1))
 
     def expanded(self, name: str, shape: Sequence[int], wanted: Sequence[int]) -> str:
         lengths = [1 if old == new else new for old, new in zip(shape, wanted, strict=True)]
-        if set(lengths) <= {1}:
-            return name
-        if not any(map(self.is_dynamic, lengths)):
-            return self.add("Expand", name, lengths)
-        assert self._batch
-        batch = self.add("Slice", self.add("Shape", INPUT), [0], [1])
-        parts = [self.add("Mul", batch, [n // self._batch]) if self.is_dynamic(n) else [n] for n in lengths]
-        return self.add("Expand", name, self.add("Concat", *parts, axis=0))
+        return name if set(lengths) <= {1} else self.add("Expand", name, self._lengths(lengths))
 
     def reshaped(self, name: str, shape: Sequence[int], wanted: Sequence[int]) -> str:
         if tuple(shape) == tuple(wanted):
             return name
-        lengths = [-1 if self.is_dynamic(length) else length for length in wanted]
-        if lengths.count(-1) > 1:
+        if sum(map(self.spans_images, wanted)) > 1:
             raise UntranslatableError("it pairs the images with each other, so the batch cannot be dynamic")
-        return self.add("Reshape", name, lengths)
+        lengths = [-1 if self.is_dynamic(length) else length for length in wanted]
+        return self.add("Reshape", name, self._lengths(lengths if lengths.count(-1) < 2 else wanted))
+
+    def _lengths(self, lengths: Sequence[int]) -> str | np.ndarray:
+        """Returns a shape as a constant, or computes it if it is dynamic."""
+        if not any(map(self.is_dynamic, lengths)):
+            return np.array(lengths, np.int64)
+        return self.add("Concat", *map(self._length, lengths), axis=0)
+
+    def _length(self, length: int) -> str | list[int]:
+        if (prime := next((prime for prime in self._dynamic if length % prime == 0), None)) is None:
+            return [length]
+        if prime not in self._measured:
+            tensor, axis = self._dynamic[prime]
+            self._measured[prime] = self.add("Slice", self.add("Shape", tensor), [axis], [axis + 1], [0])
+        own = self._measured[prime]
+        return own if length == prime else self.add("Mul", own, self._length(length // prime))
 
     def transpose(self, value: Value, result: Value, axes: Sequence[int]) -> None:
         tensor = self._tensors[value]
@@ -215,3 +201,20 @@ class Graph(abc.ABC):
             self._tensors[result] = self._tensors[value]
         else:
             self.set(result, self.get(value, plain(value)), plain(value))
+
+    def with_outputs(self, outputs: Mapping[str, str], **changes: object) -> AnyGraph:
+        """Finishes the graph. `outputs` has the tensor that each output's name is for."""
+        own = {name for node in self.nodes[len(self.graph.nodes) :] for name in node.outputs}
+        names: dict[str, str] = {}
+        for name, inner in outputs.items():
+            if inner != name:
+                names[inner if inner in own and inner not in names else self.add("Identity", inner)] = name
+
+        def renamed(group: Sequence[str]) -> tuple[str, ...]:
+            return tuple(names.get(each, each) for each in group)
+
+        self.nodes = [node._replace(inputs=renamed(node.inputs), outputs=renamed(node.outputs)) for node in self.nodes]
+        return self.finished(outputs=tuple(outputs), **changes)
+
+
+Graph = Translation

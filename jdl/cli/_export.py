@@ -3,13 +3,18 @@
 from pathlib import Path
 
 import click
-from click.core import ParameterSource
 
 import jdl
 from jdl._base.formats import foreign_format
 from jdl.cli._models import MODEL_HELP, Model, model_and
 from jdl.cli._options import dialect_option, height_and_width
 from jdl.cli._terminal import printable, working
+
+_EXTRAS = {
+    "segment": "coefficients, whose product with the output prototypes [N, h, w, M] is the logits of a box's mask",
+    "pose": "keypoints, as x and y in fractions of the input, with any confidence",
+    "obb": "xywhr, the centre and size in the input's pixels, and the angle in radians",
+}
 
 
 @click.command(epilog=MODEL_HELP)
@@ -23,8 +28,16 @@ from jdl.cli._terminal import printable, working
 @click.option("--size", callback=height_and_width, metavar="WxH", help="Input size.  [default: the model's]")
 @click.option("--names", metavar="FILE", help="Class names for the file's metadata; by default the model's own.")
 @click.option("--nms", is_flag=True, help="End the boxes with NMS.")
-@click.option("--threshold", type=click.FloatRange(0, 1), default=0.25, help="With --nms, keep scores above this.")
-@click.option("--iou", type=click.FloatRange(0, 1), default=0.45, help="With --nms, the overlap that drops a box.")
+@click.option(
+    "--threshold",
+    type=click.FloatRange(0, 1),
+    help="With --nms, keep scores above this.  [default: the model's, or 0.25]",
+)
+@click.option(
+    "--iou",
+    type=click.FloatRange(0, 1),
+    help="With --nms, the overlap that drops a box.  [default: the model's, or 0.45]",
+)
 @click.option(
     "--dtype",
     type=click.Choice(["float32", "float16"]),
@@ -39,8 +52,8 @@ def export(
     size: tuple[int, int] | None,
     names: str | None,
     nms: bool,
-    threshold: float,
-    iou: float,
+    threshold: float | None,
+    iou: float | None,
     dtype: str,
     dialect: str,
 ) -> None:
@@ -50,10 +63,7 @@ def export(
     deviation applied.
     """
     given, out = arguments
-    context = click.get_current_context()
-    if not nms and any(
-        context.get_parameter_source(name) is not ParameterSource.DEFAULT for name in ("threshold", "iou")
-    ):
+    if not nms and (threshold, iou) != (None, None):
         raise click.UsageError("--threshold and --iou need --nms")
     model = given.named(names, dialect)
     if Path(out).exists() and any(map(Path(out).samefile, filter(None, given.files()[:2]))):
@@ -73,8 +83,10 @@ def export(
             dtype=dtype,
         )
     print(f"Wrote {printable(out)}. ONNX Runtime matches jdl to {error:.0e}.")
-    spec = model.detector_spec
-    height, width, channels = (spec or model).input_shape
+    info = model.model_info()
+    spec = info.spec
+    assert info.input_shape
+    height, width, channels = info.input_shape
     height, width = size or (height, width)
     scaling = (
         f", less the mean {_rounded(spec.mean)}, over {_rounded(spec.std)}"
@@ -82,11 +94,13 @@ def export(
         else ""
     )
     order = "BGR " if spec and spec.bgr else ""
-    pixels = "as the original takes it" if model.model_info().why_no_detector else f"{order}from 0 to 1{scaling}"
+    pixels = "as the original takes it" if info.why_no_detector else f"{order}from 0 to 1{scaling}"
     print(f"  input   [{'N' if dynamic_batch else 1}, {channels}, {height}, {width}], {pixels}")
     if nms:
         print("  detections  a row for each: image, class, score, and x1, y1, x2, y2 in fractions of the input")
-    elif outputs is None and (reason := model.model_info().why_no_detector):
+        if spec and spec.task != "detect":
+            print(f"              and then its {_EXTRAS[spec.task]}")
+    elif outputs is None and (reason := info.why_no_detector):
         print(f"  The outputs are raw, because {printable(reason)}")
     elif outputs != "raw" and spec:
         print(
@@ -94,6 +108,8 @@ def export(
         )
         detail = "with the background first" if spec.background else "with any objectness included"
         print(f"  scores  of each class for each box, {detail}")
+        if spec.task != "detect":
+            print(f"  {_EXTRAS[spec.task]}")
 
 
 def _rounded(numbers: float | tuple[float, ...]) -> str:

@@ -4,8 +4,8 @@ Among nearly equal values the two may choose differently, and their outputs then
 """
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ import numpy as np
 
 from jdl._backend import dispatch
 from jdl._graph.nodes import Conv, Quantize
-from jdl._graph.plan import Node, Opaque, Plan
+from jdl._graph.plan import Node, Opaque, Plan, Value
 from jdl._graph.tracing import Snapshot, trace
 from jdl._graph.weights import WeightCache
 from jdl.export._integers import fits_a_byte
@@ -35,16 +35,18 @@ def run_with_choices(
         plan = _with_roundings(snapshot, x) if levels else snapshot.flatten(jax.ShapeDtypeStruct(x.shape, x.dtype))
     choosing = [node for node in plan.nodes if isinstance(node.op, Opaque) and node.op.name in _EQUATIONS]
     rounding = [node for node in plan.nodes if fits_a_byte(node)]
-    levels = [each.transpose(0, 2, 3, 1) for each in levels]
-    if [node.outputs[-1].shape for node in choosing + rounding] != [each.shape for each in (*choices, *levels)]:
+    levels = [each.transpose(0, 2, 3, 1) if each.ndim == 4 else each for each in levels]
+    if [math.prod(node.outputs[-1].shape) for node in choosing + rounding] != [a.size for a in (*choices, *levels)]:
         return None
     constants = plan.constants()
 
     @jax.jit
-    def run(x: jax.Array, weights: list[jax.Array], levels: list[jax.Array]) -> Any:
+    def run(
+        x: jax.Array, weights: list[jax.Array], levels: list[jax.Array]
+    ) -> tuple[list[jax.Array], object, list[jax.Array]]:
         pairs: list[tuple[jax.Array, jax.Array]] = []
         misses: list[jax.Array] = []
-        ops: dict[Any, Any] = {}
+        ops: dict[tuple[Value, ...], Callable[..., object]] = {}
         for node, indices in zip(choosing, choices, strict=True):
             ops[node.outputs] = functools.partial(_choose, node, indices, pairs)
         for node, integers in zip(rounding, levels, strict=True):
@@ -77,7 +79,7 @@ def _choose(node: Node, given: np.ndarray, pairs: list[tuple[jax.Array, jax.Arra
     assert isinstance(node.op, Opaque)
     params = node.op.equation.params
     own = node.op(x)[-1]
-    indices = jnp.asarray(given, own.dtype)
+    indices = jnp.asarray(given, own.dtype).reshape(own.shape)  # An imported model has one more axis, for its runs.
     if node.op.name == "top_k":
         chosen, best = (jnp.take_along_axis(x, each, params.get("axis", -1)) for each in (indices, own))
         pairs.append((chosen, best))

@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jdl._graph.onnx_graph import TYPES, Graph, UntranslatableError, plain
+from jdl._graph.onnx_builder import TYPES
+from jdl._graph.onnx_graph import Translation, UntranslatableError, plain
 from jdl._graph.plan import Node, Opaque, Value, permuted
 from jdl.export._indexing import add_at, move
 from jdl.export._selection import dynamic_slice, extreme, gather, top_k
 
 Params = Mapping[str, Any]  # the parameters of an equation
-Translation = Callable[[Graph, Node, Params], None]
+Rule = Callable[[Translation, Node, Params], None]
 
 _ELEMENTWISE = {
     **{name: name.capitalize() for name in "add sub mul div max min pow neg abs sign floor ceil sqrt".split()},
@@ -26,26 +27,26 @@ _ELEMENTWISE = {
 }
 
 
-def _operands(graph: Graph, node: Node) -> tuple[list[str], tuple[int, ...]]:
+def _operands(graph: Translation, node: Node) -> tuple[list[str], tuple[int, ...]]:
     """Returns the names of the inputs in the layout of the largest, and that layout."""
     order = graph.order_of(max((v for v in node.inputs if v.constant is None), key=lambda v: math.prod(v.shape)))
     order = order or plain(node.outputs[0])
     return [graph.operand(value, order) for value in node.inputs], order
 
 
-def _set_broadcast(graph: Graph, node: Node, name: str, order: tuple[int, ...]) -> None:
+def _set_broadcast(graph: Translation, node: Node, name: str, order: tuple[int, ...]) -> None:
     """Records the result, expanding any axis whose length came only from a constant that `operand` collapsed."""
     [y] = node.outputs
     shape = np.broadcast_shapes(*map(graph.operand_shape, node.inputs))
     graph.set(y, graph.expanded(name, permuted(shape or (1,) * len(order), order), permuted(y.shape, order)), order)
 
 
-def _elementwise(kind: str, graph: Graph, node: Node, params: Params, **attributes: object) -> None:
+def _elementwise(kind: str, graph: Translation, node: Node, params: Params, **attributes: object) -> None:
     names, order = _operands(graph, node)
     _set_broadcast(graph, node, graph.add(kind, *names, **attributes), order)
 
 
-def _select(graph: Graph, node: Node, params: Params) -> None:
+def _select(graph: Translation, node: Node, params: Params) -> None:
     if len(node.inputs) != 3 or node.inputs[0].dtype != bool:
         raise UntranslatableError("only a choice between two arrays is supported")
     if node.outputs[0].dtype == bool:  # ONNX Runtime has no Where for them
@@ -54,7 +55,7 @@ def _select(graph: Graph, node: Node, params: Params) -> None:
     return _set_broadcast(graph, node, graph.add("Where", which, if_true, if_false), order)
 
 
-def _convert(graph: Graph, node: Node, params: Params) -> None:
+def _convert(graph: Translation, node: Node, params: Params) -> None:
     [x] = node.inputs
     [y] = node.outputs
     if x.dtype == y.dtype:
@@ -65,13 +66,13 @@ def _convert(graph: Graph, node: Node, params: Params) -> None:
         raise UntranslatableError(f"it converts to {y.dtype.name}")
 
 
-def _round(graph: Graph, node: Node, params: Params) -> None:
+def _round(graph: Translation, node: Node, params: Params) -> None:
     if params["rounding_method"] != lax.RoundingMethod.TO_NEAREST_EVEN:
         raise UntranslatableError("ONNX rounds halves to even only, as jnp.round does")
     _elementwise("Round", graph, node, params)
 
 
-def _reduce(kind: str, graph: Graph, node: Node, params: Params) -> None:
+def _reduce(kind: str, graph: Translation, node: Node, params: Params) -> None:
     [x] = node.inputs
     [y] = node.outputs
     order = graph.order_of(x)
@@ -80,17 +81,17 @@ def _reduce(kind: str, graph: Graph, node: Node, params: Params) -> None:
         return graph.alias(x, y)
     name = graph.get(x, order)
     places = sorted(order.index(axis) for axis in axes)
-    name = graph.add(kind, name, places) if kind == "ReduceSum" else graph.add(kind, name, axes=places)
+    name = graph.add(kind, name, places)
     kept = [axis for axis in plain(x) if axis not in axes]
     shape = [1 if axis in axes else x.shape[axis] for axis in order]
     return graph.set(y, name, tuple(kept.index(axis) for axis in order if axis in kept), shape)
 
 
-def _transpose(graph: Graph, node: Node, params: Params) -> None:
+def _transpose(graph: Translation, node: Node, params: Params) -> None:
     graph.transpose(node.inputs[0], node.outputs[0], params["permutation"])
 
 
-def _reshape(graph: Graph, node: Node, params: Params) -> None:
+def _reshape(graph: Translation, node: Node, params: Params) -> None:
     [x] = node.inputs
     [y] = node.outputs
     if axes := params.get("dimensions"):
@@ -100,7 +101,7 @@ def _reshape(graph: Graph, node: Node, params: Params) -> None:
     graph.reshape(x, y)
 
 
-def _broadcast(graph: Graph, node: Node, params: Params) -> None:
+def _broadcast(graph: Translation, node: Node, params: Params) -> None:
     [x] = node.inputs
     [y] = node.outputs
     lengths = dict(zip(params["broadcast_dimensions"], x.shape, strict=True))
@@ -113,13 +114,13 @@ def _broadcast(graph: Graph, node: Node, params: Params) -> None:
     return graph.set(y, name, order)
 
 
-def _concatenate(graph: Graph, node: Node, params: Params) -> None:
+def _concatenate(graph: Translation, node: Node, params: Params) -> None:
     order = graph.order_of(next(value for value in node.inputs if value.constant is None))
     names = [graph.get(value, order) for value in node.inputs if 0 not in value.shape]
     graph.set(node.outputs[0], graph.add("Concat", *names, axis=order.index(params["dimension"])), order)
 
 
-def _slice(graph: Graph, node: Node, params: Params) -> None:
+def _slice(graph: Translation, node: Node, params: Params) -> None:
     [x] = node.inputs
     [y] = node.outputs
     order = graph.order_of(x)
@@ -130,11 +131,12 @@ def _slice(graph: Graph, node: Node, params: Params) -> None:
     starts, ends, steps = (
         [each[a] for a in axes] for each in (params["start_indices"], params["limit_indices"], steps)
     )
-    name = graph.add("Slice", graph.get(x, order), starts, ends, list(map(order.index, axes)), steps)
+    bounds = [starts, ends, list(map(order.index, axes)), *([] if set(steps) == {1} else [steps])]
+    name = graph.add("Slice", graph.get(x, order), *bounds)
     return graph.set(y, name, order)
 
 
-def _pad(graph: Graph, node: Node, params: Params) -> None:
+def _pad(graph: Translation, node: Node, params: Params) -> None:
     [x, filler] = node.inputs
     [y] = node.outputs
     if any(min(low, high) < 0 or gap for low, high, gap in params["padding_config"]) or filler.constant is None:
@@ -146,7 +148,7 @@ def _pad(graph: Graph, node: Node, params: Params) -> None:
     return graph.set(y, graph.add("Pad", graph.get(x, order), [*before, *after], filler.constant), order)
 
 
-def _pool(kind: str, graph: Graph, node: Node, params: Params) -> None:
+def _pool(kind: str, graph: Translation, node: Node, params: Params) -> None:
     [x] = node.inputs
     [y] = node.outputs
     window = params["window_dimensions"]
@@ -167,7 +169,7 @@ def _pool(kind: str, graph: Graph, node: Node, params: Params) -> None:
     graph.set(y, graph.add("Mul", name, np.array(math.prod(size), x.dtype)) if kind == "AveragePool" else name, order)
 
 
-def _convolution(graph: Graph, node: Node, params: Params) -> None:
+def _convolution(graph: Translation, node: Node, params: Params) -> None:
     """Translates a convolution that is not a `Conv`: one of another rank, transposed, or with a computed kernel."""
     [x, kernel] = node.inputs
     [y] = node.outputs
@@ -195,7 +197,7 @@ def _convolution(graph: Graph, node: Node, params: Params) -> None:
     graph.set(y, name, numbers.out_spec)
 
 
-def _matrix_product(graph: Graph, node: Node, params: Params) -> None:
+def _matrix_product(graph: Translation, node: Node, params: Params) -> None:
     summed, batched = params["dimension_numbers"]
     [y] = node.outputs
     matrices = []
@@ -215,7 +217,7 @@ def _matrix_product(graph: Graph, node: Node, params: Params) -> None:
     graph.set(y, graph.add("MatMul", *matrices), plain(y), (*lengths[0][:-1], lengths[1][-1]))
 
 
-OPERATORS: dict[str, Translation] = {
+OPERATORS: dict[str, Rule] = {
     **{name: functools.partial(_elementwise, kind) for name, kind in _ELEMENTWISE.items()},
     **{f"reduce_{name}": functools.partial(_reduce, f"Reduce{name.title()}") for name in ("sum", "max", "min", "prod")},
     **dict.fromkeys(["rev", "tile"], lambda graph, node, _: move(graph, node, data=(0,))),

@@ -1,29 +1,27 @@
 """Writes a model as a checked ONNX file."""
 
-import itertools
-import json
+import dataclasses
 from collections.abc import Sequence
 
 import jax
-import numpy as np
 from flax import nnx
 
 from jdl._base import checks
-from jdl._base.detector import METADATA_VERSION, DetectorSpec, conventions, info_of
+from jdl._base.detector import DetectorSpec, conventions, info_of
 from jdl._base.errors import JdlError
 from jdl._base.extras import require
 from jdl._base.files import PathLike, writing
-from jdl._graph.onnx_graph import UntranslatableError
-from jdl._graph.plan import Plan
 from jdl._graph.tracing import Model, Snapshot, trace
 from jdl._modules.wrapping import as_module
 from jdl.export._destination import check_destination
-from jdl.export._file import serialize
 from jdl.export._half_precision import in_float16
 from jdl.export._suppression import with_nms
-from jdl.export._translation import translate
-from jdl.export._verification import FLOAT16_TOLERANCE, run, verify
+from jdl.export.file import own_metadata, serialize
+from jdl.export.translation import primes_beside, translated
+from jdl.export.verification import FLOAT16_TOLERANCE, Verifier, check_form, random_images
 from jdl.inference import Predictor
+
+_EXTRAS = {"detect": (), "segment": ("coefficients", "prototypes"), "pose": ("keypoints",), "obb": ("xywhr",)}
 
 
 def export_onnx(
@@ -35,8 +33,8 @@ def export_onnx(
     input_shape: Sequence[int] | None = None,
     detector_spec: DetectorSpec | None = None,
     nms: bool = False,
-    score_threshold: float = 0.25,
-    iou_threshold: float = 0.45,
+    score_threshold: float | None = None,
+    iou_threshold: float | None = None,
     dtype: jax.typing.DTypeLike = "float32",
 ) -> float:
     """Writes a model in eval mode as ONNX, whose one input, "input", is float32 [N, C, H, W].
@@ -49,15 +47,19 @@ def export_onnx(
         model: what `jdl.load` returned, or any NNX module, Equinox module or function of one NHWC array.
         path: the file to write. One that is there already is replaced only if it is an ONNX file that jdl wrote.
         outputs: "boxes" gives "boxes" [N, K, 4], as (x1, y1, x2, y2) in fractions of the input, and "scores"
-            [N, K, classes], before any threshold or NMS. "raw" gives the arrays of `model(x)` as "output_0",
-            "output_1" and so on, with maps in NCHW. None means boxes for a detector, and raw for the rest.
+            [N, K, classes], before any threshold or NMS. A task adds "coefficients" [N, K, M] and "prototypes"
+            [N, h, w, M], or "keypoints" [N, K, P, 2 or 3], or "xywhr" [N, K, 5]. "raw" gives the arrays of
+            `model(x)` as "output_0", "output_1" and so on, with maps in NCHW. None means boxes for a detector, and raw
+            for the rest.
         dynamic_batch: let N be any number, instead of 1.
         input_shape: (height, width) or (height, width, channels); by default the model's own.
         detector_spec: how to decode boxes; by default the model's attribute of that name.
-        nms: end the boxes with per-class NMS. The one output is then "detections" [D, 7], whose rows hold the image's
-            index, the class, the score and the box.
-        score_threshold: with `nms`, keep only the boxes with a higher score than this.
-        iou_threshold: with `nms`, drop a box that overlaps a better one of its class by more than this.
+        nms: end the boxes with per-class NMS. The output is then "detections" [D, 7], whose rows hold the image's
+            index, the class, the score and the box. Coefficients or keypoints follow in the same rows, and
+            "prototypes" stays. ONNX has no NMS of rotated boxes.
+        score_threshold: with `nms`, keep only the boxes with a higher score than this; by default the model's, or 0.25.
+        iou_threshold: with `nms`, drop a box that overlaps a better one of its class by more than this; by default the
+            model's, or 0.45.
         dtype: float32 or float16, for the network's weights and maps. The input, the decoding, NMS and the outputs are
             always float32.
 
@@ -80,8 +82,10 @@ def export_onnx(
     if outputs == "boxes" and spec is None:
         reason = info.why_no_detector
         raise JdlError(reason or "export_onnx: this model has no detection head, so its outputs can only be raw")
-    if nms and (outputs != "boxes" or not (0 <= score_threshold <= 1 and 0 <= iou_threshold <= 1)):
-        raise JdlError("export_onnx: NMS needs the boxes as outputs, and thresholds from 0 to 1")
+    if nms and spec:
+        spec = _with_thresholds(spec, score_threshold, iou_threshold)
+    if nms and outputs != "boxes":
+        raise JdlError("export_onnx: NMS needs the boxes as outputs")
     precision = getattr(dtype, "__name__", str(dtype))
     checks.choice("export_onnx", "dtype", precision, ("float32", "float16"))
     shape = _input_shape(input_shape, spec.input_shape if spec else info.input_shape)
@@ -89,30 +93,33 @@ def export_onnx(
         require(library, "export")
     check_destination(path)
 
-    module = nnx.clone(_Outputs(model, spec if outputs == "boxes" else None))
+    decoded = spec if outputs == "boxes" else None
+    module = nnx.clone(_Outputs(model, decoded))
     module.eval()
     module.set_attributes(rounds_output=True, raise_if_not_found=False)  # for a quantised model's convolutions
     with writing(path) as file:
         snapshot = Snapshot(module)
-        plan, batch = _trace(snapshot, shape, dynamic_batch)
-        names = ["boxes", "scores"] if outputs == "boxes" else [f"output_{n}" for n in range(len(plan.outputs))]
-        try:
-            results = dict(zip(names, plan.outputs, strict=True))
-            metadata = _metadata("detections" if nms else outputs, spec, shape, info.names)
-            data = serialize(translate(plan, batch), plan.input, results, metadata)
-        except UntranslatableError as error:
-            raise JdlError(f"export_onnx: {error}") from None
-        x = _random_images(2 if dynamic_batch else 1, shape, spec)
+        plan = trace(snapshot, (1, *shape))
+        names = _output_names(decoded, len(plan.outputs))
+        if dynamic_batch:
+            plan = trace(snapshot, (next(primes_beside(plan.uses())), *shape))
+        x = random_images(2 if dynamic_batch else 1, shape, spec)
+        facts = conventions(spec) | {"input_shape": shape} if spec else {}
         with jax.default_matmul_precision("highest"):
             wanted = jax.device_get(nnx.jit(_Outputs.__call__)(module, jax.device_put(x)))
-        wanted = dict(zip(names, wanted, strict=True))
-        largest_error = verify(data, x, wanted, snapshot)
-        if precision == "float16":
-            data = in_float16(data, lambda probe, names: run(probe, x, names, check=False))
-            largest_error = verify(data, x, wanted, snapshot, FLOAT16_TOLERANCE)
-        if nms and spec:
-            data = with_nms(data, score_threshold, iou_threshold if spec.nms else 1, spec.distance_exponent)
-        file.write(data)
+        keeps_layout = decoded is not None or info.has_file_layout
+        verifier = Verifier(module, x, wanted, keeps_layout)
+        try:
+            graph = translated(plan, names, dynamic_batch, keeps_layout)
+            largest_error = verifier.check(graph)
+            if precision == "float16":
+                graph = in_float16(graph, verifier.run)
+                largest_error = verifier.check(graph, FLOAT16_TOLERANCE)
+            if nms and spec:
+                check_form(graph := with_nms(graph, spec))
+        except JdlError as error:
+            raise JdlError(f"export_onnx: nothing was written, as {error}") from None
+        file.write(serialize(graph.replace(metadata=own_metadata("detections" if nms else outputs, facts, info.names))))
     return largest_error
 
 
@@ -123,9 +130,28 @@ class _Outputs(nnx.Module):
 
     def __call__(self, x: jax.Array) -> list[jax.Array]:
         raw = self.model(x)
-        if self.decode is None and info_of(self.model).has_file_layout:
-            raw = [y.transpose(0, 2, 3, 1) if y.ndim == 4 else y for y in raw]  # the export turns them back
         return jax.tree.leaves(raw if self.decode is None else self.decode(raw, x.shape[1:3]))
+
+
+def _output_names(spec: DetectorSpec | None, count: int) -> list[str]:
+    if spec is None:
+        return [f"output_{n}" for n in range(count)]
+    if len(names := ["boxes", "scores", *_EXTRAS[spec.task]]) != count:
+        raise JdlError(
+            f"export_onnx: for the task {spec.task!r}, decode must give {', '.join(names)}, not {count} arrays"
+        )
+    return names
+
+
+def _with_thresholds(spec: DetectorSpec, score: float | None, iou: float | None) -> DetectorSpec:
+    """The file's metadata keeps them, so that jdl finds with it what its own NMS does."""
+    if spec.task == "obb":
+        raise JdlError("export_onnx: ONNX has no NMS of rotated boxes; export this model without NMS")
+    score = next(each for each in (score, spec.score_threshold, 0.25) if each is not None)
+    iou = next(each for each in (iou, spec.iou_threshold, 0.45) if each is not None)
+    if not (0 <= score <= 1 and 0 <= iou <= 1):
+        raise JdlError("export_onnx: NMS needs thresholds from 0 to 1")
+    return dataclasses.replace(spec, score_threshold=score, iou_threshold=iou)
 
 
 def _input_shape(given: Sequence[int] | None, own: Sequence[int] | None) -> tuple[int, ...]:
@@ -140,28 +166,3 @@ def _input_shape(given: Sequence[int] | None, own: Sequence[int] | None) -> tupl
     except JdlError as error:
         raise JdlError(f"export_onnx: {error}") from None
     return shape
-
-
-def _trace(snapshot: Snapshot, shape: tuple[int, ...], dynamic_batch: bool) -> tuple[Plan, int | None]:
-    """Traces a dynamic batch as a prime that divides no other length, so that it can be recognised in any shape."""
-    plan = trace(snapshot, (1, *shape))
-    if not dynamic_batch:
-        return plan, None
-    lengths = {length for value in plan.uses() for length in value.shape if length}
-    primes = (n for n in itertools.count(3) if all(n % factor for factor in range(2, n)))
-    batch = next(prime for prime in primes if all(length % prime for length in lengths))
-    return trace(snapshot, (batch, *shape)), batch
-
-
-def _random_images(batch: int, shape: tuple[int, ...], spec: DetectorSpec | None) -> np.ndarray:
-    pixels = np.random.default_rng(0).random((batch, *shape))
-    return (pixels if spec is None else (pixels - spec.mean) / spec.std).astype(np.float32)
-
-
-def _metadata(
-    outputs: str, spec: DetectorSpec | None, shape: Sequence[int], names: Sequence[str] | None
-) -> dict[str, str]:
-    """Returns what a program needs to prepare images and to suppress boxes as `jdl.detect` does."""
-    facts: dict[str, object] = {"version": METADATA_VERSION, "outputs": outputs}
-    facts |= conventions(spec) | {"input_shape": shape} if spec else {}
-    return {"jdl": json.dumps(facts | ({"names": [*map(str, names)]} if names else {}))}

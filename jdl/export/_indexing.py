@@ -6,19 +6,19 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
-from jdl._graph.onnx_graph import Graph, UntranslatableError, plain
+from jdl._graph.onnx_graph import Translation, UntranslatableError, plain
 from jdl._graph.plan import Node, Value, constant
 
 _DIGIT = 2**16  # a cell's number is carried as two digits, since float32 holds only 24 bits
 
 
-def move(graph: Graph, node: Node, data: Sequence[int]) -> None:
+def move(graph: Translation, node: Node, data: Sequence[int]) -> None:
     """Translates the node as a gather. `data` lists the inputs that hold elements; the others are indices."""
     sources = [node.inputs[at] for at in data]
     _gather(graph, sources, _origins(node, dict(zip(data, _numbered(sources), strict=True))), node.outputs[0])
 
 
-def add_at(graph: Graph, node: Node, params: object) -> None:
+def add_at(graph: Translation, node: Node, params: object) -> None:
     """Translates x.at[indices].add(updates) as x plus the updates scattered among zeros."""
     [x, _, updates] = node.inputs
     [y] = node.outputs
@@ -59,7 +59,7 @@ def _origins(node: Node, cells: dict[int, np.ndarray]) -> np.ndarray:
     return origins.astype(int)
 
 
-def _gather(graph: Graph, sources: Sequence[Value], origins: np.ndarray, y: Value) -> None:
+def _gather(graph: Translation, sources: Sequence[Value], origins: np.ndarray, y: Value) -> None:
     """Gathers from the joined sources along one axis if possible, and otherwise from each flattened image."""
     numbers = _numbered(sources)
     for axis in plain(y):
@@ -87,7 +87,7 @@ def _picks(numbers: Sequence[np.ndarray], origins: np.ndarray, axis: int) -> np.
     return picks if np.array_equal(joined.take(picks, axis), origins) else None
 
 
-def _flattened(graph: Graph, value: Value, shape: tuple[int, ...]) -> str:
+def _flattened(graph: Translation, value: Value, shape: tuple[int, ...]) -> str:
     if value.constant is not None:
         array = value.constant.reshape(shape) if value.shape else np.broadcast_to(value.constant, shape)
         return graph.get(constant(array), (0, 1))
@@ -96,6 +96,6 @@ def _flattened(graph: Graph, value: Value, shape: tuple[int, ...]) -> str:
     return graph.reshaped(graph.get(value, plain(value)), value.shape, shape)
 
 
-def _taken(graph: Graph, names: Sequence[str], picks: np.ndarray, axis: int) -> str:
+def _taken(graph: Translation, names: Sequence[str], picks: np.ndarray, axis: int) -> str:
     joined = graph.add("Concat", *names, axis=axis) if len(names) > 1 else names[0]
     return graph.add("Gather", joined, picks.astype(np.int32), axis=axis)

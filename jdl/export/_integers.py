@@ -8,7 +8,7 @@ import numpy as np
 
 from jdl._backend.rounding import integer_kernel
 from jdl._graph.nodes import Activate, Conv, Quantize
-from jdl._graph.onnx_graph import Graph, window_attributes
+from jdl._graph.onnx_graph import Translation, window_attributes
 from jdl._graph.plan import ARITHMETIC, NCHW, Node, Opaque, Plan, Value
 
 _MAX_BIAS = 2**30  # which leaves the products room in an int32
@@ -20,7 +20,7 @@ def fits_a_byte(node: Node) -> bool:
     return isinstance(op, Quantize) and op.low <= 0 <= op.high < op.low + 256 and node.outputs[0].dtype == np.float32
 
 
-def write_rounding(graph: Graph, node: Node) -> None:
+def write_rounding(graph: Translation, node: Node) -> None:
     op = node.op
     assert isinstance(op, Quantize)
     x = graph.get(node.inputs[0], NCHW)
@@ -31,7 +31,7 @@ def write_rounding(graph: Graph, node: Node) -> None:
     graph.set(node.outputs[0], graph.add("DequantizeLinear", integers, scale, zero), NCHW)
 
 
-def write_convolution(graph: Graph, node: Node, rounding: Quantize) -> None:
+def write_convolution(graph: Translation, node: Node, rounding: Quantize) -> None:
     """Writes a convolution of a rounded input. Its kernel stays in floats unless it is rounded too."""
     conv = node.op
     assert isinstance(conv, Conv)

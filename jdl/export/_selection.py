@@ -8,24 +8,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jdl._graph.onnx_graph import TYPES, Graph, UntranslatableError, plain
+from jdl._graph.onnx_builder import TYPES
+from jdl._graph.onnx_graph import Translation, UntranslatableError, plain
 from jdl._graph.plan import Node, Value, permuted
 from jdl.export._indexing import move
 
 
-def top_k(graph: Graph, node: Node, params: Mapping[str, Any]) -> None:
+def top_k(graph: Translation, node: Node, params: Mapping[str, Any]) -> None:
     """Like JAX's, ONNX's puts the lower index first among equal values. Only JAX ranks 0 above -0."""
     [x] = node.inputs
     values, indices = node.outputs
     axis = params.get("axis", -1) % len(x.shape)
-    if graph.is_dynamic(x.shape[axis]):
+    if graph.spans_images(x.shape[axis]):
         raise UntranslatableError("it chooses among the images, so the batch cannot be dynamic")
     best, places = graph.add_with_outputs(2, "TopK", graph.get(x, plain(x)), [params["k"]], axis=axis)
     graph.set(values, best, plain(values))
     _set_indices(graph, indices, places)
 
 
-def extreme(kind: str, graph: Graph, node: Node, params: Mapping[str, Any]) -> None:
+def extreme(kind: str, graph: Translation, node: Node, params: Mapping[str, Any]) -> None:
     """Translates argmax or argmin."""
     [x] = node.inputs
     [axis] = params["axes"]
@@ -35,13 +36,13 @@ def extreme(kind: str, graph: Graph, node: Node, params: Mapping[str, Any]) -> N
     _set_indices(graph, node.outputs[0], graph.add(kind, name, axis=axis, keepdims=0))
 
 
-def _set_indices(graph: Graph, indices: Value, name: str) -> None:
+def _set_indices(graph: Translation, indices: Value, name: str) -> None:
     if indices.dtype.name not in TYPES:
         raise UntranslatableError(f"its indices are {indices.dtype.name}")
     graph.set(indices, graph.add("Cast", name, to=TYPES[indices.dtype.name]), plain(indices))
 
 
-def dynamic_slice(graph: Graph, node: Node, params: Mapping[str, Any]) -> None:
+def dynamic_slice(graph: Translation, node: Node, params: Mapping[str, Any]) -> None:
     x, *starts = node.inputs
     if all(start.constant is not None for start in starts):
         return move(graph, node, data=(0,))
@@ -55,7 +56,7 @@ def dynamic_slice(graph: Graph, node: Node, params: Mapping[str, Any]) -> None:
     return graph.expand(as_gather, node)
 
 
-def gather(graph: Graph, node: Node, params: Mapping[str, Any]) -> None:
+def gather(graph: Translation, node: Node, params: Mapping[str, Any]) -> None:
     """Translates a gather as GatherND, which fails on an index out of range where JAX clips it or fills in."""
     x, indices = node.inputs
     [y] = node.outputs

@@ -1,82 +1,62 @@
 """Appends NMS to an exported detector."""
 
-from typing import Any
+import math
 
 import numpy as np
 
-from jdl._base.extras import require
+from jdl._base.detector import DetectorSpec
+from jdl._graph.onnx_builder import TYPES, Editor, OnnxGraph, Port
 
 _MAX_PER_CLASS = 2**20  # NonMaxSuppression needs a limit, and `jdl.detect` has none
 
 
-class _Builder:
-    """Appends nodes to a GraphProto. An input that is not a name becomes a constant."""
-
-    def __init__(self, graph: Any, prefix: str) -> None:
-        self._graph = graph
-        self._prefix = prefix
-
-    def __call__(self, kind: str, *inputs: Any, output: str = "", **attributes: object) -> str:
-        return self.several(1, kind, *inputs, output=output, **attributes)[0]
-
-    def several(self, count: int, kind: str, *inputs: Any, output: str = "", **attributes: object) -> list[str]:
-        onnx = require("onnx", "export")
-        name = output or f"{self._prefix}/{len(self._graph.node)}"
-        names = [each if isinstance(each, str) else f"{name}/{at}" for at, each in enumerate(inputs)]
-        arrays = {each: np.asarray(array) for each, array in zip(names, inputs, strict=True) if each is not array}
-        self._graph.initializer.extend(onnx.numpy_helper.from_array(array, each) for each, array in arrays.items())
-        outputs = [name, *(f"{name}/output_{at}" for at in range(1, count))]
-        self._graph.node.append(onnx.helper.make_node(kind, names, outputs, name, **attributes))
-        return outputs
-
-
-def with_nms(data: bytes, score_threshold: float, iou_threshold: float, distance_exponent: float | None) -> bytes:
-    """Replaces the outputs "boxes" and "scores" of a file with "detections" [D, 7]."""
-    onnx = require("onnx", "export")
-    model = onnx.ModelProto.FromString(data)
-    graph = model.graph
-    add = _Builder(graph, "nms")
+def with_nms(graph: OnnxGraph, spec: DetectorSpec) -> OnnxGraph:
+    """Replaces the outputs that have a row for each box with "detections" [D, 7 + the task's values]."""
+    editor = Editor(graph, keep_nodes=True)
+    add = editor.add
+    score_threshold, iou_threshold = spec.score_threshold or 0, (spec.iou_threshold or 0) if spec.nms else 1
+    maps = [name for name in graph.outputs if name == "prototypes"]
+    columns = {name: math.prod(graph.ports[name].shape[2:]) for name in graph.outputs if name not in ("scores", *maps)}
+    width = 3 + sum(columns.values())
     scores = add("Transpose", "scores", perm=[0, 2, 1])
-    if distance_exponent is None:
+    if spec.best_class:
+        scores = add("Where", add("Less", scores, add("ReduceMax", scores, [1])), np.float32(0), scores)
+
+    def rows_at(chosen: str, output: str = "") -> str:
+        """Turns rows of image, class and box into detections."""
+        labels = add("Cast", add("Gather", chosen, [0, 1], axis=1), to=TYPES["float32"])
+        best = add("Unsqueeze", add("GatherND", scores, chosen), [1])
+        places = add("Gather", chosen, [0, 2], axis=1)
+        found = {name: add("GatherND", name, places) for name in columns}
+        rows = (add("Flatten", each) if name == "keypoints" else each for name, each in found.items())
+        return add("Concat", labels, best, *rows, axis=1, output=output)
+
+    if spec.distance_exponent is None:
         limits = [_MAX_PER_CLASS], np.array([iou_threshold], "f4"), np.array([score_threshold], "f4")
-        _rows(add, scores, add("NonMaxSuppression", "boxes", scores, *limits), "detections")
+        rows_at(add("NonMaxSuppression", "boxes", scores, *limits), "detections")
     else:
         # ONNX has no operator for DIoU NMS, so a loop takes the best row until none is left.
-        chosen = add("Transpose", add("NonZero", add("Greater", scores, np.float32(score_threshold))))
-        rows = _rows(add, scores, chosen)
-        step = _distance_step(iou_threshold, distance_exponent)
-        _, kept = add.several(2, "Loop", "", _has_rows(add, rows), rows, output="DistanceNMS", body=step)
-        add("Reshape", kept, [-1, 7], output="detections")
-    del graph.output[:]
-    graph.output.append(onnx.helper.make_tensor_value_info("detections", onnx.TensorProto.FLOAT, ["detections", 7]))
-    onnx.checker.check_model(model, full_check=True)
-    return model.SerializeToString()
+        rows = rows_at(add("Transpose", add("NonZero", add("Greater", scores, np.float32(score_threshold)))))
+        step = _distance_step(graph.opset, width, iou_threshold, spec.distance_exponent)
+        _, kept = editor.add_with_outputs(2, "Loop", "", _has_rows(editor, rows), rows, name="DistanceNMS", body=step)
+        add("Reshape", kept, [-1, width], output="detections")
+    ports = {**graph.ports, "detections": Port(["detections", width])}
+    return editor.finished(outputs=("detections", *maps), ports=ports)
 
 
-def _rows(add: _Builder, scores: str, chosen: str, output: str = "") -> str:
-    """Turns rows of image, class and box into detections."""
-    labels = add("Cast", add("Gather", chosen, [0, 1], axis=1), to=require("onnx", "export").TensorProto.FLOAT)
-    best = add("Unsqueeze", add("GatherND", scores, chosen), [1])
-    boxes = add("GatherND", "boxes", add("Gather", chosen, [0, 2], axis=1))
-    return add("Concat", labels, best, boxes, axis=1, output=output)
+def _has_rows(editor: Editor[OnnxGraph], rows: str, output: str = "") -> str:
+    return editor.add("Greater", editor.add("Size", rows), 0, output=output)
 
 
-def _has_rows(add: _Builder, rows: str, output: str = "") -> str:
-    return add("Greater", add("Size", rows), 0, output=output)
-
-
-def _distance_step(iou_threshold: float, exponent: float) -> Any:
+def _distance_step(opset: int, width: int, iou_threshold: float, exponent: float) -> OnnxGraph:
     """The loop's body. It gives the best row, and passes on the others that this one does not suppress."""
-    onnx = require("onnx", "export")
-    info = onnx.helper.make_tensor_value_info
-    kinds = onnx.TensorProto
-    inputs = [info("turn", kinds.INT64, []), info("going", kinds.BOOL, []), info("rows", kinds.FLOAT, [None, 7])]
-    outputs = [info("goes_on", kinds.BOOL, []), info("rest", kinds.FLOAT, [None, 7]), info("best", kinds.FLOAT, [1, 7])]
-    graph = onnx.helper.make_graph([], "step", inputs, outputs)
-    add = _Builder(graph, "step")
+    inputs = {"turn": Port([], "int64"), "going": Port([], "bool"), "rows": Port([None, width])}
+    outputs = {"goes_on": Port([], "bool"), "rest": Port([None, width]), "best": Port([1, width])}
+    editor = Editor(OnnxGraph(opset, outputs=tuple(outputs), ports=inputs | outputs), prefix="step")
+    add = editor.add
 
     def area(low: str, high: str) -> str:
-        return add("ReduceProd", add("Relu", add("Sub", high, low)), axes=[1])
+        return add("ReduceProd", add("Relu", add("Sub", high, low)), [1])
 
     def squared_distance(a: str, b: str) -> str:
         return add("ReduceSumSquare", add("Sub", a, b), axes=[1])
@@ -84,11 +64,12 @@ def _distance_step(iou_threshold: float, exponent: float) -> Any:
     def ratio(part: str, whole: str) -> str:
         return add("Div", part, add("Max", whole, np.float32(1e-18)))
 
-    widths = [2, 1, 2, 2]
-    group, score, low, high = add.several(4, "Split", "rows", widths, axis=1)
+    def parts(rows: str) -> tuple[str, ...]:
+        return editor.add_with_outputs(4, "Split", add("Slice", rows, [0], [7], [1]), [2, 1, 2, 2], axis=1)
+
+    group, score, low, high = parts("rows")
     index = add("ArgMax", score, axis=0, keepdims=0)
-    best = add("Gather", "rows", index, output="best")
-    best_group, _, best_low, best_high = add.several(4, "Split", best, widths, axis=1)
+    best_group, _, best_low, best_high = parts(add("Gather", "rows", index, output="best"))
     shared = area(add("Max", low, best_low), add("Min", high, best_high))
     iou = ratio(shared, add("Sub", add("Add", area(low, high), area(best_low, best_high)), shared))
     centres = (add("Div", add("Add", *corners), np.float32(2)) for corners in ((low, high), (best_low, best_high)))
@@ -97,5 +78,5 @@ def _distance_step(iou_threshold: float, exponent: float) -> Any:
     is_close = add("Greater", add("Sub", iou, penalty), np.float32(iou_threshold))
     is_suppressed = add("And", is_close, add("Equal", squared_distance(group, best_group), np.float32(0)))
     goes = add("ScatterElements", add("Reshape", is_suppressed, [-1]), index, [True])
-    _has_rows(add, add("Compress", "rows", add("Not", goes), axis=0, output="rest"), "goes_on")
-    return graph
+    _has_rows(editor, add("Compress", "rows", add("Not", goes), axis=0, output="rest"), "goes_on")
+    return editor.finished()
