@@ -5,15 +5,16 @@ import os
 import re
 from pathlib import Path
 
+import platformdirs
+
 from jdl._base.errors import JdlError
 
 
 def cache_folder() -> Path:
-    chosen = os.environ.get("JDL_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jdl")
     try:
-        return Path(chosen).expanduser()
+        return Path(os.environ.get("JDL_CACHE") or platformdirs.user_cache_dir("jdl", appauthor=False)).expanduser()
     except RuntimeError:
-        raise JdlError(f"{chosen}: there is no such home folder; set JDL_CACHE to a folder for downloads") from None
+        raise JdlError("there is no such home folder; set JDL_CACHE to a folder for downloads") from None
 
 
 def trim(folder: Path, entry_name: str, max_bytes: int) -> None:

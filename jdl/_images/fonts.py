@@ -1,10 +1,7 @@
-"""Finds installed fonts for text in any script, and writes with them."""
+"""Writes text in any script, with the fonts that Matplotlib finds."""
 
 import functools
-import importlib.util
 import itertools
-import os
-import re
 import unicodedata
 from pathlib import Path
 
@@ -12,18 +9,11 @@ from PIL import ImageDraw, ImageFont, features
 
 from jdl._base.errors import warn
 
-# A font's file, or None for Pillow's own font, which has few letters beyond ASCII.
+# A font's file, or None for Pillow's own font, which has little beyond ASCII.
 Font = Path | None
 Colour = str | tuple[int, ...]
 
-_FOLDERS = [
-    *("/usr/share/fonts", "/usr/local/share/fonts", "~/.local/share/fonts", "~/.fonts"),
-    *("/System/Library/Fonts", "/Library/Fonts", "~/Library/Fonts"),
-    *("C:/Windows/Fonts", "~/AppData/Local/Microsoft/Windows/Fonts"),
-]
-_PREFERRED = ("DejaVuSans.ttf", "NotoSans-Regular.ttf", "Arial Unicode.ttf", "arial.ttf")
 _NO_CHARACTER = "\U0010ffff"  # draws a font's box for a missing glyph
-_SCRIPT = re.compile(r"(.+?) (?:SMALL|CAPITAL|LETTER|SYLLAB|CHARACTER|CONSONANT|VOWEL|SIGN|DIGIT)")
 
 
 def legible(name: str, stand_in: object) -> str:
@@ -32,7 +22,8 @@ def legible(name: str, stand_in: object) -> str:
         ascii(each)[1:-1] if unicodedata.category(each) in ("Cc", "Cs") else each for each in " ".join(name.split())
     )
     if missing := next((each for each in name if not _has(_font_with(each), each)), None):
-        warn("names", f"those that no installed font can draw are shown as numbers; install {_needed_for(missing)}")
+        glyph = f"U+{ord(missing):04X} {unicodedata.name(missing, '')}".strip()
+        warn("names", f"those that no font can draw are shown as numbers; install a Noto font that has {glyph}")
         return str(stand_in)
     if any(map(_needs_shaping, name)) and not features.check("raqm"):
         warn("names", "Pillow cannot join or order the letters of this script; install FriBiDi (libfribidi0 on Debian)")
@@ -55,7 +46,7 @@ def runs(text: str) -> list[tuple[str, Font]]:
 def extent(text: str, size: int) -> tuple[float, float]:
     """The width and the height of a line."""
     width = sum(_open(font, size).getlength(part) for part, font in runs(text))
-    return width, _open(_font_with("A"), size).getbbox("Ag")[3]
+    return width, _open(None, size).getbbox("Ag")[3]
 
 
 def write(
@@ -63,7 +54,7 @@ def write(
 ) -> None:
     """Draws a line of text from its top left corner."""
     x = corner[0]
-    baseline = corner[1] + _open(_font_with("A"), size).getmetrics()[0]
+    baseline = corner[1] + _open(None, size).getmetrics()[0]
     for part, font in runs(text):
         pen.text((x, baseline), part, colour, _open(font, size), "ls", stroke_width=outline, stroke_fill="black")
         x += _open(font, size).getlength(part)
@@ -71,22 +62,17 @@ def write(
 
 @functools.cache
 def _installed() -> list[Path]:
-    """Plain sans-serif fonts come first. Matplotlib's copy of DejaVu serves a system that has no fonts."""
-    folders = map(os.path.expanduser, _FOLDERS)  # Path's method raises where there is no home
-    paths = [path for folder in folders for path in Path(folder).rglob("*.[oOtT][tT][fFcC]")]
-    if (matplotlib := importlib.util.find_spec("matplotlib")) and matplotlib.origin:
-        paths += Path(matplotlib.origin).parent.glob("mpl-data/fonts/ttf/DejaVuSans.ttf")
+    """Lists Matplotlib's own DejaVu Sans, and then the system's fonts, with the plain sans-serif ones first."""
+    from matplotlib import font_manager  # It is slow to import, and ASCII does not need it.
 
-    def rank(path: Path) -> tuple[object, ...]:
-        place = (*_PREFERRED, path.name).index(path.name)
-        return place, "Sans" not in path.name, "Regular" not in path.name, len(path.name), path
-
-    return sorted((path for path in paths if "LastResort" not in path.name), key=rank)  # it has a box for everything
+    paths = [Path(path) for path in font_manager.findSystemFonts() if "LastResort" not in path]  # It draws only boxes.
+    paths.sort(key=lambda path: ("Sans" not in path.name, "Regular" not in path.name, len(path.name), path))
+    return [Path(font_manager.findfont("DejaVu Sans")), *paths]
 
 
 @functools.cache
 def _font_with(character: str) -> Font:
-    return next((path for path in _installed() if _has(path, character)), None)
+    return None if character.isascii() else next((path for path in _installed() if _has(path, character)), None)
 
 
 @functools.cache
@@ -109,13 +95,3 @@ def _open(font: Font, size: int, layout: ImageFont.Layout | None = None) -> Imag
 
 def _needs_shaping(character: str) -> bool:
     return unicodedata.bidirectional(character) in ("R", "AL") or unicodedata.category(character) in ("Mn", "Mc")
-
-
-def _needed_for(character: str) -> str:
-    name = unicodedata.name(character, "")
-    if character.isalpha() and unicodedata.east_asian_width(character) in ("W", "F", "H"):
-        return "Noto Sans CJK (fonts-noto-cjk on Debian)"
-    if unicodedata.category(character)[0] in "LMN" and (script := _SCRIPT.match(name)):
-        family = "Noto Sans" if script[1] in ("LATIN", "GREEK", "CYRILLIC") else f"Noto Sans {script[1].title()}"
-        return f"{family} (fonts-noto-core on Debian)"
-    return f"a font that has U+{ord(character):04X} {name}".strip()

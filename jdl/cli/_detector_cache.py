@@ -60,7 +60,7 @@ def _entry(model: Model, names: str | None, dialect: str, size: tuple[int, int] 
         return None
     files = model.files()
     settings = sorted(item for item in os.environ.items() if item[0].startswith(("JAX_", "XLA_")))
-    versions = *map(_version, _LIBRARIES), cpu.build_name(), cpu.speeds(), cpu.thread_count()
+    versions = *map(_version, _LIBRARIES), cpu.build_name(), cpu.offered_products(), cpu.thread_count()
     key = hashlib.sha256(repr((files, model.convention, names, dialect, size, settings, versions)).encode())
     packages = [Path(each.__file__ or "").parent for each in (jdl, jdl_kernels)]
     code = [

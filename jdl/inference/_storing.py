@@ -1,10 +1,12 @@
 """A compiled detector as a file, which opens without building or tracing its model, and without Flax.
 
 It holds the length of a JSON header, the header, the programs from `jax.export`, the packed weights, and a checksum. It
-suits only the jdl, the JAX and the processor that wrote it, so it is for a cache and has no version.
+suits only the jdl, the JAX and the processor that wrote it, so it is for a cache and has no version. It is not
+safetensors, whose reader copies every array, and whose arrays are not aligned for JAX to adopt them from a mapped file.
 """
 
 import functools
+import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +16,7 @@ import jax
 import numpy as np
 
 from jdl._base.detector import DetectorSpec, conventions
-from jdl._base.files import writing
+from jdl._base.files import replacing
 from jdl.inference._scanning import CompiledDetector
 from jdl_kernels import cpu
 
@@ -44,15 +46,12 @@ def store(path: Path, parts: Parts, detector: CompiledDetector, notes: Sequence[
         "notes": notes,
     }
     text = json.dumps(header).encode()
-    checksum = 0
-    with writing(path) as file:
-        for array in (np.frombuffer(len(text).to_bytes(8, "little") + text, np.uint8), *arrays):
-            data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-            whole = len(data) - len(data) % _ALIGNMENT
-            for piece in (data[:whole], np.pad(data[whole:], (0, -len(data) % _ALIGNMENT))):
-                file.write(piece.data)
-                checksum += _checksum(piece)
-        file.write(np.uint64(checksum % 2**64).tobytes())
+    with replacing(path) as partial, partial.open("wb") as file:
+        for array in [np.frombuffer(len(text).to_bytes(8, "little") + text, np.uint8), *arrays]:
+            file.write(array.tobytes())
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+        file.flush()
+        file.write(_checksum(np.memmap(partial, np.uint8, "r")))
 
 
 def restore(path: Path) -> tuple[CompiledDetector, list[str]] | None:
@@ -61,7 +60,7 @@ def restore(path: Path) -> tuple[CompiledDetector, list[str]] | None:
         data = np.memmap(path, np.uint8, "r").view(np.ndarray)
     except (OSError, ValueError):
         return None
-    if len(data) % _ALIGNMENT != 8 or not 0 < _checksum(data[:-8]) == _checksum(data[-8:]):
+    if len(data) % _ALIGNMENT != 32 or _checksum(data[:-32]) != data[-32:].tobytes():
         return None
     end = 8 + int.from_bytes(data[:8].tobytes(), "little")
     header = json.loads(data[8:end].tobytes())
@@ -77,9 +76,9 @@ def restore(path: Path) -> tuple[CompiledDetector, list[str]] | None:
     return assembled(parts, DetectorSpec(decode=_compiled_in, **fields), names), header["notes"]
 
 
-def _checksum(data: np.ndarray) -> int:
-    """A plain sum finds a damaged disk's errors at the speed of memory, where a hash would double the start-up."""
-    return int(data.view(np.uint64).sum())
+def _checksum(data: np.ndarray) -> bytes:
+    """Hashes the sum of each 4 KiB page. That runs at the speed of memory; hashing it all would slow the start."""
+    return hashlib.sha256(np.add.reduceat(data.view(np.uint64), np.arange(0, len(data) // 8, 512)).data).digest()
 
 
 def _compiled_in(*_: object) -> NoReturn:

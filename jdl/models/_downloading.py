@@ -1,29 +1,25 @@
-"""Fetches a file into the cache. Only one with the right checksum ever lies there under its name."""
+"""Downloads a file into the cache. It gets its name only once its checksum is right."""
 
+import functools
 import hashlib
 import http.client
 import io
 import urllib.request
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import cast
 
+import rich.progress
 from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 
 from jdl._base.errors import JdlError
 from jdl._base.files import describe_impostor, reading, writing
 from jdl.models.catalogue import Remote
 
-_PATIENCE = 20  # seconds without an answer
-
-
-class _DownloadError(Exception):
-    pass
+_TIMEOUT = 20  # seconds without an answer
 
 
 def cached(remote: Remote, folder: Path) -> Path:
     path = folder / remote.name
-    failures = []
     if path.exists():
         with reading(path, JdlError) as file:
             if hashlib.file_digest(cast(io.BufferedReader, file), "sha256").hexdigest() in remote.sha256:
@@ -33,51 +29,33 @@ def cached(remote: Remote, folder: Path) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise JdlError(f"{folder}: cannot make this folder: {error.strerror}; set JDL_CACHE to another") from None
+    failures = []
     for url in remote.urls:
         try:
-            with writing(path) as file:
-                _download(url, remote, file)
-            return path
-        except _DownloadError as failure:
+            data = _download(url, remote)
+        except (OSError, http.client.HTTPException) as failure:
             failures.append(f"{url}: {failure}")
+            continue
+        with writing(path) as file:
+            file.write(data)
+        return path
     raise JdlError(
         f"cannot download {'; nor '.join(failures)}. If you are offline or the server refuses, get the file "
         f"some other way and save it as {path}, or give the paths of a cfg and weights instead of a name"
     )
 
 
-def _download(url: str, remote: Remote, file: BinaryIO) -> None:
-    digest = hashlib.sha256()
-    size = 0
-    start = b""
-    console = Console(stderr=True)
-    columns = TextColumn(remote.name), BarColumn(), DownloadColumn(), TimeRemainingColumn()
-    try:
-        response = urllib.request.urlopen(urllib.request.Request(url, headers={"User-Agent": "jdl"}), timeout=_PATIENCE)
-    except (OSError, http.client.HTTPException) as error:
-        raise _DownloadError(error if hasattr(error, "code") else getattr(error, "reason", error)) from None
-    with response, Progress(*columns, console=console, redirect_stdout=False) as progress:
-        expected = response.length
-        task = progress.add_task("", total=expected)
-        while piece := _read(response):
-            size = size + len(piece)
-            start = start or piece
-            if size > remote.max_bytes:
-                raise _DownloadError(f"it is larger than the published {remote.max_bytes:,} bytes")
-            digest.update(piece)
-            file.write(piece)
-            progress.advance(task, len(piece))
-    if digest.hexdigest() not in remote.sha256:
-        if expected and size < expected:
-            raise _DownloadError(f"it broke off after {size:,} of {expected:,} bytes")
-        raise _DownloadError(
-            "it is a web page or a Git LFS pointer" if describe_impostor(start) else "its checksum is wrong"
-        )
-
-
-def _read(response: http.client.HTTPResponse) -> bytes:
-    """Keeps the network's errors apart from the disk's, which are OSErrors too."""
-    try:
-        return response.read(1 << 16)
-    except (OSError, http.client.HTTPException) as error:
-        raise _DownloadError(f"it broke off: {error}") from None
+def _download(url: str, remote: Remote) -> bytearray:
+    data = bytearray()
+    with urllib.request.urlopen(urllib.request.Request(url, headers={"User-Agent": "jdl"}), timeout=_TIMEOUT) as reply:
+        pieces = iter(functools.partial(reply.read, 1 << 16), b"")
+        for piece in rich.progress.track(pieces, remote.name, remote.max_bytes >> 16, console=Console(stderr=True)):
+            data += piece
+            if len(data) > remote.max_bytes:
+                raise OSError(f"it is larger than the published {remote.max_bytes:,} bytes")
+        if reply.length:
+            raise OSError(f"it broke off after {len(data):,} bytes")
+    if hashlib.sha256(data).hexdigest() not in remote.sha256:
+        is_impostor = describe_impostor(bytes(data[:256]))
+        raise OSError("it is a web page or a Git LFS pointer" if is_impostor else "its checksum is wrong")
+    return data

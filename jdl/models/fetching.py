@@ -13,7 +13,7 @@ def fetch(name: str) -> tuple[Path, ...]:
     """Returns the paths of a model's cfg, weights and class names, after downloading any that are not in the cache.
 
     A model in ONNX has that one file in place of the first two. Every file is checked against its SHA-256 each time.
-    The cache is `$JDL_CACHE`, or else `~/.cache/jdl`.
+    The cache is `$JDL_CACHE`, or else the platform's, which on Linux is `~/.cache/jdl`.
 
     Args:
         name: "yolo-fastest-1.1", "yolov2", "yolov3", "yolov3-tiny", "yolov4", "yolov4-tiny", "yolov7-tiny" or

@@ -7,7 +7,7 @@ from jdl_kernels.cpu.host import resizer, suppress
 from jdl_kernels.cpu.library import build_name, release_scratch, unavailable
 from jdl_kernels.cpu.loops import MAX_AXES, OPERATIONS
 from jdl_kernels.cpu.normalization import batch_norm, frozen_norm
-from jdl_kernels.cpu.products import speeds
+from jdl_kernels.cpu.products import offered_products, speeds
 from jdl_kernels.cpu.program import ProgramBuilder
 from jdl_kernels.cpu.steps import ACTIVATIONS, CACHE_LINE, POINTWISE, Place, Rounding, StepSpec, pool_layer
 from jdl_kernels.cpu.tensors import Array, Tensor
@@ -38,6 +38,7 @@ __all__ = [
     "kernel_gradient",
     "max_pool",
     "max_pool_gradient",
+    "offered_products",
     "pack",
     "pool_layer",
     "price_of_memory",

@@ -37,7 +37,7 @@ NOMINAL_SPEEDS = {
 
 
 @functools.cache
-def offered() -> tuple[Product, ...]:
+def offered_products() -> tuple[Product, ...]:
     """Returns the products that this processor can run, in the loaded build."""
     return tuple(product for product in Product if _rate(product))
 
@@ -49,7 +49,7 @@ def speeds() -> Speeds:
     bfloat16's instruction runs as often as float32's on some processors, and half as often or less on others, which no
     flag says. So it is timed. The answer is only yes or no, so that every process makes the same choices.
     """
-    found = {product: NOMINAL_SPEEDS[product] for product in offered()}
+    found = {product: NOMINAL_SPEEDS[product] for product in offered_products()}
     if Product.BFLOAT16 in found:
         plain, halves = map(
             max, zip(*((_rate(Product.FLOAT32), _rate(Product.BFLOAT16)) for _ in range(4)), strict=True)

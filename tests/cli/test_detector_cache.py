@@ -44,8 +44,9 @@ def rewrite(path, old, new):
 
 def test_any_change_to_the_files_or_the_size_compiles_again(files):
     cfg, weights, names, _ = files
-    first, compiled = detect(*files)
-    assert compiled and detect(*files) == (first, False)
+    first, compiled = detect(*files, "--threshold", 0.01)
+    assert compiled and detect(*files, "--threshold", 0.01) == (first, False)
+    assert not detect(*files)[1]  # The threshold is no part of the compiled detector.
     seen = {first}
     last_filters = weights.read_bytes()[-400:]
     for change in [
@@ -57,14 +58,15 @@ def test_any_change_to_the_files_or_the_size_compiles_again(files):
         output, compiled = detect(*files, "--threshold", 0.01)
         assert compiled and output not in seen
         seen.add(output)
-    assert detect(*files, "--size", 128)[1]
+    assert detect(*files, "--threshold", 0.01, "--size", 128)[1]
 
 
 def test_a_damaged_entry_is_made_again(files, tmp_path):
     first, _ = detect(*files)
     [entry] = (tmp_path / "cache" / "detectors").iterdir()
     whole = entry.read_bytes()
-    for damaged in (whole[:-2000] + bytes(1000) + whole[-1000:], whole[:1000]):
+    swapped = whole[:-12288] + whole[-8192:-4096] + whole[-12288:-8192] + whole[-4096:]
+    for damaged in (whole[:-2000] + bytes(1000) + whole[-1000:], swapped, whole[:1000], bytes(32)):
         entry.unlink()  # This process still maps it.
         entry.write_bytes(damaged)
         assert detect(*files) == (first, True)

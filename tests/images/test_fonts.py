@@ -19,7 +19,7 @@ FOUND = jdl.Detections(np.array([[40.0, 150, 600, 300]]), np.array([0.5]), np.ar
 
 @pytest.fixture(autouse=True)
 def _fonts_of_its_own(tmp_path, monkeypatch):
-    monkeypatch.setattr(fonts, "_FOLDERS", [str(tmp_path)])
+    monkeypatch.setattr("matplotlib.font_manager.findSystemFonts", lambda: [*map(str, tmp_path.iterdir())])
     for name in ("_installed", "_font_with"):
         monkeypatch.setattr(fonts, name, functools.cache(getattr(fonts, name).__wrapped__))
 
@@ -53,16 +53,10 @@ def has_square(image):
 
 
 @pytest.mark.parametrize(
-    ("name", "font"),
-    [
-        ("猫", "Noto Sans CJK"),
-        ("고양이", "Noto Sans CJK"),
-        ("a बिल्ली", "Noto Sans Devanagari"),
-        ("\U0010fff0", "10FFF0"),
-    ],
+    ("name", "glyph"), [("猫", "CJK"), ("고양이", "HANGUL"), ("a बिल्ली", "DEVANAGARI"), ("\U0010fff0", "10FFF0")]
 )
-def test_a_name_that_no_font_has_becomes_its_number_and_a_warning_names_the_font(name, font):
-    with pytest.warns(jdl.JdlWarning, match=f"install .*{font}"):
+def test_a_name_that_no_font_has_becomes_its_number_and_a_warning_names_the_glyph(name, glyph):
+    with pytest.warns(jdl.JdlWarning, match=f"install .*{glyph}"):
         assert drawn(name) == drawn("1")
 
 

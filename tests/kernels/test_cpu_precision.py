@@ -19,7 +19,7 @@ from tests.support import assert_close, needs_kernels, normal
 
 pytestmark = needs_kernels
 
-OFFERED = () if cpu.unavailable() else products.offered()
+OFFERED = () if cpu.unavailable() else products.offered_products()
 INTEGERS = [product for product in OFFERED if product.has_integers]
 TILED = [product for product in INTEGERS if product.values_per_word == 2]
 channel_counts = st.sampled_from([1, 3, 4, 6, 15, 16, 17, 33, 70, 130])
