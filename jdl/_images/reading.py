@@ -5,17 +5,25 @@ import io
 import os
 import threading
 from collections.abc import Iterator
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL.ImageFile import ImageFile
 
 from jdl._base.errors import DataError, Remark, warn
 from jdl._base.files import PathLike, reading
 from jdl._images import deep_colour
 from jdl._images.jpeg import decode_jpeg
 
-ImageLike = PathLike | Image.Image | Any
+
+class _Encoded(NamedTuple):
+    name: str
+    data: bytes
+
+
+ImageLike = PathLike | Image.Image | ArrayLike | bytes | bytearray | memoryview | IO[bytes] | _Encoded
 
 MAX_PIXELS = 175_000_000
 # Pillow knows many more, some of which start other programs.
@@ -41,17 +49,22 @@ _MAX_COPIED_BYTES = 64 << 20
 _one_large_image = threading.Lock()
 
 
-class _FileCopy(NamedTuple):
-    path: PathLike
-    data: bytes
-
-
 def snapshot(image: ImageLike) -> ImageLike:
     """Returns what `read_pixels` can read later, even if the caller has put its next frame in that array or file."""
     if not isinstance(image, str | os.PathLike):
-        return np.asarray(image).copy() if hasattr(image, "__array__") else image
+        return _encoded(image) or (np.asarray(image).copy() if hasattr(image, "__array__") else image)
     with reading(image, DataError) as file:
-        return image if os.fstat(file.fileno()).st_size > _MAX_COPIED_BYTES else _FileCopy(image, file.read())
+        return image if os.fstat(file.fileno()).st_size > _MAX_COPIED_BYTES else _Encoded(str(image), file.read())
+
+
+def _encoded(image: ImageLike) -> _Encoded | None:
+    """Returns the content of an image's file, if it was given as bytes or as a file object."""
+    if isinstance(image, io.TextIOBase):
+        raise DataError("an image's file must be opened in binary mode, with 'rb'")
+    data = image.read() if hasattr(image, "read") else image
+    if isinstance(data, bytes | bytearray | memoryview):
+        return _Encoded("the image's bytes", bytes(data))
+    return image if isinstance(image, _Encoded) else None
 
 
 def read_pixels(image: ImageLike, stretch_contrast: bool = False, remark: Remark = warn) -> np.ndarray:
@@ -60,10 +73,10 @@ def read_pixels(image: ImageLike, stretch_contrast: bool = False, remark: Remark
         name = str(image)
         with reading(image, DataError) as file, _decoding(name):
             pixels = _pixels_of(_open(file, name), name, stretch_contrast)
-    elif isinstance(image, _FileCopy):
-        name = str(image.path)
+    elif encoded := _encoded(image):
+        name = encoded.name
         with _decoding(name):
-            pixels = _pixels_of(_open(io.BytesIO(image.data), name), name, stretch_contrast)
+            pixels = _pixels_of(_open(io.BytesIO(encoded.data), name), name, stretch_contrast)
     elif isinstance(image, Image.Image):
         name = getattr(image, "filename", "") or "the image"
         with _decoding(name):
@@ -73,7 +86,7 @@ def read_pixels(image: ImageLike, stretch_contrast: bool = False, remark: Remark
         name = "the image"
         pixels = np.asarray(image)
     else:
-        raise DataError(f"an image must be a path, a PIL image or an array, not {type(image).__name__}")
+        raise DataError(f"an image must be a path, a PIL image, an array or a file's bytes, not {type(image).__name__}")
     return _scaled(_checked(pixels, name), name, stretch_contrast, remark)
 
 
@@ -82,7 +95,7 @@ def check_image(path: PathLike, stretch_contrast: bool, remark: Remark) -> tuple
     name = str(path)
     with reading(path, DataError) as file, _decoding(name):
         image = _open(file, name)
-        if decode_jpeg(image, image.fp, small=True) is None:
+        if decode_jpeg(image, file, small=True) is None:
             with _one_large_image if image.width * image.height > _LARGE else contextlib.nullcontext():
                 if image.mode.startswith(("I", "F")) or deep_colour.is_deep_colour(image):
                     pixels = _checked(_pixels_of(image, name, stretch_contrast), name)
@@ -113,7 +126,7 @@ def _decoding(name: str) -> Iterator[None]:
         raise DataError(f"{name}: the image is damaged: {error}") from None
 
 
-def _open(file: IO[bytes], name: str) -> Any:
+def _open(file: IO[bytes], name: str) -> ImageFile:
     Image.preinit()
     try:
         image = Image.open(file, formats=_FORMATS[:4])
@@ -128,11 +141,13 @@ def _open(file: IO[bytes], name: str) -> Any:
     return image
 
 
-def _has_more_pages(image: Any) -> bool:
+def _has_more_pages(image: Image.Image) -> bool:
     """Previews, masks and a phone's depth or gain maps are no pages."""
     if image.format == "MPO" or not getattr(image, "is_animated", False):
         return False
-    if image.format != "TIFF":
+    from PIL.TiffImagePlugin import TiffImageFile
+
+    if not isinstance(image, TiffImageFile):
         return True
     for page in range(1, image.n_frames):
         with contextlib.suppress(SyntaxError):  # Pillow has read the tags, but has no mode for a mask.
@@ -143,16 +158,16 @@ def _has_more_pages(image: Any) -> bool:
     return False
 
 
-def _pixels_of(image: Any, name: str, stretch_contrast: bool) -> np.ndarray:
+def _pixels_of(image: ImageFile, name: str, stretch_contrast: bool) -> np.ndarray:
     """Decodes a file that `_open` has opened."""
     if deep_colour.is_deep_colour(image):
         return _deep_pixels(image, name, stretch_contrast)
-    if (pixels := decode_jpeg(image, image.fp)) is None:
+    if (pixels := decode_jpeg(image, cast(IO[bytes], image.fp))) is None:
         return _upright_pixels(image)
     return np.asarray(_turned(Image.fromarray(pixels), image)) if _orientation(image) in _UPRIGHT else pixels
 
 
-def _deep_pixels(image: Any, name: str, stretch_contrast: bool) -> np.ndarray:
+def _deep_pixels(image: Image.Image, name: str, stretch_contrast: bool) -> np.ndarray:
     """Leaves the image itself unloaded, so that it can be read again."""
     if not deep_colour.is_planar(image):
         high = _upright_pixels(deep_colour.reopened(image))

@@ -6,11 +6,14 @@ import re
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from types import ModuleType
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
 
 from jdl._base.errors import DataError
 from jdl._base.extras import require
-from jdl._base.files import reading
+from jdl._base.files import PathLike, reading
 
 SUFFIXES = frozenset(".mp4 .m4v .mov .avi .mkv .webm .mpg .mpeg .wmv".split())
 
@@ -23,8 +26,8 @@ def is_video(path: str) -> bool:
     return Path(path).suffix.lower() in SUFFIXES
 
 
-def opencv() -> Any:
-    # Its own messages would come on top of ours.
+def opencv() -> ModuleType:
+    # OpenCV would print its own errors beside jdl's.
     os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
     require("pymediainfo", "video")
@@ -32,7 +35,7 @@ def opencv() -> Any:
 
 
 class Frame(NamedTuple):
-    pixels: Any  # RGB, as a player shows them
+    pixels: np.ndarray  # RGB, as a player shows them
     seconds: float
 
 
@@ -42,8 +45,9 @@ class Video:
     def __init__(self, path: str) -> None:
         self._cv2 = opencv()
         self._path = path
-        with reading(path, DataError) as file:  # a file, and so never an address that FFmpeg would open
-            self._capture = self._open()
+        with reading(path, DataError) as file:  # This rules out a URL, which FFmpeg would fetch.
+            self._source = str(Path(path).resolve()), self._cv2.CAP_FFMPEG
+            self._capture = self._cv2.VideoCapture(*self._source)
             if not self._capture.isOpened():
                 raise DataError(f"{path}: not a video that OpenCV reads, or a damaged one")
             self._is_cut = _is_cut(file)
@@ -52,17 +56,14 @@ class Video:
         self.rate = self._capture.get(self._cv2.CAP_PROP_FPS) or 25.0
         self.length = max(0, int(self._capture.get(self._cv2.CAP_PROP_FRAME_COUNT))) or None
 
-    def _open(self, *settings: int) -> Any:
-        return self._cv2.VideoCapture(str(Path(self._path).resolve()), self._cv2.CAP_FFMPEG, settings)
-
     def times(self) -> list[float]:
         """When each frame is shown, in seconds. This decodes nothing."""
-        packets = self._open(self._cv2.CAP_PROP_FORMAT, -1)
+        packets = self._cv2.VideoCapture(*self._source, (self._cv2.CAP_PROP_FORMAT, -1))
         return sorted(packets.get(self._cv2.CAP_PROP_POS_MSEC) / 1000 for _ in iter(packets.grab, False))
 
     def __iter__(self) -> Iterator[Frame]:
         cv2 = self._cv2
-        # OpenCV takes a mirroring for the turn that moves the x axis alike, which leaves the y axis reversed.
+        # OpenCV applies a mirroring matrix as a rotation, which leaves one axis flipped.
         is_sideways = self._capture.get(cv2.CAP_PROP_ORIENTATION_META) % 180 == 90
         count = 0
         try:
@@ -77,6 +78,21 @@ class Video:
             cause = "is cut short" if self._is_cut else "is damaged"
             total = f" of its {self.length}" if self.length else ""
             raise DataError(f"{self._path}: {cause}: only {count}{total} frames could be read")
+
+
+def read_video(path: PathLike) -> Iterator[np.ndarray]:
+    """Yields a video's frames one at a time, as uint8 RGB [H, W, 3], turned and mirrored as a player shows them.
+
+    It needs the `video` extra. If the file is damaged or cut short, a `DataError` follows the frames that can be read.
+
+    Args:
+        path: a video file, such as an .mp4, .mov, .avi, .mkv or .webm.
+
+    Example:
+        >>> predictor = jdl.for_inference(jdl.load("demo"))
+        >>> counts = [len(found) for found in jdl.detect(predictor, jdl.read_video("film.mp4"))]  # doctest: +SKIP
+    """
+    return (frame.pixels for frame in Video(os.fspath(path)))
 
 
 def _is_cut(file: BinaryIO) -> bool:

@@ -10,7 +10,7 @@ from PIL import Image
 
 import jdl
 from jdl._images.recording import recording
-from jdl._images.video import Video
+from jdl._images.video import Video, read_video
 from tests.cli.running import run
 from tests.support import FAULTS, assert_close
 
@@ -106,7 +106,7 @@ def test_a_mirrored_matroska_file():
     path = str(FAULTS / "videos/mirrored.mkv")
     stored = cv2.VideoCapture(path)
     stored.set(cv2.CAP_PROP_ORIENTATION_AUTO, 0)
-    np.testing.assert_array_equal(next(iter(Video(path))).pixels, stored.read()[1][:, ::-1, ::-1])
+    np.testing.assert_array_equal(next(read_video(path)), stored.read()[1][:, ::-1, ::-1])
 
 
 def test_a_copy_shows_each_frame_for_as_long_as_the_original_does(tmp_path):
