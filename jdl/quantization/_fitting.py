@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jdl.quantization._measuring import Layer
+from jdl.quantization._measuring import MeasuredLayer
 from jdl.quantization._rounding import LARGEST_WEIGHT, LEVELS, Rounding, filter_peaks, output_steps
 
 # A channel's gain is a power of how much narrower it is than the widest, as in SmoothQuant (Xiao et al., 2023).
@@ -23,7 +23,7 @@ class Grid(NamedTuple):
     clips: tuple[float, float]
 
 
-def best_grids(layer: Layer) -> tuple[Grid, Grid]:
+def best_grids(layer: MeasuredLayer) -> tuple[Grid, Grid]:
     """Returns the best grid without gains, and the best with them."""
     kernel = layer.kernel.transpose(layer.kernel_axes)
     mean, square = np.mean(layer.moments, 0)
@@ -44,18 +44,18 @@ def best_grids(layer: Layer) -> tuple[Grid, Grid]:
     return best_grid(0), min(map(best_grid, _POWERS), key=lambda grid: grid.cost)
 
 
-def output_cost(layer: Layer) -> float:
+def output_cost(layer: MeasuredLayer) -> float:
     """The squared error that rounding the convolution's results would add."""
     return float(np.sum(layer.output_weights, 0, float) @ output_steps(*_hull(layer.output_ranges)) ** 2 / 12)
 
 
-def bfloat16_cost(layer: Layer) -> float:
+def bfloat16_cost(layer: MeasuredLayer) -> float:
     """The squared error that multiplying in bfloat16 would add. The kernel's share is taken to equal the input's."""
     pairs = zip(layer.sample_weights, layer.samples, strict=True)
     return float(sum(np.vdot(weights, samples**2) for weights, samples in pairs)) * 2 * 2.0**-15 / 12
 
 
-def fitted(layer: Layer, grid: Grid, can_round_output: bool) -> tuple[Rounding, np.ndarray]:
+def fitted(layer: MeasuredLayer, grid: Grid, can_round_output: bool) -> tuple[Rounding, np.ndarray]:
     """Returns the layer's rounding, and its kernel on the grid."""
     rounding = Rounding(layer.kernel.shape, layer.kernel_axes, bool((grid.gains != 1).any()), can_round_output)
     rounding.gains.set_value(jax.device_put(grid.gains))

@@ -3,23 +3,22 @@
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
+import jax
 import numpy as np
 from PIL import Image
 
-from jdl._base.detector import info_of
+from jdl._base.detector import ModelInfo
 from jdl._base.errors import DataError, JdlError, ShapeError
 from jdl._base.files import PathLike
 from jdl._images.inputs import network_input, preprocess
 from jdl._images.reading import SUFFIXES, ImageLike, read_pixels
-from jdl._modules.layers import own_input_shape
 from jdl.data import Dataset
 
 Images = ImageLike | Iterable[ImageLike] | Dataset
 
 
-def listed(images: Images) -> list[Any]:
+def listed(images: Images) -> list[ImageLike]:
     """Returns the single images, none of which has been read yet."""
     if isinstance(images, Dataset):
         return [example.image for example in images.examples]
@@ -36,7 +35,7 @@ def listed(images: Images) -> list[Any]:
     return found
 
 
-def _copied(image: Any) -> Any:
+def _copied(image: ImageLike) -> ImageLike:
     return image.copy() if isinstance(image, np.ndarray) else image
 
 
@@ -48,9 +47,11 @@ def _in_folder(folder: PathLike) -> list[Path]:
     return sorted(shown)
 
 
-def inputs_of(model: Any, images: Sequence[Any], stretch_contrast: bool) -> tuple[list[np.ndarray], list[np.ndarray]]:
+def inputs_of(
+    info: ModelInfo, images: Sequence[ImageLike], stretch_contrast: bool
+) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """Returns the model's input for each image, and for its mirror image."""
-    pairs = [_both_inputs(model, image, stretch_contrast) for image in images]
+    pairs = [_both_inputs(info, image, stretch_contrast) for image in images]
     plain, mirrored = ([np.ascontiguousarray(pair[side], np.float32) for pair in pairs] for side in (0, 1))
     if len(shapes := {x.shape for x in plain}) > 1:
         raise ShapeError(
@@ -62,15 +63,15 @@ def inputs_of(model: Any, images: Sequence[Any], stretch_contrast: bool) -> tupl
     return plain, mirrored
 
 
-def _both_inputs(model: Any, image: Any, stretch_contrast: bool) -> list[np.ndarray]:
-    spec = model.detector_spec
-    if spec is None and hasattr(image, "dtype") and np.issubdtype(image.dtype, np.floating) and image.ndim == 3:
-        return [image, image[:, ::-1]]
-    if spec is None and (reason := info_of(model).why_no_detector):
+def _both_inputs(info: ModelInfo, image: ImageLike, stretch_contrast: bool) -> list[np.ndarray]:
+    spec = info.spec
+    if spec is None and isinstance(image, np.ndarray | jax.Array) and image.dtype.kind == "f" and image.ndim == 3:
+        return [np.asarray(image), np.asarray(image)[:, ::-1]]
+    if spec is None and (reason := info.why_no_detector):
         raise JdlError(f"{reason}. Or give jdl.quantize float arrays [H, W, C] that are the model's inputs already")
     pixels = read_pixels(image, stretch_contrast or bool(spec and spec.stretch_contrast))
     sides = pixels, np.ascontiguousarray(pixels[:, ::-1])
     if spec is None:
-        shape = own_input_shape(model) or (*pixels.shape[:2], 3 if pixels.shape[2] > 2 else 1)
+        shape = info.input_shape or (*pixels.shape[:2], 3 if pixels.shape[2] > 2 else 1)
         return [preprocess(each, shape) for each in sides]
     return [network_input(each, spec) for each in sides]

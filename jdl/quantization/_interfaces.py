@@ -1,21 +1,21 @@
 """Registers quantised models with the interfaces through which the rest of jdl uses a model."""
 
 import functools
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from flax import nnx
 
+from jdl._base.detector import require_spec
 from jdl._base.errors import WeightsError
 from jdl._base.files import PathLike
 from jdl._modules import tensors
 from jdl._modules.factored import Factored
 from jdl._modules.layers import Layers, Shape
 from jdl._modules.submodules import layers_of
-from jdl._modules.trainable import Refit, trainable
+from jdl._modules.trainable import Loss, OwnRecipe, Refit, Trainable, trainable
 from jdl.quantization._model import Quantized, call_rounded
 from jdl.quantization._rounding import Rounding
 from jdl.quantization._tracing import kernels_of, name_of
@@ -92,17 +92,32 @@ def _fill(model: Quantized, path: PathLike, facts: tensors.Facts) -> None:
 
 
 @trainable.register(Quantized)
-class _Trainable:
+class _TrainableQuantized(Trainable):
     """Trains as the model inside does, but stays rounded, and has no files in that model's own format."""
 
     root = ("model",)
 
     def __init__(self, model: Quantized) -> None:
-        self.model = model
+        super().__init__(model)
         self._inner = trainable(model.model)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._inner, name)
+    def classes(self) -> int:
+        return self._inner.classes()
+
+    def loss(self) -> Loss:
+        return self._inner.loss()
+
+    def augmentation(self, make: Callable[..., Any]) -> Any:
+        return self._inner.augmentation(make)
+
+    def own_recipe(self, has_length: bool) -> OwnRecipe:
+        return self._inner.own_recipe(has_length)
+
+    def anchors(self) -> dict[str, str]:
+        return self._inner.anchors()
+
+    def structure(self) -> dict[str, Any]:
+        return self._inner.structure()
 
     def refitted(self, refit: Refit) -> Quantized:
         model = Quantized(self._inner.refitted(refit))
@@ -113,14 +128,8 @@ class _Trainable:
                 is_same = np.array_equal(before[name][...], after[name][...])
                 model.roundings[name] = nnx.clone(rounding) if is_same else rounding.for_kernel(after[name].shape)
         # Refitting moves the convolutions' results, and their ranges must be right before the first step.
-        spec = model.detector_spec
+        spec = require_spec("train", model)
         model.roundings.train()
         nnx.jit(lambda model, x: model(x))(model, jax.device_put(refit.inputs(spec, spec.input_shape[:2])))
         model.eval()
         return model
-
-    def facts(self) -> dict[str, Any]:
-        return {}
-
-    def write(self, folder: Path, stem: str, images_seen: int) -> None:
-        tensors.save(self.model, folder / f"{stem}.safetensors")

@@ -24,7 +24,7 @@ _SAMPLED_VALUES = 1 << 18  # of each layer's input, over all images
 
 
 @dataclasses.dataclass
-class Layer:
+class MeasuredLayer:
     """A kernel, and the convolutions that use it. The lists have an entry for each image and call."""
 
     kernel: np.ndarray  # in its variable's layout
@@ -69,7 +69,7 @@ class Meter:
     """`layers` lists a model's convolutions by their kernels' paths, and `measure` fills in their statistics."""
 
     def __init__(self, model: nnx.Module, shape: Sequence[int]) -> None:
-        self.layers: dict[str, Layer] = {}
+        self.layers: dict[str, MeasuredLayer] = {}
         self._x = jax.ShapeDtypeStruct((1, *shape), np.float32)
         self._trace = Trace(lambda model, x: model(x), model, [self._x])
         self._calls: list[tuple[str, Order, Order, Any]] = []
@@ -77,7 +77,9 @@ class Meter:
         def visit(each: Convolution) -> jax.Array:
             y = each.linear(each.x, each.kernel)
             x, kernel = permuted(each.x.shape, each.input_axes), permuted(each.kernel.shape, each.kernel_axes)
-            layer = self.layers.setdefault(each.name, Layer(np.asarray(kernels[each.name][...]), each.kernel_axes))
+            layer = self.layers.setdefault(
+                each.name, MeasuredLayer(np.asarray(kernels[each.name][...]), each.kernel_axes)
+            )
             layer.products += y.size * math.prod(kernel[:3])
             if each.x.dtype == each.kernel.dtype == y.dtype == np.float32 and each.geometry.groups == 1:
                 layer.saving += cpu.int8_saving(x, kernel, each.geometry)

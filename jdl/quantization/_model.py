@@ -1,24 +1,16 @@
 """The module that `quantize` returns."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 from flax import nnx
 
 from jdl._base import checks
-from jdl._base.detector import ModelInfo, info_of
+from jdl._base.detector import DetectorSpec, ModelInfo, info_of
 from jdl._modules.model import Model
 from jdl._modules.wrapping import as_module
-from jdl.quantization._rounding import Rounding
 from jdl.quantization._tracing import Convolution, Trace
-
-# What a model may say of itself, and the wrapper says for it.
-_FORWARDED = ("input_shape", "classes", "output_names", "layer_aliases")
-
-
-def _shared(name: str) -> Any:
-    return property(lambda self: getattr(self.model, name, None), lambda self, value: setattr(self.model, name, value))
 
 
 class Quantized(Model):
@@ -40,26 +32,35 @@ class Quantized(Model):
         0
     """
 
-    detector_spec = _shared("detector_spec")
-    class_names = _shared("class_names")
-
     def __init__(self, model: Callable[[jax.Array], Any]) -> None:
         checks.model("Quantized", model)
         self.model = as_module(model)
         self.roundings: nnx.Dict = nnx.Dict()
         self.exact: tuple[str, ...] = ()
-        for name in ("detector_spec", "class_names"):
-            if self.model is not model and hasattr(model, name):
-                setattr(self.model, name, getattr(model, name))
+        if self.model is not model:
+            self.detector_spec, self.class_names = info_of(model)[:2]
+
+    @property
+    def detector_spec(self) -> DetectorSpec | None:
+        """That of the model inside."""
+        return info_of(self.model).spec
+
+    @detector_spec.setter
+    def detector_spec(self, spec: DetectorSpec | None) -> None:
+        self.model.detector_spec = spec
+
+    @property
+    def class_names(self) -> Sequence[str] | None:
+        """Those of the model inside."""
+        return info_of(self.model).names
+
+    @class_names.setter
+    def class_names(self, names: Sequence[str] | None) -> None:
+        self.model.class_names = names
 
     def model_info(self) -> ModelInfo:
         """Returns what the model inside does."""
         return info_of(self.model)
-
-    def __getattr__(self, name: str) -> Any:
-        if name in _FORWARDED:
-            return getattr(self.model, name)
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __call__(self, x: jax.Array) -> Any:
         """Returns what the model inside does.
@@ -71,12 +72,16 @@ class Quantized(Model):
 
 
 def call_rounded(
-    roundings: Any, exact: Collection[str], function: Callable[..., Any], module: nnx.Module, *inputs: Any
+    roundings: Mapping[str, Callable[[Convolution], jax.Array]],
+    exact: Collection[str],
+    function: Callable[..., Any],
+    module: nnx.Module,
+    *inputs: Any,
 ) -> Any:
     """Computes `function(module, *inputs)`, with these roundings by their kernels' paths in the module."""
 
     def visit(convolution: Convolution) -> jax.Array:
-        rounding: Rounding | None = roundings.get(convolution.name)
+        rounding = roundings.get(convolution.name)
         in_floats = convolution.exact if convolution.name in exact else convolution.linear
         return rounding(convolution) if rounding else in_floats(convolution.x, convolution.kernel)
 

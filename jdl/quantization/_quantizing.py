@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 
 from jdl._base import checks
-from jdl._base.errors import DataError, JdlError, counted, warn
+from jdl._base.errors import DataError, JdlError, counted
 from jdl.data import Dataset
 from jdl.inference import Predictor, for_inference
 from jdl.quantization import _report
@@ -18,7 +18,7 @@ from jdl.quantization._agreement import OnDetections, OnOutputs
 from jdl.quantization._choosing import Option, choose
 from jdl.quantization._fitting import Grid, best_grids, bfloat16_cost, fitted, output_cost
 from jdl.quantization._images import Images, inputs_of, listed
-from jdl.quantization._measuring import Layer, Meter
+from jdl.quantization._measuring import MeasuredLayer, Meter
 from jdl.quantization._model import Quantized
 from jdl.quantization._rounding import Rounding
 from jdl.quantization._tracing import kernels_of
@@ -60,6 +60,7 @@ def quantize(
 
     Raises:
         JdlError: if no convolution can be rounded within `max_error`, or none would gain by it.
+        DataError: if a detector finds nothing in the images.
 
     Example:
         >>> images = [jdl.demo.scene(seed).image for seed in range(8)]
@@ -80,7 +81,7 @@ def quantize(
 
     given = listed(images)
     taken = [given[index * len(given) // max_images] for index in range(max_images)] if given[max_images:] else given
-    inputs, mirrored = inputs_of(original, taken, isinstance(images, Dataset) and images.stretch_contrast)
+    inputs, mirrored = inputs_of(original.model_info(), taken, isinstance(images, Dataset) and images.stretch_contrast)
     if all((x == x[0, 0]).all() for x in inputs):
         raise DataError("quantize: the images are blank; give some like those that the model will see")
     meter = Meter(original.model, inputs[0].shape)
@@ -134,11 +135,14 @@ def _judge(outputs: Sequence[Any], model: Quantized) -> OnDetections | OnOutputs
         return OnOutputs(outputs)
     judge = OnDetections(outputs, model.detector_spec)
     if judge.finds_nothing:
-        warn("quantize", "the model finds next to nothing in these images. They should show what it is meant to find")
-    return OnOutputs(outputs) if judge.finds_nothing or judge.finds_everything else judge
+        raise DataError(
+            "quantize: the model finds next to nothing in these images, so nothing would show what rounding does to "
+            "its detections. Give images of what it is meant to find"
+        )
+    return OnOutputs(outputs) if judge.finds_everything else judge
 
 
-def _options(layers: Mapping[str, Layer], grids: Mapping[str, tuple[Grid, Grid]]) -> dict[str, list[Option]]:
+def _options(layers: Mapping[str, MeasuredLayer], grids: Mapping[str, tuple[Grid, Grid]]) -> dict[str, list[Option]]:
     """Each cost is above 0, so that a smaller budget also drops layers through which no gradient flows."""
     floor = 1e-3 * np.median(np.nan_to_num([plain.cost for plain, _ in grids.values()])) + 1e-20
     return {
@@ -150,7 +154,9 @@ def _options(layers: Mapping[str, Layer], grids: Mapping[str, tuple[Grid, Grid]]
     }
 
 
-def _rounded(original: Quantized, layers: Mapping[str, Layer], grids: Mapping[str, Grid], budget: float) -> Quantized:
+def _rounded(
+    original: Quantized, layers: Mapping[str, MeasuredLayer], grids: Mapping[str, Grid], budget: float
+) -> Quantized:
     model = nnx.clone(original)
     variables = kernels_of(model.model)
     # A head's outputs have no known range: the logits of a class that the images lack would be cut off.

@@ -11,14 +11,14 @@ from jdl._base.errors import DataError, counted, some
 from jdl.data import Dataset
 from jdl.evaluation import evaluate
 from jdl.inference import Predictor
-from jdl.quantization._measuring import Layer
+from jdl.quantization._measuring import MeasuredLayer
 from jdl.quantization._model import Quantized
 
 _TIMING_SECONDS = 1
 _TIMING_ROUNDS = (3, 15)  # at least, and at most
 
 
-def of_layers(model: Quantized, layers: Mapping[str, Layer]) -> Iterator[str]:
+def of_layers(model: Quantized, layers: Mapping[str, MeasuredLayer]) -> Iterator[str]:
     rounded = [layers[name] for name in model.roundings]
     share = sum(each.products for each in rounded) / sum(each.products for each in layers.values())
     yield f"In int8: {len(rounded)} of {counted(len(layers), 'convolution')}, with {share:.0%} of their multiply-adds"
