@@ -1,11 +1,18 @@
-"""How boxes overlap, for JAX and NumPy arrays alike: NMS and evaluation also run on the host."""
+"""The overlap of upright boxes, for JAX and NumPy arrays alike, since NMS and evaluation also run on the host.
 
-from typing import Any, NamedTuple, TypeAlias
+Boxes are [..., 4], as (x1, y1, x2, y2). Two arrays of them must have the same rank, and broadcast. Each coordinate is
+computed separately, so that a table of all pairs vectorises along the boxes.
+"""
+
+import math
+from types import ModuleType
+from typing import NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
-# A JAX array or a NumPy one. Their types share no `__array_namespace__` that a type checker can use.
-Array: TypeAlias = Any
+Array = TypeVar("Array", np.ndarray, jax.Array)
 
 
 class Selection(NamedTuple):
@@ -18,39 +25,77 @@ class Selection(NamedTuple):
     valid: jax.Array
 
 
-def plain_iou(a: Array, b: Array) -> Array:
-    return ratio(*intersection_and_union(a, b))
+def namespace(*arrays: np.ndarray | jax.Array) -> ModuleType:
+    return jnp if any(isinstance(each, jax.Array) for each in arrays) else np
 
 
-def centre_distance(a: Array, b: Array) -> Array:
-    """The squared distance between the centres, over the squared diagonal of the box that holds both."""
-    shift = (a[..., :2] + a[..., 2:] - b[..., :2] - b[..., 2:]) / 2
-    return ratio((shift**2).sum(-1), (hull_size(a, b) ** 2).sum(-1))
-
-
-def intersection_and_union(a: Array, b: Array) -> tuple[Array, Array]:
-    xp = a.__array_namespace__()
-    shared = area(xp.minimum(a[..., 2:], b[..., 2:]) - xp.maximum(a[..., :2], b[..., :2]))
-    return shared, area(a[..., 2:] - a[..., :2]) + area(b[..., 2:] - b[..., :2]) - shared
-
-
-def hull_size(a: Array, b: Array) -> Array:
-    xp = a.__array_namespace__()
-    return xp.maximum(a[..., 2:], b[..., 2:]) - xp.minimum(a[..., :2], b[..., :2])
-
-
-def area(size: Array) -> Array:
-    size = size.__array_namespace__().maximum(size, 0)
-    return size[..., 0] * size[..., 1]
+def columns(values: Array) -> list[Array]:
+    return [values[..., index] for index in range(values.shape[-1])]
 
 
 def ratio(part: Array, whole: Array) -> Array:
     """Returns part / whole, or 0 where `whole` is so small that the gradient would overflow."""
-    xp = whole.__array_namespace__()
+    xp = namespace(part, whole)
     empty = whole < 1e-18
     return xp.where(empty, 0, part / xp.where(empty, 1, whole))
 
 
+def area(boxes: Array) -> Array:
+    x1, y1, x2, y2 = columns(boxes)
+    return _product(x2 - x1, y2 - y1)
+
+
+def intersection_and_union(a: Array, b: Array) -> tuple[Array, Array]:
+    xp = namespace(a, b)
+    width, height = (xp.minimum(a[..., i + 2], b[..., i + 2]) - xp.maximum(a[..., i], b[..., i]) for i in (0, 1))
+    shared = _product(width, height)
+    return shared, area(a) + area(b) - shared
+
+
+def plain_iou(a: Array, b: Array) -> Array:
+    return ratio(*intersection_and_union(a, b))
+
+
+def generalized_iou(a: Array, b: Array) -> Array:
+    shared, union = intersection_and_union(a, b)
+    hull = _product(*_hull_size(a, b))
+    return ratio(shared, union) - ratio(hull - union, hull)
+
+
+def distance_iou(a: Array, b: Array) -> Array:
+    return plain_iou(a, b) - _centre_distance(a, b)
+
+
+def complete_iou(a: jax.Array, b: jax.Array) -> jax.Array:
+    iou = plain_iou(a, b)
+    mismatch = 4 / math.pi**2 * (_aspect_angle(a) - _aspect_angle(b)) ** 2
+    return iou - _centre_distance(a, b) - jax.lax.stop_gradient(ratio(mismatch, 1 - iou + mismatch)) * mismatch
+
+
 def suppresses(best: Array, others: Array, threshold: float, exponent: float | None) -> Array:
     overlap = plain_iou(best, others)
-    return (overlap if exponent is None else overlap - centre_distance(best, others) ** exponent) > threshold
+    return (overlap if exponent is None else overlap - _centre_distance(best, others) ** exponent) > threshold
+
+
+def _product(width: Array, height: Array) -> Array:
+    xp = namespace(width, height)
+    return xp.maximum(width, 0) * xp.maximum(height, 0)
+
+
+def _hull_size(a: Array, b: Array) -> list[Array]:
+    """Returns the width and the height of the smallest box that holds both."""
+    xp = namespace(a, b)
+    return [xp.maximum(a[..., i + 2], b[..., i + 2]) - xp.minimum(a[..., i], b[..., i]) for i in (0, 1)]
+
+
+def _centre_distance(a: Array, b: Array) -> Array:
+    """Returns the squared distance between the centres, divided by the hull's squared diagonal."""
+    x, y = ((a[..., i] + a[..., i + 2] - b[..., i] - b[..., i + 2]) / 2 for i in (0, 1))
+    width, height = _hull_size(a, b)
+    return ratio(x**2 + y**2, width**2 + height**2)
+
+
+def _aspect_angle(boxes: jax.Array) -> jax.Array:
+    x1, y1, x2, y2 = columns(boxes)
+    width, height = jnp.maximum(x2 - x1, 0), jnp.maximum(y2 - y1, 0)
+    return jnp.arctan2(width, jnp.where(width + height < 1e-9, 1, height))

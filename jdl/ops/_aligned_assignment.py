@@ -1,7 +1,6 @@
 """Which truth each cell of a dense head should predict."""
 
 import functools
-import math
 from typing import NamedTuple
 
 import chex
@@ -10,11 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jdl._backend.dtypes import widen
-from jdl._backend.overlaps import ratio
+from jdl._backend.overlaps import complete_iou
 from jdl._backend.sharding import per_shard
 from jdl._base import checks
 from jdl._base.errors import ShapeError
-from jdl.ops._boxes import aspect_angle
 from jdl.ops._targets import checked_truths
 
 
@@ -97,7 +95,7 @@ def _assign(
     """Assigns the cells of one image. Its matrices are [T, K]."""
     real = (labels >= 0) & (boxes[:, 2:] > boxes[:, :2]).all(1)
     candidate = real[:, None] & _inside(points, boxes, min_size)
-    overlap = jnp.where(candidate, jnp.maximum(_pairwise_ciou(boxes, predicted), 0), 0)
+    overlap = jnp.where(candidate, jnp.maximum(complete_iou(boxes[:, None], predicted[None]), 0), 0)
     metric = jnp.sqrt(scores.T.at[labels].get(mode="clip")) * overlap**6
 
     taken = _best(metric, overlap > 0, top_k)
@@ -124,18 +122,3 @@ def _best(values: jax.Array, allowed: jax.Array, count: int) -> jax.Array:
     """Marks the `count` highest allowed values of each row."""
     columns = jax.lax.top_k(jnp.where(allowed, values, -1), min(count, values.shape[1]))[1]
     return jnp.zeros_like(allowed).at[jnp.arange(len(values))[:, None], columns].set(True) & allowed
-
-
-def _pairwise_ciou(truths: jax.Array, predicted: jax.Array) -> jax.Array:
-    """`box_iou` for all pairs, with the coordinates kept apart and the cells last, so that it vectorises."""
-    ax1, ay1, ax2, ay2 = truths.T[..., None]
-    bx1, by1, bx2, by2 = predicted.T[:, None]
-    shared = jnp.maximum(jnp.minimum(ax2, bx2) - jnp.maximum(ax1, bx1), 0)
-    shared *= jnp.maximum(jnp.minimum(ay2, by2) - jnp.maximum(ay1, by1), 0)
-    iou = ratio(shared, (ax2 - ax1) * (ay2 - ay1) + (bx2 - bx1) * (by2 - by1) - shared)
-    distance = ((ax1 + ax2 - bx1 - bx2) ** 2 + (ay1 + ay2 - by1 - by2) ** 2) / 4
-    diagonal = (jnp.maximum(ax2, bx2) - jnp.minimum(ax1, bx1)) ** 2 + (
-        jnp.maximum(ay2, by2) - jnp.minimum(ay1, by1)
-    ) ** 2
-    mismatch = 4 / math.pi**2 * (aspect_angle(truths)[:, None] - aspect_angle(predicted)[None]) ** 2
-    return iou - ratio(distance, diagonal) - ratio(mismatch**2, 1 - iou + mismatch)

@@ -5,8 +5,6 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jdl.ops._targets import overlap_length
-
 
 def darknet_ascent(predicted: jax.Array, truth: jax.Array, kind: str) -> jax.Array:
     """The direction [..., 4] in which Darknet moves boxes (cx, cy, w, h) towards their truths."""
@@ -35,8 +33,9 @@ def darknet_ascent(predicted: jax.Array, truth: jax.Array, kind: str) -> jax.Arr
 def _measures(box: jax.Array, truth: jax.Array) -> dict[str, jax.Array]:
     size = box[..., 2:]
     true_size = truth[..., 2:]
-    overlap = overlap_length(box[..., :2], size, truth[..., :2], true_size)
-    shared = overlap[..., 0] * overlap[..., 1]  # Darknet does not clamp this at 0
+    overlap = jnp.minimum(box[..., :2] + size / 2, truth[..., :2] + true_size / 2)
+    overlap -= jnp.maximum(box[..., :2] - size / 2, truth[..., :2] - true_size / 2)
+    shared = overlap[..., 0] * overlap[..., 1]  # Darknet does not clamp the sides at 0, so this is not `plain_iou`.
     union = size[..., 0] * size[..., 1] + true_size.prod(-1) - shared
     hull = size + true_size - overlap
     angle = jnp.arctan2(true_size[..., 0], true_size[..., 1]) - jnp.arctan2(size[..., 0], size[..., 1])

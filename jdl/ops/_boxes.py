@@ -1,18 +1,22 @@
 """Box formats, areas and overlaps."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import chex
 import jax
 import jax.numpy as jnp
 
-from jdl._backend.overlaps import area, centre_distance, hull_size, intersection_and_union, ratio
+from jdl._backend.overlaps import area, complete_iou, distance_iou, generalized_iou, plain_iou
 from jdl._base import checks
 from jdl._base.errors import ShapeError
 
 FORMATS = ("xyxy", "xywh", "cxcywh")
-KINDS = ("iou", "giou", "diou", "ciou")
+KINDS: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
+    "iou": plain_iou,
+    "giou": generalized_iou,
+    "diou": distance_iou,
+    "ciou": complete_iou,
+}
 
 
 def convert_boxes(boxes: jax.Array, source: str, target: str) -> jax.Array:
@@ -56,7 +60,7 @@ def box_area(boxes: jax.Array) -> jax.Array:
         [6. 0.]
     """
     boxes = checks.boxes("box_area", "boxes", boxes)
-    areas = area(boxes[..., 2:] - boxes[..., :2])
+    areas = area(boxes)
     chex.assert_shape(areas, boxes.shape[:-1])
     return areas
 
@@ -105,29 +109,15 @@ def box_iou(a: jax.Array, b: jax.Array, *, kind: str = "iou") -> jax.Array:
         0.5
     """
     checks.choice("box_iou", "kind", kind, KINDS)
-    a = checks.boxes("box_iou", "a", a)
-    b = checks.boxes("box_iou", "b", b)
+    return KINDS[kind](*paired("box_iou", checks.boxes("box_iou", "a", a), checks.boxes("box_iou", "b", b)))
+
+
+def paired(op: str, a: jax.Array, b: jax.Array, item_rank: int = 1) -> tuple[jax.Array, jax.Array]:
+    """Gives two arrays the same rank, and checks that all but their last `item_rank` axes broadcast."""
     try:
-        a, b = jnp.broadcast_arrays(a, b)
+        rank = len(jnp.broadcast_shapes(a.shape[:-item_rank], b.shape[:-item_rank])) + item_rank
     except ValueError:
         raise ShapeError(
-            f"box_iou: shapes {a.shape} and {b.shape} do not broadcast; for all pairs pass a[:, None] and b[None]"
+            f"{op}: shapes {a.shape} and {b.shape} do not broadcast; for all pairs pass a[:, None] and b[None]"
         ) from None
-    shared, union = intersection_and_union(a, b)
-    result = iou = ratio(shared, union)
-    if kind == "giou":
-        hull = area(hull_size(a, b))
-        result = iou - ratio(hull - union, hull)
-    if kind in ("diou", "ciou"):
-        result = iou - centre_distance(a, b)
-    if kind == "ciou":
-        mismatch = 4 / math.pi**2 * (aspect_angle(a) - aspect_angle(b)) ** 2
-        result -= jax.lax.stop_gradient(ratio(mismatch, 1 - iou + mismatch)) * mismatch
-    chex.assert_shape(result, a.shape[:-1])
-    return result
-
-
-def aspect_angle(box: jax.Array) -> jax.Array:
-    size = jnp.maximum(box[..., 2:] - box[..., :2], 0)
-    point = size.sum(-1) < 1e-9
-    return jnp.arctan2(size[..., 0], jnp.where(point, 1, size[..., 1]))
+    return jnp.expand_dims(a, range(rank - a.ndim)), jnp.expand_dims(b, range(rank - b.ndim))

@@ -1,7 +1,5 @@
 """Maximum and average pooling. Padded cells take part only where an average is asked to count them."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -100,7 +98,9 @@ def _resolve(
     return window, geometry
 
 
-def _counted_cells(length: int, axis: int, window: Shape, geometry: Geometry, margins: tuple[int, int]) -> Any:
+def _counted_cells(
+    length: int, axis: int, window: Shape, geometry: Geometry, margins: tuple[int, int]
+) -> np.ndarray | jax.Array:
     """How many cells of each window along an axis lie in the input or in the margins before and after it."""
     xp = np if isinstance(length, int) else jnp
     starts = xp.arange(geometry.output_size((length, length), window)[axis]) * geometry.strides[axis]

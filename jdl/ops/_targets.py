@@ -1,12 +1,14 @@
-"""What the losses share: one image's truths, and how they meet a head's slots."""
+"""What the losses share: checked truths, their overlaps with predictions, and cross-entropy."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
+from jdl._backend.overlaps import plain_iou
 from jdl._backend.sharding import replicated_result
 from jdl._base import checks
 from jdl._base.errors import ShapeError
@@ -20,7 +22,7 @@ class HeadLoss(NamedTuple):
 
 
 class Truths(NamedTuple):
-    boxes: jax.Array  # [T, 4] as (cx, cy, w, h). Padding holds a harmless box.
+    boxes: jax.Array  # [T, 4] as (cx, cy, w, h). Padding holds a finite box.
     labels: jax.Array  # [T]
     real: jax.Array  # [T]
 
@@ -33,11 +35,8 @@ class Truths(NamedTuple):
 
     def best_overlap(self, predicted: jax.Array) -> jax.Array:
         """The highest IoU of each box [..., 4], as (cx, cy, w, h), with any truth."""
-        # Coordinates stay apart and the boxes lie along the last axis, so that this vectorises.
-        x, y, w, h = (column[None] for column in predicted.reshape(-1, 4).T)
-        tx, ty, tw, th = (column[:, None] for column in self.boxes.T)
-        shared = jnp.maximum(overlap_length(x, w, tx, tw), 0) * jnp.maximum(overlap_length(y, h, ty, th), 0)
-        overlaps = jnp.where(self.real[:, None], shared / (w * h + tw * th - shared), 0)
+        overlaps = plain_iou(corners(self.boxes)[:, None], corners(predicted).reshape(1, -1, 4))
+        overlaps = jnp.where(self.real[:, None], overlaps, 0)
         return overlaps.max(0).reshape(predicted.shape[:-1])
 
 
@@ -57,9 +56,9 @@ def checked_truths(op: str, images: int, boxes: jax.Array, labels: jax.Array) ->
 
 
 def sum_over_images(
-    op: str, loss: Callable[..., HeadLoss], entries: jax.Array, boxes: jax.Array, labels: jax.Array, *shared: Any
+    op: str, loss: Callable[..., HeadLoss], entries: jax.Array, boxes: jax.Array, labels: jax.Array, *shared: ArrayLike
 ) -> HeadLoss:
-    """Sums `loss(an image's entries, its Truths, *shared)`. `loss` may close over no JAX array."""
+    """Sums `loss(entries, truths, *shared)` over the images. `loss` must not close over a JAX array."""
     boxes, labels = checked_truths(op, entries.shape[0], boxes, labels)
     return replicated_result(functools.partial(_summed, loss), entries, boxes, labels, *map(jnp.asarray, shared))
 
@@ -76,15 +75,9 @@ def _summed(
     return HeadLoss(*(term.sum() * jnp.where(wrong.any(), jnp.nan, 1) for term in terms))
 
 
-def overlap_length(a: jax.Array, a_size: jax.Array, b: jax.Array, b_size: jax.Array) -> jax.Array:
-    """Returns the overlap of two spans with these centres and sizes. It is negative if they are apart."""
-    return jnp.minimum(a + a_size / 2, b + b_size / 2) - jnp.maximum(a - a_size / 2, b - b_size / 2)
-
-
 def size_overlap(a: jax.Array, b: jax.Array) -> jax.Array:
     """The IoU of sizes [..., 2] that share their centre."""
-    shared = jnp.minimum(a, b).prod(-1)
-    return shared / (a.prod(-1) + b.prod(-1) - shared)
+    return plain_iou(*(jnp.concatenate([jnp.zeros_like(size), size], -1) for size in (a, b)))
 
 
 def corners(centred: jax.Array) -> jax.Array:
@@ -97,7 +90,7 @@ def cross_entropy(logits: jax.Array, targets: jax.Array | float) -> jax.Array:
 
 @jax.custom_jvp
 def _softplus(x: jax.Array) -> jax.Array:
-    """XLA's log1p is slow on a CPU. In float32, seven terms of 2 atanh(e / (2 + e)) are as exact."""
+    """XLA's log1p is slow on a CPU, so this sums seven terms of log1p(e) = 2 atanh(e / (2 + e)), exact in float32."""
     if x.dtype != jnp.float32:
         return jax.nn.softplus(x)
     e = jnp.exp(-jnp.abs(x))

@@ -27,8 +27,8 @@ class _Axis(NamedTuple):
     taps: int
     dilation: int
     padding: tuple[int, int]
-    kernel_padding: tuple[int, int, int]  # before, after and between the given taps
-    start: int  # the first result that is kept
+    kernel_padding: tuple[int, int, int]  # Zeros before, after and between the kernel's taps.
+    start: int  # The index of the first output that is kept.
     length: int
 
 
@@ -98,7 +98,7 @@ def conv_transpose2d(
     if bias is not None:
         bias = checks.per_channel(_OP, "bias", bias, filters).reshape(groups, 1, -1)
         bias = jnp.broadcast_to(bias, (groups, rows.stride * columns.stride, filters // groups)).ravel()
-    # Other activations may mix channels, so they must see the result's own.
+    # Other activations may mix channels, so they run after the blocks are moved out of the channels.
     elementwise = isinstance(activation, str) and activation in arithmetic.ACTIVATIONS
     blocks = convolve(
         _OP,
@@ -129,11 +129,11 @@ def _output_padding(value: Size) -> tuple[int, ...]:
 
 def _plan_axis(size: int, window: int, stride: int, dilation: int, cut: tuple[int, int], added: int) -> _Axis:
     extent = (window - 1) * dilation + 1
-    beyond = extent - cut[1] + added  # the results from the last pixel's first tap on
+    beyond = extent - cut[1] + added  # The number of outputs from the last pixel's first tap onwards.
     length = (size - 1) * stride + beyond - cut[0]
     if isinstance(length, int) and min(size, length) < 1:
         raise ShapeError(f"{_OP}: an axis of {size} pixels, a window of {window} and padding {cut} leave no result")
-    reach = -(-extent // stride)  # the pixels that meet in one block
+    reach = -(-extent // stride)  # The number of input pixels that contribute to one block.
     skipped = min(cut[0] // stride, reach - 1)
     padding = (reach - 1 - skipped, max((beyond - 1) // stride, 0))
     start = cut[0] - skipped * stride

@@ -191,7 +191,7 @@ def _objectness_loss(
     good = overlap > options.ignore_thresh
     if options.dialect == "alexeyab":
         good &= _probability(entries[..., 5:].max(-1), options) > 0.25
-    if options.objectness_smooth:  # in Darknet this holds for the positives too
+    if options.objectness_smooth:  # Darknet applies this to the positives too.
         target = jnp.where(good, overlap, 0)
         weight = jnp.ones_like(overlap)
     else:
@@ -203,7 +203,7 @@ def _objectness_loss(
 def _class_loss(
     scores: jax.Array, truths: Truths, pairs: _Pairs, rarity: jax.Array, options: YoloOptions
 ) -> tuple[jax.Array, jax.Array]:
-    """Also returns how many classes each slot is being pushed towards.
+    """Returns the class loss, and the number of classes whose score each anchor is taught to raise.
 
     A slot's first truth sets the term of every class; each later one then sets that of its own class.
     """
