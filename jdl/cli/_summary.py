@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -11,6 +11,10 @@ from jdl._base.errors import counted
 from jdl.cli._models import MODEL_HELP, Model, model_and
 from jdl.cli._options import dialect_option
 from jdl.cli._terminal import printable, report, table
+
+if TYPE_CHECKING:
+    from jdl._modules.summary import Summary
+    from jdl.darknet import CfgSummary
 
 
 @click.command(epilog=MODEL_HELP)
@@ -41,16 +45,16 @@ def summary(arguments: tuple[Model], as_json: bool, dialect: str) -> None:
         print(f"{printable(weights)} fits.")
 
 
-def _as_json(found: Any, fits: bool | None) -> str:
+def _as_json(found: "Summary | CfgSummary", fits: bool | None) -> str:
     layers = [layer._asdict() for layer in found.layers]
     return json.dumps(found._asdict() | {"layers": layers, "weights_fit": fits})
 
 
-def _as_table(found: Any) -> str:
+def _as_table(found: "Summary | CfgSummary") -> str:
     rows = [
         [
             index,
-            layer.type if getattr(layer, "name", index) == index else f"{layer.type} {layer.name}",
+            layer.type if layer.name == index else f"{layer.type} {layer.name}",
             "" if layer.sources == (index - 1,) else ",".join(map(str, layer.sources)),
             _shapes(layer.inputs),
             _shapes([layer.shape]),

@@ -1,29 +1,13 @@
-"""The table of a model's layers."""
+"""`jdl.summarize`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from jdl._base import checks
 from jdl._base.errors import JdlError
-from jdl._modules.layers import Shape, own_input_shape
+from jdl._modules.layers import own_input_shape
 from jdl._modules.submodules import layers_of
-
-
-class LayerSummary(NamedTuple):
-    name: int | str
-    type: str
-    sources: tuple[int, ...]
-    inputs: tuple[Shape, ...]
-    shape: Shape
-    weights_floats: int
-    flops: int
-
-
-class Summary(NamedTuple):
-    input_shape: Shape
-    layers: tuple[LayerSummary, ...]
-    weights_floats: int
-    flops: int
+from jdl._modules.summary import Summary, summary_of
 
 
 def summarize(model: Callable[..., Any], input_shape: Sequence[int] | None = None) -> Summary:
@@ -52,11 +36,4 @@ def summarize(model: Callable[..., Any], input_shape: Sequence[int] | None = Non
     if (given := own_input_shape(model) if input_shape is None else input_shape) is None:
         raise JdlError("summarize: the model has no input shape of its own; give input_shape=(height, width, channels)")
     shape = checks.per_axis("summarize", "input_shape", given, 3)
-    layers = layers_of(model, (1, *shape))
-    costs = layers.costs()
-    shapes = (*(cost.shape for cost in costs), shape)  # the input's index is -1
-    rows = tuple(
-        LayerSummary(layer.name, layer.kind, layer.sources, tuple(shapes[source] for source in layer.sources), *cost)
-        for layer, cost in zip(layers.layers, costs, strict=True)
-    )
-    return Summary(shape, rows, sum(row.weights_floats for row in rows), sum(row.flops for row in rows))
+    return summary_of(layers_of(model, (1, *shape)), shape)

@@ -1,26 +1,25 @@
-"""Two slips in lists of anchors that published cfgs have. Any other misfit is an error of the head."""
+"""Corrects two mistakes that published cfgs have in their anchors. The head refuses any other."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from jdl.darknet._section import Section
-from jdl.darknet._syntax import Block
-from jdl.darknet.sections.heads import Head
+from jdl.darknet._syntax import CfgBlock
+from jdl.darknet.sections.heads import AnchorHead, MaskedHead
 
 
-def mend_anchors(sections: Sequence[Section], blocks: Sequence[Block]) -> Mapping[int, Mapping[str, str]]:
+def mend_anchors(sections: Sequence[Section], blocks: Sequence[CfgBlock]) -> Mapping[int, Mapping[str, str]]:
     """Warns, and returns the keys to change, by layer."""
-    heads: dict[int, Any] = {
-        index: head for index, head in enumerate(sections) if isinstance(head, Head) and getattr(head, "anchors", None)
-    }
-    masks = {index: getattr(head, "mask", None) for index, head in heads.items()}
-    fully_used = {head.anchors for i, head in heads.items() if 2 * max(masks[i] or [-1]) + 2 == len(head.anchors)}
+    heads = {index: head for index, head in enumerate(sections) if isinstance(head, AnchorHead)}
+    anchors = {index: head.anchors for index, head in heads.items() if head.anchors}
+    masks = {index: head.mask if isinstance(head, MaskedHead) else None for index, head in heads.items()}
+    fully_used = {given for index, given in anchors.items() if 2 * max(masks[index] or [-1]) + 2 == len(given)}
     changes = {}
-    for index, head in heads.items():
+    for index, given in anchors.items():
+        head = heads[index]
         entry = next(each for each in blocks[index].entries if each.key.lower() == "anchors" and each.value)
-        missing = 2 * head.num - len(head.anchors)
-        pairs = len(head.anchors) // 2
-        if missing < 0 and masks[index] and head.anchors in fully_used:
+        missing = 2 * head.num - len(given)
+        pairs = len(given) // 2
+        if missing < 0 and masks[index] and given in fully_used:
             entry.line.warn(
                 f"num={head.num}, but there are {pairs} anchors and a mask names the last. "
                 f"Darknet would read beyond its list; jdl takes num={pairs}"

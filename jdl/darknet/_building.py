@@ -3,8 +3,8 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,9 @@ from jdl._backend import dispatch
 from jdl._backend.equations import flops
 from jdl._base import checks
 from jdl._base.errors import CfgError, JdlError, ShapeError
+from jdl._modules.layers import Shape
 from jdl._modules.wrapping import as_trainable_module
-from jdl.darknet._config import Config, Layer, blame
+from jdl.darknet._config import CfgLayer, Config, blame
 from jdl.darknet._section import Site
 from jdl.darknet.sections import BUILT_IN
 
@@ -23,8 +24,8 @@ _DIVISIBLE_SIDE = 2**7 * 3 * 5  # the strides of real networks divide this
 
 
 class Built(NamedTuple):
-    module: Any
-    shape: Any  # (height, width, channels) of its output
+    module: nnx.Module
+    shape: Shape  # (height, width, channels) of its output
     flops: int
 
 
@@ -35,7 +36,7 @@ class _OneKey(nnx.RngStream):
 
 def rngs_for_shapes() -> nnx.Rngs:
     """Returns keys for a build that is only traced. Counting real keys would take a third of its time."""
-    rngs: Any = nnx.Rngs(0)
+    rngs = nnx.Rngs(0)
     rngs.default = _OneKey(0, tag="default")
     return rngs
 
@@ -50,9 +51,9 @@ def build_layers(config: Config, rngs: nnx.Rngs) -> list[Built]:
 
 
 def _built_in_turn(config: Config, rngs: nnx.Rngs) -> Iterator[Built]:
-    modules: list[Any] = []
-    shapes: dict[int, Any] = {-1: config.net.shape}
-    traced: dict[Any, tuple[tuple[int, ...], int]] = {}
+    modules: list[nnx.Module] = []
+    shapes: dict[int, Shape] = {-1: config.net.shape}
+    traced: dict[object, tuple[Shape, int]] = {}
     for layer in config.layers:
         inputs = tuple(shapes[source] for source in layer.sources)
         # A user's section may depend on its place too.
@@ -66,18 +67,20 @@ def _built_in_turn(config: Config, rngs: nnx.Rngs) -> Iterator[Built]:
         yield Built(modules[-1], *traced[key])
 
 
-def build_layer(config: Config, layer: Layer, shapes: dict[int, Any], earlier: Sequence[Any], rngs: nnx.Rngs) -> Any:
+def build_layer(
+    config: Config, layer: CfgLayer, shapes: Mapping[int, Shape], earlier: Sequence[nnx.Module], rngs: nnx.Rngs
+) -> nnx.Module:
     site = Site(layer.number, tuple(shapes[source] for source in layer.sources), config.dialect, tuple(earlier))
     module = as_trainable_module(layer.section.build(site, rngs), str(layer))
     module.eval()
     return module
 
 
-def _trace(module: Any, shapes: Sequence[tuple[int, ...]]) -> tuple[tuple[int, ...], int]:
+def _trace(module: nnx.Module, shapes: Sequence[Shape]) -> tuple[Shape, int]:
     inputs = [jax.ShapeDtypeStruct((1, *shape), jnp.float32) for shape in shapes]
     with dispatch.plain_convolutions(True):
         traced, output = jax.make_jaxpr(lambda *xs: nnx.clone(module)(*xs), return_shape=True)(*inputs)
-    if len(getattr(output, "shape", ())) != 4 or output.shape[0] != 1:
+    if not isinstance(output, jax.ShapeDtypeStruct) or output.ndim != 4 or output.shape[0] != 1:
         raise CfgError(f"a layer must return one NHWC array, not {output}")
     try:
         checks.image_shape("its output", output.shape[1:])

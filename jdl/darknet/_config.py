@@ -13,19 +13,19 @@ from jdl._base.files import PathLike
 from jdl.darknet._anchors import mend_anchors
 from jdl.darknet._options import read_section
 from jdl.darknet._section import Section, absolute
-from jdl.darknet._syntax import Block, Line, read_blocks
+from jdl.darknet._syntax import CfgBlock, Line, read_blocks
 from jdl.darknet.sections import ALIASES, BUILT_IN, UNSUPPORTED
 from jdl.darknet.sections.net import Net
 
 MAX_SOURCES = 256
 
 
-class Layer(NamedTuple):
+class CfgLayer(NamedTuple):
     number: int
     name: str
     section: Section
     sources: tuple[int, ...]
-    block: Block
+    block: CfgBlock
 
     def __str__(self) -> str:
         return f"{self.block.line}: layer {self.number} [{self.name}]"
@@ -34,8 +34,8 @@ class Layer(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Config:
     net: Net
-    net_block: Block
-    layers: tuple[Layer, ...]
+    net_block: CfgBlock
+    layers: tuple[CfgLayer, ...]
     dialect: str
 
     @property
@@ -50,7 +50,7 @@ class Config:
 
 
 @contextlib.contextmanager
-def blame(where: Layer | Line, kind: type[JdlError] | None = None) -> Iterator[None]:
+def blame(where: CfgLayer | Line, kind: type[JdlError] | None = None) -> Iterator[None]:
     """Puts the layer and its line in front of any error."""
     try:
         yield
@@ -69,7 +69,7 @@ def read_config(
     return config_of(blocks, dialect, kinds)
 
 
-def config_of(blocks: Sequence[Block], dialect: str, kinds: Mapping[str, type[Section]]) -> Config:
+def config_of(blocks: Sequence[CfgBlock], dialect: str, kinds: Mapping[str, type[Section]]) -> Config:
     if _canonical_name(blocks[0], kinds) != "net":
         raise blocks[0].line.error(f"the first section must be [net], not [{blocks[0].name}]")
     if len(blocks) == 1:
@@ -85,7 +85,7 @@ def config_of(blocks: Sequence[Block], dialect: str, kinds: Mapping[str, type[Se
             if len(section.sources()) > MAX_SOURCES:
                 raise CfgError(f"{len(section.sources())} sources are over the limit of {MAX_SOURCES}")
             sources = tuple(absolute(source, index, "source") for source in section.sources())
-        layers.append(Layer(index, name, section, sources, block))
+        layers.append(CfgLayer(index, name, section, sources, block))
     for index, values in mend_anchors([layer.section for layer in layers], blocks[1:]).items():
         block = layers[index].block.with_values(values)
         with warnings.catch_warnings(action="ignore", category=JdlWarning):  # they have just been given
@@ -104,7 +104,7 @@ def _checked(custom: Mapping[str, type[Section]]) -> dict[str, type[Section]]:
     return dict(custom)
 
 
-def _canonical_name(block: Block, kinds: Mapping[str, type[Section]]) -> str:
+def _canonical_name(block: CfgBlock, kinds: Mapping[str, type[Section]]) -> str:
     if block.name in kinds:
         return block.name
     names = ALIASES | {name: name for name in ("net", *kinds)}

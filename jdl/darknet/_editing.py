@@ -10,7 +10,7 @@ from jdl.darknet._config import Config, config_of
 from jdl.darknet._network import Network, require_network
 from jdl.darknet._options import fields_by_key
 from jdl.darknet._section import Section
-from jdl.darknet._syntax import Block, darknet_spelling
+from jdl.darknet._syntax import CfgBlock, darknet_spelling
 
 
 def edited(config: Config, changes: Mapping[int, Mapping[str, str | None]]) -> Config:
@@ -49,7 +49,7 @@ def cfg_text(config: Config) -> str:
     return "\n".join(f"[{name}]\n{''.join(_lines(section, block))}" for name, section, block in sections)
 
 
-def _lines(section: Section, block: Block) -> Iterator[str]:
+def _lines(section: Section, block: CfgBlock) -> Iterator[str]:
     fields = fields_by_key(typing.cast(type, type(section)))
     written = set()
     for entry in block.entries:

@@ -3,9 +3,9 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
+import jax
 import numpy as np
 from flax import nnx
 
@@ -14,12 +14,13 @@ from jdl._base.errors import DataError, ShapeError
 from jdl._modules.layers import Change, Cost, Layer, Layers, Shape, with_attributes
 from jdl._modules.mistakes import SAME_PADDING, with_epsilon, with_padding
 from jdl.darknet._building import size_advice
-from jdl.darknet._config import Layer as CfgLayer
+from jdl.darknet._config import CfgLayer
 from jdl.darknet._editing import edited
 from jdl.darknet._loading import abstract_network
 from jdl.darknet._network import Network
 from jdl.darknet._weights import floats_by_layer
 from jdl.darknet.sections import ALIASES, BUILT_IN
+from jdl.darknet.sections.merging import ShortcutSum
 from jdl.darknet.sections.pooling import LocalAvgPool, MaxPool
 from jdl.darknet.sections.reshaping import Reorg, Reorg3d
 from jdl.darknet.sections.stateless import StatelessLayer
@@ -34,7 +35,7 @@ _EPSILONS = {
 
 
 @nnx.jit
-def _call(module: Any, *inputs: Any) -> Any:
+def _call(module: Callable[..., jax.Array], *inputs: jax.Array) -> jax.Array:
     return module(*inputs)
 
 
@@ -59,7 +60,7 @@ class Sections(Layers):
             for each, module in zip(self._config.layers, self._model.layers, strict=True)
         ]
 
-    def _output(self, layer: CfgLayer, module: Any, *inputs: Any) -> Any:
+    def _output(self, layer: CfgLayer, module: Callable[..., jax.Array], *inputs: jax.Array) -> jax.Array:
         try:
             return _call(module, *inputs)
         except ShapeError as error:
@@ -97,9 +98,9 @@ class Sections(Layers):
             )
         yield SAME_PADDING, _same_padding
 
-    def without_activation(self, layer: Layer) -> tuple[str, Any] | None:
-        section = getattr(layer.module, "section", None)
-        if activation := getattr(section, "activation", None):
+    def without_activation(self, layer: Layer) -> tuple[str, nnx.Module] | None:
+        section = self._config.layers[layer.number].section
+        if isinstance(layer.module, StatelessLayer | ShortcutSum) and (activation := vars(section).get("activation")):
             return activation, with_attributes(layer.module, section=dataclasses.replace(section, activation="linear"))  # type: ignore[type-var]
         return super().without_activation(layer)
 
@@ -109,15 +110,15 @@ def _unflattened(stored: np.ndarray) -> np.ndarray:
     return stored.transpose(0, 3, 1, 2).reshape(stored.shape)
 
 
-def _other_reorg(own: Any, other: Any, layer: Layer) -> Any:
-    section: Any = getattr(layer.module, "section", None)
-    return (
-        StatelessLayer(other(section.stride, section.reverse), layer.module.dialect) if type(section) is own else None
-    )
+def _other_reorg(own: type[Reorg | Reorg3d], other: type[Reorg | Reorg3d], layer: Layer) -> StatelessLayer | None:
+    section = layer.module.section if isinstance(layer.module, StatelessLayer) else None
+    if not isinstance(section, Reorg | Reorg3d) or type(section) is not own:
+        return None
+    return StatelessLayer(other(section.stride, section.reverse), layer.module.dialect)
 
 
-def _same_padding(layer: Layer) -> Any:
-    section = getattr(layer.module, "section", None)
+def _same_padding(layer: Layer) -> nnx.Module | None:
+    section = layer.module.section if isinstance(layer.module, StatelessLayer) else None
     if isinstance(section, MaxPool | LocalAvgPool):
         kind = nn.MaxPool if isinstance(section, MaxPool) else nn.AvgPool
         return kind(section.window, strides=section.strides, padding="SAME")

@@ -1,5 +1,6 @@
 """The module that wires a cfg's layers together."""
 
+import dataclasses
 from collections.abc import Collection, Sequence
 
 import jax
@@ -13,8 +14,9 @@ from jdl._modules.model import Model
 from jdl.darknet._building import build_layers, size_advice
 from jdl.darknet._config import Config
 from jdl.darknet._header import NEW_HEADER
+from jdl.darknet._loss import FineTuningLoss
 from jdl.darknet.sections.dense import Connected, Local
-from jdl.darknet.sections.heads import Head
+from jdl.darknet.sections.heads import Head, Region, Yolo
 
 
 class Network(Model):
@@ -58,14 +60,15 @@ class Network(Model):
 
     @property
     def detector_spec(self) -> DetectorSpec | None:  # type: ignore[override]
-        """How `jdl.detect` uses this network; None if it has no detection head."""
+        """How `jdl.detect` and `jdl.train` use this network; None if it has no detection head."""
         heads = self._heads()
         if not heads:
             return None
         alexeyab = self._config.dialect == "alexeyab"
         return DetectorSpec(
             input_shape=self.input_shape,
-            decode=_Decoder(heads, self._config.dialect),
+            decode=_HeadsDecoder(tuple(heads), self._config.dialect),
+            loss=FineTuningLoss(self._config) if all(isinstance(head, Yolo | Region) for head in heads) else None,
             letterbox=self._config.net.letter_box or not alexeyab,
             stretch_contrast=self._config.net.stretch_contrast,
             distance_exponent=heads[-1].distance_exponent() if alexeyab else None,
@@ -119,10 +122,10 @@ def output_layers(config: Config) -> list[int]:
     return heads or [len(config.layers) - 1]
 
 
-class _Decoder:
-    def __init__(self, heads: Sequence[Head], dialect: str) -> None:
-        self.heads = heads
-        self.dialect = dialect
+@dataclasses.dataclass(frozen=True)
+class _HeadsDecoder:
+    heads: tuple[Head, ...]
+    dialect: str
 
     def __call__(self, outputs: Sequence[jax.Array], size: tuple[int, int]) -> tuple[jax.Array, jax.Array]:
         if len(classes := {head.classes for head in self.heads}) > 1:

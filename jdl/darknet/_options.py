@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 from jdl._backend.activations import activation_hint, activation_named
 from jdl._base.errors import closest, quoted, suggestion
 from jdl.darknet._section import ActivationName, Section
-from jdl.darknet._syntax import Block, Entry, darknet_spelling
+from jdl.darknet._syntax import CfgBlock, Entry, darknet_spelling
 
 S = TypeVar("S", bound=Section)
 
@@ -27,7 +27,7 @@ def fields_by_key(kind: type[Section]) -> dict[str, tuple[dataclasses.Field, Any
     return {field.name.rstrip("_").lower(): (field, hints[field.name]) for field in dataclasses.fields(kind)}
 
 
-def read_section(kind: type[S], block: Block, dialect: str) -> S:
+def read_section(kind: type[S], block: CfgBlock, dialect: str) -> S:
     fields = fields_by_key(typing.cast(type, kind))
     entries = _first_of_each_key(block)
     values = {}
@@ -51,7 +51,7 @@ def read_section(kind: type[S], block: Block, dialect: str) -> S:
     return kind(**values)
 
 
-def _first_of_each_key(block: Block) -> dict[str, Entry]:
+def _first_of_each_key(block: CfgBlock) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
     for entry in block.entries:
         key = entry.key.lower()
@@ -67,7 +67,7 @@ def _first_of_each_key(block: Block) -> dict[str, Entry]:
     return entries
 
 
-def _report_unknown(entry: Entry, block: Block, unset: list[str]) -> None:
+def _report_unknown(entry: Entry, block: CfgBlock, unset: list[str]) -> None:
     message = f"[{block.name}] has no key {quoted(entry.key)}"
     if meant := closest(entry.key.lower(), unset, cutoff=0.74):
         raise entry.line.error(f"{message}; did you mean {meant!r}? Darknet ignores the line: delete it to do so too")

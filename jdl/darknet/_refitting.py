@@ -3,18 +3,17 @@
 import collections
 import math
 import operator
-from collections.abc import Sequence
-from typing import Any, cast
+from collections.abc import Mapping
 
 import jax
 import numpy as np
 from flax import nnx
 
-from jdl._base.detector import DetectorSpec
+from jdl._base.detector import require_spec
 from jdl._base.errors import CfgError
 from jdl._modules.trainable import RARE_OBJECT, Refit, set_bias, take_filters
 from jdl._modules.wrapping import variables_of
-from jdl.darknet._config import Config, Layer
+from jdl.darknet._config import CfgLayer, Config
 from jdl.darknet._editing import edited
 from jdl.darknet._loading import abstract_network
 from jdl.darknet._network import Network
@@ -27,18 +26,18 @@ from jdl.darknet.sections.heads import Region, Yolo
 def refitted(model: Network, refit: Refit) -> Network:
     config = model._config
     classes = refit.classes
-    heads: list[Any] = trainable_heads(config)
+    heads = trainable_heads(config)
     fresh = fresh_heads(model)
-    stale = [layer for layer in heads if refit.changes(layer.section.classes)]
+    stale = {layer: head for layer, head in heads.items() if refit.changes(head.classes)}
     if fresh:  # random filters will do for any classes
-        stale = [layer for layer in heads if layer.section.classes != classes]
+        stale = {layer: head for layer, head in heads.items() if head.classes != classes}
     changes: dict[int, dict[str, str | None]] = collections.defaultdict(dict)
-    for layer in stale:
+    for layer, head in stale.items():
         changes[layer.number] = {"classes": str(classes), "counters_per_class": None, "map": None}
-        changes[_feeder(config, layer)] = {"filters": str(len(layer.section.slots()) * (5 + classes))}
-    for layer in heads:
-        if isinstance(layer.section, Yolo) and layer.section.mask is None:  # OpenCV needs it spelt out
-            changes[layer.number]["mask"] = ",".join(map(str, layer.section.slots()))
+        changes[_feeder(config, layer)] = {"filters": str(len(head.slots()) * (5 + classes))}
+    for layer, head in heads.items():
+        if isinstance(head, Yolo) and head.mask is None:  # OpenCV needs it spelt out
+            changes[layer.number]["mask"] = ",".join(map(str, head.slots()))
     if refit.input_size is not None:
         height, width = refit.input_size
         changes[-1] = {"height": str(height), "width": str(width)}
@@ -54,7 +53,7 @@ def refitted(model: Network, refit: Refit) -> Network:
             result.layers[layer.number].section = result._config.layers[layer.number].section
 
     bias = RARE_OBJECT if refit.keeps_any else -math.log(classes)
-    resized = {layer.sources[0]: layer.section.classes for layer in stale}
+    resized = {layer.sources[0]: head.classes for layer, head in stale.items()}
     for layer, old, new in zip(config.layers, model.layers, result.layers, strict=True):
         if layer.number in resized:
             take_filters(old, new, 5 + resized[layer.number], refit.entries(5), bias)
@@ -68,7 +67,7 @@ def refitted(model: Network, refit: Refit) -> Network:
     return result
 
 
-def fresh_heads(model: Network) -> list[Any]:
+def fresh_heads(model: Network) -> list[CfgLayer]:
     return [layer for layer in trainable_heads(model._config) if layer.sources[0] in model.fresh_layers]
 
 
@@ -97,14 +96,14 @@ def _require_saved_state(model: Network) -> None:
         jax.eval_shape(run, jax.ShapeDtypeStruct((2, *model.input_shape), np.float32))
 
 
-def _feeder(config: Config, head: Layer) -> int:
+def _feeder(config: Config, head: CfgLayer) -> int:
     layer = config.layers[head.sources[0]]
     if not isinstance(layer.section, Convolutional) or layer.section.groups > 1:
         raise CfgError(f"{head}: its classes can be changed only if a plain [convolutional] comes right before it")
     return layer.number
 
 
-def _copy(old: Any, new: Any, layer: Layer) -> None:
+def _copy(old: nnx.Module, new: nnx.Module, layer: CfgLayer) -> None:
     values = variables_of(old)
     for path, variable in variables_of(new).items():
         if values[path].shape != variable.shape:
@@ -112,17 +111,17 @@ def _copy(old: Any, new: Any, layer: Layer) -> None:
         variable.set_value(values[path].get_value())
 
 
-def _anchor_keys(model: Network, heads: Sequence[Any], refit: Refit) -> dict[int, str]:
+def _anchor_keys(model: Network, heads: Mapping[CfgLayer, Yolo | Region], refit: Refit) -> dict[int, str]:
     """New anchors take the places of the old in order of area, so that each head keeps its range of sizes."""
     height, width, _ = model.input_shape
     keys = {}
-    for layer in heads:
-        old = all_anchors(layer.section)
-        sharing = [other.section for other in heads if np.array_equal(all_anchors(other.section), old)]
-        used = sorted({slot for head in sharing for slot in head.slots()}, key=lambda slot: (old[slot].prod(), slot))
-        unit = model._shapes[layer.number][1::-1] if isinstance(layer.section, Region) else (width, height)
-        # An anchor in no mask takes objects from the others, and no head learns them. It is made too small for that.
+    for layer, head in heads.items():
+        old = all_anchors(head)
+        sharing = [other for other in heads.values() if np.array_equal(all_anchors(other), old)]
+        used = sorted({slot for other in sharing for slot in other.slots()}, key=lambda slot: (old[slot].prod(), slot))
+        unit = model._shapes[layer.number][1::-1] if isinstance(head, Region) else (width, height)
+        # No head would learn the objects that match an anchor outside every mask, so such anchors are made tiny.
         new = np.full_like(old, 0.01)
-        new[used] = np.maximum(refit.fit_anchors(len(used), cast(DetectorSpec, model.detector_spec)) * unit, 0.02)
+        new[used] = np.maximum(refit.fit_anchors(len(used), require_spec("train", model)) * unit, 0.02)
         keys[layer.number] = ", ".join(f"{w:.3g},{h:.3g}" if max(w, h) < 999 else f"{w:.0f},{h:.0f}" for w, h in new)
     return keys

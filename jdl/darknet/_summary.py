@@ -5,24 +5,15 @@ from typing import NamedTuple
 
 from jdl._base.errors import WeightsError
 from jdl._base.files import PathLike
+from jdl._modules.summary import LayerSummary, summary_of
 from jdl.darknet._config import read_config
+from jdl.darknet._layers import Sections
 from jdl.darknet._loading import abstract_network
 from jdl.darknet._section import Section
-from jdl.darknet._weights import check_weights, floats_by_layer
+from jdl.darknet._weights import check_weights
 
 
-class LayerSummary(NamedTuple):
-    type: str
-    line: int
-    sources: tuple[int, ...]
-    inputs: tuple[tuple[int, ...], ...]
-    shape: tuple[int, ...]
-    weights_floats: int
-    flops: int
-    refusal: str | None
-
-
-class Summary(NamedTuple):
+class CfgSummary(NamedTuple):
     input_shape: tuple[int, int, int]
     layers: tuple[LayerSummary, ...]
     weights_floats: int
@@ -36,7 +27,7 @@ def summarize(
     *,
     dialect: str = "alexeyab",
     layers: Mapping[str, type[Section]] | None = None,
-) -> Summary:
+) -> CfgSummary:
     """Measures each layer of a cfg, including those that jdl refuses to run.
 
     Args:
@@ -46,11 +37,8 @@ def summarize(
         layers: your own kinds of section, by their names in the cfg.
 
     Returns:
-        A named tuple of `input_shape`, `layers`, the totals `weights_floats` and `flops`, and `weights_fault`:
-        what `load` would say against the weights file, or None. Each layer has its `type`, its `line`, its
-        `sources` (-1 is the input), their shapes as `inputs`, its own `shape` as (height, width, channels),
-        `weights_floats`, `flops` and `refusal`: why it cannot run, or None. FLOPs are for one image: two for
-        each multiply-add of a convolution or a matrix product.
+        What `jdl.summarize` returns, and `weights_fault`: what `load` would say against the weights file, or None.
+        Each layer also has its `line`, and `refusal`: why it cannot run, or None.
 
     Example:
         >>> first = jdl.darknet.summarize(jdl.fetch("demo")[0]).layers[0]
@@ -59,20 +47,10 @@ def summarize(
     """
     config = read_config(cfg_path, dialect, layers)
     model = abstract_network(config)
-    floats = floats_by_layer(model)
-    shapes = (*model._shapes, model.input_shape)
+    summary = summary_of(Sections(model, (1, *model.input_shape)), model.input_shape)
     rows = tuple(
-        LayerSummary(
-            layer.name,
-            layer.block.line.number,
-            layer.sources,
-            tuple(shapes[source] for source in layer.sources),
-            shapes[layer.number],
-            floats[layer.number],
-            model._flops[layer.number],
-            layer.section.refusal(),
-        )
-        for layer in config.layers
+        row._replace(line=layer.block.line.number, refusal=layer.section.refusal())
+        for row, layer in zip(summary.layers, config.layers, strict=True)
     )
     fault = None
     if weights_path is not None:
@@ -80,4 +58,4 @@ def summarize(
             check_weights(model, weights_path)
         except WeightsError as error:
             fault = str(error)
-    return Summary(model.input_shape, rows, sum(floats), sum(model._flops), fault)
+    return CfgSummary(model.input_shape, rows, summary.weights_floats, summary.flops, fault)

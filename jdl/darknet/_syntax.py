@@ -38,12 +38,12 @@ class Entry(NamedTuple):
     gaps: int = 0  # places in the value where only spaces stood between two digits
 
 
-class Block(NamedTuple):
+class CfgBlock(NamedTuple):
     name: str
     line: Line
     entries: tuple[Entry, ...]
 
-    def with_values(self, changes: Mapping[str, str | None]) -> "Block":
+    def with_values(self, changes: Mapping[str, str | None]) -> "CfgBlock":
         """Returns a copy with these keys set. None deletes a key. A key that was there keeps its line."""
         values = {key.lower(): value for key, value in changes.items()}
         lines = {entry.key.lower(): entry.line for entry in reversed(self.entries)}
@@ -60,7 +60,7 @@ def darknet_spelling(key: str) -> str:
     return _MIXED_CASE.get(key.lower(), key.lower())
 
 
-def read_blocks(path: PathLike, text: str | None = None) -> list[Block]:
+def read_blocks(path: PathLike, text: str | None = None) -> list[CfgBlock]:
     """Names and keys come back in their own letter case; duplicates are still there. `text` stands in for the file."""
     blocks: list[tuple[str, Line, list[Entry]]] = []
     keys = 0
@@ -88,4 +88,4 @@ def read_blocks(path: PathLike, text: str | None = None) -> list[Block]:
         if gaps := len(_GAP.findall(spaced.partition("=")[2])):
             line.warn(f"a space between digits is deleted, as in Darknet, which reads {quoted(text)}")
         blocks[-1][2].append(Entry(key, value, "#" + comment[0].strip() if comment else "", line, gaps))
-    return [Block(name, line, tuple(entries)) for name, line, entries in blocks]
+    return [CfgBlock(name, line, tuple(entries)) for name, line, entries in blocks]

@@ -2,15 +2,15 @@
 
 import dataclasses
 from collections.abc import Collection
-from typing import Any, Literal, TypeVar, cast
+from typing import Literal, TypeVar, cast
 
 import numpy as np
 
 from jdl import ops
-from jdl.darknet._config import Config, Layer
+from jdl.darknet._config import CfgLayer, Config
 from jdl.darknet._options import fields_by_key, read_section
 from jdl.darknet._section import Section, key
-from jdl.darknet._syntax import Block
+from jdl.darknet._syntax import CfgBlock
 from jdl.darknet.sections.heads import Head, Region, Yolo
 
 S = TypeVar("S", bound=Section)
@@ -63,25 +63,22 @@ class RegionKeys(ops.RegionOptions, Section):
     pass
 
 
-def read_keys(kind: type[S], block: Block, dialect: str) -> S:
+def read_keys(kind: type[S], block: CfgBlock, dialect: str) -> S:
     wanted = fields_by_key(cast(type, kind))
     entries = tuple(entry for entry in block.entries if entry.key.lower() in wanted)
     return read_section(kind, block._replace(entries=entries), dialect)
 
 
-def trainable_heads(config: Config) -> list[Layer]:
-    heads = [layer for layer in config.layers if isinstance(layer.section, Head)]
+def trainable_heads(config: Config) -> dict[CfgLayer, Yolo | Region]:
+    heads = {}
+    for layer in config.layers:
+        if isinstance(layer.section, Yolo | Region):
+            heads[layer] = layer.section
+        elif isinstance(layer.section, Head):
+            raise layer.block.line.error(f"jdl trains [yolo] and [region] heads, not [{layer.name}]")
     if not heads:
         raise config.net_block.line.error("there is no [yolo] or [region] head to train")
-    for layer in heads:
-        if not isinstance(layer.section, Yolo | Region):
-            raise layer.block.line.error(f"jdl trains [yolo] and [region] heads, not [{layer.name}]")
     return heads
-
-
-def loss_options(layer: Layer, dialect: str) -> Any:
-    kind: Any = YoloKeys if isinstance(layer.section, Yolo) else RegionKeys
-    return dataclasses.replace(read_keys(kind, layer.block, dialect), dialect=dialect)
 
 
 # Keys that change Darknet's training and that jdl does not follow, each with the value that turns it off.
@@ -98,7 +95,7 @@ _LAYER |= dict.fromkeys(_FREEZING, 0)
 
 
 def unfollowed_keys(config: Config) -> Collection[str]:
-    """Raises for a key without which weights that the cfg protects would change, or its rate would be wrong."""
+    """Lists the keys that training ignores. Raises for those that freeze a layer, or change the rate or optimiser."""
     found = dict.fromkeys("[dropout]" for layer in config.layers if layer.name == "dropout")
     for block, off in [(config.net_block, _NET), *((layer.block, _LAYER) for layer in config.layers)]:
         for entry in block.entries:
@@ -114,7 +111,7 @@ def unfollowed_keys(config: Config) -> Collection[str]:
     return found
 
 
-def all_anchors(head: Any) -> np.ndarray:
+def all_anchors(head: Yolo | Region) -> np.ndarray:
     """[num, 2]. Those that the cfg leaves out are 0.5, as in Darknet."""
     given = np.array(head.anchors or (), np.float32)
     return np.pad(given, (0, 2 * head.num - len(given)), constant_values=0.5).reshape(-1, 2)

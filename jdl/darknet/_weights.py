@@ -11,7 +11,7 @@ import numpy as np
 
 from jdl._base.errors import WeightsError, warn
 from jdl._base.files import PathLike, describe_impostor, reading, writing
-from jdl.darknet._config import Layer
+from jdl.darknet._config import CfgLayer
 from jdl.darknet._header import Header, is_early, parse_header
 from jdl.darknet._network import Network, require_network
 from jdl.darknet._section import Weight
@@ -20,7 +20,7 @@ from jdl.darknet.sections.dense import Connected
 _MAX_VERSION = 100_000  # above this, the file does not start with a header
 
 
-def stored_weights(model: Network) -> Iterator[tuple[Layer, Weight]]:
+def stored_weights(model: Network) -> Iterator[tuple[CfgLayer, Weight]]:
     """Every array of the model's weights file, in order."""
     transposed = model._header.transposed
     for layer, module in zip(model._config.layers, model.layers, strict=True):
@@ -147,7 +147,7 @@ def _guess_kind(start: bytes) -> str:
     return ": it does not start with a version number"
 
 
-def _first_missing(model: Network, length: int) -> tuple[Layer, Weight, bool]:
+def _first_missing(model: Network, length: int) -> tuple[CfgLayer, Weight, bool]:
     """The first array that `length` bytes do not hold, and whether they end between two layers."""
     previous = None
     for layer, weight in stored_weights(model):

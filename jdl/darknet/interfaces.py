@@ -28,7 +28,7 @@ def _trainable(model: Network) -> Trainable:
 
 
 @architecture_of.register
-def _architecture(model: Network) -> dict[str, Any] | None:
+def _architecture(model: Network) -> dict[str, object] | None:
     config = model._config
     is_built_in = all(type(layer.section) is BUILT_IN.get(layer.name) for layer in config.layers)
     if not is_built_in or not same_structure(model, abstract_network(config)):

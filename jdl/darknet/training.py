@@ -2,9 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,39 +12,27 @@ import numpy as np
 import optax
 
 from jdl import ops
-from jdl._base.dialects import WARM_UP_IMAGES
-from jdl._base.errors import CfgError, JdlError, ShapeError, warn
+from jdl._base.errors import CfgError, JdlError, warn
 from jdl._modules.trainable import Loss, OwnRecipe, Refit, Trainable, kernels
 from jdl.darknet._config import Config, blame
 from jdl.darknet._editing import save_cfg
+from jdl.darknet._loss import heads_loss
 from jdl.darknet._network import Network, require_network
 from jdl.darknet._refitting import fresh_heads, refitted
 from jdl.darknet._training_keys import (
     HeadAugmentationKeys,
     NetAugmentationKeys,
     OptimiserKeys,
-    all_anchors,
-    loss_options,
     read_keys,
     trainable_heads,
     unfollowed_keys,
 )
 from jdl.darknet._weights import save_weights
-from jdl.darknet.sections.heads import Yolo
 
-_FINE_TUNING_LOSS = {
-    "iou_loss": "ciou",
-    "exact_box_gradient": True,
-    "iou_normalizer": 3.0,
-    "iou_objectness": True,
-    "obj_normalizer": 1.0,
-    "objectness_smooth": False,
-    "ignore_thresh": 0.7,
-    "dialect": "alexeyab",
-}
+T = TypeVar("T")
 
 
-def darknet_loss(model: Network, **changes: Any) -> Loss:
+def darknet_loss(model: Network, **changes: object) -> Loss:
     """The loss of all the model's heads, as their sections in the cfg describe it.
 
     Args:
@@ -54,44 +42,21 @@ def darknet_loss(model: Network, **changes: Any) -> Loss:
     Returns:
         A pure function `loss(model(x), boxes, labels, (height, width), seen=12800)`. Its arguments are those of
         `jdl.ops.yolo_loss` and `region_loss`. It gives the terms "box", "objectness" and "classes" as means over
-        the batch, which is the scale that the cfg's learning rate expects. Train on their sum.
+        the batch, which is the scale that the cfg's learning rate expects. Train on their sum. The loss in the
+        model's `detector_spec` is this one with the changes that suit fine-tuning.
 
     Example:
         >>> model = jdl.load("demo")
         >>> loss = jdl.training.darknet_loss(model)
-        >>> x, boxes, labels = jnp.zeros((1, 8, 16, 3)), jnp.array([[[0.1, 0.2, 0.5, 0.9]]]), jnp.array([[2]])
-        >>> list(jax.eval_shape(lambda: loss(model(x), boxes, labels, (8, 16))))
-        ['box', 'classes', 'objectness']
+        >>> x, boxes, labels = jnp.zeros((1, 16, 32, 3)), jnp.zeros((1, 1, 4)), jnp.array([[-1]])  # no objects
+        >>> terms = jax.jit(lambda x: loss(model(x), boxes, labels, (16, 32)))(x)
+        >>> print(terms["box"], terms["classes"], terms["objectness"] > 0)
+        0.0 0.0 True
     """
     config = require_network("darknet_loss", model)._config
     if unknown := changes.keys() - _fields(ops.YoloOptions) - _fields(ops.RegionOptions):
         raise JdlError(f"darknet_loss: {min(unknown)!r} is no field of YoloOptions or RegionOptions")
-    heads = []
-    for layer in trainable_heads(config):
-        options = loss_options(layer, config.dialect)
-        heads.append((layer, dataclasses.replace(options, **{k: changes[k] for k in _fields(options) & set(changes)})))
-
-    def loss(
-        outputs: Sequence[jax.Array],
-        boxes: jax.Array,
-        labels: jax.Array,
-        size: tuple[int, int],
-        seen: jax.Array | int = WARM_UP_IMAGES,
-    ) -> dict[str, jax.Array]:
-        if not isinstance(outputs, Sequence) or len(outputs) != len(heads):
-            raise ShapeError(f"darknet_loss: needs the model's result, a tuple of {len(heads)} arrays")
-        parts = []
-        for (layer, options), raw in zip(heads, outputs, strict=True):
-            head: Any = layer.section
-            with blame(layer):
-                if isinstance(head, Yolo):
-                    anchors = all_anchors(head)
-                    parts.append(ops.yolo_loss(raw, boxes, labels, anchors, size, mask=head.slots(), options=options))
-                else:
-                    parts.append(ops.region_loss(raw, boxes, labels, head.anchor_sizes(), seen=seen, options=options))
-        return jax.tree.map(lambda *terms: sum(terms) / outputs[0].shape[0], *parts)._asdict()
-
-    return loss
+    return heads_loss(config, changes)
 
 
 def darknet_schedule(model: Network) -> optax.Schedule:
@@ -171,21 +136,18 @@ class TrainableNetwork(Trainable):
     model: Network
 
     def classes(self) -> int:
-        heads: list[Any] = trainable_heads(self.model._config)
-        counts = {layer.section.classes for layer in heads}
+        counts = {head.classes for head in trainable_heads(self.model._config).values()}
         return 0 if fresh_heads(self.model) or len(counts) > 1 else counts.pop()
 
     def refitted(self, refit: Refit) -> Network:
         return refitted(self.model, refit)
 
-    def loss(self) -> Loss:
-        return darknet_loss(self.model, **_FINE_TUNING_LOSS)
-
-    def augmentation(self, make: Callable[..., Any]) -> Any:
+    def augmentation(self, make: Callable[..., T]) -> T:
         """Darknet reads [net] and the last head."""
         config = self.model._config
+        *_, last = trainable_heads(config)
         net = read_keys(NetAugmentationKeys, config.net_block, config.dialect)
-        head = read_keys(HeadAugmentationKeys, trainable_heads(config)[-1].block, config.dialect)
+        head = read_keys(HeadAugmentationKeys, last.block, config.dialect)
         with blame(config.net_block.line, CfgError):
             return make(**dataclasses.asdict(net), **dataclasses.asdict(head))
 
@@ -209,10 +171,10 @@ class TrainableNetwork(Trainable):
             str(each.number): entry.value for each in layers for entry in each.block.entries if entry.key == "anchors"
         }
 
-    def structure(self) -> dict[str, Any]:
+    def structure(self) -> dict[str, object]:
         return {"cfg": [sorted(entry[:2] for entry in layer.block.entries) for layer in self.model._config.layers]}
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> dict[str, object]:
         return {"dialect": self.model._config.dialect}
 
     def write(self, folder: Path, stem: str, images_seen: int) -> None:
@@ -225,5 +187,5 @@ def optimiser_keys(config: Config) -> OptimiserKeys:
     return read_keys(OptimiserKeys, config.net_block, config.dialect)
 
 
-def _fields(options: Any) -> set[str]:
+def _fields(options: type) -> set[str]:
     return {field.name for field in dataclasses.fields(options)}

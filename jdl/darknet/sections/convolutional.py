@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import typing
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -124,7 +125,7 @@ class Convolutional(Section):
         return "jdl does not run xnor=1 (binary) convolutions" if self.xnor else None
 
 
-def _share(block: nn.ConvBlock, earlier: Any, index: int) -> None:
+def _share(block: nn.ConvBlock, earlier: Sequence[nnx.Module], index: int) -> None:
     owner = earlier[index] if index >= 0 else None
     if not isinstance(owner, nn.ConvBlock):
         raise CfgError(f"share_index names layer {index}, which is not convolutional")

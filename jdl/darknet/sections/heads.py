@@ -43,7 +43,7 @@ class Head(Stateless):
 
 
 @dataclasses.dataclass(frozen=True)
-class _AnchorHead(Head):
+class AnchorHead(Head):
     anchors: tuple[float, ...] | None = None
 
     box_entries: ClassVar[int] = 5
@@ -80,7 +80,7 @@ class _AnchorHead(Head):
 
 
 @dataclasses.dataclass(frozen=True)
-class _MaskedHead(_AnchorHead):
+class MaskedHead(AnchorHead):
     mask: tuple[int, ...] | None = None
     scale_x_y: float = key(1.0, dialect="alexeyab")
     nms_kind: Literal["default", "greedynms", "diounms", "cornersnms"] = key("default", dialect="alexeyab")
@@ -94,7 +94,7 @@ class _MaskedHead(_AnchorHead):
 
 
 @dataclasses.dataclass(frozen=True)
-class Yolo(_MaskedHead):
+class Yolo(MaskedHead):
     new_coords: bool = key(False, dialect="alexeyab")
 
     def apply(self, inputs: tuple[jax.Array, ...], dialect: str) -> jax.Array:
@@ -109,7 +109,7 @@ class Yolo(_MaskedHead):
 
 
 @dataclasses.dataclass(frozen=True)
-class GaussianYolo(_MaskedHead):
+class GaussianYolo(MaskedHead):
     """Each of x, y, width and height is followed by its uncertainty."""
 
     yolo_point: Literal["center", "left_top", "right_bottom"] = "center"
@@ -136,7 +136,7 @@ class GaussianYolo(_MaskedHead):
 
 
 @dataclasses.dataclass(frozen=True)
-class Region(_AnchorHead):
+class Region(AnchorHead):
     coords: int = 4
     softmax: bool = False
     tree: str | None = None

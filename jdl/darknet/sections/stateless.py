@@ -1,7 +1,6 @@
 """The base of the sections that have no weights."""
 
 import dataclasses
-from typing import Any
 
 import jax
 from flax import nnx
@@ -17,7 +16,7 @@ class Stateless(Section):
     def apply(self, inputs: tuple[jax.Array, ...], dialect: str) -> jax.Array:
         raise NotImplementedError
 
-    def build(self, site: Site, rngs: nnx.Rngs) -> Any:
+    def build(self, site: Site, rngs: nnx.Rngs) -> nnx.Module:
         self.check(site)
         return StatelessLayer(self, site.dialect)
 
