@@ -17,16 +17,14 @@ from jdl._base import checks
 from jdl._base.detector import conventions, info_of
 from jdl._base.errors import JdlError, WeightsError, some, warn
 from jdl._base.files import PathLike, reading, writing
+from jdl._base.migrations import TENSORS
 from jdl._modules.building import frozen
 from jdl._modules.factored import Factored
 
-# Format 1 holds only Params and BatchStats. Format 2 holds every array, and lists those of the random streams.
-# Format 3 adds the fields of the model's detector_spec, and its mode.
-# Format 4 may hold an array as int8, with factors named "<its name>:0" and so on. Only files that do so have it.
-_FORMATS = ("1", "2", "3", "4")
 _VERSION_KEY = "jdl_format"
 _RANDOM_KEY = "jdl_random_state"
 _MODEL_KEY = "jdl_model"
+_ARRAYS = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic)
 _MODES = ("use_running_average", "deterministic")
 _NOT_STRUCTURE = (*_MODES, "class_names", "fresh_layers")
 
@@ -42,6 +40,12 @@ class Facts(NamedTuple):
     @property
     def is_quantized(self) -> bool:
         return (self.architecture or {}).get("kind") == "Quantized"
+
+
+class _Header(NamedTuple):
+    facts: Facts
+    random: set[str]  # the names of the random streams' arrays
+    has_every_variable: bool
 
 
 @functools.singledispatch
@@ -60,18 +64,18 @@ def set_conventions(model: Any, fields: Mapping[str, Any]) -> None:
 
 
 @functools.singledispatch
-def check_architecture(model: Any, stored: Mapping[str, Any], path: PathLike) -> None:
+def check_architecture(model: object, stored: Mapping[str, Any], path: PathLike) -> None:
     """Raises if weights of the `stored` architecture would fit the model's shapes, but mean something else in it."""
 
 
 @functools.singledispatch
-def architecture_of(model: Any) -> dict[str, Any] | None:
+def architecture_of(model: object) -> dict[str, Any] | None:
     """What `jdl.load` needs to build the model again, as JSON. Each of jdl's own architectures registers here."""
     return None
 
 
 @functools.singledispatch
-def factored_variables(module: Any) -> dict[int, Factored]:
+def factored_variables(module: object) -> dict[int, Factored]:
     """The variables that a module uses only rounded, by their ids. They are saved as integers."""
     return {}
 
@@ -96,22 +100,22 @@ def same_structure(model: nnx.Module, fresh: nnx.Module) -> bool:
     return ours == theirs
 
 
-class _Entry(NamedTuple):
+class _Leaf(NamedTuple):
     name: str
     holder: Any  # its Variable, or the array itself if it is a plain attribute
     value: Any
 
 
-def _entries(state: nnx.State) -> Iterator[_Entry]:
+def _entries(state: nnx.State) -> Iterator[_Leaf]:
     """Yields each array in the order of the state's leaves. A Variable may hold a tree of arrays."""
     for path, holder in jax.tree.leaves_with_path(state, lambda node: isinstance(node, nnx.Variable)):
         value = holder.get_value() if isinstance(holder, nnx.Variable) else holder
         for inner, leaf in jax.tree.leaves_with_path(value):
-            yield _Entry(jax.tree_util.keystr((*path, *inner), simple=True, separator="."), holder, leaf)
+            yield _Leaf(jax.tree_util.keystr((*path, *inner), simple=True, separator="."), holder, leaf)
 
 
-def is_key(value: Any) -> bool:
-    return jax.dtypes.issubdtype(getattr(value, "dtype", float), jax.dtypes.prng_key)
+def is_key(value: object) -> bool:
+    return isinstance(value, _ARRAYS) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def _stored(value: Any) -> np.ndarray:
@@ -147,27 +151,30 @@ def save(model: nnx.Module, path: PathLike) -> None:
         file.write(content[end:])
 
 
+def _header(metadata: Mapping[str, str], path: PathLike) -> _Header:
+    """Another program's file is read as one of the first format."""
+    try:
+        content = {"model": json.loads(metadata.get(_MODEL_KEY, "{}")), "has_every_variable": True}
+        content = TENSORS.upgraded(content, metadata.get(_VERSION_KEY, 1), path)
+        facts = Facts(**content["model"])
+        for value, kind in zip(facts, (dict, list, dict, bool), strict=True):
+            if not isinstance(value, kind | None):
+                raise TypeError
+        return _Header(facts, set(json.loads(metadata.get(_RANDOM_KEY, "[]"))), content["has_every_variable"])
+    except WeightsError:
+        raise
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        raise WeightsError(f"{path}: its description of the model is damaged") from None
+
+
 def stored_facts(path: PathLike) -> Facts | None:
-    """Reads the header of a file of any format. Returns None if jdl did not write it."""
+    """Reads what a file says of its model. Returns None if jdl did not write it."""
     try:
         with reading(path, WeightsError), safetensors.safe_open(path, "np") as file:
             metadata = file.metadata() or {}
     except safetensors.SafetensorError:
         return None
-    if (version := metadata.get(_VERSION_KEY)) is None:
-        return None
-    if version not in _FORMATS:
-        raise WeightsError(f"{path}: has format {version}, and this jdl reads formats 1 to {_FORMATS[-1]}")
-    try:
-        facts = Facts(**json.loads(metadata.get(_MODEL_KEY, "{}")))
-        if version < "3":  # Only the YOLOs kept their spec, and a model with names came from a run or from `load`.
-            facts = facts._replace(spec=(facts.architecture or {}).pop("spec", None), in_eval_mode=bool(facts.names))
-        for value, kind in zip(facts, (dict, list, dict, bool), strict=True):
-            if not isinstance(value, kind | None):
-                raise TypeError
-    except (ValueError, TypeError, AttributeError, RecursionError):
-        raise WeightsError(f"{path}: its description of the model is damaged") from None
-    return facts
+    return _header(metadata, path).facts if _VERSION_KEY in metadata else None
 
 
 def restore(model: nnx.Module, path: PathLike) -> None:
@@ -178,7 +185,7 @@ def restore(model: nnx.Module, path: PathLike) -> None:
 
     jdl's own architectures need only `jdl.load`. Build any other with the classes that it was trained for; for
     an SSD, one more for the background. The file and the model must have the same variables, of any kind, except
-    that either may lack random streams. A file of the first format has only Params and BatchStats; a warning names
+    that either may lack random streams. Another program's file needs only Params and BatchStats; a warning names
     the other variables, which stay as they are.
 
     Args:
@@ -208,7 +215,7 @@ def fill(model: Any, path: PathLike, facts: Facts) -> None:
         with reading(path, WeightsError), safetensors.safe_open(path, "np") as file:
             names = set(_names_to_read(file, entries, path))
             leaves = [_leaf(file, entry, path) if entry[0] in names else entry[2] for entry in entries]
-    except (safetensors.SafetensorError, TypeError, json.JSONDecodeError) as error:
+    except (safetensors.SafetensorError, TypeError) as error:
         raise WeightsError(f"{path}: is not a whole safetensors file: {error}") from None
     if facts.spec and info_of(model).spec:
         try:
@@ -223,7 +230,7 @@ def fill(model: Any, path: PathLike, facts: Facts) -> None:
         model.eval()
 
 
-def _leaf(file: Any, entry: _Entry, path: PathLike) -> Any:
+def _leaf(file: safetensors.safe_open, entry: _Leaf, path: PathLike) -> Any:
     """Each array goes to its device before the next is read, so that the weights are not in memory twice."""
     name, holder, like = entry
     array = _read(file, name, like, path)
@@ -232,7 +239,7 @@ def _leaf(file: Any, entry: _Entry, path: PathLike) -> Any:
     return jax.block_until_ready(_like(like, array))
 
 
-def _read(file: Any, name: str, like: Any, path: PathLike) -> np.ndarray:
+def _read(file: safetensors.safe_open, name: str, like: Any, path: PathLike) -> np.ndarray:
     array = file.get_tensor(name)
     if array.dtype != np.int8 or not jnp.issubdtype(jnp.result_type(like), jnp.floating):
         return array
@@ -244,21 +251,18 @@ def _read(file: Any, name: str, like: Any, path: PathLike) -> np.ndarray:
     return Factored(array, factors).product()
 
 
-def _names_to_read(file: Any, entries: list[_Entry], path: PathLike) -> list[str]:
+def _names_to_read(file: safetensors.safe_open, entries: list[_Leaf], path: PathLike) -> list[str]:
     """Checks the file against the model by its header alone."""
-    metadata = file.metadata() or {}
-    version = metadata.get(_VERSION_KEY, "1")
+    header = _header(file.metadata() or {}, path)
     theirs = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
-    if version >= "4":
-        theirs = {name: shape for name, shape in theirs.items() if not _is_factor(name, theirs)}
     ours = {
         name: (jax.eval_shape(jax.random.key_data, value).shape if is_key(value) else np.shape(value))
         for name, _, value in entries
     }
-    random = {name for name, holder, _ in entries if isinstance(holder, nnx.RngState)}
-    random.update(json.loads(metadata.get(_RANDOM_KEY, "[]")))
+    theirs = {name: shape for name, shape in theirs.items() if name in ours or not _is_factor(name, theirs)}
+    random = header.random | {name for name, holder, _ in entries if isinstance(holder, nnx.RngState)}
     others = {name for name, holder, _ in entries if not isinstance(holder, nnx.Param | nnx.BatchStat)}
-    unsaved = others - random - theirs.keys() if version == "1" else set()
+    unsaved = set() if header.has_every_variable else others - random - theirs.keys()
     for name in sorted((ours.keys() | theirs.keys()) - random - unsaved):
         stored = theirs.get(name, "absent")
         needed = ours.get(name, "absent")
@@ -270,6 +274,7 @@ def _names_to_read(file: Any, entries: list[_Entry], path: PathLike) -> list[str
 
 
 def _is_factor(name: str, names: Collection[str]) -> bool:
+    """An int8 array's scales are named "<its name>:0" and so on."""
     array, _, number = name.rpartition(":")
     return array in names and number.isdecimal()
 
@@ -277,4 +282,4 @@ def _is_factor(name: str, names: Collection[str]) -> bool:
 def _like(value: Any, array: np.ndarray) -> Any:
     if is_key(value):
         return jax.random.wrap_key_data(jnp.asarray(array), dtype=value.dtype)
-    return jax.device_put(array.astype(value.dtype, copy=False)) if hasattr(value, "dtype") else type(value)(array)
+    return jax.device_put(array.astype(value.dtype, copy=False)) if isinstance(value, _ARRAYS) else type(value)(array)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import jax
 import numpy as np
@@ -16,8 +16,9 @@ from jdl._base.skeleton import Skeleton
 from jdl._modules import tensors
 from jdl._modules.wrapping import variables_of
 
-RARE_OBJECT = -4.5  # a logit: nearly every slot is empty, and a fresh head would spend its first steps learning so
+RARE_OBJECT = -4.5  # A new filter's bias. Nearly every cell is empty, which a head need then not learn.
 
+T = TypeVar("T")
 Loss = Callable[..., dict[str, jax.Array]]
 
 
@@ -40,6 +41,7 @@ class Refit(NamedTuple):
     log: Callable[[str], None]
     inputs: Callable[[DetectorSpec, tuple[int, ...]], np.ndarray]  # a few of its images, as inputs of that size
     task: str = "detect"  # A model that cannot take it may ignore it: the trainer checks the result.
+    old_task: str = "detect"  # the model's, which `Trainable.refitted` fills in for its heads
     skeleton: Skeleton | None = None  # for "pose"
     seed: int = 0  # of a new head's weights
 
@@ -56,7 +58,7 @@ class Refit(NamedTuple):
         return self.kept != tuple(range(classes))
 
     def entries(self, first: int) -> list[int | None]:
-        """`kept` for a head that has `first` other entries before its classes, which are kept as well."""
+        """Returns `kept` for a head whose classes follow `first` other entries, which are all kept."""
         return [*range(first), *(None if index is None else first + index for index in self.kept)]
 
 
@@ -67,7 +69,7 @@ class OwnRecipe(NamedTuple):
     parts: int
     steps: int  # 0 if it does not say
     peak_rate: float
-    schedule: Callable[[int], Any]
+    schedule: Callable[[int], jax.Array]
     loss: Loss  # also takes the number of images seen
     optimizer: Callable[..., Any]  # builds the optimiser from a weight-decay factory, at learning rate 1
 
@@ -75,7 +77,7 @@ class OwnRecipe(NamedTuple):
 class Trainable:
     """Any NNX module whose `detector_spec` has a loss. A file format subclasses this."""
 
-    root: tuple[str, ...] = ()  # the path of the module in which its layers have their paths
+    root: tuple[str, ...] = ()  # the path of the submodule that the layers' paths start from
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -99,6 +101,7 @@ class Trainable:
         if refit.anchors == "fit":
             raise JdlError("train: anchors='fit' needs a Darknet network")
         model: Any = nnx.clone(self.model)
+        refit = refit._replace(old_task=spec.task)
         new = refit_decoder(spec.decode, spec, refit)
         if refit.input_size not in (None, tuple(spec.input_shape[:2])):
             if isinstance(spec.decode, SizedDecoder) and spec.decode.has_fixed_size:
@@ -119,11 +122,7 @@ class Trainable:
         model.eval()
         return model
 
-    def loss(self) -> Loss:
-        """Returns the loss that fine-tuning uses."""
-        return self.model.detector_spec.loss
-
-    def augmentation(self, make: Callable[..., Any]) -> Any:
+    def augmentation(self, make: Callable[..., T]) -> T:
         """Returns the default augmentation, by calling `make` with the fields of an `Augmentation`."""
         return make(jitter=0.2, flip=True, hue=0.05, saturation=1.5, exposure=1.5)
 
@@ -134,11 +133,11 @@ class Trainable:
     def anchors(self) -> dict[str, str]:
         return {}
 
-    def structure(self) -> dict[str, Any]:
+    def structure(self) -> dict[str, object]:
         """What must not change when a run resumes, beyond the shapes of the weights."""
         return {}
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> dict[str, object]:
         """What `jdl.load` must know of a run, beyond its model's files."""
         return {}
 
@@ -147,7 +146,7 @@ class Trainable:
 
 
 @functools.singledispatch
-def trainable(model: Any) -> Trainable:
+def trainable(model: object) -> Trainable:
     """A file format registers its own here."""
     return Trainable(model)
 
@@ -183,9 +182,9 @@ def take_filters(old: nnx.Module, new: nnx.Module, before: int, entries: Sequenc
 
 def blank_filters(model: nnx.Module) -> dict[int, np.ndarray]:
     """Finds the filters that refitting has left blank. Gives a mask of them by the id of their kernel and bias."""
-    masks: dict[int, Any] = {}
-    for _, node in nnx.iter_graph(model):
-        kernel, bias = (getattr(node, name, None) for name in ("kernel", "bias"))
+    masks: dict[int, np.ndarray] = {}
+    for _, node in nnx.iter_modules(model):
+        kernel, bias = (vars(node).get(name) for name in ("kernel", "bias"))
         if isinstance(kernel, nnx.Param) and isinstance(bias, nnx.Param) and kernel.shape[-1:] == bias.shape:
             masks[id(kernel)] = masks[id(bias)] = ~np.asarray(kernel[...]).reshape(-1, bias.shape[0]).any(0)
     return masks
@@ -197,6 +196,6 @@ def set_bias(bias: nnx.Variable, entries: int, entry: int, value: float) -> None
     bias.set_value(jax.device_put(values))
 
 
-def kernels(parameters: Any) -> Any:
-    """A tree that is true at the leaves that weight decay is for."""
+def kernels(parameters: T) -> T:
+    """Returns a mask of the leaves that weight decay applies to."""
     return jax.tree.map(lambda leaf: leaf.ndim > 1, parameters)

@@ -5,7 +5,7 @@ import itertools
 import numbers
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ import optax
 from flax import nnx
 
 from jdl import nn
-from jdl._base.detector import Detector, normalized
+from jdl._base.detector import normalized, require_spec
 from jdl._base.errors import JdlError
 from jdl._modules.submodules import layers_of
 from jdl._modules.tensors import is_key
@@ -25,53 +25,57 @@ from jdl.training._hosts import Hosts
 from jdl.training._recipes import Pace, Recipe
 from jdl.training._settings import Frozen, Settings
 
+T = TypeVar("T")
+Vector = jax.Array | np.ndarray
+Terms = dict[str, jax.Array]
 
-class Weights(NamedTuple):
-    parameters: Any  # those that are trained
-    statistics: Any
+
+class WeightVectors(NamedTuple):
+    parameters: Vector  # those that are trained
+    statistics: Vector
 
 
 class State(NamedTuple):
-    weights: Weights
-    average: Weights
-    frozen: Any
-    others: Any  # variables of other kinds, such as random keys
-    optimizer: Any
+    weights: WeightVectors
+    average: WeightVectors
+    frozen: Vector
+    others: list[Vector]  # variables of other kinds, such as random keys
+    optimizer: list[Vector]
 
 
 class Masks(NamedTuple):
     """Each has an entry for every parameter that is trained."""
 
-    kernels: Any
-    blank: Any  # the filters of new classes
+    kernels: Vector
+    blank: Vector  # the filters of new classes
 
 
 class Packing:
     """Converts between a tree of arrays and one float32 vector."""
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: nnx.State) -> None:
         leaves, self._structure = jax.tree.flatten(tree)
         self._kinds = [(leaf.shape, leaf.dtype) for leaf in leaves]
         self._ends = list(itertools.accumulate(leaf.size for leaf in leaves))
 
-    def pack(self, tree: Any, xp: ModuleType = jnp) -> Any:
-        # The last number is padding: orbax stores no empty arrays.
+    def pack(self, tree: object, xp: ModuleType = jnp) -> Vector:
+        # The last number is padding, so that there is something to join even if the tree is empty.
         return xp.concatenate(
             [*(xp.ravel(xp.asarray(leaf, "f4")) for leaf in jax.tree.leaves(tree)), xp.zeros(1, "f4")]
         )
 
-    def unpack(self, vector: Any, xp: ModuleType = jnp) -> Any:
+    def unpack(self, vector: Vector, xp: ModuleType = jnp) -> nnx.State:
         parts = zip(xp.split(vector, self._ends)[:-1], self._kinds, strict=True)
         return jax.tree.unflatten(self._structure, [part.reshape(shape).astype(kind) for part, (shape, kind) in parts])
 
 
 class Engine:
-    def __init__(self, model: Detector, recipe: Recipe, settings: Settings, hosts: Hosts) -> None:
+    def __init__(self, model: nnx.Module, recipe: Recipe, settings: Settings, hosts: Hosts) -> None:
         self._model = model
         self._recipe = recipe
         self._settings = settings
         self._hosts = hosts
-        self._spec = model.detector_spec
+        self._spec = require_spec("train", model)
         learner, is_frozen = _in_training_mode(model, settings.freeze)
         self._filters = (is_frozen, nnx.Param, nnx.BatchStat, ...)
         self._graph, *self._initial = nnx.split(learner, *self._filters)
@@ -95,8 +99,8 @@ class Engine:
     def initial_state(self) -> State:
         """Returns the state before the first step, as NumPy arrays."""
         frozen, parameters, statistics, others = self._initial
-        weights = Weights(self._parameters.pack(parameters, np), self._statistics.pack(statistics, np))
-        optimizer = jax.jit(lambda vector: self._optimizer(vector).init(vector))(weights.parameters)
+        weights = WeightVectors(self._parameters.pack(parameters, np), self._statistics.pack(statistics, np))
+        optimizer = jax.jit(lambda vector: _plain(self._optimizer(vector).init(vector)))(weights.parameters)
         return jax.device_get(State(weights, weights, self._frozen.pack(frozen, np), _plain(others), optimizer))
 
     def step(
@@ -120,15 +124,17 @@ class Engine:
         terms, finite = jax.device_get(news)
         return state, {name: float(value) for name, value in terms.items()}, bool(finite)
 
-    def model_with(self, weights: Weights, state: State) -> Any:
+    def model_with(self, weights: WeightVectors, state: State) -> nnx.Module:
         """Returns an eval-mode model with these weights, on this host."""
         weights, frozen, others = jax.device_get((weights, state.frozen, state.others))
-        model: Any = nnx.clone(self._model)
+        model = nnx.clone(self._model)
         nnx.update(model, *jax.device_put(self._states(weights, frozen, others, np)))
         model.eval()
         return model
 
-    def _states(self, weights: Weights, frozen: Any, others: Any, xp: ModuleType = jnp) -> tuple[Any, ...]:
+    def _states(
+        self, weights: WeightVectors, frozen: Vector, others: list[Vector], xp: ModuleType = jnp
+    ) -> tuple[nnx.State, ...]:
         return (
             self._frozen.unpack(frozen, xp),
             self._parameters.unpack(weights.parameters, xp),
@@ -137,12 +143,18 @@ class Engine:
         )
 
     def _gradient_of(
-        self, weights: Weights, frozen: Any, others: Any, batch: Batch, seen: jax.Array, keeps_statistics: bool
-    ) -> Any:
+        self,
+        weights: WeightVectors,
+        frozen: Vector,
+        others: list[Vector],
+        batch: Batch,
+        seen: jax.Array,
+        keeps_statistics: bool,
+    ) -> tuple[tuple[jax.Array, Terms], Vector, list[Vector]]:
         spec = self._spec
         x = normalized(jnp.asarray(batch.images), spec).astype(jnp.bfloat16 if self._settings.bfloat16 else jnp.float32)
 
-        def loss(parameters: jax.Array) -> tuple[jax.Array, Any]:
+        def loss(parameters: jax.Array) -> tuple[jax.Array, tuple[Terms, Vector, list[Vector]]]:
             states = self._states(weights._replace(parameters=parameters), frozen, others)
             model = nnx.merge(self._graph, *states, copy=True)
             if keeps_statistics:
@@ -155,26 +167,29 @@ class Engine:
         gradient, (terms, statistics, rest) = jax.grad(loss, has_aux=True)(weights.parameters)
         return (gradient, terms), statistics, rest
 
-    def _updated(self, state: State, total: Any, masks: Masks, factors: jax.Array) -> tuple[State, Any, Any]:
+    def _updated(
+        self, state: State, total: tuple[jax.Array, Terms], masks: Masks, factors: jax.Array
+    ) -> tuple[State, Terms, jax.Array]:
         share, rate, blank_rate, kept = factors
         gradient, terms = jax.tree.map(lambda each: each * share, total)
+        parameters = state.weights.parameters
+        optimizer = self._optimizer(masks.kernels)
         with jax.numpy_dtype_promotion("standard"):  # optax's Adam fails under "strict"
-            change, optimizer = self._optimizer(masks.kernels).update(
-                gradient, state.optimizer, state.weights.parameters
-            )
+            before = _with_keys(state.optimizer, like=jax.eval_shape(optimizer.init, parameters))
+            change, after = optimizer.update(gradient, before, parameters)
         change = jnp.where(masks.blank, blank_rate, rate) * change
-        weights = state.weights._replace(parameters=state.weights.parameters + change)
+        weights = state.weights._replace(parameters=parameters + change)
         average = jax.tree.map(lambda old, new: new + kept * (old - new), state.average, weights)
         finite = jnp.array([jnp.isfinite(each).all() for each in jax.tree.leaves((weights, terms))]).all()
-        return state._replace(weights=weights, average=average, optimizer=optimizer), terms, finite
+        return state._replace(weights=weights, average=average, optimizer=_plain(after)), terms, finite
 
-    def _optimizer(self, kernels: jax.Array) -> optax.GradientTransformation:
+    def _optimizer(self, kernels: Vector) -> optax.GradientTransformation:
         own = self._settings.optimizer
         packing = self._parameters
         if own is None:
             return self._recipe.optimizer(kernels)
 
-        def update(gradient: Any, state: Any, parameters: Any) -> tuple[Any, Any]:
+        def update(gradient: Vector, state: optax.OptState, parameters: Vector) -> tuple[Vector, optax.OptState]:
             change, state = own.update(packing.unpack(gradient), state, packing.unpack(parameters))
             return packing.pack(change), state
 
@@ -182,31 +197,31 @@ class Engine:
 
 
 @jax.jit
-def _add(a: Any, b: Any) -> Any:
+def _add(a: T, b: T) -> T:
     return jax.tree.map(jnp.add, a, b)
 
 
-def _in_training_mode(model: Any, freeze: Frozen) -> tuple[nnx.Module, nnx.filterlib.Filter]:
+def _in_training_mode(model: nnx.Module, freeze: Frozen) -> tuple[nnx.Module, nnx.filterlib.Filter]:
     """A copy of the model, and the filter of its frozen parameters."""
     root = trainable(model).root
     chosen = nnx.filterlib.to_predicate(_filter(functools.reduce(getattr, root, model), freeze))
     is_frozen = nnx.All(nnx.Param, lambda path, node: chosen(path[len(root) :], node))
     learner = nnx.clone(model)
     learner.train()
-    for path, node in nnx.iter_graph(learner):
-        if hasattr(node, "use_running_average") and is_frozen((*path, "scale"), getattr(node, "scale", None)):
-            node.use_running_average = True
+    for path, node in nnx.iter_modules(learner):
+        if "use_running_average" in vars(node) and is_frozen((*path, "scale"), vars(node).get("scale")):
+            node.set_attributes(use_running_average=True)
     if freeze and not jax.tree.leaves(nnx.state(learner, is_frozen)):
         raise JdlError(f"train: freeze={freeze!r} matches no parameter")
     return learner, is_frozen
 
 
-def _filter(model: Any, freeze: Frozen) -> nnx.filterlib.Filter:
+def _filter(model: nnx.Module, freeze: Frozen) -> nnx.filterlib.Filter:
     """A number of first layers, or submodules' paths, as an NNX filter."""
     if not freeze:
         return False
     if isinstance(freeze, numbers.Integral):
-        layers = layers_of(model, (1, *model.detector_spec.input_shape)).layers
+        layers = layers_of(model, (1, *require_spec("train", model).input_shape)).layers
         if not 0 <= int(freeze) < len(layers):
             raise JdlError(f"train: freeze must be from 0 to {len(layers) - 1}, not {freeze}")
         paths = {layer.path for layer in layers[: int(freeze)]}
@@ -222,14 +237,15 @@ def _filter(model: Any, freeze: Frozen) -> nnx.filterlib.Filter:
     return named
 
 
-def _plain(tree: Any) -> list[Any]:
+def _plain(tree: object) -> list[Vector]:
+    """Returns the leaves, with random keys as integers, which NumPy can hold."""
     return [jax.random.key_data(leaf) if is_key(leaf) else leaf for leaf in jax.tree.leaves(tree)]
 
 
-def _with_keys(leaves: list[Any], like: Any) -> Any:
+def _with_keys(leaves: list[Vector], like: T) -> T:
     examples, structure = jax.tree.flatten(like)
     wrapped = [
-        jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(example)) if is_key(example) else leaf
+        jax.random.wrap_key_data(leaf, dtype=example.dtype) if is_key(example) else leaf
         for leaf, example in zip(leaves, examples, strict=True)
     ]
     return jax.tree.unflatten(structure, wrapped)

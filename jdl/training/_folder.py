@@ -2,23 +2,22 @@
 
 import contextlib
 import json
-import os
 import shutil
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+import filelock
 from PIL import Image
 
 from jdl._base.errors import JdlError
 from jdl._base.extras import require
-from jdl._base.files import name_lines, writing
+from jdl._base.files import make_folder, name_lines, writing
+from jdl._base.migrations import METRICS, Json
 from jdl.evaluation import REPORT_FILES, Report, write_report
-from jdl.training._checkpoints import Checkpoints
+from jdl.training._checkpoints import FILE, checkpoint_in
+from jdl.training._old_checkpoints import orbax_folders
 from jdl.training._plot import plot
 
-_METRICS_FORMAT = 2  # Format 1 has no start_map50.
 _RESULTS = "best.cfg best.weights last.weights best.safetensors last.safetensors metrics.json metrics.png".split()
 _REPORT = [f"report/{name}" for name in REPORT_FILES]
 _RESULTS += ["best.onnx", *_REPORT]
@@ -28,7 +27,7 @@ class Folder:
     def __init__(self, path: Path) -> None:
         require("matplotlib", "train")
         self.path = path
-        self.checkpoints = Checkpoints(path / "checkpoints")
+        self.checkpoints = path / "checkpoints"
 
     def check(self, names: Sequence[str] | None, resume: bool, overwrite: bool) -> None:
         """Raises if a run would replace anything unasked."""
@@ -44,35 +43,27 @@ class Folder:
                 f"{self.path}: holds a run already ({found[0]}). Go on with it with --resume, replace it with "
                 "--overwrite, or choose another folder"
             )
-        if resume and found and not any((self.path / "checkpoints").glob("[0-9]" * 6)):
+        if resume and found and not checkpoint_in(self.checkpoints):
             lost = [name for name in found if name != "checkpoints"]
             if lost:
                 raise JdlError(f"{self.path}: has {lost[0]} but no checkpoint to resume from; --overwrite starts anew")
 
-    @contextlib.contextmanager
-    def claimed(self) -> Iterator[None]:
+    def claimed(self) -> contextlib.AbstractContextManager[object]:
         """Locks the folder against other runs. The system releases the lock however the process ends."""
-        with contextlib.ExitStack() as stack:
-            try:
-                self.path.mkdir(parents=True, exist_ok=True)
-                if sys.platform != "win32":
-                    import fcntl
-
-                    stack.callback(os.close, handle := os.open(self.path, os.O_RDONLY))
-                    fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise JdlError(f"{self.path}: another run is writing to this folder") from None
-            except OSError as error:  # some network disks have no locks
-                if not self.path.is_dir():
-                    raise JdlError(f"{self.path}: cannot make this folder: {error.strerror}") from None
-            yield
+        make_folder(self.path)
+        try:
+            return filelock.FileLock(self.path / ".lock").acquire(blocking=False)
+        except filelock.Timeout:
+            raise JdlError(f"{self.path}: another run is writing to this folder") from None
+        except OSError as error:
+            raise JdlError(f"{self.path}: cannot be written: {error.strerror}") from None
 
     def clear(self) -> None:
         """Removes a run's own files, and nothing else."""
         try:
-            for path in (self.path / "checkpoints").glob("[0-9]" * 6 + "*"):
+            for path in orbax_folders(self.checkpoints):
                 shutil.rmtree(path)
-            for name in _RESULTS:
+            for name in (*_RESULTS, f"checkpoints/{FILE}"):
                 (self.path / name).unlink(missing_ok=True)
         except OSError as error:
             raise JdlError(f"{error.filename}: cannot be removed: {error.strerror}") from None
@@ -90,10 +81,8 @@ class Folder:
         for name in _REPORT:
             (self.path / name).unlink(missing_ok=True)
 
-    def write_metrics(
-        self, history: list[dict[str, Any]], names: Sequence[str], protocol: str, facts: dict[str, Any]
-    ) -> None:
-        content = {"format": _METRICS_FORMAT, "protocol": protocol, "names": list(names), **facts, "history": history}
+    def write_metrics(self, history: list[Json], names: Sequence[str], protocol: str, facts: Json) -> None:
+        content = {"format": METRICS.version, "protocol": protocol, "names": list(names), **facts, "history": history}
         with writing(self.path / "metrics.json") as file:
             file.write(json.dumps(content).replace('{"step"', '\n{"step"').encode() + b"\n")
         if history:

@@ -1,7 +1,7 @@
 """The devices and the processes of a run. Every process makes the same calls here, in the same order."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -85,7 +85,7 @@ class Hosts:
         return result
 
 
-def _placed(tree: Any, sharding: NamedSharding | None) -> Any:
+def _placed(tree: T, sharding: NamedSharding | None) -> T:
     if sharding is None:
         return jax.device_put(tree)
     return jax.tree.map(lambda leaf: jax.make_array_from_process_local_data(sharding, np.asarray(leaf)), tree)

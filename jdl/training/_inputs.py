@@ -3,13 +3,18 @@
 import collections
 import dataclasses
 import hashlib
+import os
 from collections.abc import Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from jdl._base.errors import JdlError, counted, some, warn
 from jdl.data import Dataset, Example, digest
 
 HELD_OUT = "images held out of it"
+_HELD_OUT_ONE_IN = 10
+_MAX_HELD_OUT = 2000
 
 
 class Sets(NamedTuple):
@@ -30,7 +35,6 @@ class Inputs:
     stretch_contrast: bool = False
     anchors: dict[str, str] = dataclasses.field(default_factory=dict)  # by layer
     left_out: list[str] = dataclasses.field(default_factory=list)  # of training, for being in another set too
-    label_hashes: list[str] = dataclasses.field(default_factory=list)  # in place of fingerprints; see _earlier_formats
 
     @classmethod
     def of(cls, sets: Sets, anchors: dict[str, str]) -> "Inputs":
@@ -44,25 +48,48 @@ class Inputs:
             left_out=list(map(_fingerprint, sets.left_out)),
         )
 
+    def continued(self, sets: Sets, anchors: dict[str, str]) -> "Inputs":
+        """What a resumed run saves. Images that it has lost stay listed, so that they can be put back."""
+        return self
+
     def same_sets(self, training: Dataset, validation: Dataset | None, skip_bad: bool) -> tuple[Dataset, Dataset]:
-        """The run's own two sets, in their order. With `skip_bad`, they may have lost images."""
+        """Rebuilds the run's two sets in their order. With `skip_bad`, they may have lost images."""
         if training.stretch_contrast != self.stretch_contrast:
             raise JdlError(f"train: cannot resume, as the run began with stretch_contrast={self.stretch_contrast}")
         if validation is not None and (not self.held_out or self.training == self.validation):
-            [first] = _dealt(training, [self.training], skip_bad, self.left_out)
-            [second] = _dealt(validation, [self.validation], skip_bad)
+            [first] = _matched(training, [self.training], skip_bad, self.left_out)
+            [second] = _matched(validation, [self.validation], skip_bad)
         elif validation is not None or not self.held_out:
             raise JdlError("train: cannot resume, as the run began with a different validation set")
         elif self.training == self.validation:  # too few to hold any out
-            first = second = _dealt(training, [self.training], skip_bad, self.left_out)[0]
+            first = second = _matched(training, [self.training], skip_bad, self.left_out)[0]
         else:
-            first, second = _dealt(training, [self.training, self.validation], skip_bad, self.left_out)
+            first, second = _matched(training, [self.training, self.validation], skip_bad, self.left_out)
             second = dataclasses.replace(second, source=HELD_OUT)
         return first, second
 
 
-def _dealt(dataset: Dataset, lists: Sequence[list[str]], skip_bad: bool, left_out: Sequence[str] = ()) -> list[Dataset]:
-    """Rebuilds the saved sets by fingerprint."""
+def held_out(dataset: Dataset) -> tuple[Dataset, Dataset]:
+    """Splits a tenth off for validation, from the images with objects and from those without."""
+    labelled = [index for index, example in enumerate(dataset.examples) if len(example.labels)]
+    if len(labelled) < 2:
+        warn(dataset.source, "too few images to hold any out, so the validation mAP is on training images")
+        return dataset, dataset
+    random = np.random.default_rng(0)
+    held = set()
+    for group, least in ((labelled, 1), (sorted(set(range(len(dataset))) - set(labelled)), 0)):
+        held.update(random.permutation(group)[: np.clip(len(group) // _HELD_OUT_ONE_IN, least, _MAX_HELD_OUT)].tolist())
+    training = [example for index, example in enumerate(dataset.examples) if index not in held]
+    return (
+        dataclasses.replace(dataset, examples=training),
+        dataclasses.replace(dataset, examples=[dataset.examples[index] for index in sorted(held)], source=HELD_OUT),
+    )
+
+
+def _matched(
+    dataset: Dataset, lists: Sequence[list[str]], skip_bad: bool, left_out: Sequence[str] = ()
+) -> list[Dataset]:
+    """Picks the examples that each list of fingerprints names."""
     pool = collections.defaultdict[str, list[Example]](list)
     for example in reversed(dataset.examples):
         pool[_fingerprint(example)].append(example)
@@ -71,7 +98,7 @@ def _dealt(dataset: Dataset, lists: Sequence[list[str]], skip_bad: bool, left_ou
         pool.pop(key, None)
     refusal = f"{dataset.source}: cannot resume, as the run began with a different set of images"
     if new := [example.image for examples in pool.values() for example in examples]:
-        paths = some([image for image in new if not hasattr(image, "size")])
+        paths = some([image for image in new if isinstance(image, str | os.PathLike)])
         raise JdlError(f"{refusal}: {len(new):,} are new, changed or labelled otherwise{paths and f' ({paths})'}")
     if lost := sum(map(len, lists)) - sum(map(len, parts)):
         if not skip_bad:

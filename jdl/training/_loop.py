@@ -8,24 +8,24 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 
 from jdl._base.errors import DataError, JdlError
 from jdl._modules.trainable import trainable
 from jdl.data import Batch, Dataset, objects_per_class
 from jdl.evaluation import PROTOCOL, Report, detect_all, report_on
 from jdl.inference import Detections, NotFiniteError, for_inference
-from jdl.training._checkpoints import filled
-from jdl.training._engine import Engine, State, Weights
+from jdl.training._checkpoints import read_checkpoint, write_checkpoint
+from jdl.training._engine import Engine, State, WeightVectors
 from jdl.training._familiarity import Knowledge
 from jdl.training._folder import Folder
 from jdl.training._hosts import Hosts
 from jdl.training._inputs import Inputs
 from jdl.training._recipes import Pace, Recipe
-from jdl.training._record import Record
+from jdl.training._record import RunRecord
 from jdl.training._settings import Settings
 
 CHECKPOINT_SECONDS = 60
@@ -42,30 +42,30 @@ class Loop:
     validation: Dataset
     known: Sequence[bool]  # for each class, whether the model has kept its filters
     inputs: Inputs
-    record: Record
+    record: RunRecord
     began: float  # by time.monotonic
     log: Callable[[str], None]
 
     def __post_init__(self) -> None:
         self._state: State = self.engine.initial_state()
-        self._best: Weights = self._state.weights
+        self._best: WeightVectors = self._state.weights
         self._best_report: Report | None = None
         self._stop_asked = False
 
     def resume(self) -> bool:
-        """Takes up the last whole checkpoint. Returns whether there was one."""
+        """Loads the checkpoint. Returns whether there was one."""
         arrays = self._state, self._best
 
         def read() -> str:
             nonlocal arrays
-            if (found := self.folder.checkpoints.latest()) is None:
+            if (found := read_checkpoint(self.folder.checkpoints)) is None:
                 return ""
-            Record(**found[1]["run"]).require_same(self.record.identity, self.folder.path)
-            arrays = filled(arrays, found[0])
-            return json.dumps(found[1]["run"])
+            RunRecord(**found.record["run"]).require_same(self.record.identity, self.folder.path)
+            arrays = found.filled(arrays)
+            return json.dumps(found.record["run"])
 
         if text := self.hosts.share(self.hosts.on_first(read) or ""):
-            self.record = Record(**json.loads(text))
+            self.record = RunRecord(**json.loads(text))
             self._state, self._best = self.hosts.share_arrays(arrays)
             self.began -= self.record.seconds
             self.log(f"Resuming after step {self.record.step:,}")
@@ -84,7 +84,7 @@ class Loop:
     def _knowledge(self) -> Knowledge:
         return Knowledge(self.known, objects_per_class(self.validation), self.record.start_ap50 or ())
 
-    def best_model(self) -> Any:
+    def best_model(self) -> nnx.Module:
         return self.engine.model_with(self._best, self._state)
 
     def best_report(self) -> Report:
@@ -220,7 +220,7 @@ class Loop:
             * goes_back
         )
 
-    def _score(self, weights: Weights) -> tuple[Report, bool]:
+    def _score(self, weights: WeightVectors) -> tuple[Report, bool]:
         """Returns the validation report on every host, and whether it is empty because the output overflowed."""
         predictor = for_inference(self.engine.model_with(weights, self._state))
         own = slice(self.hosts.index, None, self.hosts.count)
@@ -247,7 +247,7 @@ class Loop:
     def _save(self) -> None:
         def write() -> None:
             arrays = jax.device_get((self._state, self._best))
-            self.folder.checkpoints.save(arrays, {"run": dataclasses.asdict(self.record), "inputs": vars(self.inputs)})
+            write_checkpoint(self.folder.checkpoints, arrays, {"run": vars(self.record), "inputs": vars(self.inputs)})
             self._write_results()
 
         self.hosts.on_first(write)
@@ -273,7 +273,7 @@ class Loop:
             for kind, handler in before.items():
                 signal.signal(kind, handler)
 
-        def ask_to_stop(*_: Any) -> None:
+        def ask_to_stop(*_: object) -> None:
             self._stop_asked = True
             put_back()
 

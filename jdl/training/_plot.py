@@ -1,11 +1,15 @@
 """The loss and the validation mAP of a run, as a figure."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from jdl._base.extras import require
+from jdl._base.migrations import Json
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
-def plot(history: list[dict[str, Any]], start_map50: float | None) -> Any:
+def plot(history: list[Json], start_map50: float | None) -> "Figure":
     figure = require("matplotlib.figure", "train").Figure(figsize=(10, 3.8))
     figure.subplots_adjust(left=0.07, right=0.98, bottom=0.13, top=0.91)
     losses, scores = figure.subplots(1, 2, sharex=True)

@@ -9,7 +9,7 @@ import jax
 import optax
 from flax import nnx
 
-from jdl._base.detector import Detector
+from jdl._base.detector import require_spec
 from jdl._base.errors import JdlError
 from jdl._modules.trainable import Loss, Trainable, trainable
 from jdl.data import Augmentation
@@ -42,15 +42,15 @@ class Recipe:
     steps: int | None
     augmentation: Augmentation
     loss: Loss  # of (outputs, boxes, labels, size, seen)
-    # At learning rate 1, for the parameters as one vector. It takes a mask of the entries that decay.
+    # Takes a mask of the entries that decay, and builds the optimiser of the parameter vector at learning rate 1.
     optimizer: Callable[[jax.Array], optax.GradientTransformation]
     rate: Callable[[int, float], float]  # of the update's number from 1, and the share of the run done after it
-    averaging: Callable[[int], float]  # how much of the old average that update keeps
+    averaging: Callable[[int], float]  # the decay of the weights' moving average at that update
     pace: Callable[[float], Pace] = lambda _: Pace()  # for a familiarity; see _familiarity.py
     follows_validation: bool = False  # the scores correct the familiarity, and may undo harm
 
 
-def recipe_for(model: Detector, settings: Settings, images: int, devices: int) -> Recipe:
+def recipe_for(model: nnx.Module, settings: Settings, images: int, devices: int) -> Recipe:
     recipe = (
         _fine_tuning(trainable(model), settings, images, devices)
         if settings.recipe == "finetune"
@@ -75,7 +75,7 @@ def recipe_for(model: Detector, settings: Settings, images: int, devices: int) -
 def _fine_tuning(model: Trainable, settings: Settings, images: int, devices: int) -> Recipe:
     accumulate = settings.accumulate or 1
     batch_size = settings.batch_size or accumulate * devices * math.ceil(_BATCH / devices)
-    # Adam's steps have one size for all weights, and those of a wide network are small.
+    # Adam moves every weight by about the rate, and a wide network's weights are small, so it needs a lower one.
     millions = sum(leaf.size for leaf in jax.tree.leaves(nnx.state(model.model, nnx.Param))) / 1e6
     full = _RATE / math.sqrt(max(millions, 1))
     peak = settings.learning_rate or full
@@ -90,7 +90,8 @@ def _fine_tuning(model: Trainable, settings: Settings, images: int, devices: int
         warmth = min(max(number / _WARM_UP_STEPS, 10 * share), 1)
         return peak * warmth * (0.01 + 0.99 * (1 + math.cos(math.pi * share * (number - 1) / number)) / 2)
 
-    loss = model.loss()
+    loss = require_spec("train", model.model).loss
+    assert loss is not None
     return Recipe(
         batch_size=batch_size,
         accumulate=accumulate,

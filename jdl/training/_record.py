@@ -3,30 +3,32 @@
 import dataclasses
 import hashlib
 from collections.abc import Sequence
-from typing import Any
 
-from jdl._base.detector import Detector
+from flax import nnx
+
+from jdl._base.detector import require_spec
 from jdl._base.errors import JdlError
+from jdl._base.migrations import Json
 from jdl._modules.trainable import trainable
 from jdl.training._recipes import Recipe
 from jdl.training._settings import Settings
 
 
 @dataclasses.dataclass
-class Record:
+class RunRecord:
     identity: dict[str, str]  # what must not change when it resumes
-    finished: list[float | None] | None = None  # the steps and the minutes with which it came to its end
+    finished: list[float | None] | None = None  # the limits on steps and minutes, once one is reached
     step: int = 0
     seconds: float = 0.0
     setup_seconds: float = 0.0
     validation_seconds: float = 0.0  # of the last one
-    validated_at: float = 0.0  # the share of the run
+    validated_at: float = 0.0  # the share of the run that was done at the last validation
     start_map50: float | None = None  # if the starting model could be scored
     start_ap50: list[float] | None = None
     familiarity: float = 0.0  # from which the recipe takes its pace
     best_map50: float | None = None
     best_step: int = 0
-    history: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    history: list[Json] = dataclasses.field(default_factory=list)
     unlogged: dict[str, float] = dataclasses.field(default_factory=dict)  # sums of the terms since the last row
 
     def add(self, terms: dict[str, float]) -> None:
@@ -46,14 +48,16 @@ class Record:
                 raise JdlError(f"{where}: cannot resume, as the run began with a different {name}{detail}")
 
 
-def identity_of(model: Detector, names: Sequence[str], recipe: Recipe, settings: Settings) -> dict[str, str]:
+def identity_of(model: nnx.Module, names: Sequence[str], recipe: Recipe, settings: Settings) -> dict[str, str]:
+    spec = require_spec("train", model)
     facts = {
         "list of classes": hashed(names),
+        "task": spec.task,
         "recipe": settings.recipe,
         "batch size": recipe.batch_size,
         "accumulate": recipe.accumulate,
         "seed": settings.seed,
-        "input shape": model.detector_spec.input_shape,
+        "input shape": spec.input_shape,
         **{name: float(value) for name, value in dataclasses.asdict(recipe.augmentation).items()},
     }
     facts |= {name: hashed(value) for name, value in trainable(model).structure().items()}

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import optax
 from flax import nnx
@@ -13,6 +13,7 @@ from jdl._base import checks
 from jdl._base.errors import JdlError
 from jdl.data import Augmentation
 
+T = TypeVar("T", "Settings", Augmentation)
 Frozen = int | nnx.filterlib.Filter | Sequence[int | nnx.filterlib.Filter]
 
 
@@ -41,8 +42,9 @@ class Settings:
         seed: the seed of the batches.
 
     Example:
-        >>> jdl.training.Settings(minutes=10).recipe
-        'finetune'
+        >>> jdl.training.Settings(minutes=0)
+        Traceback (most recent call last):
+        jdl._base.errors.JdlError: train: minutes must be a number above 0, not 0
     """
 
     recipe: str = "finetune"
@@ -81,7 +83,7 @@ class Settings:
             raise JdlError("train: an optimizer has its own learning rate, so leave learning_rate out")
 
 
-def with_changes(base: Any, changes: Mapping[str, Any], kind: str) -> Any:
+def with_changes(base: T, changes: Mapping[str, Any], kind: str) -> T:
     for name in changes:
         checks.choice("train", kind, name, [field.name for field in dataclasses.fields(base)])
     return dataclasses.replace(base, **changes)

@@ -3,19 +3,13 @@
 import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
-import numpy as np
-
-from jdl._base.errors import DataError, JdlError, counted, some, warn
+from jdl._base.errors import DataError, JdlError, counted, some
 from jdl._base.files import PathLike
+from jdl._images.reading import ImageLike
 from jdl.data import Dataset, Example, Labels, are_numbers, describe, shared_images, splits
 from jdl.evaluation import require_objects
-from jdl.training._earlier_formats import missed_names, sets_by_label_hashes
-from jdl.training._inputs import HELD_OUT, Inputs, Sets
-
-_HELD_OUT_ONE_IN = 10
-_MAX_HELD_OUT = 2000
+from jdl.training._inputs import Inputs, Sets, held_out
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,24 +24,23 @@ class Sources:
     stretch_contrast: bool = False
 
 
-def training_and_validation(sources: Sources, log: Callable[[str], None], earlier: Inputs) -> Sets:
+def training_and_validation(sources: Sources, log: Callable[[str], None], earlier: Inputs | None) -> Sets:
     """Loads the two sets and logs what they hold. `earlier` is the data that a resumed run began with."""
     training, labels = _training(sources, earlier)
     require_objects(training)
     own_split = sources.validation is None and labels and labels.split == "train" and "val" in labels.splits
+    if earlier and earlier.held_out and earlier.training != earlier.validation:
+        own_split = False  # A resumed run keeps the images that it held out.
     given = sources.data if own_split else sources.validation
     validation = None if given is None else _validation(given, training, sources)
-    is_new = not (earlier.training or earlier.label_hashes)
-    if validation is not None and (is_new or earlier.held_out) and _same_files(training, validation):
+    if validation is not None and (earlier is None or earlier.held_out) and _same_files(training, validation):
         log(f"{validation.source} has the same images as the training set, so some of those are held out instead")
         validation = None
     left_out: list[Example] = []
-    if earlier.training:
+    if earlier:
         training, validation = earlier.same_sets(training, validation, sources.skip_bad)
-    elif earlier.label_hashes:
-        training, validation = sets_by_label_hashes(training, validation, _held_out, earlier, sources.skip_bad)
     else:
-        training, validation = _held_out(training) if validation is None else (training, validation)
+        training, validation = held_out(training) if validation is None else (training, validation)
         others = {"the validation set": _images(validation), **(labels.other_images("val") if labels else {})}
         training, left_out = _apart(training, others, log)
     require_objects(validation)
@@ -56,7 +49,7 @@ def training_and_validation(sources: Sources, log: Callable[[str], None], earlie
     return Sets(training, validation, labels.classes if labels else training.names, left_out)
 
 
-def _images(dataset: Dataset) -> list[Any]:
+def _images(dataset: Dataset) -> list[ImageLike]:
     return [example.image for example in dataset.examples]
 
 
@@ -70,7 +63,7 @@ def _same_files(training: Dataset, validation: Dataset) -> bool:
 
 
 def _apart(
-    training: Dataset, others: Mapping[str, Sequence[Any]], log: Callable[[str], None]
+    training: Dataset, others: Mapping[str, Sequence[ImageLike]], log: Callable[[str], None]
 ) -> tuple[Dataset, list[Example]]:
     """Takes the images that another set has too, as the same file or as a copy, out of the training set."""
     left_out = []
@@ -93,7 +86,7 @@ def _apart(
     return training, left_out
 
 
-def _training(sources: Sources, earlier: Inputs) -> tuple[Dataset, Labels | None]:
+def _training(sources: Sources, earlier: Inputs | None) -> tuple[Dataset, Labels | None]:
     data = sources.data
     names = sources.names
     if isinstance(data, Dataset):
@@ -104,10 +97,9 @@ def _training(sources: Sources, earlier: Inputs) -> tuple[Dataset, Labels | None
     if len(available) > 1 and not {"train", "trainval"} & set(available):
         raise DataError(f"{data}: has no split called train; its splits are {', '.join(available)}")
     labels = Labels(data, None, preferred=("train", "trainval"))
-    if names is None and labels.with_parents and earlier.names == labels.with_parents:
-        names = earlier.names  # the run counts Roboflow's empty parent category as a class
-    elif names is None and missed_names(earlier):
-        names = earlier.names
+    # A resumed run may have numbers for names, or count Roboflow's empty parent category as a class.
+    if names is None and earlier and earlier.names:
+        names = earlier.names if are_numbers(earlier.names) or earlier.names == labels.with_parents else None
     return labels.dataset(names, sources.skip_bad, sources.skip_unknown, sources.stretch_contrast), labels
 
 
@@ -127,19 +119,3 @@ def _validation(given: PathLike | Dataset, training: Dataset, sources: Sources) 
 
 def _stretched(dataset: Dataset, sources: Sources) -> Dataset:
     return dataclasses.replace(dataset, stretch_contrast=True) if sources.stretch_contrast else dataset
-
-
-def _held_out(dataset: Dataset) -> tuple[Dataset, Dataset]:
-    labelled = [index for index, example in enumerate(dataset.examples) if len(example.labels)]
-    if len(labelled) < 2:
-        warn(dataset.source, "too few images to hold any out, so the validation mAP is on training images")
-        return dataset, dataset
-    random = np.random.default_rng(0)
-    held = set()
-    for group, least in ((labelled, 1), (sorted(set(range(len(dataset))) - set(labelled)), 0)):
-        held.update(random.permutation(group)[: np.clip(len(group) // _HELD_OUT_ONE_IN, least, _MAX_HELD_OUT)].tolist())
-    training = [example for index, example in enumerate(dataset.examples) if index not in held]
-    return (
-        dataclasses.replace(dataset, examples=training),
-        dataclasses.replace(dataset, examples=[dataset.examples[index] for index in sorted(held)], source=HELD_OUT),
-    )

@@ -20,13 +20,15 @@ from jdl._base.files import PathLike
 from jdl._modules.trainable import trainable
 from jdl.data import Batch, Dataset, batches, draw_batch
 from jdl.evaluation import Evaluation
+from jdl.training._checkpoints import read_checkpoint
 from jdl.training._engine import Engine
 from jdl.training._folder import Folder
 from jdl.training._hosts import Hosts
 from jdl.training._inputs import Inputs, Sets
 from jdl.training._loop import Loop
+from jdl.training._old_checkpoints import inputs_of
 from jdl.training._recipes import Recipe, recipe_for
-from jdl.training._record import Record, identity_of
+from jdl.training._record import RunRecord, identity_of
 from jdl.training._refitting import fitted, kept_classes
 from jdl.training._settings import Settings, with_changes
 from jdl.training._splits import Sources, training_and_validation
@@ -49,8 +51,10 @@ class Result:
         evaluation: its scores on the validation images, as `jdl.evaluate` gives them.
 
     Example:
-        >>> [field.name for field in dataclasses.fields(jdl.training.Result)]
-        ['model', 'names', 'map50', 'start_map50', 'steps', 'history', 'evaluation']
+        >>> scenes = jdl.data.Dataset([jdl.demo.scene(seed) for seed in range(4)], jdl.demo.NAMES)
+        >>> result = jdl.train(jdl.load("demo"), scenes, tmp_path, steps=1, batch_size=1, devices=1, log=None)
+        >>> result.map50 >= result.start_map50 > 0.3, result.model.class_names
+        (True, ('circle', 'square', 'triangle'))
     """
 
     model: Any = dataclasses.field(repr=False)
@@ -101,7 +105,7 @@ def train(
         skip_unknown: leave out the objects of classes that are not trained, with a warning, and keep their images.
         stretch_contrast: spread a 16-bit image's values, from its lowest to its highest, over the whole range.
             The trained model keeps this in its `detector_spec`.
-        resume: go on from the last whole checkpoint in `out`, if there is one. The images and their labels must be
+        resume: go on from the checkpoint in `out`, if there is one. The images and their labels must be
             those that the run began with, but with `skip_bad` some may have been damaged or lost.
         overwrite: replace a run in `out`.
         log: takes each line of progress; None shows none.
@@ -129,13 +133,11 @@ def train(
     folder = Folder(Path(out))
     say = log if log and hosts.index == 0 else _silent
     hosts.on_first(lambda: folder.check(None, resume, overwrite))
-    earlier = (
-        Inputs(**json.loads(hosts.share(json.dumps(hosts.on_first(folder.checkpoints.inputs))))) if resume else Inputs()
-    )
+    earlier = _earlier_inputs(folder, hosts) if resume else None
     sources = Sources(data, validation, names, skip_bad, skip_unknown, stretch_contrast)
     model, sets, known, recipe = _prepare(model, sources, chosen, len(hosts.devices), say, earlier)
-    inputs = earlier if earlier.training else Inputs.of(sets, trainable(model).anchors())
-    record = Record(identity_of(model, sets.training.names, recipe, chosen))
+    inputs = (earlier.continued if earlier else Inputs.of)(sets, trainable(model).anchors())
+    record = RunRecord(identity_of(model, sets.training.names, recipe, chosen))
     engine = Engine(model, recipe, chosen, hosts)
     facts = str((record.identity, inputs))
     if hosts.highest(hosts.share(facts) != facts)[0]:
@@ -206,8 +208,15 @@ def preview(
     """
     chosen = with_changes(Settings(), settings, "setting")
     sources = Sources(data, None, names, skip_bad, skip_unknown, stretch_contrast)
-    model, (training, *_), _, recipe = _prepare(model, sources, chosen, 1, log or _silent, Inputs())
+    model, (training, *_), _, recipe = _prepare(model, sources, chosen, 1, log or _silent, None)
     return draw_batch(next(_stream(model, training, recipe, chosen, _PREVIEWED)), training.names)
+
+
+def _earlier_inputs(folder: Folder, hosts: Hosts) -> Inputs | None:
+    """Reads which data the run began with, on the first host, and tells the others."""
+    found = hosts.on_first(lambda: read_checkpoint(folder.checkpoints))
+    record = json.loads(hosts.share(json.dumps(found and found.record)))
+    return inputs_of(record) if record else None
 
 
 def _prepare(
@@ -216,14 +225,14 @@ def _prepare(
     settings: Settings,
     devices: int,
     log: Callable[[str], None],
-    earlier: Inputs,
+    earlier: Inputs | None,
 ) -> tuple[Detector, Sets, list[bool], Recipe]:
     log("Checking the data")
     if (spec := info_of(model).spec) and spec.stretch_contrast:
         sources = dataclasses.replace(sources, stretch_contrast=True)
     sets = training_and_validation(sources, log, earlier)
     kept = kept_classes(model, sets.training.names, sets.listed, log)
-    model = fitted(model, sets.training, settings, log, earlier.anchors, kept)
+    model = fitted(model, sets.training, settings, log, earlier.anchors if earlier else None, kept)
     known = [index is not None for index in kept]
     return model, sets, known, recipe_for(model, settings, len(sets.training), devices)
 

@@ -4,13 +4,14 @@ import hashlib
 import json
 import shutil
 
+import orbax.checkpoint
 import pytest
 
 import jdl
 from jdl.data import _image_cache
-from jdl.training._folder import Folder
-from jdl.training._inputs import Inputs
-from jdl.training._splits import Sources, _held_out, training_and_validation
+from jdl.training._checkpoints import read_checkpoint
+from jdl.training._inputs import Inputs, held_out
+from jdl.training._splits import Sources, training_and_validation
 from tests.support import FAULTS
 from tests.training.scenes import write_cfg, write_scenes
 
@@ -25,9 +26,9 @@ def test_an_image_that_is_damaged_in_mid_run_loses_no_step_and_moves_no_other(tm
     images = write_scenes(tmp_path / "data", train=20) / "images/train"
     with pytest.raises(jdl.DataError, match=r"3\.png: not an image") as error:
         train(tmp_path, on_step=lambda *_: (images / "3.png").write_text("damaged"))
-    saved = Folder(tmp_path / "run").checkpoints.latest()[1]
+    saved = read_checkpoint(tmp_path / "run/checkpoints").record
     assert f"saved after step {saved['run']['step']}" in error.value.__notes__[0] and 0 < saved["run"]["step"] < 8
-    cfg, held_out = (tmp_path / "run/best.cfg").read_text(), saved["inputs"]["validation"]
+    cfg, validation = (tmp_path / "run/best.cfg").read_text(), saved["inputs"]["validation"]
 
     scored, detect_all = [], jdl.training._loop.detect_all
     monkeypatch.setattr(jdl.training._loop, "detect_all", lambda *args: scored.extend(args[2]) or detect_all(*args))
@@ -35,7 +36,7 @@ def test_an_image_that_is_damaged_in_mid_run_loses_no_step_and_moves_no_other(tm
     with pytest.warns(jdl.JdlWarning, match="left out|goes on without 1 image"):
         train(tmp_path, resume=True, skip_bad=True, on_step=lambda step, *_: steps.append(step))
     assert steps == list(range(saved["run"]["step"] + 1, 9))
-    assert list(map(jdl.training._inputs._fingerprint, scored)) == held_out
+    assert list(map(jdl.training._inputs._fingerprint, scored)) == validation
     assert (tmp_path / "run/best.cfg").read_text() == cfg  # the anchors are still those of all the images
 
 
@@ -65,7 +66,7 @@ def test_an_image_in_two_splits_is_left_out_of_training_and_stays_out_on_resumin
     if validation == "images/val":
         shutil.copy(data / "images/train/5.png", data / "images/val/0.png")
     lines = []
-    first = training_and_validation(Sources(data), lines.append, Inputs())
+    first = training_and_validation(Sources(data), lines.append, None)
     assert any(line.startswith("Leaving 1 image out of training, for being in the split test") for line in lines)
     trained, scored = ({each.image.read_bytes() for each in dataset.examples} for dataset in first[:2])
     assert len(trained) == 8 and not trained & {*scored, (data / "images/test/0.png").read_bytes()}
@@ -84,8 +85,10 @@ def test_a_run_of_the_first_release_keeps_the_parent_category_that_it_counted(tm
 
 
 def as_the_first_release_wrote(folder, training, validation):
-    path = folder / "run/checkpoints/000001/record/metadata"
-    record = json.loads(path.read_text())
+    arrays, record = read_checkpoint(folder / "run/checkpoints")
+    shutil.rmtree(folder / "run/checkpoints")
+    orbax.checkpoint.PyTreeCheckpointer().save(folder / "run/checkpoints/000001/arrays", arrays)
+    (path := folder / "run/checkpoints/000001/record/metadata").parent.mkdir()
     del record["inputs"], record["run"]["start_map50"], record["run"]["start_ap50"], record["run"]["familiarity"]
     record["format"] = 1
     for role, dataset in {"training": training, "validation": validation}.items():
@@ -98,7 +101,7 @@ def test_a_run_of_the_first_release_keeps_its_held_out_images_and_goes_on_withou
     data = write_scenes(tmp_path / "data", train=20, val=2)
     (data / "data.yaml").write_text("train: images/train\nnames: [a, b]")
     train(tmp_path, steps=1)
-    as_the_first_release_wrote(tmp_path, *_held_out(jdl.data.load(data)))
+    as_the_first_release_wrote(tmp_path, *held_out(jdl.data.load(data)))
     (data / "data.yaml").write_text("train: images/train\nvalidation: images/val\nnames: [a, b]")
     lines = []
     train(tmp_path, steps=1, resume=True, log=lines.append)
@@ -109,3 +112,4 @@ def test_a_run_of_the_first_release_keeps_its_held_out_images_and_goes_on_withou
         train(tmp_path, steps=2, resume=True)
     with pytest.warns(jdl.JdlWarning, match="not those that the run began with"):
         assert [row["step"] for row in train(tmp_path, steps=2, resume=True, skip_bad=True).history] == [1, 2]
+    assert train(tmp_path, steps=2, resume=True).steps == 2

@@ -24,12 +24,11 @@ jax.config.update("jax_disable_most_optimizations", True)
 def before_second_checkpoint(action, save=Loop._save):
     Loop._save = lambda loop: (loop.record.step == 4 and action(), save(loop))
 """
-# Orbax names a checkpoint last of all, so this dies with one written but not named.
+# This dies with a checkpoint written, but not yet in its place.
 KILLED = """
-import orbax.checkpoint
 def die(*_):
     os.kill(os.getpid(), signal.SIGKILL)
-before_second_checkpoint(lambda: setattr(orbax.checkpoint.CompositeCheckpointHandler, "finalize", die))
+before_second_checkpoint(lambda: setattr(os, "fsync", die))
 """
 DISK_FULL = "before_second_checkpoint(lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096)))"
 # Gloo would listen at the address of the machine's name.
@@ -81,7 +80,7 @@ def test_after_kill_9_and_then_a_full_disk_the_run_resumes_exactly(start, unbrok
     finish(start(tmp_path, code=KILLED), -signal.SIGKILL)
     assert len(list((tmp_path / "checkpoints").iterdir())) == 2
     errors = finish(start(tmp_path, "--resume", code=DISK_FULL), 2)
-    assert "the checkpoint cannot be written: File too large" in errors
+    assert "state.safetensors: cannot be written: File too large. Make room and resume" in errors
     assert "Traceback" not in errors
     assert "Resuming after step 2" in finish(start(tmp_path, "--resume"))
     for name in ("best.weights", "last.weights", "best.cfg"):

@@ -1,4 +1,3 @@
-import json
 import os
 import signal
 
@@ -10,7 +9,7 @@ from flax import nnx
 
 import jdl
 from jdl.training import _engine, _loop
-from jdl.training._inputs import Inputs
+from jdl.training._checkpoints import read_checkpoint, write_checkpoint
 from jdl.training._splits import Sources
 from tests.support import assert_close, randomised
 from tests.training.scenes import BODY, LAST, NET, REGION, YOLO, TinySsd, scenes, write_cfg
@@ -76,14 +75,20 @@ def test_ctrl_c_saves_and_the_run_resumes_exactly(model, plain, tmp_path):
     assert (tmp_path / "best.weights").read_bytes() == (plain[1] / "best.weights").read_bytes()
     assert [row["loss"] for row in result.history] == [row["loss"] for row in plain[0].history]
 
-    newest = max((tmp_path / "checkpoints").iterdir())
-    (newest / "record" / "metadata").write_text("{")
-    with pytest.warns(jdl.JdlWarning, match="damaged.*the one before it is used"):
-        assert jdl.training._folder.Folder(tmp_path).checkpoints.latest()[1]["run"]["step"] == 2
-    record = max((tmp_path / "checkpoints").iterdir()) / "record" / "metadata"
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"format": 3}))
-    with pytest.raises(jdl.JdlError, match="has format 3, and this jdl reads formats 1 to 2"):
+
+def test_a_damaged_checkpoint_and_one_of_a_later_format_are_refused(model, tmp_path):
+    write_checkpoint(tmp_path / "checkpoints", [np.ones(4)], {"format": 99})
+    with pytest.raises(jdl.JdlError, match="has format 99, and this jdl reads formats 1 to 3"):
         train(model, tmp_path, resume=True)
+    tree = [np.ones((2, 3), jax.numpy.bfloat16).T, np.zeros(0), np.int32(7)]
+    write_checkpoint(tmp_path / "checkpoints", tree, {"run": {}})
+    for got, want in zip(read_checkpoint(tmp_path / "checkpoints").filled(tree), tree, strict=True):
+        np.testing.assert_array_equal(got, want, strict=True)
+    whole = (path := tmp_path / "checkpoints/state.safetensors").read_bytes()
+    for damaged in (whole[:-1], whole.replace(tree[0].tobytes(), bytes(12))):
+        path.write_bytes(damaged)
+        with pytest.raises(jdl.JdlError, match=r"state\.safetensors: the checkpoint is damaged"):
+            train(model, tmp_path, resume=True)
 
 
 def test_a_run_is_never_overwritten_unasked(model, plain):
@@ -104,7 +109,7 @@ def test_divergence_stops_with_its_cause_and_keeps_the_state_before(model, tmp_p
     with pytest.raises(jdl.JdlError, match="diverged at step 3: the update is not finite"):
         train(model, tmp_path, optimizer=blow_up)
     assert np.isfinite(values(jdl.darknet.load(tmp_path / "best.cfg", tmp_path / "last.weights"))).all()
-    assert jdl.training._folder.Folder(tmp_path).checkpoints.latest()[1]["run"]["step"] == 2
+    assert read_checkpoint(tmp_path / "checkpoints").record["run"]["step"] == 2
 
 
 def test_the_darknet_recipe_with_subdivisions_and_frozen_layers_equals_a_plain_optax_loop(tmp_path):
@@ -239,8 +244,8 @@ def test_heads_that_cannot_be_trained_are_named(tmp_path):
 
 
 def test_without_a_validation_split_a_tenth_is_held_out():
-    training, validation, *_ = jdl.training._splits.training_and_validation(Sources(TRAINING), print, Inputs())
+    training, validation, *_ = jdl.training._splits.training_and_validation(Sources(TRAINING), print, None)
     assert (len(training), len(validation)) == (22, 2)
     assert {*training.examples, *validation.examples} == set(TRAINING.examples)
-    few = jdl.training._splits.training_and_validation(Sources(scenes(3)), print, Inputs())
+    few = jdl.training._splits.training_and_validation(Sources(scenes(3)), print, None)
     assert (len(few.training), len(few.validation)) == (2, 1)
