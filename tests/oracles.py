@@ -194,3 +194,42 @@ def focal_loss(logits, targets, alpha, gamma):
     entropy = -targets * np.log(p) - (1 - targets) * np.log(1 - p)
     weight = 1 if alpha is None else alpha * targets + (1 - alpha) * (1 - targets)
     return weight * (1 - p * targets - (1 - p) * (1 - targets)) ** gamma * entropy
+
+
+def rotated_corners(box):
+    """One box's corners as complex numbers, counter-clockwise when y points up."""
+    x, y, width, height, angle = map(float, box)
+    return complex(x, y) + (np.array([1, -1, -1, 1]) * width + np.array([1j, 1j, -1j, -1j]) * height) / 2 * np.exp(
+        1j * angle
+    )
+
+
+def rotated_iou(a, b):
+    """One pair, by Sutherland and Hodgman's clipping."""
+    polygon, window = list(rotated_corners(a)), rotated_corners(b)
+    for start, end in zip(window, np.roll(window, -1), strict=True):
+        kept = []
+        for p, q in zip(polygon, polygon[1:] + polygon[:1], strict=True):
+            p_side, q_side = ((p - start) / (end - start)).imag, ((q - start) / (end - start)).imag
+            kept += [p] * int(p_side >= 0)
+            kept += [p + (q - p) * p_side / (p_side - q_side)] if p_side * q_side < 0 else []
+        polygon = kept
+    shared = (np.conj(polygon) * np.roll(polygon, -1)).imag.sum() / 2
+    return shared / (a[2] * a[3] + b[2] * b[3] - shared)
+
+
+def probabilistic_iou(a, b):
+    """One pair, from the Bhattacharyya distance of two Gaussians."""
+    covariances = []
+    for box in (a.astype(float), b.astype(float)):
+        turn = np.array([[np.cos(box[4]), -np.sin(box[4])], [np.sin(box[4]), np.cos(box[4])]])
+        covariances.append(turn @ np.diag(box[2:4] ** 2 / 12) @ turn.T)
+    mean, shift = sum(covariances) / 2, (a - b)[:2]
+    spread = np.linalg.det(mean) / np.sqrt(np.linalg.det(covariances).prod())
+    return 1 - np.sqrt(1 - np.exp(-shift @ np.linalg.solve(mean, shift) / 8 - np.log(spread) / 2))
+
+
+def keypoint_similarity(predicted, truth, area, sigmas):
+    """One pair of objects, [P, 2] and [P, 3]."""
+    each = np.exp(-((predicted - truth[:, :2]) ** 2).sum(1) / (2 * area * (2 * sigmas) ** 2))
+    return each[truth[:, 2] > 0].mean() if (truth[:, 2] > 0).any() else 0.0

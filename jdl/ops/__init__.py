@@ -16,8 +16,10 @@ from jdl.ops._deformable_convolution import deform_conv2d
 from jdl.ops._focal_loss import sigmoid_focal_loss
 from jdl.ops._grid_sample import grid_sample
 from jdl.ops._heads import decode_region, decode_yolo
+from jdl.ops._keypoints import decode_keypoints, keypoint_loss, keypoint_similarity
+from jdl.ops._masks import assemble_masks, mask_iou, mask_loss
 from jdl.ops._merge import concat, merge_sum
-from jdl.ops._nms import nms
+from jdl.ops._nms import nms, rotated_nms
 from jdl.ops._normalization import batch_norm, batch_statistics, l2_normalize
 from jdl.ops._pooling import avg_pool, max_pool
 from jdl.ops._quantization import fake_quantize
@@ -26,6 +28,14 @@ from jdl.ops._reorg import depth_to_space, reorg, space_to_depth
 from jdl.ops._resample import crop, upsample
 from jdl.ops._resize import resize
 from jdl.ops._roi_align import roi_align
+from jdl.ops._rotated_boxes import (
+    corners_to_rotated,
+    probabilistic_iou,
+    rotated_bounds,
+    rotated_box_iou,
+    rotated_to_corners,
+)
+from jdl.ops._rotated_head import decode_angles, decode_rotated, rotated_aligned_loss
 from jdl.ops._top import top_detections
 from jdl.ops._transposed_convolution import conv_transpose2d
 from jdl.ops._yolo_loss import YoloOptions, yolo_loss
@@ -34,6 +44,7 @@ __all__ = [
     "RegionOptions",
     "YoloOptions",
     "activate",
+    "assemble_masks",
     "avg_pool",
     "batch_norm",
     "batch_statistics",
@@ -46,10 +57,14 @@ __all__ = [
     "conv3d",
     "conv_transpose2d",
     "convert_boxes",
+    "corners_to_rotated",
     "crop",
     "decode_anchor_free",
+    "decode_angles",
     "decode_distribution",
+    "decode_keypoints",
     "decode_region",
+    "decode_rotated",
     "decode_yolo",
     "deform_conv2d",
     "depth_to_space",
@@ -57,14 +72,24 @@ __all__ = [
     "fake_quantize",
     "grid_points",
     "grid_sample",
+    "keypoint_loss",
+    "keypoint_similarity",
     "l2_normalize",
+    "mask_iou",
+    "mask_loss",
     "max_pool",
     "merge_sum",
     "nms",
+    "probabilistic_iou",
     "region_loss",
     "reorg",
     "resize",
     "roi_align",
+    "rotated_aligned_loss",
+    "rotated_bounds",
+    "rotated_box_iou",
+    "rotated_nms",
+    "rotated_to_corners",
     "sigmoid_focal_loss",
     "space_to_depth",
     "task_aligned_assignment",

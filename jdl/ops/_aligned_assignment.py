@@ -71,14 +71,18 @@ def task_aligned_assignment(
             f"{op}: needs predicted_boxes [N, K, 4], scores [N, K, classes] and points [K, 2], "
             f"not {predicted.shape}, {scores.shape} and {points.shape}"
         )
-    boxes, labels = checked_truths(op, scores.shape[0], boxes, labels)
-    top_k = checks.positive(op, "top_k", top_k)
-    keep = top_k if keep is None else checks.positive(op, "keep", keep)
+    boxes, labels = checked_truths(op, scores.shape[0], checks.boxes(op, "boxes", boxes), labels)
+    top_k, keep = checked_counts(op, top_k, keep)
     assign = jax.vmap(functools.partial(_assign, top_k=top_k, keep=keep, min_size=min_size), (0, 0, 0, 0, None))
     arrays = jax.lax.stop_gradient((predicted, scores, boxes.astype(predicted.dtype), labels, points))
     assignment = per_shard(assign, *arrays, batched=(0, 1, 2, 3))
     chex.assert_shape(list(assignment), scores.shape[:2])
     return assignment
+
+
+def checked_counts(op: str, top_k: int, keep: int | None) -> tuple[int, int]:
+    top_k = checks.positive(op, "top_k", top_k)
+    return top_k, top_k if keep is None else checks.positive(op, "keep", keep)
 
 
 def _assign(
@@ -96,8 +100,12 @@ def _assign(
     real = (labels >= 0) & (boxes[:, 2:] > boxes[:, :2]).all(1)
     candidate = real[:, None] & _inside(points, boxes, min_size)
     overlap = jnp.where(candidate, jnp.maximum(complete_iou(boxes[:, None], predicted[None]), 0), 0)
-    metric = jnp.sqrt(scores.T.at[labels].get(mode="clip")) * overlap**6
+    return assign_by_overlap(overlap, scores, labels, top_k, keep)
 
+
+def assign_by_overlap(overlap: jax.Array, scores: jax.Array, labels: jax.Array, top_k: int, keep: int) -> Assignment:
+    """Assigns one image's cells, given their overlaps [T, K] with the truths, which are 0 but for candidates."""
+    metric = jnp.sqrt(scores.T.at[labels].get(mode="clip")) * overlap**6
     taken = _best(metric, overlap > 0, top_k)
     truth = jnp.where(taken.sum(0) > 1, overlap.argmax(0), taken.argmax(0))
     owned = taken.any(0)[None] & (truth[None] == jnp.arange(len(labels))[:, None])

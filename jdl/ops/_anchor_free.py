@@ -12,6 +12,8 @@ from jdl._backend.windows import Size
 from jdl._base import checks
 from jdl._base.errors import ShapeError
 
+RULES = ("yolov8", "yolo26")  # The two ways to decode angles and keypoints.
+
 
 def grid_points(input_size: Size, strides: Sequence[int] = (8, 16, 32)) -> tuple[np.ndarray, np.ndarray]:
     """Lists the centres of the cells of several maps (Tian et al., 2019, arXiv:1904.01355).
@@ -147,13 +149,20 @@ def checked_head(
     """Returns the logits in at least float32, and the input's (width, height, width, height) as [1, 1, 4]."""
     box_logits = checks.floats(op, "box_logits", box_logits, "NKC")
     class_logits = checks.floats(op, "class_logits", class_logits, "NKC")
-    height, width = checks.per_axis(op, "input_size", input_size, 2)
-    cells = len(grid_points(input_size, strides)[0])
-    if list(strides) != sorted(strides):  # The number of cells would be the same, and so hide the mistake.
-        raise ShapeError(f"{op}: the finest map must come first, but the strides are {tuple(strides)}")
+    points, _, extent = checked_grid(op, input_size, strides)
+    cells, (width, height) = len(points), extent.astype(int)
     if box_logits.shape[:2] != class_logits.shape[:2] or box_logits.shape[1] != cells or box_logits.shape[2] % 4:
         raise ShapeError(
             f"{op}: an input of {height}x{width} with strides {tuple(strides)} needs box_logits [N, {cells}, 4 * bins] "
             f"and class_logits [N, {cells}, classes], not {box_logits.shape} and {class_logits.shape}"
         )
-    return widen(box_logits), widen(class_logits), np.array([[[width, height] * 2]], np.float32)
+    return widen(box_logits), widen(class_logits), np.tile(extent, (1, 1, 2))
+
+
+def checked_grid(op: str, input_size: Size, strides: Sequence[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns the results of `grid_points`, and the input's (width, height)."""
+    height, width = checks.per_axis(op, "input_size", input_size, 2)
+    points, steps = grid_points(input_size, strides)
+    if list(strides) != sorted(strides):  # The number of cells would be the same, and so hide the mistake.
+        raise ShapeError(f"{op}: the finest map must come first, but the strides are {tuple(strides)}")
+    return points, steps, np.array([width, height], np.float32)

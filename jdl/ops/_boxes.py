@@ -121,3 +121,8 @@ def paired(op: str, a: jax.Array, b: jax.Array, item_rank: int = 1) -> tuple[jax
             f"{op}: shapes {a.shape} and {b.shape} do not broadcast; for all pairs pass a[:, None] and b[None]"
         ) from None
     return jnp.expand_dims(a, range(rank - a.ndim)), jnp.expand_dims(b, range(rank - b.ndim))
+
+
+def at_least_float32(values: jax.Array) -> jax.Array:
+    """Converts coordinates of any dtype. An area in pixels would overflow float16."""
+    return values if values.dtype == jnp.float64 else values.astype(jnp.float32)

@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from jdl._backend.overlaps import Selection, suppresses
+from jdl._backend.rotated import rotated_iou
 from jdl._base import checks
 from jdl._base.errors import ShapeError
+from jdl.ops._rotated_boxes import checked_rotated
 
 
 def nms(
@@ -52,19 +54,66 @@ def nms(
         >>> print(jdl.ops.nms(boxes, scores, labels=jnp.array([7, 2, 2]), max_detections=3).class_id)
         [2 7 2]
     """
-    boxes = checks.boxes("nms", "boxes", boxes)
-    scores = checks.floats("nms", "scores", scores)
+    limits = max_detections, score_threshold, iou_threshold
+    return _nms("nms", checks.boxes("nms", "boxes", boxes), scores, labels, across_classes, *limits, distance_exponent)
+
+
+def rotated_nms(
+    boxes: jax.Array,
+    scores: jax.Array,
+    *,
+    labels: jax.Array | None = None,
+    across_classes: bool = False,
+    max_detections: int = 100,
+    score_threshold: float = 0.25,
+    iou_threshold: float = 0.45,
+) -> Selection:
+    """`nms` for rotated boxes. It is greedy, and uses their exact IoU.
+
+    Args:
+        boxes: [..., K, 5], as (x, y, width, height, angle) in pixels and radians.
+        scores: [..., K, classes], or [..., K] for one score a box.
+        labels: [..., K], the class of each box when it has one score. A negative one marks padding.
+        across_classes: let a box suppress those of other classes too. Each box then takes only its best class.
+        max_detections: the length of the result.
+        score_threshold: only scores above this count.
+        iou_threshold: a box is suppressed if it overlaps a better one that was kept by more than this.
+
+    Returns:
+        The same named tuple as `nms`, with `boxes` [..., M, 5].
+
+    Example:
+        >>> boxes = jnp.array([[0, 0, 40, 10, 0.8], [0, 0, 40, 10, 0.7], [0, 0, 40, 10, -0.8]])
+        >>> print(jdl.ops.rotated_nms(boxes, jnp.array([0.8, 0.9, 0.5]), max_detections=3).box_index)
+        [ 1  2 -1]
+    """
+    boxes = checked_rotated("rotated_nms", "boxes", boxes)
+    return _nms("rotated_nms", boxes, scores, labels, across_classes, max_detections, score_threshold, iou_threshold)
+
+
+def _nms(
+    op: str,
+    boxes: jax.Array,
+    scores: jax.Array,
+    labels: jax.Array | None,
+    across_classes: bool,
+    max_detections: int,
+    score_threshold: float,
+    iou_threshold: float,
+    distance_exponent: float | None = None,
+) -> Selection:
+    scores = checks.floats(op, "scores", scores)
     one_score = scores.shape == boxes.shape[:-1]
     if boxes.ndim < 2 or not (one_score or (scores.shape[:-1] == boxes.shape[:-1] and scores.shape[-1] != 0)):
         raise ShapeError(
-            f"nms: boxes must be [..., K, 4] and scores [..., K, classes] or [..., K], not {boxes.shape} and "
-            f"{scores.shape}"
+            f"{op}: boxes must be [..., K, {boxes.shape[-1]}] and scores [..., K, classes] or [..., K], not "
+            f"{boxes.shape} and {scores.shape}"
         )
     if labels is not None:
-        labels = checks.array("nms", "labels", labels)
+        labels = checks.array(op, "labels", labels)
         if not one_score or labels.shape != scores.shape or not jnp.issubdtype(labels.dtype, jnp.integer):
             raise ShapeError(
-                f"nms: boxes of shape {boxes.shape} need scores and integer labels of shape {boxes.shape[:-1]}, not "
+                f"{op}: boxes of shape {boxes.shape} need scores and integer labels of shape {boxes.shape[:-1]}, not "
                 f"scores {scores.shape} and {labels.dtype} labels {labels.shape}"
             )
         labels = labels.astype(jnp.int32)
@@ -72,9 +121,9 @@ def nms(
         scores = scores[..., None]
     elif across_classes:
         scores, labels = _best_class(scores)
-    count = checks.positive("nms", "max_detections", max_detections)
+    count = checks.positive(op, "max_detections", max_detections)
     selection = _select(boxes, scores, labels, score_threshold, iou_threshold, count, distance_exponent, across_classes)
-    chex.assert_shape(selection.boxes, (*boxes.shape[:-2], count, 4))
+    chex.assert_shape(selection.boxes, (*boxes.shape[:-2], count, boxes.shape[-1]))
     return selection
 
 
@@ -112,7 +161,8 @@ def _select(
         class_id = best_of_class.argmax()
         row = remaining[class_id]
         index = row.argmax()
-        suppressed = suppresses(fixed_boxes[index][None], fixed_boxes, overlap, exponent)
+        pairs = fixed_boxes[index][None], fixed_boxes
+        suppressed = rotated_iou(*pairs) > overlap if boxes.shape[1] == 5 else suppresses(*pairs, overlap, exponent)
         if labels is not None and not across_classes:
             suppressed &= labels == labels[index]
         rest = jnp.where(suppressed | (jnp.arange(row.size) == index), -jnp.inf, row)

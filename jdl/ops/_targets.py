@@ -41,25 +41,59 @@ class Truths(NamedTuple):
 
 
 def checked_truths(op: str, images: int, boxes: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns boxes [N, T, 4] and labels [N, T], with one row of padding if there are no truths."""
-    boxes = checks.boxes(op, "boxes", boxes)
+    """Returns upright or rotated boxes [N, T, ...] and labels [N, T], with a row of padding if there are no truths."""
     labels = checks.array(op, "labels", labels, "NT")
-    if boxes.shape != (*labels.shape, 4) or labels.shape[0] != images or labels.dtype.kind != "i":
+    if boxes.shape[:-1] != labels.shape or labels.shape[0] != images or labels.dtype.kind != "i":
         raise ShapeError(
-            f"{op}: {images} images need boxes [{images}, T, 4] and signed integer labels "
+            f"{op}: {images} images need boxes [{images}, T, {boxes.shape[-1]}] and signed integer labels "
             f"[{images}, T], not {boxes.shape} and {labels.dtype} {labels.shape}"
         )
     if labels.shape[1] == 0:
-        boxes = jnp.zeros((images, 1, 4))
+        boxes = jnp.zeros((images, 1, boxes.shape[-1]))
         labels = jnp.full((images, 1), -1)
     return boxes, labels
+
+
+def checked_assignment(
+    op: str, cells: tuple[int, ...], boxes: jax.Array, assigned: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Returns boxes [N, T, 4], and the assignment, whose shape must be `cells`."""
+    boxes = checks.boxes(op, "boxes", boxes)
+    assigned = checks.array(op, "assigned", assigned)
+    if boxes.shape[:-2] != cells[:1] or assigned.shape != cells or assigned.dtype.kind != "i":
+        raise ShapeError(
+            f"{op}: needs boxes [{cells[0]}, T, 4], and `assigned` as signed integers of shape {cells}, not "
+            f"{boxes.shape} and {assigned.dtype} {assigned.shape}"
+        )
+    return boxes, assigned
+
+
+def take_rows(truths: jax.Array, assigned: jax.Array) -> jax.Array:
+    """Gives each cell [N, K] its row of truths [N, T, ...], or zeros if its index is negative."""
+    padded = jnp.pad(truths, [(0, 0), (1, 0), *[(0, 0)] * (truths.ndim - 2)])
+    return jax.vmap(lambda rows, index: jnp.take(rows, index + 1, 0, mode="clip"))(padded, assigned)
+
+
+def are_fractions(boxes: jax.Array) -> jax.Array:
+    """Whether each box [..., 4] has its corners in order, and its centre in the image."""
+    return ((jnp.abs(boxes[..., :2] + boxes[..., 2:] - 1) <= 1) & (boxes[..., 2:] >= boxes[..., :2])).all(-1)
+
+
+def is_sound_assignment(boxes: jax.Array, assigned: jax.Array) -> jax.Array:
+    """Whether all the cells of each image are assigned to boxes that exist, and that are in fractions."""
+    return ((assigned < boxes.shape[1]) & ~take_rows(~are_fractions(boxes), assigned)).all(1)
+
+
+def nan_unless(is_sound: jax.Array, value: jax.Array) -> jax.Array:
+    """Nothing can be raised under jit, and a finite loss or gradient would hide a mistake in the truths."""
+    return value * jnp.where(is_sound, 1, jnp.nan)
 
 
 def sum_over_images(
     op: str, loss: Callable[..., HeadLoss], entries: jax.Array, boxes: jax.Array, labels: jax.Array, *shared: ArrayLike
 ) -> HeadLoss:
     """Sums `loss(entries, truths, *shared)` over the images. `loss` must not close over a JAX array."""
-    boxes, labels = checked_truths(op, entries.shape[0], boxes, labels)
+    boxes, labels = checked_truths(op, entries.shape[0], checks.boxes(op, "boxes", boxes), labels)
     return replicated_result(functools.partial(_summed, loss), entries, boxes, labels, *map(jnp.asarray, shared))
 
 
@@ -69,10 +103,9 @@ def _summed(
     centred = convert_boxes(jax.lax.stop_gradient(boxes), "xyxy", "cxcywh").astype(entries.dtype)
     real = (labels >= 0) & ~(centred[..., 2:] <= 0).any(-1)
     truths = Truths(jnp.where(real[..., None], centred, 0.5), jnp.where(real, labels, 0), real)
-    # Nothing can be raised under jit, and a finite loss would hide the mistake.
     wrong = (truths.labels >= entries.shape[-1] - 5) | ~(jnp.abs(truths.boxes[..., :2] - 0.5) <= 0.5).all(-1)
     terms = jax.vmap(lambda *image: loss(*image, *shared))(entries, truths)
-    return HeadLoss(*(term.sum() * jnp.where(wrong.any(), jnp.nan, 1) for term in terms))
+    return HeadLoss(*(nan_unless(~wrong.any(), term.sum()) for term in terms))
 
 
 def size_overlap(a: jax.Array, b: jax.Array) -> jax.Array:

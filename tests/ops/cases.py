@@ -368,3 +368,199 @@ def top_detections(draw):
         return out
 
     return Case(function, oracle, (*boxes(draw, count), *arrays(draw, (BATCH, count, classes))), 2)
+
+
+def rotated_boxes(draw, count, pairs=1):
+    return tuple(
+        np.concatenate([b[..., :2] * 2, abs(b[..., 2:4]) * 6 + 4, b[..., 4:] * 2], -1)
+        for b in arrays(draw, *[(BATCH, count, 5)] * pairs)
+    )
+
+
+def corners_of(boxes):
+    corners = np.apply_along_axis(oracles.rotated_corners, -1, boxes)[..., [0, 3, 2, 1]]
+    return np.stack([corners.real, corners.imag], -1)
+
+
+def rotated_to_corners(draw):
+    return Case(ops.rotated_to_corners, corners_of, rotated_boxes(draw, 3))
+
+
+def rotated_bounds(draw):
+    return Case(
+        ops.rotated_bounds,
+        lambda b: np.concatenate([corners_of(b).min(-2), corners_of(b).max(-2)], -1),
+        rotated_boxes(draw, 3),
+    )
+
+
+def corners_to_rotated(draw):
+    def fit(corners):
+        points, fits = corners[:, 0].astype(float) + 1j * corners[:, 1], []
+        for edge in np.roll(points, 1) - points:
+            for angle in np.angle(edge) + np.arange(-4, 5) * np.pi / 2:
+                turned = points * np.exp(-1j * angle)
+                low, high = (complex(end(turned.real), end(turned.imag)) for end in (min, max))
+                centre, size = (low + high) / 2 * np.exp(1j * angle), high - low
+                if size.real >= size.imag and -np.pi / 4 <= angle < 3 * np.pi / 4:
+                    fits.append((size.real * size.imag, centre.real, centre.imag, size.real, size.imag, angle))
+        return min(fits)[1:]
+
+    corners = corners_of(*rotated_boxes(draw, 2)).astype(np.float32) + arrays(draw, (BATCH, 2, 4, 2))[0] / 4
+    return Case(ops.corners_to_rotated, lambda c: np.array([list(map(fit, each)) for each in c]), (corners,))
+
+
+def rotated_box_iou(draw):
+    oracle = np.vectorize(oracles.rotated_iou, signature="(5),(5)->()")
+    return Case(
+        lambda a, b: ops.rotated_box_iou(a[:, :, None], b[:, None]),
+        lambda a, b: oracle(a[:, :, None], b[:, None]),
+        rotated_boxes(draw, 3, 2),
+        2,
+    )
+
+
+def probabilistic_iou(draw):
+    oracle = np.vectorize(oracles.probabilistic_iou, signature="(5),(5)->()")
+    return Case(ops.probabilistic_iou, oracle, rotated_boxes(draw, 3, 2), 2)
+
+
+def rotated_nms(draw):
+    def function(boxes, scores):
+        kept = ops.rotated_nms(boxes, scores, max_detections=5, iou_threshold=0.3)
+        return jnp.concatenate([kept.boxes, kept.scores[..., None]], -1)
+
+    def oracle(boxes, scores):
+        out = np.zeros((len(boxes), 5, 6))
+        for n in range(len(boxes)):
+            kept = []
+            for i, k in sorted(np.argwhere(scores[n] > 0.25).tolist(), key=lambda pair: -scores[n, *pair]):
+                if all(oracles.rotated_iou(boxes[n, i], boxes[n, j]) <= 0.3 for j, other in kept if other == k):
+                    kept.append((i, k))
+            for row, (i, k) in enumerate(kept[:5]):
+                out[n, row] = *boxes[n, i], scores[n, i, k]
+        return out
+
+    return Case(function, oracle, (*rotated_boxes(draw, 8), *arrays(draw, (BATCH, 8, 2))), 2)
+
+
+SIZE, STRIDES = (6, 12), (3, 6)
+CELLS = np.array([(x / s, y / s, s) for s in STRIDES for y in range(0, SIZE[0], s) for x in range(0, SIZE[1], s)])
+sigmoid = oracles.ACTIVATIONS["logistic"]
+
+
+def decode_angles(draw):
+    return Case(ops.decode_angles, lambda v: sigmoid(v) * np.pi - np.pi / 4, arrays(draw, (BATCH, 3)))
+
+
+def decode_rotated(draw):
+    def oracle(box_logits, class_logits, angles):
+        left, top, right, bottom = np.moveaxis(mean_bins(box_logits) * CELLS[:, 2:], -1, 0)
+        centres = (CELLS[:, :2] + 0.5) @ (1, 1j) * CELLS[:, 2] + (right - left + 1j * (bottom - top)) / 2 * np.exp(
+            1j * angles
+        )
+        return np.dstack([centres.real, centres.imag, left + right, top + bottom, angles, sigmoid(class_logits)])
+
+    return Case(
+        lambda *logits: jnp.concatenate(ops.decode_rotated(*logits, SIZE, strides=STRIDES), -1),
+        oracle,
+        arrays(draw, (BATCH, len(CELLS), 4 * draw(st.integers(1, 3))), (BATCH, len(CELLS), 2), (BATCH, len(CELLS))),
+        3,
+    )
+
+
+def points_in_pixels(logits, rule):
+    offsets = 2 * logits[..., :2] if rule == "yolov8" else logits[..., :2] + 0.5
+    return (offsets + CELLS[:, None, :2]) * CELLS[:, None, 2:]
+
+
+def decode_keypoints(draw):
+    def function(logits):
+        both = [ops.decode_keypoints(logits, SIZE, strides=STRIDES, rule=rule) for rule in ("yolov8", "yolo26")]
+        return jnp.concatenate(both, -1)
+
+    def oracle(logits):
+        first, second = (points_in_pixels(logits, rule) / SIZE[::-1] for rule in ("yolov8", "yolo26"))
+        return np.concatenate([first, sigmoid(logits[..., 2:]), second, sigmoid(logits[..., 2:])], -1)
+
+    return Case(function, oracle, arrays(draw, (BATCH, len(CELLS), 3, draw(st.integers(2, 3)))))
+
+
+SIGMAS = np.float32([0.3, 0.5, 0.9])
+
+
+def keypoint_similarity(draw):
+    oracle = np.vectorize(oracles.keypoint_similarity, signature="(p,2),(p,3),(),(p)->()")
+    predicted, truths, areas = arrays(draw, (BATCH, 2, 1, 3, 2), (BATCH, 1, 5, 3, 3), (BATCH, 1, 5))
+    return Case(
+        functools.partial(ops.keypoint_similarity, sigmas=SIGMAS),
+        lambda *args: oracle(*args, SIGMAS),
+        (predicted, truths, abs(areas) + 1),
+        3,
+    )
+
+
+def assigned_truths(draw, cells):
+    """Boxes in fractions, [N, 2, 4], and for each cell one of them or -1."""
+    generator = np.random.default_rng(draw(st.integers(0, 1 << 20)))
+    fractions = generator.uniform([0, 0, 0.6, 0.6], [0.4, 0.4, 1, 1], (BATCH, 2, 4)).astype(np.float32)
+    return fractions, generator.integers(-1, 2, (BATCH, cells), np.int32)
+
+
+def keypoint_loss(draw):
+    (fractions, assigned), rule = assigned_truths(draw, len(CELLS)), draw(st.sampled_from(["yolo26", "yolov8"]))
+    logits, truths = arrays(draw, (BATCH, len(CELLS), 3, 3), (BATCH, 2, 3, 3))
+    truths[..., :2] = sigmoid(truths[..., :2])
+
+    def oracle(logits):
+        points, terms = points_in_pixels(logits, rule), []
+        for n, k in np.argwhere(assigned >= 0):
+            truth, box = truths[n, assigned[n, k]] * (*SIZE[::-1], 1), fractions[n, assigned[n, k]]
+            labelled, area = truth[:, 2] > 0, (box[2:] - box[:2]).prod() * np.prod(SIZE)
+            miss = labelled.any() - oracles.keypoint_similarity(points[n, k], truth, area, SIGMAS)
+            terms.append(12 * miss + np.logaddexp(0, np.where(labelled, -1, 1) * logits[n, k, :, 2]).mean())
+        return np.mean(terms)
+
+    options = {"sigmas": SIGMAS, "strides": STRIDES, "rule": rule}
+    return Case(lambda v: sum(ops.keypoint_loss(v, truths, fractions, assigned, SIZE, **options)), oracle, (logits,))
+
+
+def crop_of(box, height, width):
+    x1, y1, x2, y2 = np.ceil(box * (width, height, width, height)).astype(int).clip(0)
+    return slice(y1, y2), slice(x1, x2)
+
+
+def mask_loss(draw):
+    fractions, assigned = assigned_truths(draw, 37)  # The loss takes them in several groups.
+    coefficients, prototypes, masks = arrays(draw, (BATCH, 37, 2), (BATCH, 4, 6, 2), (BATCH, 2, 4, 6))
+
+    def oracle(coefficients, prototypes):
+        terms = []
+        for n, k in np.argwhere(assigned >= 0):
+            box, signs = fractions[n, assigned[n, k]], np.sign(masks[n, assigned[n, k]])
+            errors = np.logaddexp(0, -signs * (prototypes[n] @ coefficients[n, k]))
+            terms.append(errors[crop_of(box, 4, 6)].sum() / (box[2:] - box[:2]).prod() / 24)
+        return 7.5 * np.mean(terms)
+
+    return Case(
+        lambda *args: ops.mask_loss(*args, masks > 0, fractions, assigned), oracle, (coefficients, prototypes), 2
+    )
+
+
+def assemble_masks(draw):
+    size = draw(st.sampled_from([(9, 14), (3, 5)]))
+
+    def oracle(coefficients, prototypes, boxes):
+        out = np.zeros((BATCH, 2, *size))
+        for n, d in np.ndindex(BATCH, 2):
+            logits = oracles.resize((prototypes[n] @ coefficients[n, d])[None, ..., None], size, "bilinear")[0, ..., 0]
+            out[n, d, *crop_of(boxes[n, d], *size)] = logits[crop_of(boxes[n, d], *size)] > 0
+        return out
+
+    arguments = *arrays(draw, (BATCH, 2, 3), (BATCH, 3, 5, 3)), assigned_truths(draw, 1)[0]
+    return Case(lambda *args: ops.assemble_masks(*args, size).astype("f4"), oracle, arguments, 3)
+
+
+def mask_iou(draw):
+    masks = tuple(sigmoid(each * 3) for each in arrays(draw, (BATCH, 2, 1, 3, 5), (BATCH, 1, 3, 3, 5)))
+    return Case(ops.mask_iou, lambda a, b: (a * b).sum((3, 4)) / (a + b - a * b).sum((3, 4)), masks, 2)

@@ -16,11 +16,23 @@ from tests.support import assert_close, needs_kernels, normal
 PALLAS = {f"pallas-{family}": family for family in FAMILIES}  # whose kernels the CPU interprets
 IMPLEMENTED = {"conv2d": ["xla", "native", None, *PALLAS], "conv3d": ["xla"], "reorg": ["xla", *PALLAS]}
 SLOW_CHECKS = ("test_batch_sharding", "test_grad_of_grad")  # `make test` runs them for the core ops, CI for all
-SLOW_OPS = ("deform_conv2d", "roi_align")  # `make test` checks only their values
+SLOW_OPS = {"deform_conv2d", "roi_align", "grid_sample"}  # `make test` checks only their values.
+# Other files check these against recorded values, so `make test` leaves them out here.
+RECORDED_OPS = {
+    "rotated_box_iou",
+    "probabilistic_iou",
+    "rotated_nms",
+    "rotated_to_corners",
+    "mask_loss",
+    "keypoint_loss",
+}
+SLOW_OPS |= {"corners_to_rotated", "rotated_bounds", "decode_angles", "decode_rotated", "assemble_masks", "mask_iou"}
+SLOW_OPS |= {"decode_keypoints", "keypoint_similarity"}
 # Their gradients are Darknet's and not those of their values, so tests/training/test_losses.py has them.
 LOSSES = {"yolo_loss", "region_loss", "YoloOptions", "RegionOptions"}
 # These hold parts constant to the gradient, or take no array. test_aligned_loss.py has them.
 LOSSES |= {"task_aligned_loss", "task_aligned_assignment", "grid_points"}
+LOSSES |= {"rotated_aligned_loss"}  # It holds its assignment constant too; see test_task_losses.py.
 LOSSES |= {"fake_quantize"}  # Its gradient passes straight through the rounding; see test_fake_quantize.py.
 
 
@@ -30,7 +42,7 @@ def variants():
             continue
         case = getattr(cases, name)
         if name not in IMPLEMENTED:
-            yield pytest.param(st.composite(case)(), 2, None, id=name)
+            yield pytest.param(st.composite(case)(), 1 if name in RECORDED_OPS else 2, None, id=name)
         for implementation in IMPLEMENTED.get(name, []):
             marks = [needs_kernels] if implementation in ("native", None) else []
             kernels = PALLAS.get(implementation)
@@ -43,6 +55,7 @@ def for_every_op(check):
     def with_marks(variant):
         slow = check.__name__ in SLOW_CHECKS and variant.id not in ("conv2d-None", "reorg-xla", "merge_sum")
         slow |= variant.id in SLOW_OPS and check.__name__ != "test_value_eagerly_and_under_jit"
+        slow |= variant.id in RECORDED_OPS
         slow |= variant.id.endswith("mosaic") and check.__name__ != "test_value_eagerly_and_under_jit"
         return pytest.param(*variant.values, id=variant.id, marks=[*variant.marks, *[pytest.mark.exhaustive] * slow])
 
@@ -152,6 +165,6 @@ def test_batch_sharding(case):
             compiled = jax.jit(case.function).lower(*arguments).compile()
             got, gradients = compiled(*arguments), jax.jit(gradient(loss, case))(*arguments)
         assert "all-gather" not in compiled.as_text()
-        assert len(got.addressable_shards[0].data) == 1
+        assert got.ndim == 0 or len(got.addressable_shards[0].data) == 1
         assert_close(got, want)
         assert_gradients(gradients, oracle, case.arguments)
