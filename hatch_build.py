@@ -4,6 +4,7 @@ import hashlib
 import importlib.util
 import os
 import platform
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -19,10 +20,13 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 PACKAGE = Path(__file__).parent / "jdl_kernels" / "cpu"
 FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fno-math-errno"]
 FLAGS += ["-fPIC", "-shared", "-pthread", "-fvisibility=hidden"]
-# Separate libraries, so that no inline function built for one instruction set is linked into another.
-AVX2 = ["-mavx2", "-mfma"]
-X86_BUILDS = {"avx2": AVX2, "avx512": [*AVX2, "-mavx512f", "-mavx512vl", "-mavx512dq", "-mavx512bw"]}
-BUILDS = {"baseline": [], **(X86_BUILDS if platform.machine() == "x86_64" else {})}
+TABLE = PACKAGE / "instruction_sets.py"
+BUILDS = {
+    name: features
+    for name, features in runpy.run_path(str(TABLE))["BUILDS"].items()
+    if platform.machine() == "x86_64" or not features
+}
+FLAGS += ["-DJDL_FEATURES=" + " ".join(f"JDL_FEATURE({each})" for each in sorted(set().union(*BUILDS.values())))]
 MACOS = "11.0"  # the oldest that jaxlib supports
 
 
@@ -47,17 +51,18 @@ def jaxlib_headers() -> Path:
 
 
 def fingerprint() -> str:
-    """Of all that the libraries are made from."""
-    paths = [Path(__file__), *sorted((PACKAGE / "src").iterdir()), *sorted(jaxlib_headers().glob("xla/ffi/api/*.h"))]
+    """Hashes all that the libraries are made from."""
+    paths = [Path(__file__), TABLE, *sorted((PACKAGE / "src").iterdir())]
+    paths += sorted(jaxlib_headers().glob("xla/ffi/api/*.h"))
     inputs = [sysconfig.get_platform(), find_compiler(), *map(Path.read_bytes, paths)]
     return hashlib.sha256(repr(inputs).encode()).hexdigest()
 
 
-def compile_library(compiler: list[str], flags: list[str], target: Path) -> bool:
+def compile_library(compiler: list[str], features: tuple[str, ...], target: Path) -> bool:
     source = PACKAGE / "src" / "library.cc"
     _, platform_flags = wheel_platform()
-    command = [*compiler, *FLAGS, *platform_flags, *flags, "-isystem", str(jaxlib_headers())]
-    command += [str(source), "-o", str(target)]
+    command = [*compiler, *FLAGS, *platform_flags, *(f"-m{feature}" for feature in features)]
+    command += ["-isystem", str(jaxlib_headers()), str(source), "-o", str(target)]
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode:
         print(f"jdl: could not build {target.name}:\n{result.stderr}", file=sys.stderr)
@@ -74,8 +79,8 @@ def compile_all(folder: Path) -> list[Path]:
         targets = [folder / f"libjdl_{name}.so" for name in BUILDS]
         with ThreadPoolExecutor() as pool:
             built = list(pool.map(compile_library, [compiler] * len(BUILDS), BUILDS.values(), targets))
-        # The baseline build is the one that is asked which of the others the processor can run.
-        libraries = [target for target, ok in zip(targets, built, strict=True) if ok and built[0]]
+        # The last build is the baseline, which is asked for the processor's features.
+        libraries = [target for target, ok in zip(targets, built, strict=True) if ok and built[-1]]
     if not libraries:
         print("jdl: the CPU kernels were not built; convolutions will run on XLA", file=sys.stderr)
     return libraries

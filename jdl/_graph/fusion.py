@@ -7,8 +7,9 @@ from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from jdl._graph.nodes import Activate, Add, Conv, MaxPool, SliceChannels
+from jdl._graph.nodes import OPS, Activate, Add, Conv, MaxPool, NativeEquation, SliceChannels
 from jdl._graph.plan import ARITHMETIC, Node, Opaque, Plan, Value
+from jdl._graph.recognition import recognise_arrays
 from jdl_kernels.cpu import ACTIVATIONS, CACHE_LINE
 
 # A rule takes a convolution, its node and the only reader of its output. It returns their fused op, or None.
@@ -21,6 +22,12 @@ _MONOTONIC = ("linear", "leaky", "relie", "relu", "relu6")  # a maximum can be t
 def fuse(plan: Plan) -> Plan:
     """Merges activations, pools and residuals into the convolutions before them."""
     return merge_siblings(fuse_residuals(fuse_pools(fuse_activations(plan))))
+
+
+def fuse_arrays(plan: Plan) -> Plan:
+    """Finds the ops of any rank that the CPU kernels have, and then the single equations that they can run."""
+    plan = recognise_arrays(plan, [op for op in OPS if op.on_arrays])
+    return recognise_arrays(plan, [NativeEquation])
 
 
 def fold_batch_norm(plan: Plan) -> Plan:

@@ -12,11 +12,11 @@ from jdl._graph.plan import NHWC, Node, Opaque, Order, Value
 
 
 class Match(NamedTuple):
-    """An op on NHWC maps that computes a site's output. It is transposed to and from the model's layout."""
+    """An op that computes a site's output. One on maps is transposed to and from the model's layout."""
 
-    op: Callable[..., jax.Array] | Opaque
+    op: Callable[..., jax.Array | list[jax.Array]]
     inputs: tuple[Value, ...]
-    order: Order  # the axes of the inputs that are N, H, W and C
+    order: Order = NHWC  # the axes of the inputs that are N, H, W and C
     output_order: Order | None = None  # the same for the output, where it differs
 
 

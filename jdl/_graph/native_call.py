@@ -1,18 +1,34 @@
 """One call of the CPU kernels under construction, with the arrays that it takes."""
 
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from jdl._graph.plan import Node, Value, constant
 from jdl._graph.weights import WeightCache, derived
 from jdl_kernels import cpu
+from jdl_kernels.geometry import round_up
 
-# Each argument of a call costs microseconds, so the weights of small layers travel together. Each input shape has a
-# bundle of its own, so a large one takes only the smallest.
-_MAX_BUNDLED_FLOATS = 1 << 15
-_MAX_FLOATS_WHILE_SMALL = 1 << 18
-_SMALL_BUNDLE = 1 << 21
+# Each argument of a call costs microseconds, so small weights of one dtype are bundled into one. Every input shape
+# makes its own copy of a bundle, so once a bundle is large it takes only the smallest weights.
+_LARGE_BUNDLE = 8 << 20  # bytes
+_MAX_BYTES_IN_SMALL_BUNDLE = 1 << 20
+_MAX_BYTES_IN_LARGE_BUNDLE = 1 << 17
+
+
+class _Bundle(NamedTuple):
+    buffer: int
+    dtype: np.dtype
+    parts: list[Value]
+    offsets: list[int]  # of each part, and then of the end
+
+    def joined(self) -> Value:
+        array = cpu.aligned_empty(self.offsets[-1:], self.dtype)
+        array[:] = 0
+        for part, offset in zip(self.parts, self.offsets, strict=False):
+            array[offset : offset + part.shape[0]] = part.constant
+        return derived(array, self.parts)
 
 
 class NativeCall(cpu.ProgramBuilder):
@@ -24,62 +40,64 @@ class NativeCall(cpu.ProgramBuilder):
         self._model_bytes = model_bytes  # of all its kernels
         self.wanted_in_order = wanted_in_order  # the values that leave the call, perhaps after a reshape
         self.views: dict[Value, cpu.Tensor | cpu.Array] = {}
-        self._arguments: list[Value] = []
-        self._bundle = self.bundle()
-        self._bundled = [np.zeros(cpu.CACHE_LINE, np.float32)]
-        self._sources: list[Value] = []
+        self._arguments: list[Value | _Bundle] = []
+        self._bundles: dict[np.dtype, _Bundle] = {}
+        self._unbundled_bytes = 0
 
     @property
     def memory_price(self) -> int:
-        packed = sum(value.constant.nbytes for value in self._arguments if value.constant is not None)
-        return cpu.price_of_memory(self._model_bytes, packed)
+        return cpu.price_of_memory(self._model_bytes, self._unbundled_bytes)
 
-    def view(self, value: Value) -> cpu.Tensor | cpu.Array:
-        """Returns what holds a value: a tensor, if that takes no copy. One that no step wrote becomes an argument."""
-        if value not in self.views:
-            self.views[value] = self._argument(value) if value.constant is None else self._constant(value.constant)
-        view = self.views[value]
-        return view if isinstance(view, cpu.Tensor) else view.as_tensor() or view
+    def are_maps(self, values: Sequence[Value]) -> bool:
+        """Whether `read` can give all these values without a copy."""
+        return all(isinstance(view, cpu.Tensor) or view.as_tensor() for view in map(self._view, values))
 
     def read(self, value: Value) -> cpu.Tensor:
         """Returns an NHWC value as a tensor."""
-        view = self.view(value)
-        if isinstance(view, cpu.Array):
+        view = self._view(value)
+        if isinstance(view, cpu.Array) and not self.are_maps([value]):
             view = self.views[value] = self.tensor(view)
-        return view
+        return view if isinstance(view, cpu.Tensor) else self.tensor(view)
 
     def array(self, value: Value) -> cpu.Array:
-        self.view(value)
-        view = self.views[value]
+        """Returns a value of any rank, in the layout that it has."""
+        view = self._view(value)
         return view.as_array() if isinstance(view, cpu.Tensor) else view
 
-    def _argument(self, value: Value) -> cpu.Array:
-        self._arguments.append(value)
-        return self.input_array(value.shape)
-
-    def _constant(self, array: np.ndarray) -> cpu.Array:
-        distinct = array[tuple(slice(None if stride else 1) for stride in array.strides)]  # undoes a broadcast
-        buffer, offset = self.table(distinct)
-        return cpu.Array.new(np.shape(distinct), buffer=buffer)._replace(offset=offset).broadcast(array.shape)
+    def _view(self, value: Value) -> cpu.Tensor | cpu.Array:
+        """A value that no step wrote becomes an argument."""
+        if value not in self.views and value.constant is None:
+            self._arguments.append(value)
+            self.views[value] = self.input_array(value.shape)
+        elif value not in self.views:
+            unbroadcast = value.constant[tuple(slice(None if stride else 1) for stride in value.constant.strides)]
+            buffer, offset = self.table(unbroadcast)
+            array = cpu.Array.new(np.shape(unbroadcast), buffer=buffer)
+            self.views[value] = array._replace(offset=offset).broadcast(value.shape)
+        return self.views[value]
 
     def place(self, packed: Value) -> cpu.Place:
         """Passes a flat array of weights to the call, and says where its steps find it."""
-        [size] = packed.shape
-        offset = sum(map(len, self._bundled))
-        if size > (_MAX_FLOATS_WHILE_SMALL if offset < _SMALL_BUNDLE else _MAX_BUNDLED_FLOATS):
+        [size], dtype = packed.shape, np.dtype(packed.dtype)
+        bundle = self._bundles.get(dtype)
+        is_large = bundle and bundle.offsets[-1] * dtype.itemsize >= _LARGE_BUNDLE
+        if size * dtype.itemsize > (_MAX_BYTES_IN_LARGE_BUNDLE if is_large else _MAX_BYTES_IN_SMALL_BUNDLE):
             self._arguments.append(packed)
-            return self.bundle()
-        place = self._bundle._replace(offset=offset)
-        self._sources.append(packed)
-        self._bundled.append(np.pad(np.asarray(packed.constant), (0, -size % cpu.CACHE_LINE)))
-        return place
+            self._unbundled_bytes += size * dtype.itemsize
+            return self.argument()
+        if bundle is None:
+            bundle = self._bundles[dtype] = _Bundle(self.argument().buffer, dtype, [], [0])
+            self._arguments.append(bundle)
+        bundle.parts.append(packed)
+        bundle.offsets.append(bundle.offsets[-1] + round_up(size, cpu.ALIGNMENT // dtype.itemsize))
+        return cpu.Place(bundle.buffer, bundle.offsets[-2])
 
-    def table(self, values: np.ndarray) -> cpu.Place:
+    def table(self, values: np.ndarray, dtype: type = np.float32) -> cpu.Place:
         """Passes any constant array to the call."""
-        return self.place(constant(np.ravel(values).astype(np.float32)))
+        return self.place(constant(np.ravel(values).astype(dtype)))
 
     def node(self, outputs: Sequence[Value]) -> Node:
         """Finishes the call, and returns the node that makes it."""
         run = self.finish([self.views[value] for value in outputs])
-        bundle = np.concatenate(self._bundled, out=cpu.aligned_empty([sum(map(len, self._bundled))]))
-        return Node(run, (derived(bundle, self._sources), *self._arguments), tuple(outputs))
+        arguments = (each.joined() if isinstance(each, _Bundle) else each for each in self._arguments)
+        return Node(run, tuple(arguments), tuple(outputs))

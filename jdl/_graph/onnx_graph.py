@@ -215,6 +215,3 @@ class Translation(Editor[AnyGraph], abc.ABC):
 
         self.nodes = [node._replace(inputs=renamed(node.inputs), outputs=renamed(node.outputs)) for node in self.nodes]
         return self.finished(outputs=tuple(outputs), **changes)
-
-
-Graph = Translation

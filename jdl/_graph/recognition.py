@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +10,15 @@ import jax.numpy as jnp
 from jdl._graph.flattening import Flattener
 from jdl._graph.matching import Answer, Match, MatchSite, Wiring
 from jdl._graph.nodes import OPS
+from jdl._graph.op import Op
 from jdl._graph.plan import ARITHMETIC, NHWC, Node, Opaque, Order, Plan, Value, permuted
+from jdl_kernels import cpu
+
+_ON_MAPS = [op for op in OPS if op.on_maps]
 
 
 def recognise(plan: Plan) -> Plan:
-    """Replaces the last equation of each pattern with its op. Its earlier equations are then dead, and are dropped."""
+    """Replaces the last equation of each pattern on maps with its op, and drops the equations that are then dead."""
     orders: dict[Value, Order] = {}
     wiring = Wiring({value: node for node in plan.nodes for value in node.outputs}, plan.uses(), orders)
     result = _Transposer()
@@ -22,7 +27,11 @@ def recognise(plan: Plan) -> Plan:
             result.nodes.append(node)
             continue
         site = MatchSite(node.op, node.inputs, node.outputs[0], wiring)
-        answer = _match(site)
+        answer = _match(site, _ON_MAPS)
+        is_by_constant = site.op.name in ARITHMETIC and any(value.constant is not None for value in site.inputs)
+        if not isinstance(answer, Match) and is_by_constant and _is_of_floats(site):
+            # It stays an equation, but moves to NHWC, where it may be folded into a convolution as batch norm.
+            answer = Match(dataclasses.replace(site.op, reason=answer), site.inputs, site.order)
         if isinstance(answer, Match):
             result.add(answer, site.output)
         else:
@@ -32,18 +41,36 @@ def recognise(plan: Plan) -> Plan:
     return plan.with_nodes(result.nodes).without_dead_nodes()
 
 
-def _match(site: MatchSite) -> Answer:
-    if not jnp.issubdtype(site.output.dtype, jnp.floating) or any(0 in v.shape for v in (site.output, *site.inputs)):
-        return None
-    answers = [answer for op in OPS if (answer := op.match(site))]
+def recognise_arrays(plan: Plan, ops: Sequence[type[Op]]) -> Plan:
+    """Does the same for these ops on arrays of any rank that the CPU kernels can hold. Nothing is transposed."""
+    wiring = Wiring({value: node for node in plan.nodes for value in node.outputs}, plan.uses(), {})
+
+    def recognised(node: Node) -> Node:
+        if not isinstance(node.op, Opaque) or len(node.outputs) != 1:
+            return node
+        answer = _match(MatchSite(node.op, node.inputs, node.outputs[0], wiring), ops)
+        fits = isinstance(answer, Match) and all(map(_is_native_array, (*answer.inputs, *node.outputs)))
+        return Node(answer.op, answer.inputs, node.outputs) if isinstance(answer, Match) and fits else node
+
+    return plan.with_nodes([*map(recognised, plan.nodes)]).without_dead_nodes()
+
+
+def _is_native_array(value: Value) -> bool:
+    is_fixed = all(isinstance(size, int) for size in value.shape)
+    return is_fixed and value.dtype == jnp.float32 and sum(size > 1 for size in value.shape) < cpu.MAX_AXES
+
+
+def _is_of_floats(site: MatchSite) -> bool:
+    is_empty = any(0 in value.shape for value in (site.output, *site.inputs))
+    return jnp.issubdtype(site.output.dtype, jnp.floating) and not is_empty
+
+
+def _match(site: MatchSite, ops: Sequence[type[Op]]) -> Answer:
+    answers = [answer for op in ops if (answer := op.match(site))] if _is_of_floats(site) else []
     for answer in answers:
         if isinstance(answer, Match) and all(value.dtype == site.output.dtype for value in answer.inputs):
             return answer
-    reason = next((answer if isinstance(answer, str) else "it changes the dtype" for answer in answers), None)
-    if site.op.name in ARITHMETIC and any(value.constant is not None for value in site.inputs):
-        # It stays an equation, but moves to NHWC, where it may be folded into a convolution as batch norm.
-        return Match(dataclasses.replace(site.op, reason=reason), site.inputs, site.order)
-    return reason
+    return next((answer if isinstance(answer, str) else "it changes the dtype" for answer in answers), None)
 
 
 def _layout(site: MatchSite, answer: Answer) -> Order | None:

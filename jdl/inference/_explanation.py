@@ -8,7 +8,6 @@ from jdl._backend.marks import mark_of
 from jdl._graph.nodes import Conv
 from jdl._graph.op import Op
 from jdl._graph.plan import ARITHMETIC, Node, Opaque, Plan, Value
-from jdl._graph.softmax import Softmax
 from jdl._graph.weights import WeightCache
 from jdl.inference._lowering import lower_alone
 from jdl.inference._scheduling import has_kernel, schedule
@@ -57,7 +56,7 @@ def _label(node: Node) -> str:
     if isinstance(node.op, Opaque):
         return mark_of(node.op.equation) or node.op.name
     residual = isinstance(node.op, Conv) and len(node.inputs) > 1
-    return f"{node.op}{' + residual' * residual}" if isinstance(node.op, Op | Softmax) else "convert"
+    return f"{node.op}{' + residual' * residual}" if isinstance(node.op, Op) else "convert"
 
 
 def _reason(node: Node, implementation: str, convolved: set[Value]) -> str:
@@ -70,8 +69,6 @@ def _reason(node: Node, implementation: str, convolved: set[Value]) -> str:
         if implementation == "native" and has_kernel(node):
             return "XLA merges it with the ops beside it"
         return "it changes the layout" if node.op.name == "transpose" else "no fused op matches it"
-    if isinstance(node.op, Softmax):
-        return _ALONE
     if not isinstance(node.op, Op):
         return "the predictor's dtype is not the model's"
     if implementation != "native":

@@ -9,15 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jdl._backend.stand_in import unless_exported
-from jdl._graph import arrays
 from jdl._graph.native_call import NativeCall
 from jdl._graph.nodes import Conv
+from jdl._graph.nodes.equations import RESHAPES
 from jdl._graph.op import Op
 from jdl._graph.plan import Node, Opaque, Plan, Value, run_nodes
-from jdl._graph.softmax import Softmax
 from jdl._graph.weights import WeightCache
 from jdl.inference._scheduling import schedule
-from jdl_kernels import cpu
 
 
 def compute_in(plan: Plan, dtype: np.dtype) -> Plan:
@@ -71,21 +69,13 @@ def lower(plan: Plan, implementation: str, named: str | None, weights: WeightCac
 def _native_call(nodes: Sequence[Node], outputs: Sequence[Value], weights: WeightCache, model_bytes: int) -> Node:
     in_order = set(outputs)
     for node in reversed(nodes):
-        if isinstance(node.op, Opaque) and node.op.name in arrays.RESHAPES and node.outputs[0] in in_order:
+        if isinstance(node.op, Opaque) and node.op.name in RESHAPES and node.outputs[0] in in_order:
             in_order.update(node.inputs)
     call = NativeCall(weights, in_order, model_bytes)
     for node in nodes:
-        call.views[node.outputs[0]] = _append(call, node)
+        assert isinstance(node.op, Op)
+        call.views[node.outputs[0]] = node.op.lower(call, node)
     return call.node(outputs)
-
-
-def _append(call: NativeCall, node: Node) -> cpu.Tensor | cpu.Array:
-    if isinstance(node.op, Softmax):
-        return node.op.lower(call, call.array(node.inputs[0]))
-    if not isinstance(node.op, Op):
-        return arrays.lower(call, node)
-    is_strided = any(isinstance(call.view(value), cpu.Array) for value in node.inputs)
-    return (is_strided and node.op.lower_strided(call, node)) or node.op.lower(call, *map(call.read, node.inputs))
 
 
 def lower_alone(node: Node, named: str | None, weights: WeightCache) -> Node:

@@ -3,11 +3,10 @@
 import collections
 from typing import NamedTuple
 
-from jdl._graph import arrays
-from jdl._graph.nodes import Activate
+from jdl._graph.nodes import Activate, Add
+from jdl._graph.nodes.equations import VIEWS
 from jdl._graph.op import Op
 from jdl._graph.plan import Node, Opaque, Plan, Value
-from jdl._graph.softmax import Softmax
 
 # A native call takes a pass over memory for each equation of a formula, and XLA one for all of them.
 _MAX_FORMULA = 6
@@ -38,13 +37,11 @@ def schedule(plan: Plan, implementation: str) -> list[Group]:
 
 
 def has_kernel(node: Node) -> bool:
-    if isinstance(node.op, Op):
-        return not node.op.why_not_native(node.inputs[0])
-    return isinstance(node.op, Softmax) or arrays.can_lower(node)
+    return isinstance(node.op, Op) and not node.op.why_not_native(node.inputs[0])
 
 
 def _is_worth_a_call(node: Node) -> bool:
-    return node.op.worth_a_call if isinstance(node.op, Op) else arrays.is_large_product(node)
+    return isinstance(node.op, Op) and node.op.is_worth_a_call(node)
 
 
 def _native_results(plan: Plan) -> set[Value]:
@@ -55,8 +52,8 @@ def _native_results(plan: Plan) -> set[Value]:
             results -= formula
     needed = set(plan.outputs)
     for node in reversed(plan.nodes):
-        if isinstance(node.op, Opaque) and node.op.name in arrays.VIEWS and node.outputs[0] not in needed:
-            results.discard(node.outputs[0])  # Only XLA reads it, so it would be copied out for nothing.
+        if isinstance(node.op, Opaque) and node.op.name in VIEWS and node.outputs[0] not in needed:
+            results.discard(node.outputs[0])  # Only XLA reads it, so it would be copied out needlessly.
         if not results.isdisjoint(node.outputs):
             needed.update(node.inputs)
     return results
@@ -66,10 +63,15 @@ def _formulas(plan: Plan) -> list[set[Value]]:
     """Returns the outputs of each connected set of equations that keep their input's shape, as elementwise ones do."""
     formulas: dict[Value, set[Value]] = {}
     for node in plan.nodes:
-        is_equation = isinstance(node.op, Opaque) and node.op.name not in ("transpose", "dot_general")
-        if len(node.outputs) != 1 or not (is_equation or (isinstance(node.op, Activate) and not has_kernel(node))):
+        if len(node.outputs) != 1 or not _can_join_a_formula(node):
             continue
         if sources := [value for value in node.inputs if value.shape == node.outputs[0].shape]:
             formula = set(node.outputs).union(*(formulas.get(value, ()) for value in sources))
             formulas |= dict.fromkeys(formula, formula)
     return list({id(formula): formula for formula in formulas.values()}.values())
+
+
+def _can_join_a_formula(node: Node) -> bool:
+    if isinstance(node.op, Activate | Add):  # On a map these are layers, which stay beside their convolutions.
+        return len(node.outputs[0].shape) != 4 or not has_kernel(node)
+    return isinstance(node.op, Opaque) and node.op.name not in ("transpose", "dot_general")

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jdl_kernels.cpu.instruction_sets import BUILDS
 from jdl_kernels.geometry import Shape
 from jdl_kernels.threads import thread_count
 
 _FOLDER = Path(__file__).parent
-_BEST_FIRST = ("avx512", "avx2", "baseline")
 _HANDLERS = ("jdl_program", "jdl_batch_norm", "jdl_frozen_norm")
 
 
@@ -32,8 +32,8 @@ def runnable_builds() -> list[str]:
     """Returns the builds that are installed and that this processor can run, best first."""
     if not _path("baseline").exists():
         return []
-    can_run = ctypes.CDLL(str(_path("baseline"))).jdl_can_run
-    return [name for name in _BEST_FIRST if _path(name).exists() and can_run(name.encode())]
+    has = ctypes.CDLL(str(_path("baseline"))).jdl_has_feature
+    return [name for name, needs in BUILDS.items() if _path(name).exists() and all(map(has, map(str.encode, needs)))]
 
 
 @functools.cache
@@ -58,14 +58,13 @@ def _load() -> Library | str:
         functions = ctypes.CDLL(str(_path(name)))
         handlers = {target: getattr(functions, target) for target in _HANDLERS}
         functions.jdl_kind.restype = ctypes.c_int64
-        functions.jdl_instruction_rate.argtypes = [ctypes.c_int64]
+        functions.jdl_is_offered.argtypes = functions.jdl_instruction_rate.argtypes = [ctypes.c_int64]
         functions.jdl_instruction_rate.restype = ctypes.c_double
     except (OSError, AttributeError) as error:
         return f"the CPU kernels do not load ({error}); reinstall jdl"
     pointer = ctypes.c_void_p
     size = ctypes.c_int64
-    functions.jdl_pack.argtypes = [pointer, size, pointer, size, pointer]
-    functions.jdl_pack.restype = size
+    functions.jdl_pack.argtypes = [pointer, size, pointer, size, pointer, pointer, pointer]
     functions.jdl_release_scratch.restype = size
     for target, handler in handlers.items():
         jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(handler), platform="cpu")

@@ -6,14 +6,14 @@ from typing import NamedTuple
 from jdl_kernels.cpu.steps import ACTIVATIONS, STEP_FIELDS, Place
 from jdl_kernels.cpu.tensors import Array, merged_axes
 
-OPERATIONS = ("copy", "add", "sub", "mul", "div", "max", "min")
+OPERATIONS = ("copy", "add", "sub", "mul", "div", "max", "min", "gelu", "tanh_gelu")
 MAX_AXES = 6  # that are longer than 1
 
 _KIND = -1
 
 
 class Loop(NamedTuple):
-    """Computes out = operation(a, b) for arrays of one shape. A copy applies a's activation."""
+    """Computes out = operation(a, b) for arrays of one shape. A copy applies a's activation. A GELU ignores b."""
 
     operation: str
     out: Array

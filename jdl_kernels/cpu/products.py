@@ -4,6 +4,9 @@ import enum
 import functools
 from collections.abc import Mapping
 
+import jax.numpy as jnp
+import numpy as np
+
 from jdl_kernels.cpu.library import library
 
 
@@ -14,9 +17,14 @@ class Product(enum.IntEnum):
     FUSED_INT16 = 3  # in one instruction, as with VNNI
     INT8 = 4
 
+    @functools.cached_property
+    def dtype(self) -> np.dtype:
+        """The dtype of its packed weights."""
+        return jnp.dtype(self.name.lower().removeprefix("fused_"))
+
     @property
     def values_per_word(self) -> int:
-        return {Product.FLOAT32: 1, Product.INT8: 4}.get(self, 2)
+        return 4 // self.dtype.itemsize
 
     @property
     def has_integers(self) -> bool:
@@ -39,7 +47,7 @@ NOMINAL_SPEEDS = {
 @functools.cache
 def offered_products() -> tuple[Product, ...]:
     """Returns the products that this processor can run, in the loaded build."""
-    return tuple(product for product in Product if _rate(product))
+    return tuple(product for product in Product if library().functions.jdl_is_offered(product))
 
 
 @functools.cache

@@ -21,9 +21,10 @@ class _BoundStep(NamedTuple):
     x: Tensor
     out: Tensor
     residual: Tensor | None = None
-    kernel: Place | Array = ABSENT  # packed weights, or a matrix that an earlier step computed
+    kernel: Place | Array = ABSENT  # packed weights, or an array that an earlier step computed
     bias: Place = ABSENT
     slopes: Place = ABSENT
+    scales: Place = ABSENT
 
     @property
     def arrays(self) -> tuple[Tensor | Array, ...]:
@@ -60,24 +61,29 @@ class ProgramBuilder:
     def input_array(self, shape: Shape) -> Array:
         return Array.new(shape, buffer=self._new_buffer())
 
-    def bundle(self) -> Place:
-        """Declares one more argument, which holds the weights of several layers."""
+    def argument(self) -> Place:
+        """Declares a flat argument of any dtype, which holds weights."""
         return Place(self._new_buffer())
 
-    def conv(
-        self, layer: StepSpec, x: Tensor, weights_size: int, residual: Tensor | None = None, place: Place | None = None
-    ) -> Tensor:
-        """Appends a convolution. Its weights, from `pack`, are at `place`, or else become one more argument."""
-        weights = place or self.bundle()
-        out = Tensor.new(layer.output_shape)
-        bias = weights._replace(offset=weights.offset + weights_size - out.channels)
-        self._steps.append(_BoundStep(layer, x, out, residual, weights, bias))
-        return out
+    def conv(self, layer: StepSpec, x: Tensor, kernel: Place, floats: Place, residual: Tensor | None = None) -> Tensor:
+        """Appends a convolution. The two places hold the arrays from `pack`."""
+        scales = floats._replace(offset=floats.offset + layer.output_shape[3])
+        return self.step(layer, x, residual, kernel=kernel, bias=floats, scales=scales)
 
-    def step(self, layer: StepSpec, x: Tensor, residual: Tensor | None = None, table: Place = ABSENT) -> Tensor:
-        """Appends a step that is no convolution, and returns its output."""
+    def step(
+        self,
+        layer: StepSpec,
+        x: Tensor,
+        residual: Tensor | None = None,
+        *,
+        kernel: Place | Array = ABSENT,
+        bias: Place = ABSENT,
+        slopes: Place = ABSENT,
+        scales: Place = ABSENT,
+    ) -> Tensor:
+        """Appends a step, and returns its output. The step's header in src/ says which operands it reads."""
         out = Tensor.new(layer.output_shape)
-        self._steps.append(_BoundStep(layer, x, out, residual, table))
+        self._steps.append(_BoundStep(layer, x, out, residual, kernel, bias, slopes, scales))
         return out
 
     def upsample(self, x: Tensor, factors: Shape) -> Tensor:
@@ -93,9 +99,7 @@ class ProgramBuilder:
 
     def rectify(self, x: Tensor, slopes: Place) -> Tensor:
         """Appends where(x > 0, x, slopes * x), with a slope for each channel."""
-        out = Tensor.new(x.shape)
-        self._steps.append(_BoundStep(StepSpec("upsample", x.shape, x.shape), x, out, slopes=slopes))
-        return out
+        return self.step(StepSpec("upsample", x.shape, x.shape), x, slopes=slopes)
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         """Joins maps along their channels. Their producers write straight into the result, where they still can."""
@@ -152,10 +156,15 @@ class ProgramBuilder:
                 self.copy(part, target)
         return whole
 
-    def softmax(self, x: Array) -> Array:
-        """Appends a softmax over the last axis."""
-        rows = self.tensor(self.reshape(x, (1, 1, math.prod(x.shape[:-1]), x.shape[-1])))
-        return self.reshape(self.step(StepSpec("softmax", rows.shape, rows.shape), rows).as_array(), x.shape)
+    def rows(self, x: Array) -> Tensor:
+        """Returns an array of any rank as one line of pixels, whose channels are its last axis."""
+        return self.tensor(self.reshape(x, (1, 1, math.prod(x.shape[:-1]), x.shape[-1])))
+
+    def along_rows(self, kind: str, x: Array, bias: Place = ABSENT, scales: Place = ABSENT) -> Array:
+        """Appends a step over the last axis that keeps the shape, such as a softmax."""
+        rows = self.rows(x)
+        out = self.step(StepSpec(kind, rows.shape, rows.shape), rows, bias=bias, scales=scales)
+        return self.reshape(out.as_array(), x.shape)
 
     def matmul(self, a: Array, b: Array) -> Array:
         """Multiplies [B, M, K] by [B, K, N], as one 1x1 convolution for each of B."""
@@ -164,7 +173,7 @@ class ProgramBuilder:
         out = Array.new((*a.shape[:2], b.shape[2]))
         kernels = self.copy(b)
         for at in range(a.shape[0]):
-            x, y = (self.tensor(self.reshape(each.sliced(0, at, at + 1), (1, 1, *each.shape[1:]))) for each in (a, out))
+            x, y = (self.rows(each.sliced(0, at, at + 1)) for each in (a, out))
             self._steps.append(
                 _BoundStep(StepSpec(Algorithm.DIRECT, x.shape, y.shape), x, y, kernel=kernels.sliced(0, at, at + 1))
             )
@@ -193,10 +202,10 @@ class ProgramBuilder:
             if isinstance(step, Loop):
                 code += step.encode(place)
                 continue
-            layer, x, out, residual, kernel, bias, slopes = step
+            layer, x, out, residual, kernel, bias, slopes, scales = step
             views = view(x), view(out), residual and view(residual)
             weights = kernel if isinstance(kernel, Place) else place(kernel)
-            code += layer.encode(*views, weights, bias, slopes, packed=weights is kernel, chained=out.storage in links)
+            code += layer.encode(*views, weights, bias, slopes, scales, weights is kernel, out.storage in links)
         shapes = [output.shape for output in outputs]
         return lambda *arrays: library.run_program(code, arrays, shapes, scratch)
 

@@ -10,8 +10,9 @@ from jdl_kernels.cpu.library import kind_number
 from jdl_kernels.cpu.products import Product
 from jdl_kernels.geometry import Geometry, Shape
 
-CACHE_LINE = 16  # in floats
-STEP_FIELDS = 47
+ALIGNMENT = 64  # bytes in a cache line
+CACHE_LINE = ALIGNMENT // 4  # in floats
+STEP_FIELDS = 49
 ACTIVATIONS = ("linear", "leaky", "relu", "relu6", "logistic", "swish", "mish", "relie", "hard_swish", "hard_sigmoid")
 
 
@@ -33,7 +34,7 @@ class Role(enum.IntEnum):
 
 class Place(NamedTuple):
     buffer: int
-    offset: int = 0
+    offset: int = 0  # in elements of the buffer's dtype, which the kernels check
 
 
 class View(NamedTuple):
@@ -88,6 +89,7 @@ class StepSpec(NamedTuple):
         kernel: Place = ABSENT,
         bias: Place = ABSENT,
         slopes: Place = ABSENT,
+        scales: Place = ABSENT,
         packed: bool = False,
         chained: bool = False,
     ) -> list[int]:
@@ -101,7 +103,7 @@ class StepSpec(NamedTuple):
         views = (x, out, residual or View(ABSENT, 0))
         for view, shape in zip(views, (self.input_shape, self.output_shape, self.output_shape), strict=True):
             code += [*view.place, view.stride, *shape]
-        return [*code, *kernel, *bias, *slopes, packed, chained]
+        return [*code, *kernel, *bias, *slopes, *scales, packed, chained]
 
 
 def pool_layer(kind: str, x: Shape, window: Shape, geometry: Geometry) -> StepSpec:

@@ -24,6 +24,10 @@ Floats random_floats(Index count) {
   return values;
 }
 
+Buffer as_buffer(Floats& words, Dtype dtype = Dtype::kFloat32, bool writable = false) {
+  return {words.data(), Index(words.size()) * values_per_word(dtype), writable, dtype};
+}
+
 template <typename Body>
 void with_team(Index size, const Body& body) {
   std::vector<std::thread> threads;
@@ -65,7 +69,7 @@ void choose_precision(Kind kind, Options& o) {
   o.rounding = {0x3b800000, low, low + 255};  // The scale is 1 / 256, so many inputs are clipped.
 }
 
-// Buffers: 0 input, 1 kernel, 2 output, 3 bias, 4 residual, 5 slopes. The map may come out empty.
+// Buffers: 0 input, 1 kernel, 2 output, 3 bias, 4 residual, 5 slopes, 6 scales. The map may come out empty.
 Step random_step(Kind kind) {
   Step s{};
   Options& o = s.options;
@@ -101,6 +105,7 @@ Step random_step(Kind kind) {
   s.residual = s.out = {{2, 0}, filters, batch, outputs[0], outputs[1], filters};
   s.kernel = {1, 0}, s.bias = {forward && !pool ? 3 : -1, 0};
   s.slopes = {forward && !pool && between(0, 2) == 0 ? 5 : -1, 0};
+  s.scales = {6, 0};
   s.residual.place.buffer = forward && between(0, 1) ? 4 : -1;
   return s;
 }
@@ -169,15 +174,17 @@ bool check_step(Kind kind, Index members) {
   Floats& kernel = arrays[1];
   for (float& w : kernel)
     w = integers ? std::clamp(std::rint(w * 150), -128.f, 127.f) : l.rounding ? w : as_multiplied(l, w);
-  Floats packed(l.product == Product::kFloat32 ? 0 : packed_size(kind, l));
+  const Operands sizes = l.product == Product::kFloat32 ? Operands{} : describe(kind).operands(l);
+  Floats packed(sizes.kernel_words), scales(sizes.scales);
   if (!packed.empty()) {
     Floats given = kernel;
     for (Index f = 0; f < l.out.channels && integers; ++f) given.push_back((f % 5 - 2.5f) / 256);
     for (size_t i = 0; i < kernel.size() && integers; ++i) kernel[i] *= given[kernel.size() + i % l.out.channels];
     Layer unpacked = l;
-    unpacked.kernel = given.data();
+    unpacked.kernel = given.data(), unpacked.scales = scales.data();
     with_team(members, [&](Team& team) { pack(kind, unpacked, packed.data(), team); });
-    buffers[1] = {packed.data(), Index(packed.size()), false}, s.packed = 1;
+    buffers[1] = as_buffer(packed, sizes.dtype), s.packed = 1;
+    buffers.push_back(as_buffer(scales));
   }
   // One no-data value must leave the outputs of the other windows as they were.
   const bool has_no_data = kind <= Kind::kWinograd && s.role == Role::kOutput && between(0, 2) == 0;
@@ -229,17 +236,24 @@ bool check_chain(Index members) {
     s.packed = 1, s.residual.place.buffer = s.slopes.buffer = -1;
     const Layer l = shapes_of(s);
     s.in.place = &s == steps ? place((l.in.pixels() - 1) * l.in.stride + l.in.channels) : steps[0].out.place;
-    if (is_convolution(s.kind)) s.kernel = place(packed_size(s.kind, l)), s.bias = place(l.out.channels);
+    if (is_convolution(s.kind)) {
+      const Operands sizes = describe(s.kind).operands(l);
+      s.kernel = place(sizes.kernel_words), s.scales = place(sizes.scales), s.bias = place(l.out.channels);
+    }
     s.out.place = place(l.out.pixels() * l.out.channels);
     if (l.product == Product::kFloat32) continue;
     Floats kernel = random_floats(unpacked_size(s.kind, l));
     for (Index i = 0; i < kernel_size(l); ++i) kernel[i] = std::rint(kernel[i] * 127);
     Layer unpacked = l;
-    unpacked.kernel = kernel.data();
+    unpacked.kernel = kernel.data(), unpacked.scales = arrays[s.scales.buffer].data();
     with_team(1, [&](Team& team) { pack(s.kind, unpacked, arrays[s.kernel.buffer].data(), team); });
   }
   std::vector<Buffer> buffers;
-  for (Floats& array : arrays) buffers.push_back({array.data(), Index(array.size()), true});
+  for (Floats& array : arrays) buffers.push_back(as_buffer(array, Dtype::kFloat32, true));
+  for (const Step& s : steps) {
+    const Index at = s.kernel.buffer;
+    if (is_convolution(s.kind)) buffers[at] = as_buffer(arrays[at], dtype_of(s.options.product));
+  }
   Floats results[2];
   for (Floats& result : results) {
     Index code[2 * kStepFields];
@@ -283,9 +297,10 @@ bool check_batch_norm(Index members) {
 
 // The last buffer is the output.
 template <typename AnyStep>
-void run_alone(const AnyStep& step, std::vector<Floats>& arrays, Index members) {
+void run_alone(const AnyStep& step, std::vector<Floats>& arrays, Index members, Dtype second = Dtype::kFloat32) {
   std::vector<Buffer> buffers;
   for (Floats& array : arrays) buffers.push_back({array.data(), Index(array.size()), &array == &arrays.back()});
+  buffers[1].dtype = second;
   Index code[kStepFields] = {};
   std::memcpy(code, &step, sizeof step);
   with_team(members, [&](Team& team) { run_program(code, kStepFields, buffers, 0, team); });
@@ -293,7 +308,8 @@ void run_alone(const AnyStep& step, std::vector<Floats>& arrays, Index members) 
 
 // Each input has its axes in a random order, and may have gaps or be broadcast.
 bool check_loop(Index members) {
-  LoopStep s{kLoop, loop::Operation(one_of({0, 0, 0, 1, 2, 3, 5, 6})), Activation(one_of({0, 0, 4})), {}, {}, {}, {}};
+  LoopStep s{kLoop, loop::Operation(one_of({0, 0, 0, 1, 2, 3, 5, 6, 7, 8})), Activation(one_of({0, 0, 4})), {}, {}, {},
+             {}};
   s.sizes = {1, between(1, 2), 1, between(1, 3), one_of({1, 3, 8, 21, 70}), one_of({1, 2, 2, 3, 8, 17, 70})};
   std::vector<Floats> arrays;
   for (Strided* x : {&s.a, &s.b, &s.out}) {
@@ -314,41 +330,100 @@ bool check_loop(Index members) {
       at[0] += rest % s.sizes[axis] * s.a.strides[axis], at[1] += rest % s.sizes[axis] * s.b.strides[axis];
     }
     const double a = arrays[0][at[0]], b = arrays[1][at[1]];
-    const double results[] = {activate(s.activation, a), a + b, a - b, a * b, a / b, std::max(a, b), std::min(a, b)};
+    const double results[] = {activate(s.activation, a),
+                              a + b,
+                              a - b,
+                              a * b,
+                              a / b,
+                              std::max(a, b),
+                              std::min(a, b),
+                              a * std::erfc(-a / std::sqrt(2.)) / 2,
+                              a * (1 + std::tanh(std::sqrt(2 / M_PI) * (a + 0.044715 * a * a * a))) / 2};
     want[i] = results[Index(s.operation)];
   }
   run_alone(s, arrays, members);
   return close(arrays[2], want);
 }
 
-// A softmax, or an interpolation of rows or of columns. Buffers: 0 input, 1 table, 2 output.
+// A softmax, or an interpolation of rows or of columns. Buffers: 0 input, 1 pixels, 2 weights, 3 output.
 bool check_softmax_or_interpolation(Index members) {
   const Index which = between(0, 2), channels = channel_count(), height = between(1, 9), width = between(1, 60);
   Step s{};
   s.kind = which ? Kind::kInterpolate : Kind::kSoftmax, s.role = Role::kOutput;
   s.options = {{which == 1 ? 2 : 1, 1, 1, 0}, {which == 2 ? 2 : 1, 1, 1, 0}, 1, 0, 0, Activation::kLinear, {}, {}};
   s.in = {{0, 0}, channels, 1, height, width, channels};
-  s.out = {{2, 0}, channels, 1, which == 1 ? between(1, 12) : height, which == 2 ? between(1, 70) : width, channels};
-  s.kernel = {1, 0}, s.residual.place = s.bias = s.slopes = {-1, 0};
+  s.out = {{3, 0}, channels, 1, which == 1 ? between(1, 12) : height, which == 2 ? between(1, 70) : width, channels};
+  s.kernel = {1, 0}, s.scales = {2, 0}, s.residual.place = s.bias = s.slopes = {-1, 0};
   const Index length = which == 1 ? s.out.height : s.out.width;
-  std::vector<Floats> arrays{random_floats(height * width * channels), random_floats(4 * length),
+  std::vector<Floats> arrays{random_floats(height * width * channels), Floats(2 * length), random_floats(2 * length),
                              Floats(s.out.height * s.out.width * channels)};
-  for (Index i = 0; i < 4 * length; ++i) {
-    if (i % 4 < 2) arrays[1][i] = between(0, (which == 1 ? height : width) - 1);
-  }
-  Doubles want(arrays[2].size());
+  std::vector<int32_t> pixels(2 * length);
+  for (int32_t& pixel : pixels) pixel = between(0, (which == 1 ? height : width) - 1);
+  std::memcpy(arrays[1].data(), pixels.data(), pixels.size() * sizeof(int32_t));
+  Doubles want(arrays[3].size());
   for (size_t i = 0; i < want.size(); ++i) {
     const Index c = i % channels, x = i / channels % s.out.width, y = i / channels / s.out.width;
     for (Index k = 0; !which && k < channels; ++k) want[i] += std::exp(double(arrays[0][i - c + k]) - arrays[0][i]);
     if (!which) want[i] = 1 / want[i];
     for (Index k = 0; which && k < 2; ++k) {
-      const float* blend = &arrays[1][(which == 1 ? y : x) * 4 + k];
-      const Index pixel = which == 1 ? Index(blend[0]) * width + x : y * width + Index(blend[0]);
-      want[i] += double(arrays[0][pixel * channels + c]) * blend[2];
+      const Index entry = (which == 1 ? y : x) * 2 + k;
+      const Index pixel = which == 1 ? pixels[entry] * width + x : y * width + pixels[entry];
+      want[i] += double(arrays[0][pixel * channels + c]) * arrays[2][entry];
+    }
+  }
+  run_alone(s, arrays, members, Dtype::kInt32);
+  return close(arrays[3], want);
+}
+
+// Buffers: 0 input, 1 kernel or bias, 2 scales, 3 output.
+Step plain_step(Kind kind, View in, Index height, Index width) {
+  const Axis pointwise{1, 1, 1, 0};
+  const Options options{pointwise, pointwise, 1, 0, 0, Activation::kLinear, {}, {}};
+  const View out{{3, 0}, in.channels, in.batch, height, width, in.channels}, none{{-1, 0}, 0, 0, 0, 0, 0};
+  return {kind, Role::kOutput, options, in, out, none, {1, 0}, {-1, 0}, {-1, 0}, {2, 0}, 0, 0};
+}
+
+bool check_norm(Index members) {
+  const Index channels = channel_count(), rows = between(1, 300), is_centred = between(0, 1);
+  Step s =
+      plain_step(is_centred ? Kind::kLayerNorm : Kind::kRmsNorm, {{0, 0}, channels, 1, 1, rows, channels}, 1, rows);
+  s.bias = {1, 0};
+  std::vector<Floats> arrays{random_floats(rows * channels), random_floats(channels), random_floats(channels + 1),
+                             Floats(rows * channels)};
+  arrays[2].back() = 0.01;
+  Doubles want(rows * channels);
+  for (Index row = 0; row < rows; ++row) {
+    const float* const x = &arrays[0][row * channels];
+    const double mean = is_centred * std::accumulate(x, x + channels, 0.) / channels;
+    double variance = 0.01;
+    for (Index c = 0; c < channels; ++c) variance += (x[c] - mean) * (x[c] - mean) / channels;
+    for (Index c = 0; c < channels; ++c)
+      want[row * channels + c] = (x[c] - mean) / std::sqrt(variance) * arrays[2][c] + arrays[1][c];
+  }
+  run_alone(s, arrays, members);
+  return close(arrays[3], want);
+}
+
+// The points reach well beyond the map, and one is far away.
+bool check_grid_sample(Index members) {
+  const Index channels = channel_count(), height = between(1, 5), width = between(1, 7), points = between(1, 200);
+  const Step s = plain_step(Kind::kGridSample, {{0, 0}, channels, 2, height, width, channels}, 1, points);
+  std::vector<Floats> arrays{random_floats(2 * height * width * channels),
+                             random_floats(4 * points),
+                             {6, 3, 4, 2},
+                             Floats(2 * points * channels)};
+  arrays[1][between(0, 4 * points - 1)] = one_of({-1, 1}) * 1e30;
+  Doubles want(arrays[3].size());
+  for (size_t i = 0; i < want.size(); ++i) {
+    const Index point = i / channels;
+    const double x = arrays[1][2 * point] * 6. + 3, y = arrays[1][2 * point + 1] * 4. + 2;
+    for (Index cell = 0; cell < height * width; ++cell) {
+      const double weight = std::max(0., 1 - std::abs(x - cell % width)) * std::max(0., 1 - std::abs(y - cell / width));
+      want[i] += weight * arrays[0][(point / points * height * width + cell) * channels + i % channels];
     }
   }
   run_alone(s, arrays, members);
-  return close(arrays[2], want);
+  return close(arrays[3], want);
 }
 
 bool check_resize() {
@@ -423,7 +498,9 @@ bool check_case(int turn, Index members) {
     case 4: return check_step(between(0, 1) ? Kind::kAvgPool : Kind::kSumPool, members);
     case 5: return check_chain(members);
     case 6: return check_batch_norm(members);
-    case 7: return check_loop(members) && check_loop(members) && check_softmax_or_interpolation(members);
+    case 7:
+      return check_loop(members) && check_loop(members) && check_softmax_or_interpolation(members) &&
+             check_norm(members) && check_grid_sample(members);
     case 8: return check_resize() && check_nms();
     default: return check_step(kinds[turn], members);
   }

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -44,8 +45,8 @@ def check(shape, kernel_shape, geometry, epilogue=("leaky", True), *, pooled=Fal
     program = cpu.ProgramBuilder()
     x = program.input(wide.shape).slice_channels(margin, wide.shape[3])
     other = program.input(residual.shape)
-    y = program.conv(layer, x, weights.size, other if has_residual else None)
-    [got] = jax.jit(program.finish([program.concat([other, y, other])]))(wide, residual, weights)
+    y = program.conv(layer, x, program.argument(), program.argument(), other if has_residual else None)
+    [got] = jax.jit(program.finish([program.concat([other, y, other])]))(wide, residual, *weights)
 
     want = oracles.conv(wide[..., margin:], kernel, bias, *geometry, activation)
     want = oracles.pool(want, np.max, (2, 2), (2, 2), [(0, 0)] * 2) if pooled else want
@@ -129,9 +130,10 @@ def test_chains_of_layers_run_by_rows(data, n, h, w):
         layer = cpu.convolution_layer(want.shape, kernel.shape, geometry, "leaky")
         bias = normal(9, filters)
         layer = layer._replace(kind=Algorithm.DIRECT, tile=0) if groups == 1 else layer
-        arguments += [normal(7, *layer.output_shape), cpu.pack(layer, kernel, bias)]
-        tensor = program.conv(layer, tensor, arguments[-1].size, program.input(layer.output_shape))
-        want = oracles.conv(want, kernel, bias, *geometry, "leaky") + arguments[-2]
+        arguments += [normal(7, *layer.output_shape), *cpu.pack(layer, kernel, bias)]
+        residual = program.input(layer.output_shape)
+        tensor = program.conv(layer, tensor, program.argument(), program.argument(), residual)
+        want = oracles.conv(want, kernel, bias, *geometry, "leaky") + arguments[-3]
     with mock.patch("jdl_kernels.cpu.chains.worth_chaining", return_value=True) as asked:
         run = jax.jit(program.finish([tensor]))
     assert asked.called
@@ -228,7 +230,9 @@ def test_no_corrupt_program_gets_past_the_boundary():
         layer._replace(kind="forgotten").encode(View(Place(0), 8), View(Place(2), 8))
     assert "overruns" in refusal(code, x[:, 1:], kernel)
     assert "overruns" in refusal(code, x, kernel[1:])
-    assert "float32" in refusal(code, x.astype(np.float16), kernel)
+    assert "wrong dtype" in refusal(code, x.astype(np.float16), kernel)
+    for dtype in (np.int8, np.int32, jnp.bfloat16):  # Other steps take these.
+        assert "wrong dtype" in refusal(code, x, np.resize(kernel, 4 * kernel.size).astype(dtype))
     assert "does not match" in refusal(code[:-1], x, kernel)
     assert "overwritten" in refusal(layer.encode(View(Place(0), 8), View(Place(0), 8), kernel=Place(1)), x, kernel)
     for field in (*range(11), *range(12, 33)):  # all but the tile and what an absent buffer leaves unread

@@ -30,9 +30,10 @@ def run(x, kernel, geometry, scales=None, bias=None, **forced):
         **{"kind": Algorithm.DIRECT, "tile": 0} | forced
     )
     weights = cpu.pack(layer, kernel, np.zeros(kernel.shape[3]) if bias is None else bias, scales)
+    assert weights.kernel.dtype == layer.product.dtype
     program = cpu.ProgramBuilder()
-    y = program.conv(layer, program.input(x.shape), weights.size)
-    return np.asarray(jax.jit(program.finish([y]))(x, weights)[0])
+    y = program.conv(layer, program.input(x.shape), program.argument(), program.argument())
+    return np.asarray(jax.jit(program.finish([y]))(x, *weights)[0])
 
 
 def integer_convolution(levels, kernel, geometry):

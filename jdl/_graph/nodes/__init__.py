@@ -7,6 +7,7 @@ from jdl._graph.nodes.activate import Activate
 from jdl._graph.nodes.add import Add
 from jdl._graph.nodes.concat import Concat
 from jdl._graph.nodes.conv import Conv
+from jdl._graph.nodes.equations import NativeEquation
 from jdl._graph.nodes.max_pool import MaxPool
 from jdl._graph.nodes.quantize import Quantize
 from jdl._graph.nodes.reorg import Reorg
@@ -19,4 +20,16 @@ for _file in pkgutil.iter_modules(__path__):
 
 OPS = tuple(sorted(Op.__subclasses__(), key=lambda op: (-op.precedence, op.__name__)))
 
-__all__ = ["OPS", "Activate", "Add", "Concat", "Conv", "MaxPool", "Quantize", "Reorg", "SliceChannels", "Upsample"]
+__all__ = [
+    "OPS",
+    "Activate",
+    "Add",
+    "Concat",
+    "Conv",
+    "MaxPool",
+    "NativeEquation",
+    "Quantize",
+    "Reorg",
+    "SliceChannels",
+    "Upsample",
+]

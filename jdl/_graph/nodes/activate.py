@@ -11,10 +11,11 @@ from jax import nn
 
 from jdl import ops
 from jdl._backend.activations import FUNCTIONS
+from jdl._backend.marks import mark_of
 from jdl._graph.formulas import Formula
 from jdl._graph.matching import Answer, Match, MatchSite
 from jdl._graph.native_call import NativeCall
-from jdl._graph.onnx_graph import Graph
+from jdl._graph.onnx_graph import Translation
 from jdl._graph.op import Op
 from jdl._graph.plan import NHWC, Node, Value
 from jdl_kernels import cpu
@@ -37,7 +38,7 @@ _SPELLINGS: dict[str, list[Callable[[jax.Array], jax.Array]]] = {
 }
 _EXACT = ("relu", "relu6")  # these never round; in 16 bits the others differ from jdl's, which compute in float32
 
-_IN_ONNX: dict[str, Callable[[Graph, str], str]] = {
+_IN_ONNX: dict[str, Callable[[Translation, str], str]] = {
     "linear": lambda graph, x: x,
     "leaky": lambda graph, x: graph.add("LeakyRelu", x, alpha=0.1),
     "relie": lambda graph, x: graph.add("LeakyRelu", x, alpha=0.01),
@@ -57,10 +58,12 @@ def _formulas() -> list[tuple[str, Formula]]:
 class Activate(Op):
     name: str
 
+    on_arrays = True
+
     @classmethod
     def match(cls, site: MatchSite) -> Answer:
-        if site.mark is not None and site.mark in FUNCTIONS:
-            return site.marked(cls(site.mark), NHWC if site.mark.startswith("normalize_channels") else site.order)
+        if (name := mark_of(site.op.equation) or "") in FUNCTIONS and len(site.inputs) == 1:
+            return site.marked(cls(name), NHWC if name.startswith("normalize_channels") else site.order)
         reason = None
         for name, formula in _formulas():
             if (found := formula.find(site)) is None:
@@ -81,15 +84,15 @@ class Activate(Op):
     def why_not_native(self, x: Value) -> str | None:
         return super().why_not_native(x) if self.name in cpu.ACTIVATIONS else "it has no CPU kernel"
 
-    def lower(self, call: NativeCall, x: cpu.Tensor, *_: cpu.Tensor) -> cpu.Tensor:
+    def lower(self, call: NativeCall, node: Node) -> cpu.Tensor | cpu.Array:
+        if not call.are_maps(node.inputs):
+            return call.activated(call.array(node.inputs[0]))._replace(activation=self.name)
+        x = call.read(node.inputs[0])
         if self.name == "relu":  # In this form, the convolution before it can apply it after a residual.
             return call.rectify(x, call.table(np.zeros(x.channels)))
         return call.elementwise(x, self.name)
 
-    def lower_strided(self, call: NativeCall, node: Node) -> cpu.Array:
-        return call.activated(call.array(node.inputs[0]))._replace(activation=self.name)
-
-    def to_onnx(self, graph: Graph, node: Node) -> None:
+    def to_onnx(self, graph: Translation, node: Node) -> None:
         if self.name not in _IN_ONNX:
             return super().to_onnx(graph, node)
         order = graph.order_of(node.inputs[0])

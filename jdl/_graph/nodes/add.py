@@ -1,8 +1,7 @@
-"""The sum of two maps of one shape."""
+"""The sum of two arrays of one shape."""
 
 import jax
 
-from jdl import ops
 from jdl._graph.matching import Answer, Match, MatchSite
 from jdl._graph.native_call import NativeCall
 from jdl._graph.op import Op
@@ -11,6 +10,8 @@ from jdl_kernels import cpu
 
 
 class Add(Op):
+    on_arrays = True
+
     @classmethod
     def match(cls, site: MatchSite) -> Answer:
         if site.op.name != "add" or any(value.constant is not None for value in site.inputs):
@@ -20,14 +21,13 @@ class Add(Op):
         return Match(cls(), site.inputs, site.order)
 
     def __call__(self, x: jax.Array, *others: jax.Array) -> jax.Array:
-        return ops.merge_sum(x, *others)
+        return x + others[0]
 
-    def lower(self, call: NativeCall, x: cpu.Tensor, *others: cpu.Tensor) -> cpu.Tensor:
-        return call.elementwise(x, residual=others[0])
-
-    def lower_strided(self, call: NativeCall, node: Node) -> cpu.Array:
-        a, b = map(call.array, node.inputs)
-        return call.combine("add", a, b, a.shape)
+    def lower(self, call: NativeCall, node: Node) -> cpu.Tensor | cpu.Array:
+        a, b = node.inputs
+        if call.are_maps(node.inputs):
+            return call.elementwise(call.read(a), residual=call.read(b))
+        return call.combine("add", call.array(a), call.array(b), a.shape)
 
     def __str__(self) -> str:
         return "add"

@@ -11,7 +11,7 @@ from jdl._graph.matching import Answer, Match, MatchSite
 from jdl._graph.native_call import NativeCall
 from jdl._graph.nodes.max_pool import pool_window
 from jdl._graph.op import Op
-from jdl._graph.plan import Value, constant
+from jdl._graph.plan import Node, Value, constant
 from jdl_kernels import cpu
 from jdl_kernels.geometry import Geometry, Shape
 
@@ -38,7 +38,8 @@ class AvgPool(Op):
     def why_not_native(self, x: Value) -> str | None:
         return super().why_not_native(x) or cpu.why_unsupported(x.shape, self.window, x.dtype, self.geometry)
 
-    def lower(self, call: NativeCall, x: cpu.Tensor, *_: cpu.Tensor) -> cpu.Tensor:
+    def lower(self, call: NativeCall, node: Node) -> cpu.Tensor:
+        x = call.read(node.inputs[0])
         return call.step(cpu.pool_layer("avg_pool", x.shape, self.window, self.geometry), x)
 
     def __str__(self) -> str:

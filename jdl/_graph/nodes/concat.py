@@ -22,10 +22,9 @@ class Concat(Op):
     def __call__(self, *maps: jax.Array) -> jax.Array:
         return ops.concat(*maps)
 
-    def lower(self, call: NativeCall, *maps: cpu.Tensor) -> cpu.Tensor:
-        return call.concat(maps)
-
-    def lower_strided(self, call: NativeCall, node: Node) -> cpu.Array:
+    def lower(self, call: NativeCall, node: Node) -> cpu.Tensor | cpu.Array:
+        if call.are_maps(node.inputs):
+            return call.concat([*map(call.read, node.inputs)])
         return call.join([*map(call.array, node.inputs)], 3, node.outputs[0] in call.wanted_in_order)
 
     def __str__(self) -> str:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +18,7 @@ from jdl._graph.native_call import NativeCall
 from jdl._graph.nodes.activate import Activate
 from jdl._graph.nodes.max_pool import MaxPool
 from jdl._graph.nodes.quantize import Quantize
-from jdl._graph.onnx_graph import Graph, window_attributes
+from jdl._graph.onnx_graph import Translation, window_attributes
 from jdl._graph.op import Op
 from jdl._graph.plan import NCHW, NHWC, Node, Order, Value, permuted
 from jdl._graph.weights import WeightCache
@@ -43,8 +42,6 @@ class Conv(Op):
     # Only the convolutions of a native call have these two.
     rounding: Quantize | None = None
     sixteen_bits: bool = False
-
-    worth_a_call = True
 
     @classmethod
     def match(cls, site: MatchSite) -> Answer:
@@ -106,7 +103,13 @@ class Conv(Op):
     def why_not_native(self, x: Value) -> str | None:
         return super().why_not_native(x) or cpu.why_unsupported(x.shape, self.kernel.shape, x.dtype, self.geometry)
 
-    def lower(self, call: NativeCall, x: cpu.Tensor, *residual: cpu.Tensor) -> cpu.Tensor:
+    def is_worth_a_call(self, node: Node) -> bool:
+        return True
+
+    def lower(self, call: NativeCall, node: Node) -> cpu.Tensor | cpu.Array:
+        return self.append_to(call, *map(call.read, node.inputs))
+
+    def append_to(self, call: NativeCall, x: cpu.Tensor, residual: cpu.Tensor | None = None) -> cpu.Tensor:
         allowed = cpu.Allowed(not is_above_default(self.precision), self.sixteen_bits, self.has_integers)
         layer = cpu.convolution_layer(
             x.shape,
@@ -120,8 +123,10 @@ class Conv(Op):
             memory_price=call.memory_price,
         )
         form = layer.packing, self.geometry.groups
-        packed = self._cached(call.weights, form, lambda: cpu.pack(layer, self.kernel, self.bias, self.scale))
-        return call.conv(layer, x, packed.shape[0], residual[0] if residual else None, call.place(packed))
+        pack = functools.cache(lambda: cpu.pack(layer, self.kernel, self.bias, self.scale))
+        kernel = self._cached(call.weights, ("kernel", form), lambda: pack().kernel)
+        floats = self._cached(call.weights, ("floats", form), lambda: pack().floats)
+        return call.conv(layer, x, call.place(kernel), call.place(floats), residual)
 
     def lower_alone(self, node: Node, implementation: str | None, weights: WeightCache) -> Node:
         [x, *residual] = node.inputs
@@ -140,7 +145,7 @@ class Conv(Op):
         function = functools.partial(self._with_pool, chosen.with_packed_weights())
         return Node(function, (kernel, bias, *node.inputs), node.outputs)
 
-    def to_onnx(self, graph: Graph, node: Node) -> None:
+    def to_onnx(self, graph: Translation, node: Node) -> None:
         [x] = node.inputs  # an exported plan has no pool or residual fused
         [y] = node.outputs
         options = window_attributes(self.kernel.shape[:2], self.geometry)
@@ -179,8 +184,10 @@ def _convolution(site: MatchSite, geometry: Geometry, precision: jax.lax.Precisi
     return Match(Conv(kernel.constant, np.ones(filters), offset, geometry, precision, activation), (x,), NHWC, NHWC)
 
 
-def _unpadded(site: MatchSite, padding: Sequence[Sequence[int]], order: Order) -> tuple[Value, Any]:
-    """Returns a convolution's input and its padding, into which a `jnp.pad` with zeros before it has been taken."""
+def _unpadded(
+    site: MatchSite, padding: Sequence[Sequence[int]], order: Order
+) -> tuple[Value, tuple[tuple[int, int], ...]]:
+    """Returns a convolution's input and its padding, after merging a preceding zero `jnp.pad` into that padding."""
     x = site.inputs[0]
     total = np.array(padding)
     if (pad := site.before("pad")) and pad.inputs[1].constant == 0:
@@ -188,7 +195,7 @@ def _unpadded(site: MatchSite, padding: Sequence[Sequence[int]], order: Order) -
         if widths.min() >= 0 and not widths[[0, 3]].any() and not widths[:, 2].any():
             x = pad.inputs[0]
             total = total + widths[1:3, :2]
-    return x, tuple(map(tuple, total.tolist()))
+    return x, tuple((before, after) for before, after in total.tolist())
 
 
 def _lax_convolution(site: MatchSite) -> Answer:

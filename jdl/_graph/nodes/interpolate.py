@@ -10,7 +10,7 @@ from jdl._graph.matching import Answer, Match, MatchSite
 from jdl._graph.native_call import NativeCall
 from jdl._graph.nodes.upsample import gathered_axis
 from jdl._graph.op import Op
-from jdl._graph.plan import Value
+from jdl._graph.plan import Node, Value
 from jdl_kernels import cpu
 
 
@@ -38,11 +38,11 @@ class Interpolate(Op):
         first, second = (jnp.take(x, pixels, self.axis, mode="clip") for pixels in self.pixels)
         return first * weights[0] + second * weights[1]
 
-    def lower(self, call: NativeCall, x: cpu.Tensor, *_: cpu.Tensor) -> cpu.Tensor:
+    def lower(self, call: NativeCall, node: Node) -> cpu.Tensor:
+        x = call.read(node.inputs[0])
         shape = (*x.shape[: self.axis], self.pixels.shape[1], *x.shape[self.axis + 1 :])
-        table = np.concatenate([self.pixels, self.weights]).T
         layer = cpu.StepSpec("interpolate", x.shape, shape, (2, 1) if self.axis == 1 else (1, 2))
-        return call.step(layer, x, table=call.table(table))
+        return call.step(layer, x, kernel=call.table(self.pixels.T, np.int32), scales=call.table(self.weights.T))
 
     def __str__(self) -> str:
         return f"interpolate {'rows' if self.axis == 1 else 'columns'}"
@@ -59,6 +59,5 @@ def _term(site: MatchSite, value: Value) -> tuple[Value, int, np.ndarray, np.nda
     along_axis = tuple(size if other == axis else 1 for other, size in enumerate(site.output.shape))
     if weights.constant is None or weights.shape != along_axis or gather.output.shape != site.output.shape:
         return None
-    # The kernel's table holds the pixels as float32.
-    in_range = pixels.constant.min() >= 0 and pixels.constant.max() < min(x.shape[axis], 1 << 24)
+    in_range = pixels.constant.min() >= 0 and pixels.constant.max() < x.shape[axis]
     return (x, axis, pixels.constant.ravel(), weights.constant.ravel()) if in_range else None

@@ -7,7 +7,7 @@ import jax
 from jdl._backend import pooling
 from jdl._graph.matching import Answer, Match, MatchSite
 from jdl._graph.native_call import NativeCall
-from jdl._graph.onnx_graph import Graph, window_attributes
+from jdl._graph.onnx_graph import Translation, window_attributes
 from jdl._graph.op import Op
 from jdl._graph.plan import NCHW, Node, Value, permuted
 from jdl_kernels import cpu
@@ -18,8 +18,6 @@ from jdl_kernels.geometry import Geometry, Shape
 class MaxPool(Op):
     window: Shape
     geometry: Geometry
-
-    worth_a_call = True
 
     @classmethod
     def match(cls, site: MatchSite) -> Answer:
@@ -34,7 +32,11 @@ class MaxPool(Op):
     def why_not_native(self, x: Value) -> str | None:
         return super().why_not_native(x) or cpu.why_unsupported(x.shape, self.window, x.dtype, self.geometry)
 
-    def lower(self, call: NativeCall, x: cpu.Tensor, *_: cpu.Tensor) -> cpu.Tensor:
+    def is_worth_a_call(self, node: Node) -> bool:
+        return True
+
+    def lower(self, call: NativeCall, node: Node) -> cpu.Tensor:
+        x = call.read(node.inputs[0])
         passes = [(self.window, self.geometry)]
         if min(self.window) > 3:  # A large window, as in spatial pyramid pooling, is cheaper one axis at a time.
             (down, across), (vertical, horizontal) = self.geometry[:2]
@@ -46,7 +48,7 @@ class MaxPool(Op):
             x = call.step(cpu.pool_layer("max_pool", x.shape, window, geometry), x)
         return x
 
-    def to_onnx(self, graph: Graph, node: Node) -> None:
+    def to_onnx(self, graph: Translation, node: Node) -> None:
         name = graph.add("MaxPool", graph.get(node.inputs[0], NCHW), **window_attributes(self.window, self.geometry))
         graph.set(node.outputs[0], name, NCHW)
 

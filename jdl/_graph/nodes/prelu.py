@@ -11,7 +11,7 @@ from jdl._graph.formulas import Formula
 from jdl._graph.matching import Answer, Match, MatchSite
 from jdl._graph.native_call import NativeCall
 from jdl._graph.op import Op
-from jdl._graph.plan import NHWC, permuted
+from jdl._graph.plan import NHWC, Node, permuted
 from jdl_kernels import cpu
 
 _SLOPE = 0.5  # stands for the model's own in the formulas
@@ -46,8 +46,8 @@ class Prelu(Op):
     def __call__(self, x: jax.Array, *_: jax.Array) -> jax.Array:
         return jnp.where(x > 0, x, self.slopes.astype(x.dtype)[None, None, None] * x)
 
-    def lower(self, call: NativeCall, x: cpu.Tensor, *_: cpu.Tensor) -> cpu.Tensor:
-        return call.rectify(x, call.table(self.slopes))
+    def lower(self, call: NativeCall, node: Node) -> cpu.Tensor:
+        return call.rectify(call.read(node.inputs[0]), call.table(self.slopes))
 
     def __str__(self) -> str:
         return "prelu"

@@ -11,7 +11,7 @@ from jdl._backend.marks import mark_of
 from jdl._graph.matching import Answer, Match, MatchSite
 from jdl._graph.native_call import NativeCall
 from jdl._graph.op import Op
-from jdl._graph.plan import Value
+from jdl._graph.plan import Node, Value
 from jdl_kernels import cpu
 
 
@@ -51,8 +51,8 @@ class Quantize(Op):
     def levels(self) -> cpu.Rounding:
         return cpu.Rounding(self.scale, self.low, self.high)
 
-    def lower(self, call: NativeCall, x: cpu.Tensor, *_: cpu.Tensor) -> cpu.Tensor:
-        return call.rounded(x, self.levels)
+    def lower(self, call: NativeCall, node: Node) -> cpu.Tensor:
+        return call.rounded(call.read(node.inputs[0]), self.levels)
 
     def __str__(self) -> str:
         return f"round to {self.high - self.low + 1} levels"

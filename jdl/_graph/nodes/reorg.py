@@ -10,7 +10,7 @@ from jdl._backend import reorg_primitive
 from jdl._backend.reorg_xla import LAYOUTS
 from jdl._graph.matching import Answer, Match, MatchSite
 from jdl._graph.native_call import NativeCall
-from jdl._graph.onnx_graph import Graph
+from jdl._graph.onnx_graph import Translation
 from jdl._graph.op import Op
 from jdl._graph.plan import NCHW, NHWC, Node, permuted
 from jdl._graph.weights import WeightCache
@@ -37,7 +37,8 @@ class Reorg(Op):
     def __call__(self, x: jax.Array, *_: jax.Array, implementation: str | None = "xla") -> jax.Array:
         return ops.reorg(x, self.stride, layout=self.layout, inverse=self.inverse, implementation=implementation)
 
-    def lower(self, call: NativeCall, x: cpu.Tensor, *_: cpu.Tensor) -> cpu.Tensor:
+    def lower(self, call: NativeCall, node: Node) -> cpu.Tensor:
+        x = call.read(node.inputs[0])
         s = self.stride
         n, height, width, channels = x.shape
         h, w, c = (height, width, channels // s**2) if self.inverse else (height // s, width // s, channels)
@@ -57,7 +58,7 @@ class Reorg(Op):
             return node
         return node._replace(op=functools.partial(self, implementation=implementation))
 
-    def to_onnx(self, graph: Graph, node: Node) -> None:
+    def to_onnx(self, graph: Translation, node: Node) -> None:
         s = self.stride
         name = graph.get(node.inputs[0], NCHW)
         shape = permuted(node.inputs[0].shape, NCHW)

@@ -30,10 +30,9 @@ class SliceChannels(Op):
     def __call__(self, x: jax.Array, *_: jax.Array) -> jax.Array:
         return x[..., self.first : self.end]
 
-    def lower(self, call: NativeCall, x: cpu.Tensor, *_: cpu.Tensor) -> cpu.Tensor:
-        return x.slice_channels(self.first, self.end)
-
-    def lower_strided(self, call: NativeCall, node: Node) -> cpu.Array:
+    def lower(self, call: NativeCall, node: Node) -> cpu.Tensor | cpu.Array:
+        if call.are_maps(node.inputs):
+            return call.read(node.inputs[0]).slice_channels(self.first, self.end)
         return call.array(node.inputs[0]).sliced(3, self.first, self.end)
 
     def __str__(self) -> str:

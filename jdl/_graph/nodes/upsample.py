@@ -10,7 +10,7 @@ import numpy as np
 from jdl import ops
 from jdl._graph.matching import Answer, Match, MatchSite
 from jdl._graph.native_call import NativeCall
-from jdl._graph.onnx_graph import Graph
+from jdl._graph.onnx_graph import Translation
 from jdl._graph.op import Op
 from jdl._graph.plan import NCHW, NHWC, Node, Order, Value, permuted
 from jdl_kernels import cpu
@@ -39,10 +39,10 @@ class Upsample(Op):
     def __call__(self, x: jax.Array, *_: jax.Array) -> jax.Array:
         return ops.upsample(x, self.factors)
 
-    def lower(self, call: NativeCall, x: cpu.Tensor, *_: cpu.Tensor) -> cpu.Tensor:
-        return call.upsample(x, self.factors)
+    def lower(self, call: NativeCall, node: Node) -> cpu.Tensor:
+        return call.upsample(call.read(node.inputs[0]), self.factors)
 
-    def to_onnx(self, graph: Graph, node: Node) -> None:
+    def to_onnx(self, graph: Translation, node: Node) -> None:
         scales = np.array([1, 1, *self.factors], np.float32)
         options = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
         graph.set(node.outputs[0], graph.add("Resize", graph.get(node.inputs[0], NCHW), "", scales, **options), NCHW)

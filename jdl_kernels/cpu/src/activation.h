@@ -73,6 +73,21 @@ JDL_INLINE Vec mish(Vec x) {
   return x * (n / (n + e.below * twice));
 }
 
+// The normal distribution's tail is formula 7.1.26 of Abramowitz and Stegun, which is within 1e-7.
+JDL_INLINE Vec gelu(Vec x) {
+  const Vec t = 1.f / (1.f + 0.231641888f * (Vec)((Bits)x & 0x7fffffff));
+  const Vec series =
+      t * (0.127414796f + t * (-0.142248368f + t * (0.710706871f + t * (-0.726576014f + t * 0.530702715f))));
+  const Exponential e = exponential<1>(-0.5f * x * x);
+  const Vec tail = series * e.scale * (e.above / e.below);
+  return x * (x < Vec{} ? tail : 1.f - tail);
+}
+
+// (1 + tanh(u)) / 2 is the logistic of 2u. Far below 0 the logistic stops at e^-88, which a huge x would magnify.
+JDL_INLINE Vec tanh_gelu(Vec x) {
+  return x * (x < splat(-10.f) ? Vec{} : logistic(x * (1.59576912f + 0.0713548163f * x * x)));
+}
+
 // Calls body(f) with the activation as a lambda, so that the choice stays outside body's loops.
 template <typename Body>
 JDL_INLINE void with_activation(Activation activation, Body&& body) {

@@ -1,5 +1,5 @@
 // The packed weights of a direct convolution: the panels of each group. For an integer product they are followed by
-// each filter's starting sum, and then by each one's scale.
+// each filter's starting sum, as an int32, and the layer's scales are one for each filter.
 #pragma once
 
 #include <vector>
@@ -16,14 +16,12 @@ inline Index depth(const Layer& l) { return l.y.size * l.x.size * pixel_words(l)
 inline Index columns(const Layer& l) { return l.out.channels / l.groups; }
 inline Index group_size(const Layer& l) { return depth(l) * round_up(columns(l), kLanes); }
 
-inline Index packed_size(const Layer& l) {
-  return l.groups * group_size(l) + (is_integer(l.product) ? 2 * round_up(columns(l), kLanes) : 0);
-}
+inline Index scale_count(const Layer& l) { return is_integer(l.product) ? round_up(columns(l), kLanes) : 0; }
+inline Index packed_size(const Layer& l) { return l.groups * group_size(l) + scale_count(l); }
 
 inline Weights weights(const Layer& l, Index group = 0) {
   if (!is_integer(l.product)) return {l.kernel + group * group_size(l), l.product};
-  const float* const starts = l.kernel + group_size(l);
-  return {l.kernel, l.product, starts, starts + round_up(columns(l), kLanes)};
+  return {l.kernel, l.product, l.kernel + group_size(l), l.scales};
 }
 
 inline void pack_floats(const Layer& l, const KernelView& kernel, float* packed, Team& team) {
@@ -64,7 +62,7 @@ inline void pack(const Layer& l, const KernelView& kernel, float* packed, Team& 
       float* const start = packed + group_size(l) + column + f;
       const Vec scales = load(kernel.data + taps * channels * filters + column + f, count - f);
       store(start, (Vec)((Bits) __builtin_convertvector(load(totals + f), Ints) * uint32_t(-level_offset(l))));
-      store(start + round_up(filters, kLanes), scales * l.rounding.scale());
+      store(l.scales + column + f, scales * l.rounding.scale());
     }
   }
 }

@@ -4,8 +4,10 @@
 #include "step_avg_pool.h"
 #include "step_depthwise.h"
 #include "step_direct.h"
+#include "step_grid_sample.h"
 #include "step_interpolate.h"
 #include "step_max_pool.h"
+#include "step_norm.h"
 #include "step_softmax.h"
 #include "step_sum_pool.h"
 #include "step_upsample.h"
@@ -22,7 +24,10 @@ enum class Kind : Index {
   kAvgPool,
   kSumPool,
   kInterpolate,
-  kSoftmax
+  kSoftmax,
+  kLayerNorm,
+  kRmsNorm,
+  kGridSample
 };
 
 inline const StepKind& describe(Kind kind) {
@@ -36,6 +41,9 @@ inline const StepKind& describe(Kind kind) {
     case Kind::kSumPool: return sum_pool_step::kKind;
     case Kind::kInterpolate: return interpolate_step::kKind;
     case Kind::kSoftmax: return softmax_step::kKind;
+    case Kind::kLayerNorm: return norm_step::kKind<true>;
+    case Kind::kRmsNorm: return norm_step::kKind<false>;
+    case Kind::kGridSample: return grid_sample_step::kKind;
   }
   throw std::invalid_argument("jdl's CPU kernels: unknown kind of step");
 }

@@ -62,6 +62,7 @@ struct Layer : Options {
   const float* kernel;
   const float* bias;
   const float* slopes;
+  float* scales;  // the floats that go with a kernel of another dtype, or a step's own constants
 
   Epilogue epilogue() const { return {out, bias, activation, residual, slopes}; }
 };

@@ -19,10 +19,20 @@ using Buffers = std::vector<jdl::Buffer>;
 
 std::atomic<jdl::Recording*> current_recording{nullptr};
 
-jdl::Buffer float_buffer(const ffi::AnyBuffer& buffer, bool writable) {
-  require(buffer.element_type() == ffi::F32, "every buffer must be float32");
-  return {static_cast<float*>(buffer.untyped_data()), Index(buffer.element_count()), writable};
+jdl::Buffer typed_buffer(const ffi::AnyBuffer& buffer, bool writable) {
+  const auto of = [&](jdl::Dtype dtype) {
+    return jdl::Buffer{buffer.untyped_data(), Index(buffer.element_count()), writable, dtype};
+  };
+  if (buffer.element_type() == ffi::S32) return of(jdl::Dtype::kInt32);
+  if (buffer.element_type() == ffi::BF16) return of(jdl::Dtype::kBfloat16);
+  if (buffer.element_type() == ffi::S16) return of(jdl::Dtype::kInt16);
+  if (buffer.element_type() == ffi::S8) return of(jdl::Dtype::kInt8);
+  require(buffer.element_type() == ffi::F32, "a buffer has the wrong dtype");
+  return of(jdl::Dtype::kFloat32);
 }
+
+// Returns a whole buffer of floats.
+float* floats(const Buffers& buffers, Index at) { return jdl::find_in(buffers, {at, 0}, buffers[at].size); }
 
 // Calls body(inputs and then outputs, team), and turns what it throws into XLA's errors. A call of one layer is
 // part of a program whose other maps XLA holds.
@@ -34,14 +44,14 @@ ffi::Error guarded(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::Remaini
     for (size_t i = 0; i < inputs.size(); ++i) {
       const auto buffer = inputs.get<ffi::AnyBuffer>(i);
       if (!buffer.has_value()) return buffer.error();
-      buffers.push_back(float_buffer(*buffer, false));
+      buffers.push_back(typed_buffer(*buffer, false));
     }
     for (size_t i = 0; i < outputs.size(); ++i) {
       auto buffer = outputs.get<ffi::AnyBuffer>(i);
       if (!buffer.has_value()) return buffer.error();
-      buffers.push_back(float_buffer(**buffer, true));
-      if (is_one_layer) jdl::prefer_huge_mapping(buffers.back().data, buffers.back().size);
-      jdl::prefer_huge_pages(buffers.back().data, buffers.back().size);
+      buffers.push_back(typed_buffer(**buffer, true));
+      if (is_one_layer) jdl::prefer_huge_mapping(floats(buffers, buffers.size() - 1), buffers.back().size);
+      jdl::prefer_huge_pages(floats(buffers, buffers.size() - 1), buffers.back().size);
     }
     jdl::Recording* const recording = current_recording;
     const Index pretended = recording ? recording->members : 0;
@@ -75,8 +85,8 @@ jdl::batch_norm::Problem problem_of(const Buffers& b, std::array<size_t, 3> maps
     require(b[i].size == (std::count(maps.begin(), maps.end(), i) ? size : channels), "batch norm: sizes differ");
   }
   require(jdl::is_known(jdl::Activation(activation)), "unknown activation");
-  return {size / channels, channels, jdl::Activation(activation), epsilon, epsilon_outside, b[0].data,
-          b[1].data,       b[2].data};
+  return {size / channels, channels,    jdl::Activation(activation), epsilon, epsilon_outside, floats(b, 0),
+          floats(b, 1),    floats(b, 2)};
 }
 
 // Forwards: x, scale, bias -> y, mean, variance.
@@ -86,8 +96,9 @@ ffi::Error normalize(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::Remai
   return guarded(pool, inputs, outputs, threads, true, [&](const Buffers& b, jdl::Team& team) {
     require((inputs.size() == 3 || inputs.size() == 6) && outputs.size() == 3, "batch norm: wrong number of arrays");
     const jdl::batch_norm::Problem problem = problem_of(b, {0, 3, 6}, activation, epsilon, epsilon_outside);
-    if (inputs.size() == 3) return jdl::batch_norm::forward(problem, b[3].data, b[4].data, b[5].data, team);
-    jdl::batch_norm::backward(problem, b[4].data, b[5].data, b[3].data, {b[6].data, b[7].data, b[8].data}, team);
+    if (inputs.size() == 3) return jdl::batch_norm::forward(problem, floats(b, 3), floats(b, 4), floats(b, 5), team);
+    jdl::batch_norm::backward(problem, floats(b, 4), floats(b, 5), floats(b, 3),
+                              {floats(b, 6), floats(b, 7), floats(b, 8)}, team);
   });
 }
 
@@ -99,8 +110,9 @@ ffi::Error rescale(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::Remaini
     const bool forwards = inputs.size() == 4 && outputs.size() == 1;
     require(forwards || (inputs.size() == 5 && outputs.size() == 3), "batch norm: wrong number of arrays");
     const jdl::batch_norm::Problem problem = problem_of(b, {0, 4, 5}, activation, 0, false);
-    if (forwards) return jdl::batch_norm::frozen_forward(problem, b[3].data, b[4].data, team);
-    jdl::batch_norm::frozen_backward(problem, b[3].data, b[4].data, {b[5].data, b[6].data, b[7].data}, team);
+    if (forwards) return jdl::batch_norm::frozen_forward(problem, floats(b, 3), floats(b, 4), team);
+    jdl::batch_norm::frozen_backward(problem, floats(b, 3), floats(b, 4), {floats(b, 5), floats(b, 6), floats(b, 7)},
+                                     team);
   });
 }
 
@@ -130,18 +142,22 @@ JDL_EXPORT XLA_FFI_Error* jdl_frozen_norm(XLA_FFI_CallFrame* frame) {
   return handler->Call(frame);
 }
 
-// Returns the packed size of a step's kernel, or -1 for a bad step. Packs it if `packed` is not null.
-JDL_EXPORT Index jdl_pack(const jdl::Step* step, Index fields, const float* kernel, Index size, float* packed) {
+// Writes the words and the scales that a step's packed kernel has to `sizes`, and packs it unless `packed` is null.
+// Returns 1 for a bad step, or if memory ran out.
+JDL_EXPORT int jdl_pack(const jdl::Step* step, Index fields, const float* kernel, Index size, Index* sizes,
+                        float* packed, float* scales) {
   try {
-    if (fields != jdl::kStepFields) return -1;
+    if (fields != jdl::kStepFields) return 1;
     jdl::Layer layer = jdl::shapes_of(*step);
-    if (!jdl::is_convolution(step->kind) || size != jdl::unpacked_size(step->kind, layer)) return -1;
-    layer.kernel = kernel;
+    if (!jdl::is_convolution(step->kind) || size != jdl::unpacked_size(step->kind, layer)) return 1;
+    const jdl::Operands operands = jdl::describe(step->kind).operands(layer);
+    sizes[0] = operands.kernel_words, sizes[1] = operands.scales;
+    layer.kernel = kernel, layer.scales = scales;
     jdl::Team alone;
     if (packed) jdl::pack(step->kind, layer, packed, alone);
-    return jdl::packed_size(step->kind, layer);
+    return 0;
   } catch (const std::exception&) {
-    return -1;
+    return 1;
   }
 }
 
@@ -155,6 +171,8 @@ JDL_EXPORT Index jdl_kind(const char* name) {
     return -1;
   }
 }
+
+JDL_EXPORT int jdl_is_offered(jdl::Product product) { return jdl::is_offered(product); }
 
 // Returns how many of a product's instructions one core runs in a second, or 0 if it has no such instruction.
 JDL_EXPORT double jdl_instruction_rate(jdl::Product product) {
@@ -203,15 +221,12 @@ JDL_EXPORT void jdl_record(jdl::Recording* recording) { current_recording = reco
 
 JDL_EXPORT Index jdl_release_scratch() { return jdl::WorkspaceLease::release_idle() * sizeof(float); }
 
-// Python calls this in the baseline build, before it loads any other.
-JDL_EXPORT int jdl_can_run(const char* build) {
-#if defined(__x86_64__)
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (!std::strcmp(build, "avx2")) return avx2;
-  if (!std::strcmp(build, "avx512")) {
-    return avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
-           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
-  }
+// Python asks the baseline build for each feature in instruction_sets.py, from which hatch_build.py makes JDL_FEATURES.
+JDL_EXPORT int jdl_has_feature([[maybe_unused]] const char* name) {
+#define JDL_FEATURE(feature) \
+  if (!std::strcmp(name, #feature)) return __builtin_cpu_supports(#feature);
+#ifdef JDL_FEATURES
+  JDL_FEATURES
 #endif
-  return !std::strcmp(build, "baseline");
+  return 0;
 }

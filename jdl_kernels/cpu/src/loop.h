@@ -8,8 +8,8 @@
 
 namespace jdl::loop {
 
-// These are in the order of OPERATIONS in loops.py. kCopy applies the activation, and ignores the second input.
-enum class Operation : Index { kCopy, kAdd, kSubtract, kMultiply, kDivide, kMaximum, kMinimum };
+// These are in the order of OPERATIONS in loops.py. kCopy applies the activation. It and the GELUs take one input.
+enum class Operation : Index { kCopy, kAdd, kSubtract, kMultiply, kDivide, kMaximum, kMinimum, kGelu, kTanhGelu };
 
 // The last two axes are the rows and the columns of a block. The output's columns are contiguous.
 constexpr int kRank = 6, kRow = kRank - 2, kColumn = kRank - 1;
@@ -82,6 +82,8 @@ void with_operation(const Loop& loop, const Body& body) {
     case Operation::kDivide: return body(std::divides<>());
     case Operation::kMaximum: return body([](Vec a, Vec b) { return maximum(a, b); });
     case Operation::kMinimum: return body([](Vec a, Vec b) { return -maximum(-a, -b); });
+    case Operation::kGelu: return body([](Vec a, Vec) JDL_INLINED { return gelu(a); });
+    case Operation::kTanhGelu: return body([](Vec a, Vec) JDL_INLINED { return tanh_gelu(a); });
   }
 }
 

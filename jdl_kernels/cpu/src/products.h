@@ -1,5 +1,5 @@
 // The table of the ways to multiply. Each takes 32-bit words of one, two or four values, and adds their products to a
-// 32-bit sum. Words travel in float vectors and float buffers, whatever they hold.
+// 32-bit sum. Words travel in float vectors, whatever they hold.
 #pragma once
 
 #if defined(__x86_64__)
@@ -16,9 +16,21 @@ namespace jdl {
 // These are in the order of Product in products.py. Both of int16 give the same sums; the fused one is one instruction.
 enum class Product : Index { kFloat32, kBfloat16, kInt16, kFusedInt16, kInt8 };
 
-constexpr int values_per_word(Product product) {
-  return product == Product::kFloat32 ? 1 : product == Product::kInt8 ? 4 : 2;
+enum class Dtype { kFloat32, kInt32, kBfloat16, kInt16, kInt8 };
+
+constexpr Dtype dtype_of(Product product) {
+  switch (product) {
+    case Product::kFloat32: break;
+    case Product::kBfloat16: return Dtype::kBfloat16;
+    case Product::kInt16:
+    case Product::kFusedInt16: return Dtype::kInt16;
+    case Product::kInt8: return Dtype::kInt8;
+  }
+  return Dtype::kFloat32;
 }
+
+constexpr int values_per_word(Dtype dtype) { return dtype <= Dtype::kInt32 ? 1 : dtype == Dtype::kInt8 ? 4 : 2; }
+constexpr int values_per_word(Product product) { return values_per_word(dtype_of(product)); }
 
 constexpr bool is_integer(Product product) { return product >= Product::kInt16; }
 

@@ -10,10 +10,6 @@
 
 namespace jdl {
 
-struct Place {
-  Index buffer, offset;  // buffer -1: absent
-};
-
 struct View {
   Place place;
   Index stride, batch, height, width, channels;
@@ -24,7 +20,7 @@ struct Step {
   Role role;
   Options options;
   View in, out, residual;
-  Place kernel, bias, slopes;
+  Place kernel, bias, slopes, scales;
   Index packed;
   Index chained;  // the output has no place: it goes only to the next step, a few rows at a time
 };
@@ -49,12 +45,6 @@ struct LoopStep {
 
 static_assert(sizeof(LoopStep) <= sizeof(Step));
 
-struct Buffer {
-  float* data;
-  Index size;
-  bool writable;
-};
-
 // Returns the product of positive sizes, kept small enough that no offset made from it can overflow.
 inline Index product(std::initializer_list<Index> sizes) {
   Index result = 1;
@@ -65,7 +55,6 @@ inline Index product(std::initializer_list<Index> sizes) {
   return result;
 }
 
-inline bool has_weights(Kind kind) { return describe(kind).packed_size != nullptr; }
 inline bool is_convolution(Kind kind) { return describe(kind).kernel_gradient != nullptr; }
 
 // Checks what does not depend on the buffers.
@@ -83,7 +72,7 @@ inline Layer shapes_of(const Step& step) {
     product({v.batch, v.height, v.width, v.stride});
     return Tensor{{nullptr, v.stride}, v.batch, v.height, v.width, v.channels};
   };
-  Layer l{o, tensor(step.in), tensor(step.out), {}, nullptr, nullptr, nullptr};
+  Layer l{o, tensor(step.in), tensor(step.out), {}, nullptr, nullptr, nullptr, nullptr};
   require(l.in.batch == l.out.batch, "batches differ");
   if (step.residual.place.buffer >= 0) {
     l.residual = tensor(step.residual);
@@ -111,14 +100,12 @@ inline Layer shapes_of(const Step& step) {
   return l;
 }
 
-inline Index packed_size(Kind kind, const Layer& l) { return describe(kind).packed_size(l); }
-
 // Counts the floats that `pack` reads. A direct convolution's integers come with their scales.
 inline Index unpacked_size(Kind kind, const Layer& l) {
   return kernel_size(l) + (kind == Kind::kDirect && is_integer(l.product) ? l.out.channels : 0);
 }
 
-// Takes only convolutions.
+// Takes only convolutions. It also writes the layer's scales.
 inline void pack(Kind kind, const Layer& l, float* packed, Team& team) {
   if (const auto run = describe(kind).pack) return run(l, KernelView(l), packed, team);
   std::copy_n(l.kernel, kernel_size(l), packed);
@@ -133,16 +120,10 @@ inline void check_link(const Step& step, const Step& next) {
   require(!std::memcmp(&step.out, &next.in, sizeof(View)), "chained steps do not fit each other");
 }
 
-inline float* find_in(const std::vector<Buffer>& buffers, const Place& place, Index size) {
-  require(within(place.buffer, 0, Index(buffers.size()) - 1), "no such buffer");
-  require(within(place.offset, 0, buffers[place.buffer].size - size), "a tensor overruns its buffer");
-  return buffers[place.buffer].data + place.offset;
-}
-
 inline loop::Loop resolve_loop(const Step& step, const std::vector<Buffer>& buffers) {
   LoopStep s;
   std::memcpy(static_cast<void*>(&s), &step, sizeof s);
-  require(within(Index(s.operation), 0, Index(loop::Operation::kMinimum)), "unknown operation");
+  require(within(Index(s.operation), 0, Index(loop::Operation::kTanhGelu)), "unknown operation");
   require(is_known(s.activation), "unknown activation");
   require(s.out.strides[loop::kColumn] == 1, "the output's columns are not contiguous");
   Index count = 1;
@@ -175,8 +156,10 @@ inline Layer resolve(const Step& step, bool follows_link, const std::vector<Buff
     l.slopes = find(step.slopes, l.out.channels);
   }
   require(step.packed || l.product == Product::kFloat32, "only float32 weights are packed on the fly");
-  if (has_weights(step.kind)) {
-    l.kernel = find(step.kernel, step.packed || !describe(step.kind).pack ? packed_size(step.kind, l) : kernel_size(l));
+  if (const StepKind& kind = describe(step.kind); kind.operands) {
+    const auto [dtype, words, scales] = kind.operands(l);
+    if (words) l.kernel = find_in(buffers, step.kernel, step.packed || !kind.pack ? words : kernel_size(l), dtype);
+    if (scales) l.scales = find(step.scales, scales);
   } else if (step.role == Role::kInput) {
     l.kernel = find(step.kernel, l.in.pixels() * l.in.channels);
   }
@@ -193,7 +176,7 @@ inline void run_step(const Step& step, Layer l, Team& team, Workspace& workspace
     case Role::kOutput: break;
   }
   if (kind.pack && !step.packed) {
-    float* const packed = workspace.weights.reserve(kind.packed_size(l));
+    float* const packed = workspace.weights.reserve(kind.operands(l).kernel_words);
     kind.pack(l, KernelView(l), packed, team);
     l.kernel = packed;
   }

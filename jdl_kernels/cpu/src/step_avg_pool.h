@@ -19,7 +19,7 @@ inline constexpr StepKind kKind = {
     run,
     /*input_gradient=*/nullptr,
     /*kernel_gradient=*/nullptr,
-    /*packed_size=*/nullptr,
+    /*operands=*/nullptr,
     /*pack=*/nullptr,
     /*can_pool=*/false,
     /*can_round=*/false,

@@ -13,10 +13,12 @@ inline void check(const Layer& l, Role) {
   require(l.groups == l.in.channels, "not depthwise");
 }
 
+inline Operands operands(const Layer& l) { return {Dtype::kFloat32, kernel_size(l)}; }
+
 inline void run(const Layer& l, Team& team, Workspace&) { depthwise::run(l, team); }
 
 inline constexpr StepKind kKind = {
-    "depthwise",         check, run, input_gradient::run_depthwise, kernel_gradient::run_depthwise, kernel_size,
+    "depthwise",         check, run, input_gradient::run_depthwise, kernel_gradient::run_depthwise, operands,
     /*pack=*/nullptr,
     /*can_pool=*/false,
     /*can_round=*/false,

@@ -16,11 +16,14 @@ inline void check(const Layer& l, Role) {
   require(l.y.size * l.x.size * l.in.channels <= 1 << 16, "a sum of so many bytes could overflow");
 }
 
+inline Operands operands(const Layer& l) {
+  return {dtype_of(l.product), direct::packed_size(l), direct::scale_count(l)};
+}
+
 inline void run(const Layer& l, Team& team, Workspace& workspace) { direct::run(l, team, workspace.work); }
 
 inline constexpr StepKind kKind = {
-    "direct",           check, run, input_gradient::run_direct, kernel_gradient::run_direct, direct::packed_size,
-    direct::pack,
+    "direct",           check, run, input_gradient::run_direct, kernel_gradient::run_direct, operands, direct::pack,
     /*can_pool=*/true,
     /*can_round=*/true,
 };

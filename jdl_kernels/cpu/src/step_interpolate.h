@@ -5,14 +5,14 @@
 
 namespace jdl::interpolate_step {
 
-// The kernel is a table of these, one for each output row or column.
-struct Blend {
-  float first, second, first_weight, second_weight;
-};
-
 // The window is 2x1 for rows, and 1x2 for columns.
 inline bool is_of_rows(const Layer& l) { return l.y.size == 2; }
-inline Index table_size(const Layer& l) { return (is_of_rows(l) ? l.out.height : l.out.width) * 4; }
+
+// For each output row or column, the kernel holds two of the input's, and the scales hold their weights.
+inline Operands operands(const Layer& l) {
+  const Index count = 2 * (is_of_rows(l) ? l.out.height : l.out.width);
+  return {Dtype::kInt32, count, count};
+}
 
 inline void check(const Layer& l, Role role) {
   resample::check(l, role);
@@ -21,15 +21,17 @@ inline void check(const Layer& l, Role role) {
 
 inline void run(const Layer& l, Team& team, Workspace&) {
   resample::fill(l, team, [](const Layer& l, Index n, Index y, Index x) JDL_INLINED {
-    Blend blend;
-    std::memcpy(&blend, l.kernel + (is_of_rows(l) ? y : x) * 4, sizeof blend);
-    const auto source = [&](float place) {
-      const Index last = (is_of_rows(l) ? l.in.height : l.in.width) - 1;
-      const Index at = place < float(last) ? Index(std::max(place, 0.f)) : last;
+    const Index entry = 2 * (is_of_rows(l) ? y : x);
+    const auto source = [&](Index which) {
+      int32_t place;
+      std::memcpy(&place, l.kernel + entry + which, sizeof place);
+      const Index at = std::clamp<Index>(place, 0, (is_of_rows(l) ? l.in.height : l.in.width) - 1);
       return is_of_rows(l) ? l.in.pixel(n, at, x) : l.in.pixel(n, y, at);
     };
-    return [blend, first = source(blend.first), second = source(blend.second)](Index channel, Index count) JDL_INLINED {
-      return load(first + channel, count) * blend.first_weight + load(second + channel, count) * blend.second_weight;
+    const float *const first = source(0), *const second = source(1);
+    const float first_weight = l.scales[entry], second_weight = l.scales[entry + 1];
+    return [=](Index channel, Index count) JDL_INLINED {
+      return load(first + channel, count) * first_weight + load(second + channel, count) * second_weight;
     };
   });
 }
@@ -40,7 +42,7 @@ inline constexpr StepKind kKind = {
     run,
     /*input_gradient=*/nullptr,
     /*kernel_gradient=*/nullptr,
-    table_size,
+    operands,
     /*pack=*/nullptr,
     /*can_pool=*/false,
     /*can_round=*/false,

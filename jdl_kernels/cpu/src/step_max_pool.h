@@ -65,7 +65,7 @@ inline constexpr StepKind kKind = {
     run,
     gradient,
     /*kernel_gradient=*/nullptr,
-    /*packed_size=*/nullptr,
+    /*operands=*/nullptr,
     /*pack=*/nullptr,
     /*can_pool=*/false,
     /*can_round=*/false,

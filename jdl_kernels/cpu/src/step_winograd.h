@@ -17,11 +17,15 @@ inline void check(const Layer& l, Role role) {
           "Winograd's method takes float32 or int16");
 }
 
+inline Operands operands(const Layer& l) {
+  return {dtype_of(l.product), winograd::packed_size(l), winograd::scale_count(l)};
+}
+
 inline void run(const Layer& l, Team& team, Workspace& workspace) { winograd::run(l, team, workspace); }
 
 inline constexpr StepKind kKind = {
-    "winograd",         check, run, input_gradient::run_winograd, kernel_gradient::run_winograd, winograd::packed_size,
-    winograd::pack,
+    "winograd",         check,          run, input_gradient::run_winograd, kernel_gradient::run_winograd,
+    operands,           winograd::pack,
     /*can_pool=*/true,
     /*can_round=*/true,
 };

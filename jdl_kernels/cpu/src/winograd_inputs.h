@@ -55,7 +55,7 @@ inline Index staging_size(const Layer& l) { return is_integer(l.product) ? point
 __attribute__((noinline)) inline void narrow_points(const Layer& l, Matrix from, Index rows, Index columns,
                                                     const Stack& to, Index row) {
   const Index channels = l.in.channels, whole = channels / kLanes * kLanes, rest = channels - whole;
-  const float* const gains = l.kernel + gains_at(l);
+  const float* const gains = l.scales + gains_at(l);
   for (Index i = 0; i < rows; ++i) {
     // The points of a row are independent, which hides the latency of their sums and roots.
     float* const first = from.row(i * to.side);

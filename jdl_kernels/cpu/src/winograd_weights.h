@@ -1,5 +1,6 @@
-// The transformed weights of Winograd's method. Their panels lie in the order of their use: band, point, panel. Then
-// comes the sum of the squared taps of each panel, and for int16 the scales of all columns and each channel's gain.
+// The transformed weights of Winograd's method. Their panels lie in the order of their use: band, point, panel. Floats
+// follow, which for int16 are the layer's scales: the sum of the squared taps of each panel, and for int16 also the
+// scales of all columns and each channel's gain.
 //
 // In int16, each row of the inputs and each column of the weights is scaled to the same Euclidean length. By Cauchy and
 // Schwarz no sum can then overflow. Each channel's weights are first divided by their length, and its inputs multiplied
@@ -23,12 +24,13 @@ inline Index weight_count(const Layer& l) { return (l.tile + 2) * (l.tile + 2); 
 inline Index depth(const Layer& l) { return words_of(l.product, l.in.channels); }
 inline Index padded_filters(const Layer& l) { return round_up(l.out.channels, kLanes); }
 
-inline Index squares_at(const Layer& l) { return weight_count(l) * depth(l) * padded_filters(l); }
-inline Index scales_at(const Layer& l) { return squares_at(l) + round_up(ceil_div(l.out.channels, kPanel), kLanes); }
+inline Index panel_words(const Layer& l) { return weight_count(l) * depth(l) * padded_filters(l); }
+inline Index scales_at(const Layer& l) { return round_up(ceil_div(l.out.channels, kPanel), kLanes); }
 inline Index gains_at(const Layer& l) { return scales_at(l) + weight_count(l) * padded_filters(l); }
 
-inline Index packed_size(const Layer& l) {
-  return is_integer(l.product) ? gains_at(l) + round_up(l.in.channels, kLanes) : scales_at(l);
+inline Index packed_size(const Layer& l) { return panel_words(l) + (is_integer(l.product) ? 0 : scales_at(l)); }
+inline Index scale_count(const Layer& l) {
+  return is_integer(l.product) ? gains_at(l) + round_up(l.in.channels, kLanes) : 0;
 }
 
 // Returns how many packed columns lie before those of a panel, for one of the transformed weights.
@@ -42,12 +44,12 @@ inline Weights weights(const Layer& l, Index band, Index i, Index j) {
   const Index which = weight_at(i, l.x.stride) * (l.tile + 2) + weight_at(j, l.x.stride);
   const Index column = place(l, band, which);
   return {l.kernel + column * depth(l), l.product, nullptr,
-          is_integer(l.product) ? l.kernel + scales_at(l) + column : nullptr};
+          is_integer(l.product) ? l.scales + scales_at(l) + column : nullptr};
 }
 
 // Returns the mean, over the filters, of the sum of their squared taps.
 inline float mean_square_length(const Layer& l) {
-  const float* const squares = l.kernel + squares_at(l);
+  const float* const squares = is_integer(l.product) ? l.scales : l.kernel + panel_words(l);
   return std::accumulate(squares, squares + ceil_div(l.out.channels, kPanel), 0.f) / l.out.channels;
 }
 
@@ -109,22 +111,22 @@ inline void normalise(Matrix m, Index rows, const float* gains, float* scales) {
 
 inline void pack(const Layer& l, const KernelView& kernel, float* packed, Team& team) {
   const Index channels = l.in.channels, panels = ceil_div(l.out.channels, kPanel);
-  std::fill(packed + squares_at(l), packed + scales_at(l), 0.f);
+  float* const squares = is_integer(l.product) ? l.scales : packed + panel_words(l);
+  std::fill_n(squares, scales_at(l), 0.f);
   if (!is_integer(l.product)) {
     return team.run(panels, [&](Index panel, Index) {
       const Index column = panel * kPanel, point_step = (place(l, column, 1) - place(l, column, 0)) * channels;
-      packed[squares_at(l) + panel] =
-          transform_panel(l, kernel, column, packed + place(l, column, 0) * channels, point_step);
+      squares[panel] = transform_panel(l, kernel, column, packed + place(l, column, 0) * channels, point_step);
     });
   }
-  find_gains(l, kernel.data, packed + gains_at(l));
+  find_gains(l, kernel.data, l.scales + gains_at(l));
   std::vector<float> floats(weight_count(l) * channels * kPanel);
   for (Index column = 0; column < l.out.channels; column += kPanel) {
     const Index width = std::min(kPanel, padded_filters(l) - column);
-    packed[squares_at(l) + column / kPanel] = transform_panel(l, kernel, column, floats.data(), channels * width);
+    squares[column / kPanel] = transform_panel(l, kernel, column, floats.data(), channels * width);
     for (Index which = 0; which < weight_count(l); ++which) {
       const Matrix point{&floats[which * channels * width], width};
-      normalise(point, channels, packed + gains_at(l), packed + scales_at(l) + place(l, column, which));
+      normalise(point, channels, l.scales + gains_at(l), l.scales + scales_at(l) + place(l, column, which));
       pack_words(l.product, point.data, channels, width, packed + place(l, column, which) * depth(l));
     }
   }

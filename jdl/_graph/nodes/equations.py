@@ -1,60 +1,58 @@
-"""The equations outside any fused op that a native call can run too: those of heads, attention and gates."""
+"""The single equations that a native call can run as they are: those of heads, attention and gates."""
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
+from jdl._graph.matching import Answer, Match, MatchSite
 from jdl._graph.native_call import NativeCall
-from jdl._graph.nodes import Conv
-from jdl._graph.plan import Node, Opaque, Value, permuted
+from jdl._graph.nodes.conv import Conv
+from jdl._graph.op import Op
+from jdl._graph.plan import ARITHMETIC, Node, Opaque, Value, permuted
 from jdl_kernels import cpu
 
 RESHAPES = ("reshape", "squeeze")
-VIEWS = (*RESHAPES, "broadcast_in_dim", "slice")  # XLA reads through these for nothing, as a native call does
+VIEWS = (*RESHAPES, "broadcast_in_dim", "slice")  # These need no copy, on XLA or in a native call.
 
-_BINARY = cpu.OPERATIONS[1:]
 _MAX_MATRICES = 64  # in a batch, since each is a step of its own
 _LARGE_PRODUCT = 1 << 23  # multiplications
 _POOLS = {"reduce_sum": "sum_pool", "reduce_max": "max_pool"}
 
 
-def can_lower(node: Node) -> bool:
-    if not isinstance(node.op, Opaque) or node.op.name not in _LOWERINGS:
+class NativeEquation(Opaque, Op):
+    """It is matched in a pass of its own, once the patterns and the fusions have taken their equations."""
+
+    on_maps = False
+
+    @classmethod
+    def match(cls, site: MatchSite) -> Answer:
+        return Match(cls(site.op.equation, site.op.reason), site.inputs) if _has_kernel(site) else None
+
+    def is_worth_a_call(self, node: Node) -> bool:
+        if self.name != "dot_general":
+            return False
+        inner = permuted(node.inputs[0].shape, self.equation.params["dimension_numbers"][0][0])
+        return math.prod([*node.outputs[0].shape, *inner]) >= _LARGE_PRODUCT
+
+    def lower(self, call: NativeCall, node: Node) -> cpu.Array:
+        return _LOWERINGS[self.name](call, self, *node.inputs, y=node.outputs[0])
+
+
+def _has_kernel(site: MatchSite) -> bool:
+    name = site.op.name
+    if name not in _LOWERINGS:
         return False
-    if not all(map(is_native_array, (*node.inputs, *node.outputs))):
-        return False
-    params = node.op.equation.params
-    shape = node.inputs[0].shape
-    if node.op.name == "dot_general":
-        return math.prod(permuted(shape, params["dimension_numbers"][1][0])) <= _MAX_MATRICES
-    if node.op.name in _POOLS:  # over the pixels of a map, as in squeeze-and-excitation
-        window = permuted(shape, params["axes"])
+    shape = site.inputs[0].shape
+    if name == "dot_general":
+        return math.prod(permuted(shape, site.params["dimension_numbers"][1][0])) <= _MAX_MATRICES
+    if name in _POOLS:  # over the pixels of a map, as in squeeze-and-excitation
+        window = permuted(shape, site.params["axes"])
         is_over_a_map = (len(shape), len(window)) == (4, 2)
         return is_over_a_map and not cpu.why_unsupported(shape, window, np.float32, cpu.POINTWISE)
-    if node.op.name == "pad":
-        return all(min(before, after) >= 0 == between for before, after, between in params["padding_config"])
-    return node.op.name != "integer_pow" or params["y"] == 2
-
-
-def is_large_product(node: Node) -> bool:
-    """Whether this is a matrix product that is worth a call of its own."""
-    if not isinstance(node.op, Opaque) or node.op.name != "dot_general":
-        return False
-    inner = permuted(node.inputs[0].shape, node.op.equation.params["dimension_numbers"][0][0])
-    return math.prod([*node.outputs[0].shape, *inner]) >= _LARGE_PRODUCT
-
-
-def is_native_array(value: Value) -> bool:
-    fits = all(isinstance(size, int) and size > 0 for size in value.shape)
-    return fits and value.dtype == np.float32 and sum(size > 1 for size in value.shape) < cpu.MAX_AXES
-
-
-def lower(call: NativeCall, node: Node) -> cpu.Array:
-    """Appends the steps of an equation that `can_lower` accepts."""
-    assert isinstance(node.op, Opaque)
-    return _LOWERINGS[node.op.name](call, node.op, *node.inputs, y=node.outputs[0])
+    if name == "pad":
+        return all(min(before, after) >= 0 == between for before, after, between in site.params["padding_config"])
+    return name != "integer_pow" or site.params["y"] == 2
 
 
 def _reshape(call: NativeCall, op: Opaque, x: Value, y: Value) -> cpu.Array:
@@ -105,10 +103,6 @@ def _square(call: NativeCall, op: Opaque, x: Value, y: Value) -> cpu.Array:
     return call.combine("mul", array, array, y.shape)
 
 
-def _logistic(call: NativeCall, op: Opaque, x: Value, y: Value) -> cpu.Array:
-    return call.activated(call.array(x))._replace(activation="logistic")
-
-
 def _reduce(call: NativeCall, op: Opaque, x: Value, y: Value) -> cpu.Array:
     axes = op.equation.params["axes"]
     images, channels = (axis for axis in range(4) if axis not in axes)
@@ -128,22 +122,21 @@ def _dot(call: NativeCall, op: Opaque, a: Value, b: Value, y: Value) -> cpu.Arra
     if b.constant is not None and count == 1:  # A dense layer's weights are packed once, as a convolution's are.
         kernel = b.constant.transpose(order).reshape(1, 1, depth, width)
         dense = Conv(kernel, np.ones(width), np.zeros(width), cpu.POINTWISE)
-        product = dense.lower(call, call.tensor(call.reshape(left, (1, 1, height, depth)))).as_array()
+        product = dense.append_to(call, call.rows(call.reshape(left, (height, depth)))).as_array()
     else:
         right = call.reshape(call.array(b).transposed(order), (count, depth, width))
         product = call.matmul(call.reshape(left, (count, height, depth)), right)
     return call.reshape(product, y.shape)
 
 
-_LOWERINGS: dict[str, Callable[..., Any]] = {
+_LOWERINGS: dict[str, Callable[..., cpu.Array]] = {
     **dict.fromkeys(RESHAPES, _reshape),
-    **dict.fromkeys(_BINARY, _binary),
+    **dict.fromkeys((*ARITHMETIC, "max", "min"), _binary),
     **dict.fromkeys(_POOLS, _reduce),
     "broadcast_in_dim": _broadcast,
     "concatenate": _concatenate,
     "dot_general": _dot,
     "integer_pow": _square,
-    "logistic": _logistic,
     "pad": _pad,
     "slice": _slice,
     "square": _square,
