@@ -7,11 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jdl._backend.overlaps import plain_iou
 from jdl._base.detector import DetectorSpec
+from jdl.quantization._shapes import MEASURES, Objects
 
 _COUNTED = 0.1  # A box with a lower score need not have a counterpart,
 _KEPT = 0.02  # but it may be one.
 _MAX_BOXES = 1000
+_MAX_SHAPES = 32  # An image's masks, keypoints or angles are compared for so many of its best boxes.
 _MIN_TOTAL = 1  # of the counted scores in all images
 _MAX_SHARE = 0.9  # of all boxes that are counted; an untrained network scores every one
 
@@ -22,60 +25,86 @@ class _Boxes(NamedTuple):
     corners: np.ndarray
     scores: np.ndarray
     classes: np.ndarray
+    rows: np.ndarray  # of the decoder's arrays
 
 
 class OnDetections:
     """Each box of either model is matched with the other's most similar box of its class.
 
-    Their similarity is the IoU times the ratio of the scores. The agreement is its mean, weighted by score.
+    Their similarity is the IoU times the ratio of the scores. The agreement is its mean, weighted by score, or the like
+    mean of the overlaps of their masks, keypoints or rotated boxes, if that is lower.
     """
-
-    subject = "detections"
 
     def __init__(self, outputs: Sequence[Any], spec: DetectorSpec) -> None:
         self._spec = spec
-        self._decode = jax.jit(self._decoded)
+        self._measure = MEASURES.get(spec.task)
+        self.subject = f"detections and {self._measure.subject}" if self._measure else "detections"
+        self._decode = jax.jit(lambda outputs: self._decoded(outputs)[:2])
+        self._compare_shapes = jax.jit(self._shape_overlaps)
+        self._outputs = outputs
         self._wanted = list(map(self._boxes, outputs))
         scores = [np.asarray(self._decode(each)[1]) for each in outputs]
         self.total = float(sum(each[each > _COUNTED].sum() for each in scores))
         self.finds_nothing = self.total < _MIN_TOTAL
         self.finds_everything = np.mean([each.max(1) > _COUNTED for each in scores]) > _MAX_SHARE
 
-    def _decoded(self, outputs: Any) -> tuple[jax.Array, jax.Array]:
-        corners, scores = self._spec.decode(outputs, self._spec.input_shape[:2])
-        return corners[0].astype(np.float32), scores[0, :, int(self._spec.background) :].astype(np.float32)
+    def _decoded(self, outputs: Any) -> list[jax.Array]:
+        decoded = self._spec.decode(outputs, self._spec.input_shape[:2])
+        corners, scores, *extras = (jnp.asarray(each[0], np.float32) for each in decoded)
+        return [corners, scores[:, int(self._spec.background) :], *extras]
+
+    def _objects(self, decoded: Sequence[jax.Array], rows: jax.Array) -> Objects:
+        corners, _, values, *shared = decoded
+        return Objects(jax.lax.stop_gradient(corners[rows]), values[rows], shared, self._spec.input_shape[:2])
+
+    def _shape_overlaps(self, wanted: Any, got: Any, rows: jax.Array) -> jax.Array:
+        assert self._measure
+        return self._measure.overlaps(*map(self._objects, map(self._decoded, (wanted, got)), rows))
 
     def _boxes(self, outputs: Any) -> _Boxes:
         corners, scores = map(np.asarray, self._decode(outputs))
         rows, classes = np.nonzero(~(scores <= _KEPT))  # with any NaN
         best = np.argsort(-np.nan_to_num(scores[rows, classes], nan=1))[:_MAX_BOXES]
-        return _Boxes(corners[rows[best]], scores[rows, classes][best], classes[best])
+        return _Boxes(corners[rows[best]], scores[rows, classes][best], classes[best], rows[best])
 
     def errors(self, outputs: Any) -> jax.Array:
         """Relative scores and corners, whose squared changes are weighted by score."""
-        corners, scores = self._decoded(outputs)
+        corners, scores, *_ = decoded = self._decoded(outputs)
         fixed_corners, fixed = jax.lax.stop_gradient((corners, scores))
         sizes = jnp.tile(jnp.maximum(fixed_corners[:, 2:] - fixed_corners[:, :2], 1e-3), (1, 2))
         weights = jnp.where(fixed > _COUNTED, fixed, 0)
         relative = scores / jnp.maximum(fixed, _COUNTED) * jnp.sqrt(weights)
-        return jnp.concatenate([relative.ravel(), (corners / sizes * jnp.sqrt(weights.sum(1))[:, None]).ravel()])
+        errors = [relative, corners / sizes * jnp.sqrt(weights.sum(1))[:, None]]
+        if self._measure:
+            best, rows = jax.lax.top_k(weights.max(1), min(_MAX_SHAPES, len(weights)))
+            shapes = self._measure.errors(self._objects(decoded, rows)).reshape(len(rows), -1)
+            errors.append(shapes * jnp.sqrt(best * weights.sum() / (best.sum() + 1e-9))[:, None])
+        return jnp.concatenate([each.ravel() for each in errors])
 
     def error_of(self, outputs: Sequence[Any]) -> float:
         """Returns 1 minus the agreement."""
-        sums = np.zeros(2)
-        for got, wanted in zip(map(self._boxes, outputs), self._wanted, strict=True):
-            similarity = _similarity(wanted, got)
+        sums = np.zeros((2, 2))  # the lost weight and the whole, for the boxes and for their shapes
+        for output, original, wanted in zip(outputs, self._outputs, self._wanted, strict=True):
+            similarity = _similarity(wanted, got := self._boxes(output))
             for boxes, best in ((wanted, similarity.max(1, initial=0)), (got, similarity.max(0, initial=0))):
-                weights = boxes.scores * (boxes.scores > _COUNTED)
-                sums += weights @ (1 - best), weights.sum()
-        return float(sums[0] / sums[1])
+                sums[0] += _lost(boxes.scores, best)
+            if self._measure and similarity.size:
+                count = min(len(similarity), _MAX_SHAPES)
+                pairs = np.stack([wanted.rows, got.rows[similarity.argmax(1)]])[:, np.arange(_MAX_SHAPES) % count]
+                overlaps = np.asarray(self._compare_shapes(original, output, pairs))
+                sums[1] += _lost(wanted.scores[:count], overlaps[:count])
+        return float(np.max(sums[:, 0] / np.maximum(sums[:, 1], 1e-9)))
+
+
+def _lost(scores: np.ndarray, similarity: np.ndarray) -> tuple[float, float]:
+    weights = scores * (scores > _COUNTED)
+    return weights @ (1 - similarity), weights.sum()
 
 
 def _similarity(a: _Boxes, b: _Boxes) -> np.ndarray:
-    first, second = a.corners[:, None], b.corners
-    common = (np.minimum(first[..., 2:], second[:, 2:]) - np.maximum(first[..., :2], second[:, :2])).clip(0).prod(-1)
-    areas = [(each[..., 2:] - each[..., :2]).clip(0).prod(-1) for each in (first, second)]
-    iou = (common + 1e-12) / (areas[0] + areas[1] - common + 1e-12)
+    first, second = a.corners[:, None], b.corners[None]
+    is_blank = [(each[..., 2:] <= each[..., :2]).any(-1) for each in (first, second)]
+    iou = np.where(is_blank[0] & is_blank[1], 1, plain_iou(first, second))
     ratio = np.minimum.outer(a.scores, b.scores) / np.maximum.outer(a.scores, b.scores)
     return iou * ratio * (a.classes[:, None] == b.classes)
 

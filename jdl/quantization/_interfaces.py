@@ -15,7 +15,7 @@ from jdl._modules import tensors
 from jdl._modules.factored import Factored
 from jdl._modules.layers import Layers, Shape
 from jdl._modules.submodules import layers_of
-from jdl._modules.trainable import Loss, OwnRecipe, Refit, Trainable, trainable
+from jdl._modules.trainable import OwnRecipe, Refit, T, Trainable, trainable
 from jdl.quantization._model import Quantized, call_rounded
 from jdl.quantization._rounding import Rounding
 from jdl.quantization._tracing import kernels_of, name_of
@@ -104,10 +104,7 @@ class _TrainableQuantized(Trainable):
     def classes(self) -> int:
         return self._inner.classes()
 
-    def loss(self) -> Loss:
-        return self._inner.loss()
-
-    def augmentation(self, make: Callable[..., Any]) -> Any:
+    def augmentation(self, make: Callable[..., T]) -> T:
         return self._inner.augmentation(make)
 
     def own_recipe(self, has_length: bool) -> OwnRecipe:
@@ -116,7 +113,7 @@ class _TrainableQuantized(Trainable):
     def anchors(self) -> dict[str, str]:
         return self._inner.anchors()
 
-    def structure(self) -> dict[str, Any]:
+    def structure(self) -> dict[str, object]:
         return self._inner.structure()
 
     def refitted(self, refit: Refit) -> Quantized:

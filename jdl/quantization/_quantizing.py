@@ -46,7 +46,8 @@ def quantize(
 
     It measures what rounding each convolution costs, and leaves in floats those that cost too much or would gain no
     time. It then checks the copy against the original on the images' mirror images, and rounds less until they agree.
-    A detector is judged by its boxes and scores, and any other model by its raw outputs.
+    A detector is judged by its boxes, scores and any masks, keypoints or angles, and any
+    other model by its raw outputs.
 
     Args:
         model: what `jdl.load` returned, or any NNX or Equinox module of one NHWC array. It is not changed.
