@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Required, TypedDict
 
 import jax
@@ -14,10 +14,13 @@ from jdl._backend.sharding import reshape_images
 from jdl._base import checks
 from jdl._base.errors import JdlError
 
+Norm = Callable[..., Callable[[jax.Array], jax.Array]]  # `norm(features, rngs=rngs)` makes a module
+
 
 class ConvOptions(TypedDict, total=False):
     """The arguments that a block passes to all its `ConvBlock`s. Any other would change what the block is."""
 
+    norm: Norm | None
     batch_norm: bool
     use_bias: bool | None
     epsilon: float
@@ -71,7 +74,9 @@ def check_options(op: str, options: Mapping[str, object], *others: str) -> None:
     for name in options:
         checks.choice(op, "option", name, (*ConvOptions.__annotations__, *others))
     if callable(options.get("batch_norm")):
-        raise JdlError(f"{op}: batch_norm must be True or False, as all its convolutions would share one module")
+        raise JdlError(
+            f"{op}: batch_norm must be True or False, as all its convolutions would share one module. Use norm"
+        )
 
 
 def shared_options(op: str, options: ConvOptions, activation: Activation, rngs: nnx.Rngs) -> BlockOptions:
@@ -82,4 +87,4 @@ def shared_options(op: str, options: ConvOptions, activation: Activation, rngs: 
 
 def without_norm(options: BlockOptions, activation: Activation = "linear") -> BlockOptions:
     """Returns the arguments of a convolution that has a bias in place of a norm, such as a head's last."""
-    return {**options, "batch_norm": False, "use_bias": True, "activation": activation}
+    return {**options, "norm": None, "use_bias": True, "activation": activation}

@@ -1,6 +1,8 @@
 """Fills a module from a PyTorch state dict."""
 
+import functools
 import os
+import re
 import zipfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -33,7 +35,7 @@ def load_state_dict(
     *,
     fresh: Collection[str] = (),
 ) -> None:
-    """Fills a module of your own from a PyTorch state dict, and puts it in eval mode.
+    """Fills a module from a PyTorch state dict, and puts it in eval mode.
 
     A tensor goes to the variable at the same path, after `names` has replaced the start of that path. `weight` becomes
     `kernel` or `scale`, `running_mean` becomes `mean`, and `running_var` becomes `var`. Kernels are transposed from
@@ -49,7 +51,9 @@ def load_state_dict(
         source: a .safetensors or .npz file, or a mapping of arrays. A .pt or .pth file is a pickle, which jdl never
             opens; the error says how to convert it.
         names: from the path of a PyTorch module or tensor to the path of yours, as in {"stem.bn": "stem.norm"}. The
-            longest match counts, "" is the whole model, and None leaves those tensors out.
+            longest match counts, "" is the whole model, and None leaves those tensors out. A * matches any text
+            without a dot, and fills the * in the same turn of yours, as in {"layer*.bn": "stages.*.norm"}.
+            `jdl.nn.ResNet`, YOLOv8, YOLO11 and YOLO26 know their originals' names, and need none.
         fresh: the paths of submodules that keep their present values, whatever the file holds, such as a new head.
 
     Example:
@@ -63,7 +67,7 @@ def load_state_dict(
         raise JdlError(f"load_state_dict: model must be an NNX module, not a {type(model).__name__}")
     if isinstance(fresh, str):
         raise JdlError(f"load_state_dict: fresh must be a list of paths, as in [{fresh!r}]")
-    if not isinstance(names := names or {}, Mapping):
+    if not isinstance(names, Mapping | None):
         raise JdlError(f"load_state_dict: names must be a mapping of paths, not a {type(names).__name__}")
     if isinstance(source, Mapping):
         tensors = {name: _as_array(name, value) for name, value in source.items()}
@@ -74,10 +78,19 @@ def load_state_dict(
         raise WeightsError(f"{source}: jdl saved this file, so use jdl.load or jdl.training.restore")
     else:
         tensors = read_tensors(where := source)
-    for kind, starts, paths in (("names", names, tensors), ("fresh", fresh, _variables(model))):
+    for kind, starts, paths in (("names", names or {}, tensors), ("fresh", fresh, _variables(model))):
         if unused := [start for start in starts if all(_renamed(path, {start: None}) is not None for path in paths)]:
             raise WeightsError(f"{where}: in {kind}, nothing starts with {some(unused)}")
-    fill(model, tensors, names, where, fresh)
+    for theirs, ours in (names or {}).items():
+        if ours is not None and ours.count("*") not in (0, theirs.count("*")):
+            raise JdlError(f"load_state_dict: in names, {ours!r} must have as many * as {theirs!r}, or none")
+    fill(model, tensors, names or original_names(model, tensors), where, fresh)
+
+
+@functools.singledispatch
+def original_names(model: nnx.Module, tensors: Tensors) -> Mapping[str, str | None]:
+    """Returns the `names` for the state dict of a module's original, if the tensors are that."""
+    return {}
 
 
 def _as_array(name: str, value: object) -> np.ndarray:
@@ -123,11 +136,18 @@ def fill(
 
 
 def _renamed(name: str, names: Mapping[str, str | None]) -> str | None:
+    """Of equally long matches, an exact name wins, and then the first pattern."""
     parts = name.split(".")
+    patterns = [each for each in names if "*" in each]
     for length in reversed(range(len(parts) + 1)):
-        if (start := ".".join(parts[:length])) in names:
-            replacement = names[start]
-            return None if replacement is None else ".".join(filter(None, [replacement, *parts[length:]]))
+        start = ".".join(parts[:length])
+        for pattern in [start] if start in names else patterns:
+            if match := re.fullmatch(re.escape(pattern).replace(r"\*", "([^.]+)"), start):
+                if (replacement := names[pattern]) is None:
+                    return None
+                for text in match.groups():
+                    replacement = replacement.replace("*", text, 1)
+                return ".".join(filter(None, [replacement, *parts[length:]]))
     return name
 
 
@@ -162,9 +182,13 @@ def _converted(array: np.ndarray, path: str, variable: nnx.Variable, owner: obje
     return array.astype(variable.dtype).transpose(np.argsort(axes))
 
 
+def prefix_of(tensors: Tensors, name: str) -> str | None:
+    """Returns what precedes this name in a tensor's, such as DataParallel's "module.", or None if none has it."""
+    return next((each.removesuffix(name) for each in tensors if f".{each}".endswith(f".{name}")), None)
+
+
 def without_prefix(tensors: Tensors, name: str) -> Tensors | None:
-    """If a tensor has this name after a prefix, such as DataParallel's "module.", returns all without that prefix."""
-    prefix = next((each.removesuffix(name) for each in tensors if f".{each}".endswith(f".{name}")), None)
+    prefix = prefix_of(tensors, name)
     return None if prefix is None else {each.removeprefix(prefix): array for each, array in tensors.items()}
 
 

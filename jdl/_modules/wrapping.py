@@ -81,7 +81,7 @@ class Pytree(nnx.Module):
 def _require_statistics(module: nnx.Module, owner: str) -> None:
     """JAX's transforms copy a pytree, so a loop that keeps only the gradients loses batch norm's updates."""
     for _, node in nnx.iter_graph(module):
-        if not isinstance(node, RunningNorm) or node.use_running_average or node.bias is None:
+        if not isinstance(node, RunningNorm) or node.use_running_average or not isinstance(node.bias, nnx.Param):
             continue
         bias, mean = node.bias[...], node.mean[...]
         if not isinstance(bias, jax.core.Tracer) and np.asarray(bias).any() and not np.asarray(mean).any():

@@ -11,8 +11,9 @@ from jdl.nn._memory import LowMemory
 from jdl.nn._merge import Concat, MergeSum
 from jdl.nn._mobile import InvertedResidual, SeparableConv, SqueezeExcite
 from jdl.nn._necks import FPN, PAN
-from jdl.nn._normalization import BatchNorm, L2Normalize
+from jdl.nn._normalization import BatchNorm, FrozenBatchNorm, L2Normalize
 from jdl.nn._reparameterised import RepConv
+from jdl.nn._resnet import ResNet
 from jdl.nn._sampling import ConvTranspose, DeformConv, Resize
 from jdl.nn._stages import C3, SPPF, Bottleneck, C2f, Focus
 from jdl.nn._stateless import AvgPool, Crop, MaxPool, Reorg, Upsample
@@ -36,6 +37,7 @@ __all__ = [
     "DecoupledHead",
     "DeformConv",
     "Focus",
+    "FrozenBatchNorm",
     "InvertedResidual",
     "L2Normalize",
     "LowMemory",
@@ -44,6 +46,7 @@ __all__ = [
     "Passthrough",
     "Reorg",
     "RepConv",
+    "ResNet",
     "Residual",
     "Resize",
     "SeparableConv",

@@ -29,7 +29,7 @@ class AttentionBlock(nnx.Module):
         num_heads: the number of heads; by default one for every 64 channels.
         activation: the activation after `expand`. The other convolutions are linear.
         rngs: the source of the initial weights.
-        options: further arguments for every `ConvBlock`, such as `epsilon`.
+        options: further arguments for every `ConvBlock`, such as `norm`.
 
     Attributes:
         qkv: a 1x1 convolution whose channels hold, for each head in turn, its queries, keys and values.

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Unpack
 
 import jax
 from flax import nnx
@@ -9,6 +10,7 @@ from flax import nnx
 from jdl import ops
 from jdl._backend.activations import Activation
 from jdl._base import checks
+from jdl._modules.building import ConvOptions, shared_options
 from jdl.nn._convolution import ConvBlock
 from jdl.nn._stages import Bottleneck
 from jdl.nn._stateless import Reorg
@@ -22,6 +24,7 @@ class Residual(Bottleneck):
         hidden_features: the channels between the two convolutions; half of `features` if None.
         activation: a name that `jdl.ops.activate` knows, or a callable.
         rngs: the source of the initial weights.
+        options: further arguments for every `ConvBlock`, such as `norm`.
 
     Example:
         >>> jdl.nn.Residual(8, rngs=nnx.Rngs(0))(jnp.ones((1, 4, 6, 8))).shape
@@ -29,10 +32,17 @@ class Residual(Bottleneck):
     """
 
     def __init__(
-        self, features: int, *, hidden_features: int | None = None, activation: Activation = "leaky", rngs: nnx.Rngs
+        self,
+        features: int,
+        *,
+        hidden_features: int | None = None,
+        activation: Activation = "leaky",
+        rngs: nnx.Rngs,
+        **options: Unpack[ConvOptions],
     ) -> None:
+        shared = shared_options("Residual", options, activation, rngs)
         hidden = max(1, features // 2) if hidden_features is None else hidden_features
-        super().__init__(features, hidden_features=hidden, kernel_sizes=(1, 3), activation=activation, rngs=rngs)
+        super().__init__(features, hidden_features=hidden, kernel_sizes=(1, 3), **shared)
 
 
 class CSP(nnx.Module):
@@ -47,6 +57,7 @@ class CSP(nnx.Module):
         depth: the number of residual blocks.
         activation: a name that `jdl.ops.activate` knows, or a callable.
         rngs: the source of the initial weights.
+        options: further arguments for every `ConvBlock`, such as `norm`.
 
     Example:
         >>> jdl.nn.CSP(4, 8, depth=2, rngs=nnx.Rngs(0))(jnp.ones((1, 4, 6, 4))).shape
@@ -54,16 +65,22 @@ class CSP(nnx.Module):
     """
 
     def __init__(
-        self, in_features: int, out_features: int, *, depth: int = 1, activation: Activation = "mish", rngs: nnx.Rngs
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        depth: int = 1,
+        activation: Activation = "mish",
+        rngs: nnx.Rngs,
+        **options: Unpack[ConvOptions],
     ) -> None:
+        shared = shared_options("CSP", options, activation, rngs)
         half = max(1, out_features // 2)
         depth = checks.positive("CSP", "depth", depth)
-        pointwise = functools.partial(ConvBlock, kernel_size=1, activation=activation, rngs=rngs)
+        pointwise = functools.partial(ConvBlock, kernel_size=1, **shared)
         self.bypass = pointwise(in_features, half)
         self.enter = pointwise(in_features, half)
-        self.residuals = nnx.Sequential(
-            *(Residual(half, hidden_features=half, activation=activation, rngs=rngs) for _ in range(depth))
-        )
+        self.residuals = nnx.Sequential(*(Residual(half, hidden_features=half, **shared) for _ in range(depth)))
         self.leave = pointwise(half, half)
         self.join = pointwise(2 * half, out_features)
 
@@ -106,6 +123,7 @@ class Passthrough(nnx.Module):
         stride: s, the ratio of the two maps' sizes.
         activation: a name that `jdl.ops.activate` knows, or a callable.
         rngs: the source of the initial weights.
+        options: further arguments for every `ConvBlock`, such as `norm`.
 
     Example:
         >>> block = jdl.nn.Passthrough(16, 4, layout="reorg", rngs=nnx.Rngs(0))
@@ -122,8 +140,9 @@ class Passthrough(nnx.Module):
         stride: int = 2,
         activation: Activation = "leaky",
         rngs: nnx.Rngs,
+        **options: Unpack[ConvOptions],
     ) -> None:
-        self.reduce = ConvBlock(in_features, features, 1, activation=activation, rngs=rngs)
+        self.reduce = ConvBlock(in_features, features, 1, **shared_options("Passthrough", options, activation, rngs))
         self.reorg = Reorg(stride, layout=layout)
 
     def __call__(self, fine: jax.Array, coarse: jax.Array) -> jax.Array:

@@ -11,12 +11,12 @@ from jdl._backend.activations import Activation, resolve_activation
 from jdl._backend.windows import Padding, Size
 from jdl._base import checks
 from jdl._base.errors import JdlError, ShapeError
-from jdl._modules.building import check_rngs, darknet_uniform, frozen
-from jdl.nn._normalization import BatchNorm
+from jdl._modules.building import Norm, check_rngs, darknet_uniform, frozen
+from jdl.nn._normalization import BatchNorm, check_no_settings, made_norm, normalized
 
 
 class ConvBlock(nnx.Module):
-    """Convolution, then batch norm or a bias, then an activation: [N, H, W, in] to [N, H', W', out].
+    """Convolution, then a norm or a bias, then an activation: [N, H, W, in] to [N, H', W', out].
 
     Args:
         in_features: the input's channels.
@@ -28,9 +28,11 @@ class ConvBlock(nnx.Module):
         kernel_dilation: the step between the kernel's taps: one integer, or one for each axis.
         feature_group_count: the number of groups of neighbouring channels and filters. One for each channel is
             depthwise.
-        batch_norm: True for a `BatchNorm`, False for none, or a module of your own.
-        use_bias: add a bias to the convolution. By default it has one only without batch norm.
-        epsilon: is added to the batch norm's variance. Ultralytics, Keras and SSDLite have 1e-3.
+        norm: `norm(out_features, rngs=rngs)` makes the norm, as `FrozenBatchNorm` and
+            `functools.partial(nnx.GroupNorm, num_groups=8)` do. None leaves it out.
+        batch_norm: False leaves the norm out too. A module that is already made takes its place.
+        use_bias: add a bias to the convolution. By default it has one only without a norm.
+        epsilon: is added to the variance of a `BatchNorm` or `FrozenBatchNorm`. Ultralytics and Keras have 1e-3.
         momentum: the share of the running statistics that each update keeps: 1 minus PyTorch's momentum.
         activation: a name that `jdl.ops.activate` knows, or a callable.
         kernel_init: the kernel's initialiser; by default Darknet's.
@@ -45,7 +47,7 @@ class ConvBlock(nnx.Module):
     Attributes:
         kernel: [height, width, in_features / feature_group_count, out_features].
         bias: [out_features], or None.
-        norm: the batch norm, or None.
+        norm: the norm, or None.
 
     Example:
         >>> block = jdl.nn.ConvBlock(4, 8, 3, strides=2, feature_group_count=2, rngs=nnx.Rngs(0))
@@ -63,6 +65,7 @@ class ConvBlock(nnx.Module):
         padding: Padding = "HALF",
         kernel_dilation: Size = 1,
         feature_group_count: int = 1,
+        norm: Norm | None = BatchNorm,
         batch_norm: bool | nnx.Module = True,
         use_bias: bool | None = None,
         epsilon: float = 1e-5,
@@ -87,12 +90,15 @@ class ConvBlock(nnx.Module):
         shape = (*checks.per_axis("ConvBlock", "kernel_size", kernel_size, rank), in_features // groups, out_features)
         key = rngs.params()
         self.kernel = nnx.Param(kernel_init(key, shape, param_dtype))
-        if not callable(batch_norm):
-            self.norm: Any = BatchNorm(out_features, momentum=momentum, epsilon=epsilon) if batch_norm else None
-        elif (epsilon, momentum) == (1e-5, 0.9):
-            self.norm = batch_norm
+        if norm not in (BatchNorm, None) and batch_norm is not True:
+            raise JdlError("ConvBlock: give norm or batch_norm, but not both")
+        if callable(batch_norm):
+            check_no_settings("ConvBlock", epsilon, momentum)
+            self.norm: Any = batch_norm
+        elif batch_norm and norm is not None:
+            self.norm = made_norm("ConvBlock", norm, out_features, epsilon, momentum, rngs)
         else:
-            raise JdlError("ConvBlock: epsilon and momentum are for its own batch norm; give them to the one you pass")
+            self.norm = None
         has_bias = self.norm is None if use_bias is None else use_bias
         self.bias = nnx.Param(bias_init(key, (out_features,), param_dtype)) if has_bias else None
         self.dtype = None if dtype is None else jnp.dtype(dtype).name
@@ -115,6 +121,4 @@ class ConvBlock(nnx.Module):
             precision=self.precision,
             implementation=self.implementation,
         )
-        if type(self.norm) is BatchNorm:  # a subclass may do something else when called
-            return self.norm._activated(y, self.activation, fused=self.implementation != "xla")
-        return y if self.norm is None else ops.activate(self.norm(y), self.activation)
+        return y if self.norm is None else normalized(self.norm, y, self.activation, self.implementation != "xla")

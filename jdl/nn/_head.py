@@ -36,7 +36,7 @@ class DecoupledHead(nnx.Module):
             as a third array, [N, K, extra_outputs].
         activation: the 3x3 convolutions' activation.
         rngs: the source of the initial weights.
-        options: further arguments for every `ConvBlock`, such as `epsilon`.
+        options: further arguments for every `ConvBlock`, such as `norm`.
 
     Attributes:
         box_layers, class_layers: the branch for each map.

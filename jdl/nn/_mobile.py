@@ -29,7 +29,7 @@ class SeparableConv(nnx.Module):
         kernel_dilation: the step between its taps.
         activation: both convolutions' activation.
         rngs: the source of the initial weights.
-        options: further arguments for both `ConvBlock`s, such as `epsilon`.
+        options: further arguments for both `ConvBlock`s, such as `norm`.
 
     Example:
         >>> jdl.nn.SeparableConv(4, 8, 3, strides=2, rngs=nnx.Rngs(0))(jnp.ones((1, 6, 10, 4))).shape
@@ -69,7 +69,7 @@ class SqueezeExcite(nnx.Module):
         activation: the activation between them.
         gate: the activation after them. MobileNetV3 has "hard_sigmoid".
         rngs: the source of the initial weights.
-        options: further arguments for both `ConvBlock`s, such as `dtype`.
+        options: further arguments for both `ConvBlock`s, such as `dtype`. They never have a norm.
 
     Example:
         >>> jdl.nn.SqueezeExcite(8, 2, rngs=nnx.Rngs(0))(jnp.ones((1, 4, 6, 8))).shape
@@ -111,7 +111,7 @@ class InvertedResidual(nnx.Module):
             depthwise convolution, as in MobileNetV3.
         activation: the activation of the first two convolutions.
         rngs: the source of the initial weights.
-        options: further arguments for every `ConvBlock`, such as `epsilon`.
+        options: further arguments for every `ConvBlock`, such as `norm`.
 
     Example:
         >>> block = jdl.nn.InvertedResidual(8, 32, 16, 5, strides=2, squeeze_features=8, rngs=nnx.Rngs(0))

@@ -10,7 +10,7 @@ from flax import nnx
 from jdl import ops
 from jdl._backend.activations import Activation
 from jdl._base import checks
-from jdl._base.errors import ShapeError
+from jdl._base.errors import JdlError, ShapeError
 from jdl._modules.building import ConvOptions, shared_options
 from jdl._modules.wrapping import LayerLike
 from jdl.nn._convolution import ConvBlock
@@ -30,10 +30,12 @@ class FPN(nnx.Module):
     Args:
         in_features: each map's channels, the finest first.
         features: the channels of every output.
+        extra_levels: the number of coarser outputs to add, as P6 and P7 are in FCOS (arXiv:1904.01355). Each is a 3x3
+            convolution at stride 2 of the output before it, with a ReLU between two of them.
         batch_norm: give the convolutions batch norm in place of a bias.
         activation: the convolutions' activation.
         rngs: the source of the initial weights.
-        options: further arguments for every `ConvBlock`, such as `dtype`.
+        options: further arguments for every `ConvBlock`, such as `norm`.
 
     Example:
         >>> maps = jdl.nn.FPN([4, 8], 16, rngs=nnx.Rngs(0))([jnp.ones((1, 4, 6, 4)), jnp.ones((1, 2, 3, 8))])
@@ -46,23 +48,31 @@ class FPN(nnx.Module):
         in_features: Sequence[int],
         features: int,
         *,
+        extra_levels: int = 0,
         batch_norm: bool = False,
         activation: Activation = "linear",
         rngs: nnx.Rngs,
         **options: Unpack[ConvOptions],
     ) -> None:
-        options["batch_norm"] = batch_norm
+        if not batch_norm:
+            options.setdefault("norm", None)
+        if not isinstance(extra_levels, int) or extra_levels < 0:
+            raise JdlError(f"FPN: extra_levels must be an integer of at least 0, not {extra_levels!r}")
         in_features = checks.channel_counts("FPN", in_features)
         conv = functools.partial(ConvBlock, **shared_options("FPN", options, activation, rngs))
         self.laterals = nnx.List(conv(each, features, 1) for each in in_features)
         self.outputs = nnx.List(conv(features, features, 3) for _ in in_features)
+        self.extras = nnx.List(conv(features, features, 3, strides=2) for _ in range(extra_levels))
 
     def __call__(self, maps: Sequence[jax.Array]) -> list[jax.Array]:
         maps = checks.maps("FPN", maps, len(self.laterals))
         sums = [self.laterals[-1](maps[-1])]
         for level in reversed(range(len(maps) - 1)):
             sums.insert(0, ops.merge_sum(self.laterals[level](maps[level]), _upsampled("FPN", sums[0], maps[level])))
-        return [output(each) for output, each in zip(self.outputs, sums, strict=True)]
+        outputs = [output(each) for output, each in zip(self.outputs, sums, strict=True)]
+        for index, extra in enumerate(self.extras):
+            outputs.append(extra(ops.activate(outputs[-1], "relu") if index else outputs[-1]))
+        return outputs
 
 
 class PAN(nnx.Module):
@@ -82,7 +92,7 @@ class PAN(nnx.Module):
         separable: downsample with a `SeparableConv`.
         activation: the convolutions' activation.
         rngs: the source of the initial weights.
-        options: further arguments for every `ConvBlock`, such as `epsilon`. They do not reach a `block` of your own.
+        options: further arguments for every `ConvBlock`, such as `norm`. They do not reach a `block` of your own.
 
     Attributes:
         laterals, top_down, downsamples, bottom_up: the modules between each map and the next, the finest first.

@@ -1,5 +1,7 @@
 """Modules that normalise."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -8,7 +10,10 @@ from jdl import ops
 from jdl._backend.activations import Activation
 from jdl._backend.normalization import has_frozen_kernel, normalize_batch, normalize_frozen
 from jdl._base import checks
+from jdl._base.errors import JdlError
+from jdl._modules.building import Norm
 from jdl._modules.linen import statistics_are_fixed
+from jdl._modules.wrapping import as_trainable_module
 
 
 class BatchNorm(nnx.Module):
@@ -23,8 +28,8 @@ class BatchNorm(nnx.Module):
         epsilon: is added to the variance.
         epsilon_outside: divide by sqrt(variance) + epsilon instead, as pjreddie's Darknet does on a CPU.
         use_bias: learn a bias as well as a scale.
-        axis_name: also average over this axis of `jax.shard_map` or `jax.vmap`. A batch that is sharded under
-            `jax.jit` needs none.
+        axis_name: also average over this axis of `jax.shard_map` or `jax.vmap`, which synchronises the devices.
+            Outside them it has no effect, since a batch that is sharded under `jax.jit` is synchronised anyway.
         rngs: unused; `nnx.bridge.to_linen` passes it.
 
     Example:
@@ -46,8 +51,8 @@ class BatchNorm(nnx.Module):
         rngs: nnx.Rngs | None = None,
     ) -> None:
         checks.positive("BatchNorm", "num_features", num_features)
-        self.scale = nnx.Param(jnp.ones(num_features, jnp.float32))
-        self.bias = nnx.Param(jnp.zeros(num_features, jnp.float32)) if use_bias else None
+        self.scale: nnx.Variable = nnx.Param(jnp.ones(num_features, jnp.float32))
+        self.bias: nnx.Variable | None = nnx.Param(jnp.zeros(num_features, jnp.float32)) if use_bias else None
         self.mean = nnx.BatchStat(jnp.zeros(num_features, jnp.float32))
         self.var = nnx.BatchStat(jnp.ones(num_features, jnp.float32))
         self.momentum = momentum
@@ -60,17 +65,18 @@ class BatchNorm(nnx.Module):
         return self._activated(x, "linear", fused=True)
 
     def _activated(self, x: jax.Array, activation: Activation, fused: bool) -> jax.Array:
-        scale = self.scale[...]
-        bias = None if self.bias is None else self.bias[...]
-        stored = self.mean[...], self.var[...]
-        training = not (self.use_running_average or statistics_are_fixed())
-        if fused and training and self.axis_name is None:
+        scale, bias = self._affine()
+        # Equinox differentiates every array of a model, and its optimiser must not move the statistics.
+        stored = jax.lax.stop_gradient((self.mean[...], self.var[...]))
+        training = self._is_training()
+        axis_name = _bound(self.axis_name) if training else None
+        if fused and training and axis_name is None:
             bias = jnp.zeros_like(scale) if bias is None else bias
             y, mean, variance = normalize_batch(x, scale, bias, activation, self.epsilon, self.epsilon_outside)
         elif fused and not training and has_frozen_kernel(x, vectors := (*stored, scale, bias), activation):
             return normalize_frozen(x, vectors, activation, self.epsilon, self.epsilon_outside)
         else:
-            mean, variance = ops.batch_statistics(x, axis_name=self.axis_name) if training else stored
+            mean, variance = ops.batch_statistics(x, axis_name=axis_name) if training else stored
             y = ops.batch_norm(
                 x, mean, variance, scale, bias, epsilon=self.epsilon, epsilon_outside=self.epsilon_outside
             )
@@ -81,10 +87,97 @@ class BatchNorm(nnx.Module):
                 running[...] = updated.astype(running.dtype)
         return y
 
+    def _affine(self) -> tuple[jax.Array, jax.Array | None]:
+        return self.scale[...], None if self.bias is None else self.bias[...]
+
+    def _is_training(self) -> bool:
+        return not (self.use_running_average or statistics_are_fixed())
+
     def set_view(self, use_running_average: bool | None = None) -> None:
         """Lets `nnx.view` choose the mode."""
         if use_running_average is not None:
             self.use_running_average = use_running_average
+
+
+def _bound(axis_name: str | None) -> str | None:
+    """Returns None where the batch is whole. Inside `shard_map` the name stays, so that a misspelt one is an error."""
+    if axis_name is not None and not jax.sharding.get_abstract_mesh().manual_axes:
+        try:
+            jax.lax.axis_size(axis_name)
+        except NameError:
+            return None
+    return axis_name
+
+
+class FrozenBatchNorm(BatchNorm):
+    """A `BatchNorm` that never changes, in either mode, as detectors have it in a backbone trained on larger batches.
+
+    Its scale and bias are `nnx.BatchStat`s, so no optimiser sees them. It loads a batch norm's tensors and files.
+
+    Args:
+        num_features: the input's channels.
+        epsilon: is added to the variance.
+        rngs: unused; `nnx.bridge.to_linen` passes it.
+
+    Example:
+        >>> norm = jdl.nn.FrozenBatchNorm(1, epsilon=3.0)
+        >>> norm.train()
+        >>> print(norm(jnp.array([[1.0], [5.0]])).ravel(), norm.mean[...])
+        [0.5 2.5] [0.]
+    """
+
+    def __init__(self, num_features: int, *, epsilon: float = 1e-5, rngs: nnx.Rngs | None = None) -> None:
+        super().__init__(num_features, epsilon=epsilon)
+        self.scale, self.bias = map(nnx.BatchStat, self._affine())
+        self.use_running_average = True
+
+    def _affine(self) -> tuple[jax.Array, jax.Array | None]:
+        return jax.lax.stop_gradient(super()._affine())
+
+    def _is_training(self) -> bool:
+        return False
+
+
+def made_norm(
+    op: str, norm: Norm, features: int, epsilon: float, momentum: float, rngs: nnx.Rngs
+) -> Callable[[jax.Array], jax.Array]:
+    """Calls a block's `norm` argument."""
+    if norm is BatchNorm:
+        return BatchNorm(features, momentum=momentum, epsilon=epsilon)
+    if norm is FrozenBatchNorm:
+        return FrozenBatchNorm(features, epsilon=epsilon)
+    if isinstance(norm, nnx.Module) or not callable(norm):
+        raise JdlError(
+            f"{op}: norm(features, rngs=rngs) must make a module, as functools.partial(nnx.GroupNorm, num_groups=8) "
+            f"does, or norm must be None; it is a {type(norm).__name__}"
+        )
+    check_no_settings(op, epsilon, momentum)
+    return as_trainable_module(norm(features, rngs=rngs), f"{op}, norm")
+
+
+def check_no_settings(op: str, epsilon: float, momentum: float) -> None:
+    if (epsilon, momentum) != (1e-5, 0.9):
+        raise JdlError(f"{op}: epsilon and momentum are for its own batch norm; give them to the one you pass")
+
+
+def normalized(norm: Callable[..., jax.Array], x: jax.Array, activation: Activation, fused: bool) -> jax.Array:
+    """Returns activation(norm(x)), in x's dtype."""
+    if isinstance(norm, BatchNorm) and type(norm).__call__ is BatchNorm.__call__:
+        return norm._activated(x, activation, fused)
+    # Flax's batch norm cannot tell that a linen model runs it for inference.
+    y = norm(x, use_running_average=True) if isinstance(norm, nnx.BatchNorm) and statistics_are_fixed() else norm(x)
+    return ops.activate(y.astype(x.dtype), activation)
+
+
+def folding(norm: object) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array | float, float] | None:
+    """Returns the mean, variance, scale, bias and epsilon of a plain batch norm that uses its running statistics."""
+    if not isinstance(norm, BatchNorm) or type(norm).__call__ is not BatchNorm.__call__:
+        return None
+    if norm._is_training() or norm.epsilon_outside:
+        return None
+    scale, bias = norm._affine()
+    mean, variance = jax.lax.stop_gradient((norm.mean[...], norm.var[...]))
+    return mean, variance, scale, 0.0 if bias is None else bias, norm.epsilon
 
 
 class L2Normalize(nnx.Module):

@@ -1,6 +1,6 @@
 """A convolution that trains as several branches and runs as one."""
 
-from typing import Any
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,10 @@ from jdl._backend.activations import Activation, resolve_activation
 from jdl._backend.normalization import with_norm_folded
 from jdl._backend.windows import Size
 from jdl._base import checks
-from jdl._modules.linen import statistics_are_fixed
+from jdl._base.errors import JdlError
+from jdl._modules.building import Norm
 from jdl.nn._convolution import ConvBlock
-from jdl.nn._normalization import BatchNorm
+from jdl.nn._normalization import BatchNorm, folding, made_norm, normalized
 
 
 class RepConv(nnx.Module):
@@ -31,6 +32,7 @@ class RepConv(nnx.Module):
         feature_group_count: their number of groups.
         identity: include the input's branch. It exists only if the stride is 1 and the channels agree.
         activation: the activation after the sum.
+        norm: makes each branch's norm, as in `ConvBlock`. Only jdl's batch norms let the branches be added.
         epsilon: is added to each batch norm's variance.
         momentum: the share of the running statistics that each update keeps.
         dtype: the dtype that it computes in and returns; by default the input's.
@@ -51,40 +53,35 @@ class RepConv(nnx.Module):
         feature_group_count: int = 1,
         identity: bool = True,
         activation: Activation = "silu",
+        norm: Norm = BatchNorm,
         epsilon: float = 1e-5,
         momentum: float = 0.9,
         dtype: jax.typing.DTypeLike | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        norm: dict[str, Any] = {"epsilon": epsilon, "momentum": momentum}
-        options: dict[str, Any] = norm | {
-            "strides": strides,
-            "feature_group_count": feature_group_count,
-            "activation": "linear",
-        }
-        self.dense = ConvBlock(in_features, out_features, 3, rngs=rngs, **options)
-        self.pointwise = ConvBlock(in_features, out_features, 1, rngs=rngs, **options)
+        if norm is None:
+            raise JdlError("RepConv: its branches need a norm; without one, it is a ConvBlock")
+        conv = functools.partial(ConvBlock, in_features, out_features, activation="linear", rngs=rngs)
+        conv = functools.partial(conv, strides=strides, feature_group_count=feature_group_count)
+        self.dense, self.pointwise = (conv(size, norm=norm, epsilon=epsilon, momentum=momentum) for size in (3, 1))
         has_identity = (
             identity and checks.per_axis("RepConv", "strides", strides, 2) == (1, 1) and in_features == out_features
         )
-        self.identity = BatchNorm(out_features, **norm) if has_identity else None
+        self.identity = made_norm("RepConv", norm, out_features, epsilon, momentum, rngs) if has_identity else None
         self.activation = resolve_activation("RepConv", activation)
         self.dtype = None if dtype is None else jnp.dtype(dtype).name
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = checks.floats("RepConv", "x", x, "NHWC").astype(self.dtype or x.dtype)
         norms = [each for each in (self.dense.norm, self.pointwise.norm, self.identity) if each is not None]
-        if not (statistics_are_fixed() or all(norm.use_running_average for norm in norms)):
-            branches = [self.dense, self.pointwise, *norms[2:]]
-            return ops.activate(ops.merge_sum(*(branch(x) for branch in branches)), self.activation)
+        foldings = [each for each in map(folding, norms) if each is not None]
+        if len(foldings) < len(norms):
+            identity = [normalized(norm, x, "linear", fused=True) for norm in norms[2:]]
+            return ops.activate(ops.merge_sum(self.dense(x), self.pointwise(x), *identity), self.activation)
         _, _, inputs, outputs = self.dense.kernel.shape
         unit = np.tile(np.eye(inputs, dtype=np.float32), (1, 1, 1, max(outputs // inputs, 1)))
         centred = (jnp.pad(each, [(1, 1), (1, 1), (0, 0), (0, 0)]) for each in (self.pointwise.kernel[...], unit))
-        kernels, biases = zip(*map(_folded, norms, [self.dense.kernel[...], *centred]), strict=True)
+        branches = zip([self.dense.kernel[...], *centred], foldings, strict=False)
+        kernels, biases = zip(*(with_norm_folded(kernel, 0.0, *norm) for kernel, norm in branches), strict=True)
         geometry = {"strides": self.dense.strides, "feature_group_count": self.dense.feature_group_count}
         return ops.conv2d(x, ops.merge_sum(*kernels), ops.merge_sum(*biases), activation=self.activation, **geometry)
-
-
-def _folded(norm: BatchNorm, kernel: jax.Array) -> tuple[jax.Array, jax.Array]:
-    offset = 0.0 if norm.bias is None else norm.bias[...]
-    return with_norm_folded(kernel, 0.0, norm.mean[...], norm.var[...], norm.scale[...], offset, norm.epsilon)

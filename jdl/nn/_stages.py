@@ -33,7 +33,7 @@ class Focus(nnx.Module):
         kernel_size: the convolution's size.
         activation: the convolution's activation.
         rngs: the source of the initial weights.
-        options: further arguments for the `ConvBlock`, such as `epsilon`.
+        options: further arguments for the `ConvBlock`, such as `norm`.
 
     Example:
         >>> jdl.nn.Focus(3, 16, rngs=nnx.Rngs(0))(jnp.ones((1, 8, 12, 3))).shape
@@ -71,7 +71,7 @@ class Bottleneck(nnx.Module):
         separable: make the second convolution a `SeparableConv`.
         activation: both convolutions' activation.
         rngs: the source of the initial weights.
-        options: further arguments for every `ConvBlock`, such as `epsilon`.
+        options: further arguments for every `ConvBlock`, such as `norm`.
 
     Example:
         >>> jdl.nn.Bottleneck(8, rngs=nnx.Rngs(0))(jnp.ones((1, 4, 6, 8))).shape
@@ -116,7 +116,7 @@ class C3(nnx.Module):
         hidden_features: the inner blocks' channels; by default half of `out_features`.
         activation: every convolution's activation.
         rngs: the source of the initial weights.
-        options: further arguments for every `ConvBlock`, such as `epsilon`. They do not reach a `block` of your own.
+        options: further arguments for every `ConvBlock`, such as `norm`. They do not reach a `block` of your own.
 
     Example:
         >>> jdl.nn.C3(4, 8, depth=2, rngs=nnx.Rngs(0))(jnp.ones((1, 4, 6, 4))).shape
@@ -169,7 +169,7 @@ class C2f(nnx.Module):
         dense: False joins only the first half and the last block's result.
         activation: every convolution's activation.
         rngs: the source of the initial weights.
-        options: further arguments for every `ConvBlock`, such as `epsilon`. They do not reach a `block` of your own.
+        options: further arguments for every `ConvBlock`, such as `norm`. They do not reach a `block` of your own.
 
     Example:
         >>> rngs = nnx.Rngs(0)
@@ -242,7 +242,7 @@ class SPPF(nnx.Module):
         activation: the convolutions' activation.
         reduce_activation: the first one's, if it differs. YOLO26 has "linear".
         rngs: the source of the initial weights.
-        options: further arguments for both `ConvBlock`s, such as `epsilon`.
+        options: further arguments for both `ConvBlock`s, such as `norm`.
 
     Example:
         >>> jdl.nn.SPPF(8, 8, rngs=nnx.Rngs(0))(jnp.ones((1, 4, 6, 8))).shape

@@ -28,7 +28,7 @@ class MultiBoxHead(nnx.Module):
             SSDLite does.
         activation: the depthwise convolution's activation.
         rngs: the source of the initial weights.
-        options: further arguments for every `ConvBlock`, such as `epsilon`.
+        options: further arguments for every `ConvBlock`, such as `norm`.
 
     Attributes:
         code_layers, class_layers: the layer for each map. Its channels are prior major.
