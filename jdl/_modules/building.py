@@ -65,6 +65,12 @@ def check_rngs(op: str, rngs: object) -> None:
         raise JdlError(f"{op}: rngs must be an nnx.Rngs, as in rngs=nnx.Rngs(0), not {type(rngs).__name__}")
 
 
+def keypoint_shape(op: str, keypoints: Sequence[int]) -> tuple[int, int]:
+    if not isinstance(keypoints, Sequence) or len(keypoints) != 2 or keypoints[1] not in (2, 3):
+        raise JdlError(f"{op}: keypoints must be (points, 3), or (points, 2) for no confidence, not {keypoints!r}")
+    return checks.positive(op, "the number of keypoints", keypoints[0]), int(keypoints[1])
+
+
 def cells_of(maps: Sequence[jax.Array], entries: int) -> jax.Array:
     """Lays a head's maps out as [N, K, entries], ordered by map, row and column."""
     return jnp.concatenate([reshape_images(y, math.prod(y.shape[1:]) // entries, entries) for y in maps], 1)

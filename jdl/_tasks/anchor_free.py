@@ -2,14 +2,21 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypedDict
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jdl import ops
+from jdl._backend.dtypes import widen
+from jdl._backend.sharding import reshape_images
+from jdl._base.errors import JdlError, ShapeError
+from jdl._base.skeleton import Skeleton
 
 STRIDES = (8, 16, 32)
+COCO_KEYPOINTS = (17, 3)
+_COCO_SIGMAS = (0.026, *np.repeat([0.025, 0.035, 0.079, 0.072, 0.062, 0.107, 0.087, 0.089], 2).tolist())
 
 # How each family prepares its pixels, as fields of a `DetectorSpec`.
 ULTRALYTICS_PIXELS: dict[str, Any] = {"letterbox": "centred", "pad_value": 114 / 255, "align_corners": False}
@@ -17,20 +24,30 @@ YOLOX_PIXELS = ULTRALYTICS_PIXELS | {"letterbox": "top_left", "bgr": True, "std"
 
 Outputs = Sequence[jax.Array]
 Size = tuple[int, int]
+Terms = dict[str, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
 class AnchorFree:
-    """What a head's outputs mean. They are box logits [N, K, 4 * bins] and class logits [N, K, classes].
+    """What a head's outputs mean.
+
+    They are box logits [N, K, 4 * bins] and class logits [N, K, classes], then a task's values [N, K, E], and then the
+    prototypes of masks. A head with one bin gives keypoints and angles directly too, as YOLO26's does.
 
     Attributes:
+        task: "detect", "segment", "pose" or "obb".
         strides: the stride of each map that the head reads.
         one_to_one: the head learns to predict each object once. In training, a second head's outputs may follow.
+        keypoints: for "pose", the number of points and the values of each.
+        sigmas: for "pose", each point's tolerance in the loss, if they are not the usual ones.
         yolox: the outputs are YOLOX's codes [N, K, 4], its class logits, and its objectness logits [N, K, 1].
     """
 
+    task: str = "detect"
     strides: tuple[int, ...] = STRIDES
     one_to_one: bool = False
+    keypoints: tuple[int, int] = COCO_KEYPOINTS
+    sigmas: tuple[float, ...] | None = None
     yolox: bool = False
 
     # Bound methods of equal objects differ, and jit would compile a model again for each spec that held one.
@@ -42,10 +59,19 @@ class AnchorFree:
     def loss(self) -> "AnchorFreeLoss":
         return AnchorFreeLoss(self)
 
+    def for_task(self, task: str, skeleton: Skeleton | None) -> "AnchorFree":
+        return dataclasses.replace(
+            self, task=task, keypoints=keypoints_of(skeleton), sigmas=skeleton and skeleton.sigmas
+        )
+
     def boxes(self, box_logits: jax.Array, size: Size) -> jax.Array:
         """Decodes the upright boxes alone, for a file that gives its scores ready."""
         distances = _yolox_distances(box_logits) if self.yolox else box_logits
         return ops.decode_anchor_free(distances, distances[..., :1], size, strides=self.strides)[0]
+
+
+def keypoints_of(skeleton: Skeleton | None) -> tuple[int, int]:
+    return COCO_KEYPOINTS if skeleton is None else (skeleton.points, 2 + skeleton.has_visibility)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,28 +79,128 @@ class AnchorFreeDecoder:
     head: AnchorFree
 
     def __call__(self, outputs: Outputs, size: Size) -> tuple[jax.Array, ...]:
-        box_logits, class_logits = from_yolox(*outputs) if self.head.yolox else outputs[:2]
-        return ops.decode_anchor_free(box_logits, class_logits, size, strides=self.head.strides)
+        return _PREDICTIONS[self.head.task](self.head, outputs, size).decoded()
 
 
 @dataclasses.dataclass(frozen=True)
 class AnchorFreeLoss:
     head: AnchorFree
 
-    def __call__(self, outputs: Outputs, boxes: jax.Array, labels: jax.Array, size: Size) -> dict[str, jax.Array]:
-        def terms(outputs: Outputs, top_k: int = 10, keep: int | None = None) -> dict[str, jax.Array]:
-            logits = from_yolox(*outputs) if self.head.yolox else outputs[:2]
-            strides = self.head.strides
-            return ops.task_aligned_loss(
-                *logits, boxes, labels, size, strides=strides, top_k=top_k, keep=keep
-            )._asdict()
+    def __call__(self, outputs: Outputs, boxes: jax.Array, labels: jax.Array, size: Size, *targets: jax.Array) -> Terms:
+        kind = _PREDICTIONS[self.head.task]
+        if len(targets) != (self.head.task != "detect"):
+            raise JdlError(
+                f"loss: the task {self.head.task!r} has {int(self.head.task != 'detect')} targets after the size, but "
+                f"got {len(targets)}. Call loss(outputs, batch.boxes, batch.labels, size, *batch[3:]) on that task's data"
+            )
+
+        def terms(outputs: Outputs, top_k: int, keep: int | None) -> Terms:
+            matching = _Matching(strides=self.head.strides, top_k=top_k, keep=keep)
+            return kind(self.head, outputs, size).terms(boxes, labels, matching, *targets)
 
         if not self.head.one_to_one:
-            return terms(outputs)
-        if len(outputs) < 4:
+            return terms(outputs, 10, None)
+        if len(outputs) < 2 * kind.arrays:
             return terms(outputs, 7, 1)
         first = {f"one_to_one_{name}": term for name, term in terms(outputs, 7, 1).items()}
-        return first | terms(outputs[len(outputs) // 2 :])
+        return first | terms(outputs[len(outputs) // 2 :], 10, None)
+
+
+class _Matching(TypedDict):
+    strides: tuple[int, ...]
+    top_k: int
+    keep: int | None
+
+
+class _BoxPredictions:
+    """One head's outputs. Each other task is a subclass."""
+
+    arrays = 2
+
+    def __init__(self, head: AnchorFree, outputs: Outputs, size: Size) -> None:
+        if not isinstance(outputs, Sequence) or len(outputs) < self.arrays:
+            raise ShapeError(
+                f"detector_spec: for the task {head.task!r} the model must return {self.arrays} arrays, as "
+                f"jdl.nn.DecoupledHead(..., task={head.task!r}) does"
+            )
+        self.logits = from_yolox(*outputs) if head.yolox else (outputs[0], outputs[1])
+        self.extras = outputs[2 : self.arrays]
+        self.rule = "yolo26" if outputs[0].shape[-1] == 4 else "yolov8"
+        self.head = head
+        self.size = size
+
+    def decoded(self) -> tuple[jax.Array, ...]:
+        return ops.decode_anchor_free(*self.logits, self.size, strides=self.head.strides)
+
+    def terms(self, boxes: jax.Array, labels: jax.Array, matching: _Matching, *targets: jax.Array) -> Terms:
+        terms, assigned = ops.task_aligned_loss(
+            *self.logits, boxes, labels, self.size, **matching, return_assignment=True
+        )
+        return terms._asdict() | self.further_terms(boxes, assigned, *targets)
+
+    def further_terms(self, boxes: jax.Array, assigned: jax.Array, *targets: jax.Array) -> Terms:
+        return {}
+
+    def values(self, *shape: int) -> jax.Array:
+        """Returns the task's values as [N, K, *shape]."""
+        values = self.extras[0]
+        if values.shape[2:] != (count := np.prod(shape, dtype=int),):
+            raise ShapeError(
+                f"detector_spec: the task {self.head.task!r} needs [N, K, {count}] as the model's third array"
+                f"{f', for keypoints={shape}' * bool(shape)}, not {list(values.shape)}"
+            )
+        return reshape_images(values, values.shape[1], *shape)
+
+
+class _MaskPredictions(_BoxPredictions):
+    arrays = 4
+
+    def decoded(self) -> tuple[jax.Array, ...]:
+        return *super().decoded(), *map(widen, self.extras)
+
+    def further_terms(self, boxes: jax.Array, assigned: jax.Array, *targets: jax.Array) -> Terms:
+        (coefficients, prototypes), (masks,) = self.extras, targets
+        if prototypes.shape[1:3] != masks.shape[2:]:  # The head's finest map does not have stride 8.
+            prototypes = ops.resize(prototypes, masks.shape[2:], method="bilinear", rule="pytorch")
+        return {"mask": ops.mask_loss(coefficients, prototypes, masks, boxes, assigned)}
+
+
+class _KeypointPredictions(_BoxPredictions):
+    arrays = 3
+
+    def decoded(self) -> tuple[jax.Array, ...]:
+        logits = self.values(*self.head.keypoints)
+        return *super().decoded(), ops.decode_keypoints(logits, self.size, strides=self.head.strides, rule=self.rule)
+
+    def further_terms(self, boxes: jax.Array, assigned: jax.Array, *targets: jax.Array) -> Terms:
+        points, values = self.head.keypoints
+        sigmas = self.head.sigmas or (_COCO_SIGMAS if (points, values) == COCO_KEYPOINTS else (1 / points,) * points)
+        arguments = self.values(points, values), targets[0], boxes, assigned, self.size
+        return ops.keypoint_loss(*arguments, sigmas=sigmas, strides=self.head.strides, rule=self.rule)._asdict()
+
+
+class _RotatedPredictions(_BoxPredictions):
+    arrays = 3
+
+    def decoded(self) -> tuple[jax.Array, ...]:
+        xywhr, scores = ops.decode_rotated(*self.logits, self.angles(), self.size, strides=self.head.strides)
+        return ops.rotated_bounds(xywhr) / np.array([[self.size[::-1] * 2]], xywhr.dtype), scores, xywhr
+
+    def terms(self, boxes: jax.Array, labels: jax.Array, matching: _Matching, *targets: jax.Array) -> Terms:
+        return ops.rotated_aligned_loss(
+            *self.logits, self.angles(), targets[0], labels, self.size, **matching
+        )._asdict()
+
+    def angles(self) -> jax.Array:
+        return ops.decode_angles(self.values(), rule=self.rule)
+
+
+_PREDICTIONS = {
+    "detect": _BoxPredictions,
+    "segment": _MaskPredictions,
+    "pose": _KeypointPredictions,
+    "obb": _RotatedPredictions,
+}
 
 
 def from_yolox(codes: jax.Array, classes: jax.Array, objectness: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -17,9 +17,10 @@ from jdl.yolo import state_dicts as yolo_state_dicts
 _KINDS = {kind.__name__: kind for kind in (ssd.SSD300, ssd.SSDLite, yolo.YOLOX, yolo.YOLOv8, yolo.YOLO11, yolo.YOLO26)}
 
 
-def from_tensors(path: str) -> Model:
+def from_tensors(path: str, keypoints: tuple[int, int] | None = None) -> Model:
+    """`keypoints` is for a pose network's state dict, whose shapes may not tell (4, 3) from (6, 2)."""
     if (facts := tensors.stored_facts(path)) is None:
-        return _from_state_dict(path)
+        return _from_state_dict(path, keypoints)
     model = _built(facts.architecture, path)
     model.class_names = None
     tensors.fill(model, path, facts._replace(in_eval_mode=True))
@@ -53,9 +54,9 @@ def _abstract(kind: str, options: dict[str, Any], path: str) -> Model:
         raise WeightsError(f"{path}: its description of the model is damaged: {error}") from None
 
 
-def _from_state_dict(path: str) -> Model:
+def _from_state_dict(path: str, keypoints: tuple[int, int] | None) -> Model:
     stored = read_tensors(path)
-    model = ssd_state_dicts.from_state_dict(stored, path) or yolo_state_dicts.from_state_dict(stored, path)
+    model = ssd_state_dicts.from_state_dict(stored, path) or yolo_state_dicts.from_state_dict(stored, path, keypoints)
     if model is None:
         raise WeightsError(
             f"{path}: is not a state dict of YOLOv8, YOLO11, YOLO26, SSD300 or SSDLite; its names are "

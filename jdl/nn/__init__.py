@@ -17,6 +17,7 @@ from jdl.nn._resnet import ResNet
 from jdl.nn._sampling import ConvTranspose, DeformConv, Resize
 from jdl.nn._stages import C3, SPPF, Bottleneck, C2f, Focus
 from jdl.nn._stateless import AvgPool, Crop, MaxPool, Reorg, Upsample
+from jdl.nn._task_heads import AngleHead, KeypointHead, MaskHead, Prototypes
 
 __all__ = [
     "C3",
@@ -25,6 +26,7 @@ __all__ = [
     "PAN",
     "SPP",
     "SPPF",
+    "AngleHead",
     "AttentionBlock",
     "AvgPool",
     "BatchNorm",
@@ -39,11 +41,14 @@ __all__ = [
     "Focus",
     "FrozenBatchNorm",
     "InvertedResidual",
+    "KeypointHead",
     "L2Normalize",
     "LowMemory",
+    "MaskHead",
     "MaxPool",
     "MergeSum",
     "Passthrough",
+    "Prototypes",
     "Reorg",
     "RepConv",
     "ResNet",

@@ -68,7 +68,7 @@ class FPN(nnx.Module):
         maps = checks.maps("FPN", maps, len(self.laterals))
         sums = [self.laterals[-1](maps[-1])]
         for level in reversed(range(len(maps) - 1)):
-            sums.insert(0, ops.merge_sum(self.laterals[level](maps[level]), _upsampled("FPN", sums[0], maps[level])))
+            sums.insert(0, ops.merge_sum(self.laterals[level](maps[level]), upsampled("FPN", sums[0], maps[level])))
         outputs = [output(each) for output, each in zip(self.outputs, sums, strict=True)]
         for index, extra in enumerate(self.extras):
             outputs.append(extra(ops.activate(outputs[-1], "relu") if index else outputs[-1]))
@@ -137,17 +137,18 @@ class PAN(nnx.Module):
         passed: list[jax.Array] = []
         for level in reversed(range(len(finer))):
             passed.insert(0, self.laterals[level](x) if self.laterals else x)
-            x = self.top_down[level](ops.concat(_upsampled("PAN", passed[0], finer[level]), finer[level]))
+            x = self.top_down[level](ops.concat(upsampled("PAN", passed[0], finer[level]), finer[level]))
         outputs = [x]
         for downsample, block, coarse in zip(self.downsamples, self.bottom_up, passed, strict=True):
             outputs.append(block(ops.concat(downsample(outputs[-1]), coarse)))
         return outputs
 
 
-def _upsampled(op: str, coarse: jax.Array, fine: jax.Array) -> jax.Array:
+def upsampled(op: str, coarse: jax.Array, fine: jax.Array, factor: int = 2) -> jax.Array:
+    """Repeats a pyramid's coarse map to the size of a finer one, whose sides may be odd."""
     height, width = fine.shape[1:3]
-    if coarse.shape[1:3] != (-(-height // 2), -(-width // 2)):
+    if coarse.shape[1:3] != (-(-height // factor), -(-width // factor)):
         raise ShapeError(
             f"{op}: each map must be half the size of the one before it, but {coarse.shape} follows {fine.shape}"
         )
-    return ops.upsample(coarse)[:, :height, :width]
+    return ops.upsample(coarse, factor)[:, :height, :width]

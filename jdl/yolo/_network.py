@@ -1,8 +1,9 @@
 """What the anchor-free YOLOs share."""
 
+import functools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 from flax import nnx
@@ -11,10 +12,14 @@ from jdl import nn
 from jdl._backend.windows import Size
 from jdl._base import checks
 from jdl._base.detector import DetectorSpec
-from jdl._modules.building import BlockOptions
+from jdl._base.errors import JdlError
+from jdl._modules.building import BlockOptions, Norm
 from jdl._modules.model import Model
 from jdl._modules.tensors import architecture_of, described
-from jdl._tasks.anchor_free import AnchorFree
+from jdl._tasks.anchor_free import COCO_KEYPOINTS, STRIDES, AnchorFree, AnchorFreeDecoder
+from jdl.yolo._spec import detector_spec
+
+HeadFactory = Callable[..., nn.DecoupledHead]
 
 
 class Scale(NamedTuple):
@@ -22,11 +27,14 @@ class Scale(NamedTuple):
     width: float
     max_features: int = 1024
 
-    def features(self, *counts: int) -> list[int]:
-        return [8 * math.ceil(min(count, self.max_features) * self.width / 8) for count in counts]
+    @property
+    def features(self) -> tuple[int, ...]:
+        """The channels at strides 2 to 32."""
+        return tuple(8 * math.ceil(min(64 << level, self.max_features) * self.width / 8) for level in range(5))
 
-    def repeats(self, count: int) -> int:
-        return max(round(count * self.depth), 1)
+
+def repeats(count: int, depth: float) -> int:
+    return max(round(count * depth), 1)
 
 
 # The scales of each family. YOLO26 has those of YOLO11.
@@ -40,8 +48,9 @@ SCALES = {
 }  # fmt: skip
 
 
-def conv_options(rngs: nnx.Rngs) -> BlockOptions:
-    return {"activation": "silu", "epsilon": 1e-3, "momentum": 0.97, "rngs": rngs}
+def conv_options(norm: Norm, rngs: nnx.Rngs) -> BlockOptions:
+    options: BlockOptions = {"activation": "silu", "norm": norm, "rngs": rngs}
+    return options | {"epsilon": 1e-3, "momentum": 0.97} if norm in (nn.BatchNorm, nn.FrozenBatchNorm) else options
 
 
 def input_shape(op: str, size: Size) -> tuple[int, ...]:
@@ -66,14 +75,61 @@ class Yolo(Model):
     head: nn.DecoupledHead
     scale: str
     detector_spec: DetectorSpec
-    one_to_one = False
-
-    def __call__(self, x: jax.Array) -> tuple[jax.Array, ...]:
-        return self.head(self.neck(self.backbone(x)))
+    one_to_one: ClassVar[bool] = False
+    _changes: tuple[tuple[str, object], ...] = ()  # the arguments with which it departs from its scale
 
 
 class NumberedYolo(Yolo):
-    """A network whose original numbers its layers in one list."""
+    """YOLOv8 or a successor. Their originals number the layers in one list."""
+
+    scales: ClassVar[dict[str, Scale]]
+
+    def __init__(
+        self,
+        num_classes: int,
+        *,
+        scale: Literal["n", "s", "m", "l", "x"] = "n",
+        task: str = "detect",
+        keypoints: tuple[int, int] = COCO_KEYPOINTS,
+        sigmas: Sequence[float] | None = None,
+        input_size: Size = 640,
+        features: Sequence[int] | None = None,
+        depth: float | None = None,
+        class_features: int | None = None,
+        task_features: int | None = None,
+        sppf_activation: Literal["silu", "linear"] | None = None,
+        norm: Norm = nn.BatchNorm,
+        rngs: nnx.Rngs,
+    ) -> None:
+        op = type(self).__name__
+        checks.choice(op, "scale", scale, self.scales)
+        checks.choice(op, "sppf_activation", sppf_activation or "silu", ("silu", "linear"))
+        if features is not None:
+            features = checks.per_axis(op, "features", features, 5)
+        if depth is not None and not 0 < depth <= 100:
+            raise JdlError(f"{op}: depth is a factor above 0, such as 0.5, not {depth!r}")
+        shape = input_shape(op, input_size)
+        is_end_to_end = self.one_to_one
+        self.detector_spec = detector_spec(
+            shape, task=task, keypoints=keypoints, sigmas=sigmas, nms=not is_end_to_end, best_class=not is_end_to_end
+        )
+        self.scale = scale
+        changes = {"features": features, "depth": depth, "sppf_activation": sppf_activation}
+        self._changes = tuple((name, value) for name, value in changes.items() if value is not None)
+        options = conv_options(norm, rngs)
+        head = functools.partial(nn.DecoupledHead, num_classes=num_classes, task=task, keypoints=keypoints, **options)
+        head = functools.partial(head, class_features=class_features, task_features=task_features)
+        usual = self.scales[scale]
+        self._build(features or usual.features, depth or usual.depth, sppf_activation, head, options)
+
+    def _build(
+        self, features: Sequence[int], depth: float, pooling: str | None, head: HeadFactory, options: BlockOptions
+    ) -> None:
+        """Makes the backbone, the neck and the head. `pooling` is the activation of the SPPF's first convolution."""
+        raise NotImplementedError
+
+    def __call__(self, x: jax.Array) -> tuple[jax.Array, ...]:
+        return self.head(self.neck(self.backbone(x)))
 
     @property
     def layer_aliases(self) -> dict[str, str]:
@@ -94,12 +150,21 @@ class NumberedYolo(Yolo):
 
 @architecture_of.register
 def _architecture(model: Yolo) -> dict[str, Any] | None:
-    spec = model.detector_spec
-    usual = AnchorFree(one_to_one=model.one_to_one)
+    spec, head = model.detector_spec, model.head
     # A file cannot hold a user's subclass, decoder or loss.
-    if not type(model).__module__.startswith("jdl.") or (spec.decode, spec.loss) != (usual.decode, usual.loss):
+    if not type(model).__module__.startswith("jdl.") or not isinstance(spec.decode, AnchorFreeDecoder):
         return None
-    head = model.head
-    return described(
-        model, type(model), num_classes=head.num_classes, scale=model.scale, class_features=head.class_features
-    )
+    rules = spec.decode.head
+    usual = AnchorFree(head.task, STRIDES, model.one_to_one, rules.keypoints, rules.sigmas)
+    if (spec.decode, spec.loss) != (usual.decode, usual.loss):
+        return None
+    options: dict[str, object] = {
+        "num_classes": head.num_classes,
+        "scale": model.scale,
+        "class_features": head.class_features,
+    }
+    if head.task_head is not None:
+        options |= {"task": head.task, "task_features": head.task_head.features}
+    if head.task == "pose":
+        options |= {"keypoints": rules.keypoints, "sigmas": rules.sigmas}
+    return described(model, type(model), **options, **dict(model._changes))

@@ -1,15 +1,13 @@
 """YOLOv8."""
 
 import functools
-from typing import Literal
+from collections.abc import Sequence
 
 from flax import nnx
 
 from jdl import nn
-from jdl._backend.windows import Size
-from jdl._base import checks
-from jdl.yolo._network import SCALES, Backbone, NumberedYolo, conv_options, input_shape
-from jdl.yolo._spec import detector_spec
+from jdl._modules.building import BlockOptions
+from jdl.yolo._network import SCALES, Backbone, HeadFactory, NumberedYolo, repeats
 
 
 class YOLOv8(NumberedYolo):
@@ -20,8 +18,16 @@ class YOLOv8(NumberedYolo):
     Args:
         num_classes: the number of classes.
         scale: "n", "s", "m", "l" or "x".
+        task: "detect", "segment", "pose" or "obb". `jdl.nn.DecoupledHead` says what it then returns.
+        keypoints: for "pose", the number of points, and 3 or 2 values for each: with a confidence or without.
+        sigmas: for "pose", each point's tolerance in the loss; by default COCO's for (17, 3), and else 1 / points.
         input_size: the size at which it detects and trains: one integer, or (height, width).
+        features: the channels at strides 2 to 32, in place of the scale's. YOLOv8n has (16, 32, 64, 128, 256).
+        depth: the factor of the number of inner blocks, in place of the scale's. YOLOv8n has 0.33.
         class_features: the channels of the head's class branches, if they are not the usual ones for `num_classes`.
+        task_features: the same for the task's branches.
+        sppf_activation: the activation of the SPPF's first convolution, "silu" or "linear"; by default "silu".
+        norm: makes each norm, as in `jdl.nn.ConvBlock`.
         rngs: the source of the initial weights.
 
     Attributes:
@@ -34,28 +40,17 @@ class YOLOv8(NumberedYolo):
         3157184
     """
 
-    def __init__(
-        self,
-        num_classes: int,
-        *,
-        scale: Literal["n", "s", "m", "l", "x"] = "n",
-        input_size: Size = 640,
-        class_features: int | None = None,
-        rngs: nnx.Rngs,
+    scales = SCALES["YOLOv8"]
+
+    def _build(
+        self, features: Sequence[int], depth: float, pooling: str | None, head: HeadFactory, options: BlockOptions
     ) -> None:
-        checks.choice("YOLOv8", "scale", scale, SCALES["YOLOv8"])
-        features = SCALES["YOLOv8"][scale].features(64, 128, 256, 512, 1024)
-        repeats = SCALES["YOLOv8"][scale].repeats
-        options = conv_options(rngs)
-
         layers: list[nnx.Module] = [nn.ConvBlock(3, features[0], 3, strides=2, **options)]
-        for before, after, depth in zip(features, features[1:], (3, 6, 6, 3), strict=False):
+        for before, after, count in zip(features, features[1:], (3, 6, 6, 3), strict=False):
             layers.append(nn.ConvBlock(before, after, 3, strides=2, **options))
-            layers.append(nn.C2f(after, after, depth=repeats(depth), **options))
-        self.backbone = Backbone([*layers, nn.SPPF(features[-1], features[-1], **options)], taps=(4, 6))
-
-        block = functools.partial(nn.C2f, depth=repeats(3), shortcut=False, **options)
+            layers.append(nn.C2f(after, after, depth=repeats(count, depth), **options))
+        layers.append(nn.SPPF(features[-1], features[-1], reduce_activation=pooling, **options))
+        self.backbone = Backbone(layers, taps=(4, 6))
+        block = functools.partial(nn.C2f, depth=repeats(3, depth), shortcut=False, **options)
         self.neck = nn.PAN(features[2:], block=block, **options)
-        self.head = nn.DecoupledHead(features[2:], num_classes, class_features=class_features, **options)
-        self.scale = scale
-        self.detector_spec = detector_spec(input_shape("YOLOv8", input_size))
+        self.head = head(features[2:])

@@ -11,8 +11,11 @@ from jdl import nn
 from jdl._backend.dtypes import widen
 from jdl._backend.windows import Size
 from jdl._base import checks
+from jdl._base.errors import JdlError
+from jdl._modules.building import Norm
+from jdl._modules.trainable import Refit, refit_head
 from jdl._tasks.anchor_free import YOLOX_PIXELS, from_yolox
-from jdl.yolo._network import SCALES, Backbone, Yolo, conv_options, input_shape
+from jdl.yolo._network import SCALES, Backbone, Yolo, conv_options, input_shape, repeats
 from jdl.yolo._spec import detector_spec
 
 
@@ -28,6 +31,7 @@ class YOLOX(Yolo):
         scale: "nano", "tiny", "s", "m", "l" or "x". Nano has separable convolutions.
         input_size: the size at which it detects and trains; by default 416 for nano and tiny, and 640 for the others.
         class_features: the channels of the head's class branches, if they are not the usual ones.
+        norm: makes each norm, as in `jdl.nn.ConvBlock`.
         rngs: the source of the initial weights.
 
     Attributes:
@@ -47,13 +51,14 @@ class YOLOX(Yolo):
         scale: Literal["nano", "tiny", "s", "m", "l", "x"] = "nano",
         input_size: Size | None = None,
         class_features: int | None = None,
+        norm: Norm = nn.BatchNorm,
         rngs: nnx.Rngs,
     ) -> None:
         checks.choice("YOLOX", "scale", scale, SCALES["YOLOX"])
-        features = SCALES["YOLOX"][scale].features(64, 128, 256, 512, 1024)
-        depth = SCALES["YOLOX"][scale].repeats(3)
+        features = SCALES["YOLOX"][scale].features
+        depth = repeats(3, SCALES["YOLOX"][scale].depth)
         separable = scale == "nano"
-        options = conv_options(rngs)
+        options = conv_options(norm, rngs)
 
         def c3(before: int, after: int, depth: int = depth, shortcut: bool = False) -> nn.C3:
             block = functools.partial(
@@ -97,3 +102,9 @@ class YOLOX(Yolo):
     def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         boxes, classes = map(widen, self.raw(x))
         return from_yolox(boxes[..., :4], classes, boxes[..., 4:])
+
+
+@refit_head.register
+def _only_boxes(model: YOLOX, refit: Refit) -> None:
+    if refit.task != "detect":
+        raise JdlError(f"train: YOLOX finds only boxes; for the task {refit.task!r}, use YOLOv8, YOLO11 or YOLO26")

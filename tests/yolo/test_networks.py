@@ -101,7 +101,7 @@ def test_a_state_dict_may_have_a_prefix_but_nothing_unknown_or_missing(name, tmp
 )
 def test_a_state_dict_tells_its_scale_and_its_classes(kind, scale, tmp_path):
     model = nnx.eval_shape(lambda: kind(5, scale=scale, class_features=24, rngs=nnx.Rngs(0)))
-    theirs = {ours: f"model.{name}" for name, ours in state_dicts.original_names(model).items()}
+    theirs = {ours: f"model.{name}" for name, ours in state_dicts.layer_names(model).items()}
     words = {"kernel": "weight", "scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
     tensors = {}
     for (*path, last), variable in nnx.to_flat_state(nnx.state(model)):
