@@ -91,7 +91,7 @@ class AnchorFreeLoss:
         if len(targets) != (self.head.task != "detect"):
             raise JdlError(
                 f"loss: the task {self.head.task!r} has {int(self.head.task != 'detect')} targets after the size, but "
-                f"got {len(targets)}. Call loss(outputs, batch.boxes, batch.labels, size, *batch[3:]) on that task's data"
+                f"got {len(targets)}. Call loss(outputs, batch.boxes, batch.labels, size, *batch[3:]) on such data"
             )
 
         def terms(outputs: Outputs, top_k: int, keep: int | None) -> Terms:

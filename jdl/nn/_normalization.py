@@ -100,11 +100,13 @@ class BatchNorm(nnx.Module):
 
 
 def _bound(axis_name: str | None) -> str | None:
-    """Returns None where the batch is whole. Inside `shard_map` the name stays, so that a misspelt one is an error."""
-    if axis_name is not None and not jax.sharding.get_abstract_mesh().manual_axes:
+    """Returns None where no such axis exists and the batch is whole."""
+    if axis_name is not None:
         try:
             jax.lax.axis_size(axis_name)
         except NameError:
+            if axes := jax.sharding.get_abstract_mesh().manual_axes:
+                raise JdlError(f"BatchNorm: axis_name is {axis_name!r}, but shard_map has the axes {axes}") from None
             return None
     return axis_name
 

@@ -1,4 +1,4 @@
-"""The anchor-free YOLOs. Each returns box logits [N, K, 4 * bins], class logits [N, K, classes], and its task's arrays."""
+"""The anchor-free YOLOs. Each returns box logits [N, K, 4 * bins], class logits, and its task's arrays."""
 
 from jdl.yolo import state_dicts as state_dicts  # registers their originals' names
 from jdl.yolo._spec import detector_spec

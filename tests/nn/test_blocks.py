@@ -128,7 +128,9 @@ def fpn(block, x):
     fine, middle, coarse = (conv(*pair, "linear") for pair in zip(block.inner.laterals, pyramid(x), strict=True))
     middle = middle + doubled(coarse, middle)
     sums = fine + doubled(middle, fine), middle, coarse
-    return flattened([conv(*pair, "linear") for pair in zip(block.inner.outputs, sums, strict=True)])
+    outputs = [conv(*pair, "linear") for pair in zip(block.inner.outputs, sums, strict=True)]
+    p6 = conv(block.inner.extras[0], outputs[-1], "linear", 2)
+    return flattened([*outputs, p6, conv(block.inner.extras[1], np.maximum(p6, 0), "linear", 2)])
 
 
 def pan(block, x, lateral=False):
@@ -171,7 +173,7 @@ BLOCKS = {
     "sppf": (lambda **o: nn.SPPF(4, 4, window=3, shortcut=True, reduce_activation="linear", **o), sppf),
     "rep": (lambda **o: nn.RepConv(4, 4, strides=(1, 1), feature_group_count=2, **o), rep),
     "rep-strided": (lambda **o: nn.RepConv(4, 6, strides=2, **o), functools.partial(rep, stride=2)),
-    "fpn": (lambda **o: OnPyramid(nn.FPN([4, 3, 2], 5, **o)), fpn),
+    "fpn": (lambda **o: OnPyramid(nn.FPN([4, 3, 2], 5, extra_levels=2, **o)), fpn),
     "pan": (lambda **o: OnPyramid(nn.PAN([4, 3, 2], [2, 4, 6], **o)), pan),
     "pan-lateral": (
         lambda **o: OnPyramid(nn.PAN([4, 3, 2], [2, 4, 6], lateral=True, separable=True, **o)),
