@@ -5,7 +5,8 @@ from typing import Any
 from flax import nnx
 
 from jdl import ssd, yolo
-from jdl._base.errors import WeightsError, some
+from jdl._base.detector import require_spec
+from jdl._base.errors import JdlError, WeightsError, some
 from jdl._imported import interfaces as imported
 from jdl._modules import tensors
 from jdl._modules.model import Model
@@ -20,10 +21,12 @@ _KINDS = {kind.__name__: kind for kind in (ssd.SSD300, ssd.SSDLite, yolo.YOLOX, 
 def from_tensors(path: str, keypoints: tuple[int, int] | None = None) -> Model:
     """`keypoints` is for a pose network's state dict, whose shapes may not tell (4, 3) from (6, 2)."""
     if (facts := tensors.stored_facts(path)) is None:
-        return _from_state_dict(path, keypoints)
-    model = _built(facts.architecture, path)
-    model.class_names = None
-    tensors.fill(model, path, facts._replace(in_eval_mode=True))
+        model = _from_state_dict(path, keypoints)
+    else:
+        model = _built(facts.architecture, path)
+        tensors.fill(model, path, facts._replace(in_eval_mode=True))
+    if keypoints and (facts is not None or require_spec("load", model).task != "pose"):
+        raise JdlError(f"load: keypoints is for the state dict of a pose network, and {path} is not one")
     return model
 
 

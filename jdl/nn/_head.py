@@ -135,6 +135,8 @@ def _refit(head: DecoupledHead, refit: Refit) -> None:
             last = branch.layers[-1]
             take_filters(last, last, head.num_classes, refit.kept, _prior(refit.classes))
         head.num_classes = refit.classes
+    if head.task != refit.old_task:  # The model gets its task's arrays from a branch of the user's own.
+        return
     keypoints = keypoints_of(refit.skeleton)
     if head.task != refit.task or (isinstance(head.task_head, KeypointHead) and head.task_head.keypoints != keypoints):
         head._set_task(refit.task, keypoints, None, nnx.Rngs(refit.seed))

@@ -95,18 +95,24 @@ def test_a_state_dict_may_have_a_prefix_but_nothing_unknown_or_missing(name, tmp
         jdl.load(tmp_path / "weights.npz")
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize(
-    ("kind", "scale"), [(yolo.YOLOv8, "m"), (yolo.YOLO11, "l"), (yolo.YOLO26, "m"), (yolo.YOLO11, "s")]
-)
-def test_a_state_dict_tells_its_scale_and_its_classes(kind, scale, tmp_path):
-    model = nnx.eval_shape(lambda: kind(5, scale=scale, class_features=24, rngs=nnx.Rngs(0)))
+def numbered_state_dict(model):
+    """Each tensor holds the place of its variable in the model."""
     theirs = {ours: f"model.{name}" for name, ours in state_dicts.layer_names(model).items()}
     words = {"kernel": "weight", "scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
     tensors = {}
     for (*path, last), variable in nnx.to_flat_state(nnx.state(model)):
         shape = np.take(variable.shape, (3, 2, 0, 1)) if last == "kernel" else variable.shape
         tensors[f"{theirs['.'.join(map(str, path))]}.{words[last]}"] = np.full(shape, len(tensors), np.float16)
+    return tensors
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("kind", "scale"), [(yolo.YOLOv8, "m"), (yolo.YOLO11, "l"), (yolo.YOLO26, "m"), (yolo.YOLO11, "s")]
+)
+def test_a_state_dict_tells_its_scale_and_its_classes(kind, scale, tmp_path):
+    model = nnx.eval_shape(lambda: kind(5, scale=scale, class_features=24, rngs=nnx.Rngs(0)))
+    tensors = numbered_state_dict(model)
     np.savez(tmp_path / "weights.npz", **tensors)
     loaded = jdl.load(tmp_path / "weights.npz")
     assert (type(loaded), loaded.scale, loaded.head.num_classes) == (kind, scale, 5)
