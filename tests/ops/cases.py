@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from hypothesis import strategies as st
+from scipy.optimize import linear_sum_assignment
 
 from jdl import ops
 from tests import oracles
@@ -20,6 +21,7 @@ class Case(NamedTuple):
     oracle: Callable
     arguments: tuple  # the first has the batch axis
     batched: int = 1  # how many of them have it
+    held: Callable | None = None  # The oracle for derivatives, if the op holds some of its parts constant.
 
 
 def arrays(draw, *shapes):
@@ -564,3 +566,73 @@ def assemble_masks(draw):
 def mask_iou(draw):
     masks = tuple(sigmoid(each * 3) for each in arrays(draw, (BATCH, 2, 1, 3, 5), (BATCH, 1, 3, 3, 5)))
     return Case(ops.mask_iou, lambda a, b: (a * b).sum((3, 4)) / (a + b - a * b).sum((3, 4)), masks, 2)
+
+
+def deformable_attention(draw):
+    def oracle(locations, weights, *maps):
+        out = np.zeros((*weights.shape[:3], 3))
+        for n, q, head, level, p in np.ndindex(*weights.shape):
+            image = maps[level][n, :, :, head]
+            y, x = locations[n, q, head, level, p, ::-1] * image.shape[:2] - 0.5
+            out[n, q, head] += weights[n, q, head, level, p] * oracles.bilinear(image, y, x)
+        return out.reshape(BATCH, 3, -1)
+
+    locations, *others = arrays(
+        draw, (BATCH, 3, 2, 2, 2, 2), (BATCH, 3, 2, 2, 2), (BATCH, 3, 5, 2, 3), (BATCH, 2, 3, 2, 3)
+    )
+    return Case(lambda at, w, *maps: ops.deformable_attention(maps, at, w), oracle, (0.5 + locations / 3, *others), 4)
+
+
+def select_queries(draw):
+    def oracle(logits, features):
+        return np.array(
+            [np.hstack(rows)[np.argsort(-rows[0].max(1))[:3]] for rows in zip(logits, features, strict=True)]
+        )
+
+    arguments = arrays(draw, (BATCH, 7, 2), (BATCH, 7, 5))
+    return Case(lambda *args: jnp.concatenate(ops.select_queries(*args, count=3), -1), oracle, arguments, 2)
+
+
+def varifocal(logits, targets, positive, weighed_logits):
+    entropy = targets * np.logaddexp(0, -logits) + (1 - targets) * np.logaddexp(0, logits)
+    return np.where(positive, targets, 0.75 * sigmoid(weighed_logits) ** 2) * entropy
+
+
+def varifocal_loss(draw):
+    logits, targets = arrays(draw, *[(BATCH, 3, 5)] * 2)
+    return Case(
+        ops.varifocal_loss,
+        lambda v, t: varifocal(v, t, t > 0, v),
+        (logits, np.tanh(targets).clip(0)),
+        2,
+        lambda v, t: varifocal(v, t, targets > 0, logits),
+    )
+
+
+def set_loss(draw):
+    truths, labels = assigned_truths(draw, 2)
+    shifts, logits = arrays(draw, (BATCH, 3, 4), (BATCH, 3, 2))
+    arguments = np.float32([0.2, 0.2, 0.8, 0.8]) + np.tanh(shifts) / 4, logits
+
+    def box_terms(a, b):
+        errors = (a - b) @ [[0.5, 0, -1, 0], [0, 0.5, 0, -1], [0.5, 0, 1, 0], [0, 0.5, 0, 1]]
+        return 5 * abs(errors).sum() + 2 * (1 - oracles.overlap(a, b, "giou"))
+
+    def oracle(boxes, logits, held_boxes, held_logits):
+        total, targets, positive = 0, np.zeros(logits.shape), np.zeros(logits.shape, bool)
+        gains = oracles.focal_loss(held_logits, 1, 0.25, 2) - oracles.focal_loss(held_logits, 0, 0.25, 2)
+        for n, real in enumerate(labels >= 0):
+            wanted, classes = truths[n, real], labels[n, real]
+            costs = np.array([[box_terms(a, b) for b in wanted] for a in held_boxes[n]]) + 2 * gains[n][:, classes]
+            for q, t in zip(*linear_sum_assignment(costs), strict=True):
+                total += box_terms(boxes[n, q], wanted[t])
+                targets[n, q, classes[t]], positive[n, q, classes[t]] = oracles.overlap(held_boxes[n, q], wanted[t]), 1
+        return (total + varifocal(logits, targets, positive, held_logits).sum()) / max((labels >= 0).sum(), 1)
+
+    return Case(
+        lambda *args: sum(ops.set_loss(*args, truths, labels)),
+        lambda *args: oracle(*args, *args),
+        arguments,
+        2,
+        lambda *args: oracle(*args, *arguments),
+    )

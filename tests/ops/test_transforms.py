@@ -27,12 +27,14 @@ RECORDED_OPS = {
     "keypoint_loss",
 }
 SLOW_OPS |= {"corners_to_rotated", "rotated_bounds", "decode_angles", "decode_rotated", "assemble_masks", "mask_iou"}
-SLOW_OPS |= {"decode_keypoints", "keypoint_similarity"}
+SLOW_OPS |= {"decode_keypoints", "keypoint_similarity", "select_queries", "varifocal_loss"}
+RECORDED_OPS |= {"deformable_attention", "set_loss"}
 # Their gradients are Darknet's and not those of their values, so tests/training/test_losses.py has them.
 LOSSES = {"yolo_loss", "region_loss", "YoloOptions", "RegionOptions"}
 # These hold parts constant to the gradient, or take no array. test_aligned_loss.py has them.
 LOSSES |= {"task_aligned_loss", "task_aligned_assignment", "grid_points"}
 LOSSES |= {"rotated_aligned_loss"}  # It holds its assignment constant too; see test_task_losses.py.
+LOSSES |= {"hungarian_match", "sine_position_embedding"}  # They have no gradient; see test_detr.py.
 LOSSES |= {"fake_quantize"}  # Its gradient passes straight through the rounding; see test_fake_quantize.py.
 
 
@@ -95,7 +97,7 @@ def losses(case):
     [weights] = like([case.oracle(*case.arguments)], 100)
     return (
         lambda *args: jnp.sum(jnp.sin(case.function(*args)) * weights),
-        lambda *args: np.sum(np.sin(case.oracle(*args)) * weights),
+        lambda *args: np.sum(np.sin((case.held or case.oracle)(*args)) * weights),
     )
 
 
@@ -133,7 +135,7 @@ def test_grad_and_jvp(case):
     (loss, oracle), direction = losses(case), like(case.arguments, 300)
     assert_gradients(jax.jit(gradient(loss, case))(*case.arguments), oracle, case.arguments)
     tangent = jax.jit(lambda args: jax.jvp(case.function, args, direction)[1])(case.arguments)
-    assert_close(tangent, slope(case.oracle, case.arguments, direction), 1e-4)
+    assert_close(tangent, slope(case.held or case.oracle, case.arguments, direction), 1e-4)
 
 
 @for_every_op
