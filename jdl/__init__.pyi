@@ -13,8 +13,8 @@ from ._base.errors import JdlError as JdlError
 from ._base.errors import JdlWarning as JdlWarning
 from ._base.errors import ShapeError as ShapeError
 from ._base.errors import WeightsError as WeightsError
-from ._images.drawing import draw as draw
 from ._images.inputs import preprocess as preprocess
+from ._images.video import read_video as read_video
 from ._modules.model import Model as Model
 from ._modules.state_dicts import load_state_dict as load_state_dict
 from .comparison import Comparison as Comparison
@@ -23,14 +23,17 @@ from .comparison import save_dump as save_dump
 from .comparison import summarize as summarize
 from .evaluation import Evaluation as Evaluation
 from .evaluation import evaluate as evaluate
+from .evaluation import score as score
 from .export import export_onnx as export_onnx
 from .inference import Detections as Detections
 from .inference import Predictor as Predictor
 from .inference import detect as detect
+from .inference import draw as draw
 from .inference import for_inference as for_inference
 from .models.fetching import fetch as fetch
 from .models.loading import load as load
 from .models.loading import save as save
 from .quantization import Quantized as Quantized
 from .quantization import quantize as quantize
+from .training import refit as refit
 from .training import train as train

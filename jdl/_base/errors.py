@@ -59,3 +59,8 @@ def some(items: Sequence[object], limit: int = 3) -> str:
 
 def quoted(text: str) -> str:
     return repr(text if len(text) <= 60 else text[:60] + "...")
+
+
+class NotFiniteError(JdlError):
+    def __str__(self) -> str:
+        return "detect: the network gave NaN or infinity; its weights are damaged or its training diverged"

@@ -1,75 +1,39 @@
-"""Draws detections on their image."""
+"""Draws boxes and their labels."""
 
 import colorsys
 from collections.abc import Sequence
-from typing import Protocol
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-from jdl._base.errors import DataError
 from jdl._images import fonts
-from jdl._images.reading import ImageLike, as_bytes, read_pixels
+
+Colour = fonts.Colour
 
 
-class Boxes(Protocol):
-    """What `draw` reads of a `jdl.Detections`."""
-
-    @property
-    def xyxy(self) -> np.ndarray: ...
-    @property
-    def confidence(self) -> np.ndarray: ...
-    @property
-    def class_id(self) -> np.ndarray: ...
-    @property
-    def names(self) -> Sequence[str] | None: ...
-    def __len__(self) -> int: ...
+def line_width(canvas: Image.Image) -> int:
+    return max(1, round(max(canvas.size) / 320))
 
 
-def draw(
-    image: ImageLike, detections: Boxes, names: Sequence[str] | None = None, *, stretch_contrast: bool = False
-) -> Image.Image:
-    """Returns an upright RGB copy of the image with a labelled box for each detection.
-
-    Names in any script are drawn with the installed fonts. One that no font has is drawn as its class's number, and a
-    warning says which font to install.
-
-    Args:
-        image: a path, a PIL image or an array.
-        detections: what `jdl.detect` found in it.
-        names: the class names; by default the detections' own, or else their numbers.
-        stretch_contrast: spread a 16-bit image's values, from its lowest to its highest, over the whole range.
-
-    Example:
-        >>> found = jdl.Detections(np.array([[20.0, 30.0, 90.0, 70.0]]), np.array([0.9]), np.array([0]))
-        >>> jdl.draw(np.zeros((96, 128), np.uint8), found, ["cat"]).size
-        (128, 96)
-    """
-    if not hasattr(detections, "xyxy"):
-        raise DataError(f"draw: takes an image and then its detections, not a {type(detections).__name__}")
-    names = detections.names if names is None else names
-    if names is not None and len(detections) and detections.class_id.max() >= len(names):
-        raise DataError(f"draw: class {detections.class_id.max()} has no name among the {len(names)} given")
-    canvas = Image.fromarray(as_bytes(read_pixels(image, stretch_contrast), 3))
-    classes = detections.class_id.tolist()
-    shown = {each: each if names is None else fonts.legible(str(names[each]), each) for each in set(classes)}
-    labels = [f"{shown[each]} {score:.2f}" for each, score in zip(classes, detections.confidence, strict=True)]
-    draw_boxes(canvas, detections.xyxy, labels, list(map(class_colour, classes)))
-    return canvas
-
-
-def draw_boxes(canvas: Image.Image, xyxy: np.ndarray, labels: Sequence[str], colours: Sequence[fonts.Colour]) -> None:
-    """Draws boxes in pixels. Where they crowd, the first ones lie on top and keep their labels."""
+def draw_boxes(canvas: Image.Image, xyxy: np.ndarray, labels: Sequence[str], colours: Sequence[Colour]) -> None:
+    """Draws boxes in pixels. Where they crowd, the first ones lie on top."""
     pen = ImageDraw.Draw(canvas)
-    scale = max(canvas.size) / 640
-    corners = np.nan_to_num(xyxy).clip(0, np.tile(canvas.size, 2) - 1).round().astype(int)
-    rows = list(zip(corners.tolist(), labels, colours, strict=True))
-    for (x1, y1, x2, y2), _, colour in reversed(rows):
-        box = (min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2))
-        pen.rectangle(box, outline=colour, width=max(1, round(2 * scale)))
-    size = max(10, round(13 * scale))
+    corners = np.sort(_on(canvas, xyxy.reshape(-1, 2, 2)), 1)
+    for box, colour in zip(corners[::-1], colours[::-1], strict=True):
+        pen.rectangle(box.ravel().tolist(), outline=colour, width=line_width(canvas))
+    draw_labels(canvas, corners[:, 0], labels, colours)
+
+
+def _on(canvas: Image.Image, points: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(points).clip(0, np.subtract(canvas.size, 1)).round().astype(int)
+
+
+def draw_labels(canvas: Image.Image, points: np.ndarray, labels: Sequence[str], colours: Sequence[Colour]) -> None:
+    """Writes each label above its point. Where they crowd, the first ones keep theirs."""
+    pen = ImageDraw.Draw(canvas)
+    size = max(10, round(13 * max(canvas.size) / 640))
     tags = list[tuple[float, ...]]()
-    for (x, y, _, _), label, colour in rows:
+    for (x, y), label, colour in zip(_on(canvas, points).tolist(), labels, colours, strict=True):
         width, height = fonts.extent(label, size)
         width += 4
         height += 2

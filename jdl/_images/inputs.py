@@ -9,7 +9,7 @@ from jdl._base.ahead import in_parts
 from jdl._base.detector import DetectorSpec, InputSpec, Letterbox, normalized
 from jdl._base.errors import JdlError, ShapeError
 from jdl._images.reading import ImageLike, read_pixels, with_channels
-from jdl._images.resizing import placement, resized, taps
+from jdl._images.resizing import View, placement, resized, taps
 from jdl_kernels import cpu
 
 _MIN_PIXELS = 1 << 17  # that pay for waking a thread
@@ -79,29 +79,35 @@ def check_spec(op: str, spec: InputSpec) -> None:
 def network_input(pixels: np.ndarray, spec: InputSpec, threads: int = 1) -> np.ndarray:
     """Resizes, pads and normalises an image's `pixels`."""
     check_spec("preprocess", spec)
-    shape = spec.input_shape
-    if pixels.dtype == np.uint8 and pixels.shape[2] >= shape[2] == 3 and not cpu.unavailable():
-        return _in_one_pass(pixels, spec, threads)
-    top, left, height, width = placement(pixels.shape[:2], shape[:2], spec.letterbox)
-    x = np.full(shape, spec.pad_value, np.float32)
-    image = resized(pixels, height, width, spec.align_corners, spec.cubic)
-    x[top : top + height, left : left + width] = with_channels(image, shape[2])
-    return normalized(x, spec)
+    return rendered(pixels, View.of(pixels.shape, spec.input_shape, spec.letterbox), spec, threads)
 
 
-def _in_one_pass(pixels: np.ndarray, spec: InputSpec, threads: int) -> np.ndarray:
-    """Gives the same bits as NumPy does, for colour bytes."""
-    top, left, height, width = placement(pixels.shape[:2], spec.input_shape[:2], spec.letterbox)
-    x = cpu.aligned_empty(spec.input_shape)
-    if (height, width) != x.shape[:2]:
-        row = normalized(np.full(x.shape[1:], spec.pad_value, np.float32), spec)
-        x[:top] = x[top + height :] = row
-        x[:, :left] = row[:left]
-        x[:, left + width :] = row[left + width :]
-    rows = taps(pixels.shape[0], height, spec.align_corners, spec.cubic)
-    columns = taps(pixels.shape[1], width, spec.align_corners, spec.cubic)
-    mean, std = (np.full(3, each).tolist() for each in (spec.mean, spec.std))
-    write = cpu.resizer(pixels, rows, columns, x[top : top + height, left : left + width], spec.bgr, mean, std)
-    parts = max(1, min(threads, height * width // _MIN_PIXELS))
-    in_parts(write, [height * part // parts for part in range(parts + 1)])
+def rendered(
+    pixels: np.ndarray, view: View, spec: InputSpec, threads: int = 1, fill: np.ndarray | None = None
+) -> np.ndarray:
+    """Puts the image in its place, which may reach beyond the canvas. The rest is `fill`, or else the spec's grey."""
+    x = cpu.aligned_empty((*view.canvas, spec.input_shape[2]))
+    spans, tables = [], []
+    for source, side, start, length in zip(pixels.shape, view.canvas, view.place[:2], view.place[2:], strict=False):
+        first, end = (min(max(edge, 0), side) for edge in (start, start + length))
+        inputs, weights = taps(source, length, spec.align_corners, spec.cubic)
+        spans.append(slice(first, end))
+        tables.append((inputs[first - start : end - start], weights[first - start : end - start]))
+    rows, columns = spans
+    inner = x[rows, columns]
+    if inner.shape != x.shape:
+        row = normalized(np.full(x.shape[1:], spec.pad_value if fill is None else fill, np.float32), spec)
+        x[: rows.start] = x[rows.stop :] = row
+        x[:, : columns.start] = row[: columns.start]
+        x[:, columns.stop :] = row[columns.stop :]
+    if not inner.size:
+        return x
+    if pixels.dtype == np.uint8 and pixels.shape[2] >= x.shape[2] == 3 and not cpu.unavailable():
+        # The kernel gives the same bits as NumPy, in one pass.
+        mean, std = (np.full(3, each).tolist() for each in (spec.mean, spec.std))
+        write = cpu.resizer(pixels, tables[0], tables[1], inner, spec.bgr, mean, std)
+        parts = max(1, min(threads, inner.size // 3 // _MIN_PIXELS))
+        in_parts(write, [len(inner) * part // parts for part in range(parts + 1)])
+    else:
+        inner[...] = normalized(with_channels(resized(pixels, *tables), x.shape[2]), spec)
     return x

@@ -3,22 +3,57 @@
 import functools
 from collections.abc import Sequence
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
 from jdl._base.errors import JdlError
 from jdl._images.reading import to_fractions
 
+Size = tuple[int, int]  # (height, width)
+Place = tuple[int, int, int, int]  # the top, left, height and width that an image takes on a canvas
+Taps = tuple[np.ndarray, np.ndarray]
 
-def resized(pixels: np.ndarray, height: int, width: int, align_corners: bool, cubic: bool = False) -> np.ndarray:
+
+class View(NamedTuple):
+    """Where an image lies in a model's input."""
+
+    image: Size
+    canvas: Size
+    place: Place
+    letterbox: bool | str
+
+    @classmethod
+    def of(
+        cls, image: Sequence[int], canvas: Sequence[int], letterbox: bool | str, multiple: int | None = None
+    ) -> "View":
+        """With a `multiple`, the canvas shrinks to the least that holds the image, in steps of that."""
+        top, left, height, width = placement(image[:2], canvas[:2], letterbox)
+        if multiple and letterbox:
+            canvas = [side + (room - side) % multiple for room, side in zip(canvas, (height, width), strict=False)]
+            top, left = (0, 0) if letterbox == "top_left" else ((canvas[0] - height) // 2, (canvas[1] - width) // 2)
+        return cls((image[0], image[1]), (canvas[0], canvas[1]), (top, left, height, width), letterbox)
+
+    def to_fractions(self, points: np.ndarray) -> np.ndarray:
+        """Takes (x, y) pairs along the last axis from fractions of the canvas to fractions of the image."""
+        if not self.letterbox:
+            return points
+        top, left, height, width = np.divide(self.place, self.canvas * 2)
+        pairs = points.shape[-1] // 2
+        filled = np.array([width, height] * pairs, np.float32)
+        # Darknet does not round the margin here, so an odd one shifts its boxes by half an input pixel.
+        corner = np.array([left, top] * pairs, np.float32) if isinstance(self.letterbox, str) else (1 - filled) / 2
+        return (points - corner) / filled
+
+
+def resized(pixels: np.ndarray, rows: Taps, columns: Taps) -> np.ndarray:
     """Returns float32 in [0, 1]."""
-    if cubic:  # It overshoots at edges.
-        return to_fractions(_cubic(_cubic(pixels, 0, height), 1, width), pixels).clip(0, 1)
-    return to_fractions(_resize(pixels, height, width, align_corners), pixels)
+    if rows[0].shape[1] == 4:  # A cubic overshoots at edges.
+        return to_fractions(_cubic(_cubic(pixels, 0, rows), 1, columns), pixels).clip(0, 1)
+    return to_fractions(_bilinear(pixels, rows, columns), pixels)
 
 
-def placement(image: Sequence[int], canvas: Sequence[int], letterbox: bool | str) -> tuple[int, int, int, int]:
-    """Returns the (top, left, height, width) that an image of this (height, width) takes on the canvas."""
+def placement(image: Sequence[int], canvas: Sequence[int], letterbox: bool | str) -> Place:
     if letterbox not in (False, True, None, "centred", "top_left"):
         raise JdlError(f'letterbox must be False, True, "centred" or "top_left", not {letterbox!r}')
     if not letterbox:
@@ -30,33 +65,19 @@ def placement(image: Sequence[int], canvas: Sequence[int], letterbox: bool | str
     return (canvas[0] - height) // 2, (canvas[1] - width) // 2, height, width
 
 
-def to_image_fractions(
-    boxes: np.ndarray, image: Sequence[int], canvas: Sequence[int], letterbox: bool | str
-) -> np.ndarray:
-    """Takes boxes [K, 4] from fractions of the canvas to fractions of the image on it."""
-    if not letterbox:
-        return boxes
-    top, left, height, width = np.divide(placement(image, canvas, letterbox), [*canvas, *canvas])
-    filled = np.array([width, height] * 2, np.float32)
-    # Darknet does not round the margin here, so an odd one shifts its boxes by half an input pixel.
-    corner = np.array([left, top] * 2, np.float32) if isinstance(letterbox, str) else (1 - filled) / 2
-    return (boxes - corner) / filled
-
-
-def _resize(pixels: np.ndarray, height: int, width: int, align_corners: bool) -> np.ndarray:
-    channels = pixels.shape[2]
-    above, below, down = _neighbours(pixels.shape[0], height, align_corners)
-    rows = _blend(pixels[above], pixels[below], down[:, None, None]).reshape(height, -1)
+def _bilinear(pixels: np.ndarray, rows: Taps, columns: Taps) -> np.ndarray:
+    height, width, channels = len(rows[0]), len(columns[0]), pixels.shape[2]
+    blended = _blend(pixels[rows[0][:, 0]], pixels[rows[0][:, 1]], rows[1][..., None]).reshape(height, -1)
     # Flat indices: NumPy is slow at arrays whose last axis is as short as three channels.
-    left, right, across = (np.repeat(each, channels) for each in _neighbours(pixels.shape[1], width, align_corners))
+    left, right, across = (np.repeat(each, channels) for each in (*columns[0].T, columns[1]))
     channel = np.tile(np.arange(channels), width)
-    first, second = (rows.take(column * channels + channel, 1) for column in (left, right))
+    first, second = (blended.take(column * channels + channel, 1) for column in (left, right))
     return _blend(first, second, across).reshape(height, width, channels)
 
 
-def _cubic(pixels: np.ndarray, axis: int, target: int) -> np.ndarray:
-    inputs, weights = _cubic_taps(pixels.shape[axis], target)
-    shaped = weights.T.reshape(4, target, *[1] * (2 - axis))
+def _cubic(pixels: np.ndarray, axis: int, table: Taps) -> np.ndarray:
+    inputs, weights = table
+    shaped = weights.T.reshape(4, -1, *[1] * (2 - axis))
     return np.asarray(sum(pixels.take(at, axis) * by for at, by in zip(inputs.T, shaped, strict=True)), np.float32)
 
 
@@ -70,7 +91,7 @@ def _cubic_taps(source: int, target: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 @functools.lru_cache(64)
-def taps(source: int, target: int, align_corners: bool, cubic: bool) -> tuple[np.ndarray, np.ndarray]:
+def taps(source: int, target: int, align_corners: bool, cubic: bool) -> Taps:
     """For each output along an axis, two inputs and the share of the second, or four inputs and their weights."""
     if cubic:
         return _cubic_taps(source, target)

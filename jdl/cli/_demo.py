@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 import jdl
+from jdl._base.choices import TASKS
 from jdl.cli import _images
 from jdl.cli._detections import as_text
 from jdl.cli._terminal import printable, table, working
@@ -29,11 +30,14 @@ _TOLERANCE = 1e-4
     help="Instead, write a data set of scenes, to try jdl train on.",
 )
 @click.option("--count", type=click.IntRange(10, 100_000), default=200, help="Number of scenes in that data set.")
-def demo(out: Path, seed: int, scenes: Path | None, count: int) -> None:
+@click.option("--task", type=click.Choice(TASKS), default="detect", help="The labels in that data set.")
+def demo(out: Path, seed: int, scenes: Path | None, count: int, task: str) -> None:
     """Find the shapes in a generated scene with a small trained detector, and time it beside plain JAX."""
+    if scenes is None and task != "detect":
+        raise jdl.JdlError("--task is for the data set of --scenes; the demo's own model finds boxes")
     if scenes is not None:
         with working(f"Drawing {count} scenes..."):
-            jdl.demo.write_scenes(scenes, count, first_seed=seed)
+            jdl.demo.write_scenes(scenes, count, first_seed=seed, task=task)
         print(f"Wrote {count} labelled scenes to {printable(scenes)}.")
         return
     _images.require_replaceable([out], ())

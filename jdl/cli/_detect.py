@@ -45,18 +45,23 @@ def _thresholds(context: click.Context, option: click.Parameter, texts: Sequence
     multiple=True,
     callback=_thresholds,
     metavar="[CLASS=]SCORE",
-    help="Report scores above this, by default 0.25. With a class's name or number it is for that class; repeatable.",
+    help="Report scores above this: the file's own, or 0.25. CLASS is a name or a number; repeatable.",
 )
-@click.option("--iou", type=_FRACTION, help="The overlap above which NMS drops a box: 0.45 if the model needs NMS.")
+@click.option("--iou", type=_FRACTION, help="The overlap above which NMS drops a box: the file's own, or 0.45.")
 @click.option("--class-agnostic", is_flag=True, help="Apply NMS across classes, so that an object gets one label.")
+@click.option(
+    "--best-class/--every-class",
+    default=None,
+    help="Give a box only its best class, or each above the threshold; by default as the model's original does.",
+)
 @click.option("--class", "classes", multiple=True, metavar="NAME", help="Find only this class or number; repeatable.")
 @click.option("--size", callback=height_and_width, metavar="N|WxH", help="Input size; by default the model's.")
 @click.option("--tile", callback=height_and_width, metavar="N|WxH", help="Also search tiles of this many pixels.")
 @click.option("--tile-overlap", type=click.FloatRange(0, 0.9), default=0.2, help="The part of a side that tiles share.")
 @click.option("--recursive", is_flag=True, help="Also search the subfolders of each folder.")
 @click.option("--out", type=_PATH, metavar="DIR", help="Write annotated copies here.")
-@click.option("--save-yolo", type=_PATH, metavar="DIR", help="Write the images and their boxes as a YOLO data set.")
-@click.option("--save-coco", type=_PATH, metavar="FILE", help="Write the boxes as COCO's results.")
+@click.option("--save-yolo", type=_PATH, metavar="DIR", help="Write the images and their labels as a YOLO data set.")
+@click.option("--save-coco", type=_PATH, metavar="FILE", help="Write the objects as COCO's results.")
 @click.option("--coco-ids", metavar="FILE", help="COCO annotations, whose image and category ids the results take.")
 @click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each image or frame.")
 @stretch_contrast_option
@@ -67,6 +72,7 @@ def detect(
     thresholds: dict[str, float],
     iou: float | None,
     class_agnostic: bool,
+    best_class: bool | None,
     classes: Sequence[str],
     size: tuple[int, int] | None,
     tile: tuple[int, int] | None,
@@ -103,11 +109,16 @@ def detect(
     from jdl.cli import _detector_cache
 
     detector = _detector_cache.detector(model, names, dialect, size)
+    if detector.spec.pad_to_multiple and size is None and detector.resized is None:  # It came from the cache.
+        detector = detector._replace(
+            resized=functools.cache(functools.partial(_detector_cache.detector, model, names, dialect))
+        )
     stretch_contrast = stretch_contrast or detector.spec.stretch_contrast
     wanted = [_class(each, detector.names) for each in classes]
     own = {_class(name, detector.names): threshold for name, threshold in thresholds.items() if name}
-    usual = thresholds.get("", inference.SCORE_THRESHOLD)
-    search = inference.Search(usual, iou, wanted or None, class_agnostic, tile, tile_overlap, own)
+    search = inference.Search(
+        thresholds.get(""), iou, wanted or None, class_agnostic, tile, tile_overlap, own, best_class
+    )
     searched = [at for at, floor in enumerate(search.floors(detector)) if floor <= 1]
     find = functools.partial(inference.find, detector, search=search)
     describe = _detections.as_json if as_json else _detections.as_text

@@ -10,6 +10,7 @@ import click
 from rich.progress import Progress
 
 import jdl
+from jdl._base.choices import TASKS
 from jdl._base.errors import counted
 from jdl.cli._models import MODEL_HELP, Model, model_and
 from jdl.cli._options import dialect_option, skip_bad_option, stretch_contrast_option
@@ -20,6 +21,9 @@ from jdl.cli._terminal import errors, printable, say, table
 @model_and("DATA")
 @click.option("--split", metavar="NAME", help="The split to score: by default the only one, or else val, or else test.")
 @click.option("--names", metavar="FILE", help="The model's class names; by default those of a NAME or of a run.")
+@click.option(
+    "--task", type=click.Choice(TASKS), help="By default the model's. With detect, only its boxes are scored."
+)
 @click.option("--coco", is_flag=True, help="Also score by COCO's protocol.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 @click.option(
@@ -38,6 +42,7 @@ def evaluate(
     arguments: tuple[Model, str],
     split: str | None,
     names: str | None,
+    task: str | None,
     coco: bool,
     as_json: bool,
     out: Path | None,
@@ -48,7 +53,7 @@ def evaluate(
 ) -> None:
     """Measure a detector's mAP, precision and recall on labelled images, and find its best threshold.
 
-    DATA is a Darknet .data file or list, a YOLO folder or data.yaml, a Pascal VOC folder, or COCO's JSON.
+    DATA is a Darknet .data file or list, a YOLO folder or data.yaml, a Pascal VOC or DOTA folder, or COCO's JSON.
     """
     from jdl import evaluation
 
@@ -56,15 +61,16 @@ def evaluate(
     model = given.detector(names, dialect)
     console = errors()
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("Checking the data", total=None)
+        row = bar.add_task("Checking the data", total=None)
 
         def advance(done: int, total: int) -> None:
-            bar.update(task, description="Detecting", completed=done, total=total)
+            bar.update(row, description="Detecting", completed=done, total=total)
 
         result = jdl.evaluate(
             model,
             data,
             split=split,
+            task=task,
             coco=coco,
             out=out,
             skip_bad=skip_bad,

@@ -10,16 +10,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jdl
+from jdl import inference
 from jdl._base.errors import DataError, JdlError, some, warn
 from jdl._base.files import MAX_LIST_BYTES, name_lines, read_json, writing, writing_folder
-from jdl.cli._detections import rows_of
 from jdl.cli._images import Input, distinct
 from jdl.cli._terminal import say
 
 if TYPE_CHECKING:
     from jdl.inference import CompiledDetector
 
-Saver = Callable[[Input, Sequence[int], "jdl.Detections"], None]  # takes an image, its (height, width), and its objects
+Saver = Callable[
+    [Input, tuple[int, int], "jdl.Detections"], None
+]  # takes an image, its (height, width), and its objects
 
 _NOTICE = "These labels are a model's detections, written by jdl detect. Nobody has checked them.\n"
 
@@ -35,18 +37,22 @@ def as_yolo(folder: Path, images: Sequence[Input], detector: "CompiledDetector")
     labels = dict(zip(images, distinct([image.name.with_suffix(".txt") for image in images]), strict=True))
     with writing_folder(folder) as root:
 
-        def save(image: Input, size: Sequence[int], found: "jdl.Detections") -> None:
+        def save(image: Input, size: tuple[int, int], found: "jdl.Detections") -> None:
             label = root / "labels" / labels[image]
             copy = root / "images" / labels[image].with_suffix(image.name.suffix)
             for path in (label, copy):
                 path.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(image.path, copy)
-            boxes = (found.xyxy / [*size[::-1], *size[::-1]]).clip(0, 1)
-            lines = [
-                f"{class_id - first} {(x1 + x2) / 2:.6f} {(y1 + y2) / 2:.6f} {x2 - x1:.6f} {y2 - y1:.6f}\n"
-                for class_id, (x1, y1, x2, y2) in zip(found.class_id, boxes, strict=True)
-                if min(x2 - x1, y2 - y1) >= 1e-6
-            ]
+            objects = inference.instances_of(found)
+            inside = objects.task.in_view(objects, size).boxes
+            objects = objects.take((inside[:, 2:] - inside[:, :2] >= [1e-6 * side for side in size[::-1]]).all(1))
+            rows = zip(objects.labels - first, objects.task.to_lines(objects, size), strict=True)
+            lines = [f"{number} {' '.join(f'{value:.6f}' for value in values)}\n" for number, values in rows]
+            if found.keypoints is not None:  # Nothing else says how to read such lines.
+                import yaml
+
+                content = {"train": "images", "kpt_shape": found.keypoints.shape[1:], "names": _names(detector)[first:]}
+                (root / "data.yaml").write_text(yaml.safe_dump(content, default_flow_style=None))
             if len(lines) < len(found):
                 warn(image.path, f"{len(found) - len(lines)} of its boxes hold none of it, and get no label")
             label.write_text("".join(lines))
@@ -67,14 +73,16 @@ def as_coco(
     image_ids, category_ids = _from_annotations(ids, images, detector, classes) if ids else _own_ids(images, detector)
     results = []
 
-    def save(image: Input, size: Sequence[int], found: "jdl.Detections") -> None:
-        for row in rows_of(found):
-            if row["class_id"] < detector.spec.background:
-                continue
-            category = category_ids[row["class_id"]]
-            x1, y1, x2, y2 = (min(max(each, 0), size[1 - at % 2]) for at, each in enumerate(row["box"]))
-            box = [round(each, 3) for each in (x1, y1, x2 - x1, y2 - y1)]
-            results.append({"image_id": image_ids[image], "category_id": category, "bbox": box, "score": row["score"]})
+    def save(image: Input, size: tuple[int, int], found: "jdl.Detections") -> None:
+        objects = inference.instances_of(found)
+        for label, score, corners, shape in zip(
+            objects.labels.tolist(), objects.scores, objects.boxes, objects.shapes, strict=True
+        ):
+            if label >= detector.spec.background:
+                x1, y1, x2, y2 = corners.clip(0, size[::-1] * 2).tolist()
+                box = [round(each, 3) for each in (x1, y1, x2 - x1, y2 - y1)]
+                result = {"image_id": image_ids[image], "category_id": category_ids[label], "bbox": box}
+                results.append(result | {"score": float(str(score))} | objects.task.to_coco(shape, size))
 
     with writing(path) as file:
         yield save

@@ -10,7 +10,8 @@ import numpy as np
 from jdl._base.ahead import ahead
 from jdl._base.errors import DataError
 from jdl._images.reading import check_image
-from jdl.data._dataset import Example
+from jdl._tasks import Task
+from jdl.data._example import Example, shape_bytes
 from jdl.data._records import UNREADABLE, Object, Record, Report
 from jdl_kernels.threads import thread_count
 
@@ -20,7 +21,7 @@ ClassOf = Callable[[int | str], int | None]
 
 
 def examples_of(
-    records: Sequence[Record], class_of: ClassOf, report: Report, stretch_contrast: bool
+    records: Sequence[Record], class_of: ClassOf, task: Task, report: Report, stretch_contrast: bool
 ) -> Iterator[Example]:
     """Checks records and makes examples of them.
 
@@ -34,11 +35,11 @@ def examples_of(
         for record, size in zip(records, sizes, strict=True):
             if isinstance(size.exception(), DataError):
                 report.fault(size.exception())
-            elif example := _example(record, size.result(), class_of, report):
+            elif example := _example(record, size.result(), class_of, task, report):
                 yield example
 
 
-def _example(record: Record, size: tuple[float, ...], class_of: ClassOf, report: Report) -> Example | None:
+def _example(record: Record, size: tuple[float, ...], class_of: ClassOf, task: Task, report: Report) -> Example | None:
     if record.objects is None:
         report.remark(record.image, "has no file of labels, so it counts as empty (an empty file says so for sure)")
     objects = record.objects or ()
@@ -56,27 +57,44 @@ def _example(record: Record, size: tuple[float, ...], class_of: ClassOf, report:
         report.remark(record.where, "states another size than its image has; its boxes are scaled to fit")
 
     sound = UNREADABLE not in objects
-    found = dict[tuple[bool, int, tuple[float, ...]], bool]()  # whether each is a crowd
+    found: dict[object, Object] = {}
     for each in (each for each in objects if each is not UNREADABLE):
         try:
             if (label := class_of(each.label)) is None:
                 continue
-            box = _fractions(each, stated, record.in_pixels, report)
+            if (box := _fractions(each, stated, record.in_pixels, report, task.may_stick_out)) is None:
+                continue
+            shape = each.shape(stated) if callable(each.shape) else each.shape
+            if task.example_field and shape is None and not each.ignored:
+                raise DataError(f"is a plain box, and the task needs {task.noun}. For boxes, use --task detect")
+            shape = shape if shape is None else task.checked([shape])[0]
         except DataError as error:
             report.fault(f"{each.where}: {error}")
             sound = False
             continue
-        if box and (each.ignored, label, box) in found:
+        if (key := (each.ignored, label, box, shape_bytes(shape))) in found:
             report.remark(each.where, "repeats an earlier box, and is skipped")
-        elif box:
-            found[each.ignored, label, box] = each.is_crowd
-    plain, ignored = ([row for row in found if row[0] == kind] for kind in (False, True))
-    columns: list[Any] = [[row[column] for row in rows] for rows in (plain, ignored) for column in (2, 1)]
-    columns.append([found[row] for row in ignored])
-    return Example(record.image, *columns) if sound else None
+        else:
+            found[key] = each._replace(label=label, box=box, shape=shape)
+    return _gathered(record, list(found.values()), task, stated) if sound else None
 
 
-def _fractions(each: Object, size: tuple[float, ...], in_pixels: bool, report: Report) -> tuple[float, ...] | None:
+def _gathered(record: Record, objects: Sequence[Object], task: Task, size: tuple[float, ...]) -> Example:
+    plain, ignored = ([each for each in objects if each.ignored == kind] for kind in (False, True))
+    fields: dict[str, Any] = {"is_crowd": [each.is_crowd for each in ignored]}
+    if task.example_field:
+        fields[task.example_field] = [each.shape for each in plain]
+    if ignored and all(each.shape is not None for each in ignored):
+        fields["ignored_shapes"] = [each.shape for each in ignored]
+    if plain and all(each.area for each in plain):
+        fields["areas"] = np.array([each.area for each in plain]) / math.prod(size)
+    columns = (column for rows in (plain, ignored) for column in ([x.box for x in rows], [x.label for x in rows]))
+    return Example(record.image, *columns, **fields)
+
+
+def _fractions(
+    each: Object, size: tuple[float, ...], in_pixels: bool, report: Report, may_stick_out: bool
+) -> tuple[float, ...] | None:
     width, height = size if in_pixels else (1, 1)
     x1, y1, x2, y2 = (value / side for value, side in zip(each.box, (width, height) * 2, strict=True))
     if not in_pixels and max((x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1) > 2:
@@ -92,6 +110,6 @@ def _fractions(each: Object, size: tuple[float, ...], in_pixels: bool, report: R
     if clipped[0] >= clipped[2] or clipped[1] >= clipped[3]:
         raise DataError("the box lies outside the image")
     # Tools differ by a pixel in how they count, and round fractions to a few digits.
-    if max(max(-x1, x2 - 1) - 1.5 / size[0], max(-y1, y2 - 1) - 1.5 / size[1]) > 0.001:
+    if not may_stick_out and max(max(-x1, x2 - 1) - 1.5 / size[0], max(-y1, y2 - 1) - 1.5 / size[1]) > 0.001:
         report.remark(each.where, "the box reaches beyond the image, and is clipped to it")
     return clipped

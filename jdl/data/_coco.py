@@ -1,4 +1,4 @@
-"""COCO's JSON: the images, the categories and the boxes, as (x, y, width, height) in pixels."""
+"""COCO's JSON: the images, the categories, and the objects in pixels."""
 
 import contextlib
 import functools
@@ -8,9 +8,23 @@ from typing import Any
 
 from jdl._base.errors import DataError
 from jdl._base.files import MAX_LIST_BYTES, checked_name, read_json, reading
+from jdl._base.skeleton import Skeleton, completed, flip_by_names
+from jdl._tasks import Task, task_named
 from jdl.data._listing import Files
 from jdl.data._paths import Homes, locate
-from jdl.data._records import UNREADABLE, NameList, Object, Record, Report, Split, flag, number, pixels, turned_bounds
+from jdl.data._records import (
+    UNREADABLE,
+    NameList,
+    Object,
+    Record,
+    Report,
+    Split,
+    flag,
+    number,
+    pixels,
+    turned_bounds,
+    turned_corners,
+)
 
 
 class CocoSplit(Split):
@@ -52,11 +66,13 @@ class CocoSplit(Split):
 
     def read(self, report: Report) -> Iterator[Record]:
         labels = {key: index for index, key in enumerate(self._categories())}
+        skeleton = self._skeleton() if self._files.task == "pose" else None
+        task = task_named(self._files.task, skeleton)
         objects: dict[Any, list[Object]] = {_id(image["id"]): [] for image in self._content["images"]}
         for index, entry in enumerate(self._content["annotations"]):
             where = f"{self._path}, annotations[{index}]"
             if _id(entry["image_id"]) in objects:
-                objects[_id(entry["image_id"])].append(_object(entry, where, labels, report))
+                objects[_id(entry["image_id"])].append(_object(entry, where, labels, task, report))
             else:
                 report.fault(f"{where}: no image has the id {entry['image_id']!r}")
         texts = self._file_names()
@@ -69,7 +85,17 @@ class CocoSplit(Split):
                 report.fault(f"{where}: cannot find the image {image['file_name']!r}")
                 continue
             width, height = (pixels(str(image.get(side))) for side in ("width", "height"))
-            yield Record(path, where, objects[_id(image["id"])], True, (width, height) if width and height else None)
+            size = (width, height) if width and height else None
+            yield Record(path, where, objects[_id(image["id"])], True, size, skeleton=skeleton)
+
+    def _skeleton(self) -> Skeleton:
+        lists = [each["keypoints"] for each in self._content["categories"] if isinstance(each.get("keypoints"), list)]
+        if not (names := [list(map(str, each)) for each in lists if each]):
+            raise DataError(f"{self._path}: none of its categories has keypoints; for its boxes, use --task detect")
+        if len(counts := {len(each) for each in names}) > 1:
+            raise DataError(f"{self._path}: its categories have {sorted(counts)} keypoints, and a model has one number")
+        flips = set(map(flip_by_names, names))
+        return completed(Skeleton(len(names[0]), flip=flips.pop() if len(flips) == 1 else None), self._path)
 
     def _file_names(self) -> list[str]:
         return [str(image["file_name"]) for image in self._content["images"]]
@@ -99,7 +125,7 @@ def _id(value: Any) -> float | str:
     return int(value) if isinstance(value, str) and value.isdecimal() and len(value) < 30 else value
 
 
-def _object(entry: dict[str, Any], where: str, labels: dict[Any, int], report: Report) -> Object:
+def _object(entry: dict[str, Any], where: str, labels: dict[Any, int], task: Task, report: Report) -> Object:
     box = [pixels(str(value)) for value in entry["bbox"]] if isinstance(entry.get("bbox"), list) else []
     values = [value for value in box if value is not None]
     if len(box) != 4 or len(values) != 4:
@@ -111,18 +137,22 @@ def _object(entry: dict[str, Any], where: str, labels: dict[Any, int], report: R
     else:
         x, y, width, height = values
         attributes = entry["attributes"] if isinstance(entry.get("attributes"), dict) else entry  # CVAT's
-        corners = turned_bounds((x, y, x + width, y + height), number(str(attributes.get("rotation"))))
-        return Object(where, labels[_id(entry["category_id"])], corners, ignored=crowd, is_crowd=crowd)
+        upright, degrees = (x, y, x + width, y + height), number(str(attributes.get("rotation")))
+        found = Object(where, labels[_id(entry["category_id"])], turned_bounds(upright, degrees), crowd, crowd)
+        if not task.example_field or (crowd and not (task.coco_type == "segm" and entry.get("segmentation"))):
+            return found
+        shape = functools.partial(task.from_coco, entry, turned_corners(upright, degrees))
+        return found._replace(shape=shape, area=number(str(entry.get("area"))) or None)
     return UNREADABLE
 
 
 def looks_like_coco(path: Path) -> bool:
-    """Judges by the two ends of the file. Captions and keypoints lie beside COCO's own boxes."""
+    """Judges by the two ends of the file. Captions lie beside COCO's own boxes."""
     with reading(path, DataError) as file:
         start = file.read(1 << 16)
         file.seek(max(file.seek(0, 2) - (1 << 16), 0))
         ends = (start + file.read()).replace(b"\0", b"")
-    other = path.name.startswith(("captions_", "person_keypoints_", "image_info_", "stuff_", "panoptic_"))
+    other = path.name.startswith(("captions_", "image_info_", "stuff_", "panoptic_"))
     # Label Studio's notes.json has categories alone, and a detector's results are a list.
     has_keys = any(key in ends for key in (b'"file_name"', b'"annotations"')) and b'"categor' in ends
     has_keys |= b'"category_id"' in ends and not ends.lstrip().startswith(b"[")

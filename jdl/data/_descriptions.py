@@ -10,6 +10,7 @@ import yaml
 
 from jdl._base.errors import DataError, closest, quoted, warn
 from jdl._base.files import MAX_TEXT_BYTES, checked_name, read_lines, read_text, reading
+from jdl._base.skeleton import Skeleton, completed
 from jdl.darknet import read_names
 from jdl.data._classes import Unnamed
 from jdl.data._listing import Files
@@ -18,6 +19,7 @@ from jdl.data._records import MAX_CLASSES, USUAL_SPLITS, NameList, Record, Repor
 from jdl.data._yolo import Places
 
 _SPELLINGS = ("train", "training", "val", "valid", "validation", "test", "testing")
+_POSE_KEYS = ("kpt_shape", "flip_idx", "kpt_oks_sigmas")
 _MAX_PLACES = 10_000  # in one split
 
 
@@ -69,7 +71,7 @@ def may_describe_data(path: Path) -> bool:
 
 def from_yaml(path: Path, files: Files) -> Source:
     """Reads a data.yaml. Its `download` key is never run."""
-    keys = _by_key(_yaml_entries(path), ("names", "nc", "path", "kpt_shape"), first_wins=False)
+    keys = _by_key(_yaml_entries(path), ("names", "nc", "path", *_POSE_KEYS), first_wins=False)
     places = {split: found for split in keys if split in USUAL_SPLITS and (found := _yaml_places(keys[split]))}
     root = keys["path"].value if "path" in keys and isinstance(keys["path"].value, str) else ""
     homes = Homes([path.parent])
@@ -77,8 +79,25 @@ def from_yaml(path: Path, files: Files) -> Source:
         homes = Homes([stated], outside=())
         root = ""
     has_keypoints = not _is_empty(keys["kpt_shape"].value) if "kpt_shape" in keys else None
-    reader = Places(files, homes.own, has_keypoints, has_names="names" in keys)
+    skeleton = _skeleton(keys) if has_keypoints and files.task == "pose" else None
+    reader = Places(files, homes.own, has_keypoints, skeleton, has_names="names" in keys)
     return Source("YOLO", _splits(path, places, homes, reader, _yaml_names(keys), root))
+
+
+def _skeleton(keys: dict[str, _Entry]) -> Skeleton:
+    def numbers(key: str) -> Any:
+        if key not in keys or _is_empty(keys[key].value):
+            return None
+        if None in (values := tuple(map(number, _texts(keys[key])))) or not isinstance(keys[key].value, list):
+            raise DataError(f"{keys[key].where}: {key} must be a list of numbers")
+        return values or None
+
+    shape, flip, sigmas = map(numbers, _POSE_KEYS)
+    if not shape or len(shape) != 2 or shape[0] % 1 or shape[1] not in (2, 3):
+        raise DataError(f"{keys['kpt_shape'].where}: kpt_shape must be [POINTS, 2] or [POINTS, 3]")
+    skeleton = completed(Skeleton(int(shape[0]), shape[1] == 3), keys["kpt_shape"].where)
+    skeleton = completed(skeleton._replace(flip=flip), keys["flip_idx"].where) if flip else skeleton
+    return completed(skeleton._replace(sigmas=sigmas), keys["kpt_oks_sigmas"].where) if sigmas else skeleton
 
 
 def _yaml_entries(path: Path) -> Iterator[tuple[str, _Entry]]:

@@ -1,10 +1,11 @@
-"""The lines of YOLO's label files: boxes, outlines, and boxes with keypoints."""
+"""The lines of YOLO's label files: boxes, outlines, rotated boxes, and boxes with keypoints."""
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from jdl._base.errors import DataError, quoted
-from jdl._base.files import read_lines
+from jdl._tasks import Task
 from jdl.data._records import MAX_CLASSES, UNREADABLE, Object, Report, number
 
 Box = tuple[float, ...]
@@ -13,29 +14,33 @@ Box = tuple[float, ...]
 class LabelLines:
     """Reads the files of one split. Whether its outlines could be keypoints shows only in all of them together."""
 
-    def __init__(self, report: Report, has_keypoints: bool | None) -> None:
+    def __init__(self, report: Report, task: Task, has_keypoints: bool | None) -> None:
+        self._task = task
         self._report = report
         self._has_keypoints = has_keypoints
         self._outlines: set[tuple[int, bool]] = set()  # their lengths, and whether each fits a box with keypoints
 
-    def objects(self, path: Path) -> list[Object]:
-        lines = enumerate(read_lines(path, DataError, "a file of labels"), 1)
-        texts = {f"{path}, line {index}": line.split("#")[0].strip() for index, line in lines}
+    def objects(self, path: Path, lines: Sequence[str]) -> list[Object]:
+        texts = {f"{path}, line {index}": line.split("#")[0].strip() for index, line in enumerate(lines, 1)}
         return [self._object(text, where) for where, text in texts.items() if text]
 
     def finish(self, place: Path) -> None:
         if self._has_keypoints is None and [fits for _, fits in self._outlines] == [True]:
             raise DataError(
-                f"{place}: its long lines may be outlines or boxes with keypoints. Say which in a data.yaml, with "
-                "`kpt_shape: null` or `kpt_shape: [POINTS, 2]`"
+                f"{place}: its long lines may be outlines or boxes with keypoints. Say which with --task, or in a "
+                "data.yaml, with `kpt_shape: null` or `kpt_shape: [POINTS, 2]`"
             )
 
     def _object(self, text: str, where: str) -> Object:
-        # Commas part the numbers, unless spaces do: then those within a number are decimal commas.
+        # Splits on spaces if there are any, and otherwise on commas. A comma within a number is a decimal one.
         words = [word.rstrip(",") for word in text.replace(";", " ").split()]
         words = text.rstrip(",").split(",") if len(words) == 1 else words
         values = [value for word in words if (value := number(word)) is not None]
-        box = self._box(values[1:], where) if len(values) == len(words) >= 5 else None
+        try:
+            box, shape = self._read(values[1:], where) if len(values) == len(words) >= 5 else (None, None)
+        except DataError as error:
+            self._report.fault(f"{where}: {error}; found {quoted(text)}")
+            return UNREADABLE
         if box is None:
             self._report.fault(
                 f"{where}: expected the five numbers `class cx cy w h`, or a class and an outline, found {quoted(text)}"
@@ -45,8 +50,19 @@ class LabelLines:
                 f"{where}: the class must be a whole number from 0 to {MAX_CLASSES - 1:,}, not {words[0]}"
             )
         else:
-            return Object(where, int(values[0]), box)
+            return Object(where, int(values[0]), box, shape=shape)
         return UNREADABLE
+
+    def _read(self, values: Sequence[float], where: str) -> tuple[Box | None, Any]:
+        task = self._task
+        if not task.example_field:
+            return self._box(values, where), None
+        if len(values) == 4:
+            raise DataError(f"is a plain box, and the task needs {task.noun}. For boxes, use --task detect")
+        is_pose = self._has_keypoints or (self._has_keypoints is None and 2 in values[6::3] and max(values) == 2)
+        if is_pose and task.name != "pose":
+            raise DataError(f"is a box with keypoints, and the task needs {task.noun}")
+        return task.from_line(values)
 
     def _box(self, values: Sequence[float], where: str) -> Box | None:
         x, y, width, height, *rest = values

@@ -12,15 +12,16 @@ from jdl.data._listing import Files
 from jdl.data._records import USUAL_SPLITS, NameList, Record, Report, Source, Split, split_name
 
 
-def recognise(path: Path) -> Source:
-    files = Files()
+def recognise(path: Path, task: str = "detect") -> Source:
+    files = Files(task)
     if files.find(path) is None:
         raise DataError(f"{path}: no such file or folder")
     source = _from_folder(path, files, depth=2) if path.is_dir() else _from_file(path, files)
     if source is None:
         raise DataError(
             f"{path}: is not a data set that jdl knows. It reads a Darknet .data file or list of images, YOLO's "
-            "images/ and labels/ or data.yaml, Pascal VOC's Annotations/ and JPEGImages/, and COCO's JSON"
+            "images/ and labels/ or data.yaml, Pascal VOC's Annotations/ and JPEGImages/, COCO's JSON, and "
+            "DOTA's images/ and labelTxt/"
         )
     return source
 
@@ -69,6 +70,8 @@ def _voc_folder(root: Path, files: Files) -> Source | None:
 def _coco_folder(root: Path, files: Files) -> Source | None:
     folders = filter(None, [files.find(root, "annotations"), root])
     paths = [path for folder in folders for path in files.within(folder, [".json"]) if _coco.looks_like_coco(path)]
+    # COCO's keypoints lie beside its boxes, in files of their own.
+    paths = [path for path in paths if path.name.startswith("person_keypoints_") == (files.task == "pose")] or paths
     return _from_json(paths, files) if paths else None
 
 

@@ -20,7 +20,8 @@ _COMPANIONS = frozenset(".txt .xml .json .csv .yaml .yml .names .labels .data .c
 class Files:
     """A view of the file system that forgives letter case, and lists each folder once. Hidden files are not in it."""
 
-    def __init__(self) -> None:
+    def __init__(self, task: str = "detect") -> None:
+        self.task = task  # whose labels are looked for
         self._listings: dict[Path, dict[str, Path]] = {}
         self._stems: dict[Path, dict[str, list[Path]]] = {}
         self._names: dict[Path, NameList | None] = {}

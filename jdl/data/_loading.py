@@ -4,8 +4,11 @@ import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
+from jdl._base import checks
+from jdl._base.choices import TASKS
 from jdl._base.errors import DataError, counted, some, suggestion, warn
 from jdl._base.files import PathLike
+from jdl._tasks import task_named
 from jdl.data._checking import examples_of
 from jdl.data._classes import Alphabetical, ClassMap, Unnamed, check_count, longest, names_in, refuse_twins, renumbered
 from jdl.data._dataset import Dataset
@@ -31,6 +34,7 @@ def load(
     path: PathLike,
     split: str | None = None,
     *,
+    task: str = "detect",
     names: Sequence[str] | None = None,
     skip_bad: bool = False,
     skip_unknown: bool = False,
@@ -43,8 +47,10 @@ def load(
 
     Args:
         path: a Darknet .data file or list of images; a YOLO folder or data.yaml; a Pascal VOC folder; a COCO JSON
-            file or folder. The format is recognised.
+            file or folder; DOTA's images/ and labelTxt/. The format is recognised.
         split: one of `splits(path)`. It may be left out if there is only one.
+        task: what to read: "segment" for masks, "pose" for keypoints, "obb" for rotated boxes, or "detect" for the
+            upright box of any label.
         names: the classes to number the objects by, such as a model's. By default, the data set's own.
         skip_bad: leave out the images that have a fault, with a warning, instead of raising.
         skip_unknown: leave out the objects of classes that are not in `names`, with a warning, and keep their images.
@@ -60,7 +66,7 @@ def load(
         >>> print(jdl.data.load(tmp_path).examples[0].boxes)
         [[0.25  0.375 0.75  0.625]]
     """
-    return Labels(path, split).dataset(names, skip_bad, skip_unknown, stretch_contrast)
+    return Labels(path, split, task=task).dataset(names, skip_bad, skip_unknown, stretch_contrast)
 
 
 class Labels:
@@ -71,9 +77,11 @@ class Labels:
         with_parents: for COCO's JSON, the classes together with the empty parent categories.
     """
 
-    def __init__(self, path: PathLike, split: str | None, preferred: Sequence[str] = ()) -> None:
+    def __init__(self, path: PathLike, split: str | None, preferred: Sequence[str] = (), task: str = "detect") -> None:
         """With no `split`, it takes the first of `preferred` that the data set has, or else its only one."""
-        source = recognise(Path(path))
+        checks.choice("data.load", "task", task, TASKS)
+        self._task = task
+        source = recognise(Path(path), task)
         self._all_splits = {**source.siblings, **source.splits}
         self.split = _chosen(source, split or next((name for name in preferred if name in source.splits), None), path)
         self.splits = list(source.splits)
@@ -127,13 +135,16 @@ class Labels:
             refuse_twins(self.classes, self.title)
         wanted = self.classes if names is None else _checked_names(names)
         class_of = ClassMap(self.classes, wanted, self.title, skip_unknown)
-        examples = list(examples_of(self._records, class_of, self._report, stretch_contrast))
+        skeletons = {record.skeleton for record in self._records} - {None}
+        skeleton = skeletons.pop() if skeletons else None
+        task = task_named(self._task, skeleton)
+        examples = list(examples_of(self._records, class_of, task, self._report, stretch_contrast))
         advice = ["To leave out only the objects of unknown classes, use --skip-unknown (skip_unknown=True)."]
         self._report.deliver(self.title, skip_bad, advice if class_of.unknown and not skip_unknown else ())
         if class_of.unknown and skip_unknown:
             counts = some([f"{name} ({count:,})" for name, count in class_of.unknown.most_common()], 20)
             warn(self.title, f"left out {counted(class_of.unknown.total(), 'object')} of unknown classes: {counts}")
-        return Dataset(examples, wanted, self.title, stretch_contrast)
+        return Dataset(examples, wanted, self.title, stretch_contrast, self._task, skeleton)
 
 
 def _chosen(source: Source, split: str | None, path: PathLike) -> str:

@@ -8,9 +8,14 @@ import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from jdl._backend.rotated import corners_of
 from jdl._base.errors import DataError, JdlWarning, counted, some
+from jdl._base.skeleton import Skeleton
+from jdl._tasks.task import extent
 
 MAX_CLASSES = 50_000
 USUAL_SPLITS = ("train", "val", "test")
@@ -25,6 +30,8 @@ class Object(NamedTuple):
     box: tuple[float, ...]  # corners
     ignored: bool = False
     is_crowd: bool = False
+    shape: Any = None  # the task's, in fractions of the image. Or a function that makes it from (width, height).
+    area: float | None = None  # in the unit of the box
 
 
 UNREADABLE = Object("", 0, ())  # stands for one whose fault has been reported
@@ -46,6 +53,7 @@ class Record(NamedTuple):
     in_pixels: bool = False
     stated_size: tuple[float, float] | None = None  # (width, height)
     own_names: NameList | None = None  # of its own folder, by which its labels are numbered
+    skeleton: Skeleton | None = None
 
 
 class Report:
@@ -129,16 +137,16 @@ def flag(text: str) -> bool | None:
     return False if word in ("", "none", "null", "unspecified", "false", "no") or number(word) == 0 else None
 
 
-def turned_bounds(box: tuple[float, ...], degrees: float | None) -> tuple[float, ...]:
-    """The upright box around one, in pixels, that is turned about its centre."""
+def turned_corners(box: tuple[float, ...], degrees: float | None) -> np.ndarray:
+    """The corners [4, 2] of a box, in pixels, that is turned about its centre."""
     x1, y1, x2, y2 = box
-    if not degrees or not math.isfinite(degrees) or x2 <= x1 or y2 <= y1:
-        return box
-    cos = abs(math.cos(math.radians(degrees)))
-    sin = abs(math.sin(math.radians(degrees)))
-    width = (x2 - x1) * cos + (y2 - y1) * sin
-    height = (x2 - x1) * sin + (y2 - y1) * cos
-    return (x1 + x2 - width) / 2, (y1 + y2 - height) / 2, (x1 + x2 + width) / 2, (y1 + y2 + height) / 2
+    angle = degrees if degrees and math.isfinite(degrees) else 0
+    with np.errstate(invalid="ignore", over="ignore"):
+        return corners_of(np.array([(x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1, math.radians(angle)]))
+
+
+def turned_bounds(box: tuple[float, ...], degrees: float | None) -> tuple[float, ...]:
+    return extent(turned_corners(box, degrees)) if degrees and box[2] > box[0] and box[3] > box[1] else box
 
 
 def plain_name(text: object) -> str:

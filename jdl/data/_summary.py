@@ -21,6 +21,8 @@ _SHOWN_CLASSES = 100
 
 def describe(dataset: Dataset, verb: str) -> Iterator[str]:
     yield f"{verb} {dataset}"
+    if dataset.is_lazy:
+        return
     paths = [Path(example.image) for example in dataset.examples if _is_path(example.image)]
     if folders := collections.Counter(path.parent for path in paths):
         yield "  folders: " + some([f"{path.resolve()} ({n:,})" for path, n in folders.most_common()], _SHOWN_FOLDERS)

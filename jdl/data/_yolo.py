@@ -9,7 +9,10 @@ from pathlib import Path
 
 from jdl._base.errors import DataError, some
 from jdl._base.files import MAX_LIST_BYTES, read_lines
+from jdl._base.skeleton import Skeleton
 from jdl._images.reading import SUFFIXES
+from jdl._tasks import task_named
+from jdl.data import _dota
 from jdl.data._label_lines import LabelLines
 from jdl.data._listing import NAME_LISTS, Files, holds_boxes, is_folder
 from jdl.data._paths import darknet_homes, locate
@@ -23,11 +26,18 @@ class Places:
     files: Files
     roots: Sequence[Path] = ()  # of the data set, where a list's paths may start too
     has_keypoints: bool | None = None  # None if no data.yaml says
+    skeleton: Skeleton | None = None
     has_names: bool = False  # A data.yaml or a .data file names the classes, so other lists are only checked.
 
     def read(self, place: Path, report: Report, siblings: Sequence[Path] = ()) -> Iterator[Record]:
         """`siblings` are the places of all the data set's splits."""
-        lines = LabelLines(report, self.has_keypoints)
+        if self.files.task == "pose" and self.skeleton is None:
+            raise DataError(
+                f"{place}: keypoints need a data.yaml with `kpt_shape: [POINTS, 2]` or `kpt_shape: [POINTS, 3]`. "
+                "For boxes, use --task detect"
+            )
+        task = task_named(self.files.task, self.skeleton)
+        reader = LabelLines(report, task, self.has_keypoints)
         named = list(self._in_folder(place) if is_folder(place) else self._in_list(place, siblings, report))
         label_of = {image: label_file(image, self.files) for image, _ in named}
         owners = collections.defaultdict(list)
@@ -41,13 +51,16 @@ class Places:
                 report.fault(f"{image}: {path} could belong to any of {some(owners[path])}; rename them")
                 yield Record(image, where, [UNREADABLE])
                 continue
+            is_dota = False
             try:
-                objects = lines.objects(path)
+                lines = read_lines(path, DataError, "a file of labels")
+                is_dota = _dota.is_dota(path, lines)
+                objects = _dota.objects(path, lines, task, report) if is_dota else reader.objects(path, lines)
             except DataError as error:
                 report.fault(error)
                 objects = [UNREADABLE]
-            yield Record(image, where, objects, own_names=self._own_names(path, image, report))
-        lines.finish(place)
+            yield Record(image, where, objects, is_dota, None, self._own_names(path, image, report), self.skeleton)
+        reader.finish(place)
         if is_folder(place):
             self._report_unused(place, filter(None, owners), report)
 
@@ -114,12 +127,12 @@ def _may_hold_labels(path: Path) -> bool:
 
 
 def _mirrors(folder: Path, files: Files) -> Iterator[Path]:
-    """The folders that have labels/ where this one has images/ or JPEGImages/."""
+    """The folders that have labels/ or DOTA's labelTxt/ where this one has images/ or JPEGImages/."""
     for parts in (folder.parts, folder.absolute().parts):
         for at in reversed(range(len(parts))):
-            mirrored = parts[at].lower() in ("images", "jpegimages")
-            if mirrored and (found := files.find(Path(*parts[:at]), "labels", *parts[at + 1 :])):
-                yield found
+            for name in ("labels", _dota.FOLDER) if parts[at].lower() in ("images", "jpegimages") else ():
+                if found := files.find(Path(*parts[:at]), name, *parts[at + 1 :]):
+                    yield found
 
 
 def label_file(image: Path, files: Files) -> Path | None:

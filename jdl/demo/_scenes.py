@@ -1,32 +1,40 @@
 """Draws coloured shapes on a cluttered ground, and knows where it put them."""
 
 import colorsys
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-from jdl.data import Example
+from jdl._backend.rotated import corners_of, fit_rectangle
+from jdl._base import checks
+from jdl._base.choices import TASKS
+from jdl.data import Example, Skeleton
 
 NAMES = ("circle", "square", "triangle")
+SKELETON = Skeleton(4, has_visibility=False, flip=(2, 1, 0, 3))
 
 _WIDTH = 512
 _HEIGHT = 384
 _SMOOTHING = 2  # scenes are drawn this much larger, and then reduced
 
 
-def scene(seed: int) -> Example:
+def scene(seed: int, task: str = "detect") -> Example:
     """Returns an image [384, 512, 3] of one to eight shapes, with their boxes and their indices in `NAMES`.
 
     The model named "demo" has seen only seeds from 1,000,000 up.
 
     Args:
         seed: chooses the scene.
+        task: "segment" adds each shape's outline, and "obb" the corners of the least rotated box around it. "pose" adds
+            four keypoints: its leftmost, topmost, rightmost and lowest point, which are a polygon's corners.
 
     Example:
         >>> example = jdl.demo.scene(0)
         >>> example.image.shape, example.boxes.shape[1]
         ((384, 512, 3), 4)
     """
+    checks.choice("demo.scene", "task", task, TASKS)
     random = np.random.default_rng(seed)
     size = np.array([_WIDTH, _HEIGHT]) * _SMOOTHING
     ground = random.integers(20, 110, 3) + random.integers(0, 50, (3, 4, 3))
@@ -38,6 +46,7 @@ def scene(seed: int) -> Example:
     discs = list[tuple[np.ndarray, float]]()
     boxes = []
     labels = []
+    outlines = []
     for _ in range(random.integers(4, 9)):
         radius = random.uniform(26, 75) * _SMOOTHING
         centre = random.uniform(radius, size - radius)
@@ -51,7 +60,31 @@ def scene(seed: int) -> Example:
         discs.append((centre, radius))
         boxes.append(np.concatenate([outline.min(0) / size, outline.max(0) / size]))
         labels.append(label)
-    return Example(np.asarray(image.reduce(_SMOOTHING)), np.array(boxes, np.float32), np.array(labels, np.int32))
+        outlines.append(outline)
+    shapes: dict[str, Any] = {}
+    if task != "detect":
+        field, shape_of = _SHAPES[task]
+        shapes[field] = [shape_of(outline) / size for outline in outlines]
+    pixels = np.asarray(image.reduce(_SMOOTHING))
+    return Example(pixels, np.array(boxes, np.float32), np.array(labels, np.int32), **shapes)
+
+
+def _extreme_points(outline: np.ndarray) -> np.ndarray:
+    return outline[[*outline.argmin(0), *outline.argmax(0)]]
+
+
+def _rotated_box(outline: np.ndarray) -> np.ndarray:
+    """A circle's box is upright."""
+    if len(outline) > 4:
+        return corners_of(np.r_[outline.mean(0), np.ptp(outline, axis=0), 0])
+    return corners_of(fit_rectangle(outline))
+
+
+_SHAPES: dict[str, tuple[str, Any]] = {
+    "segment": ("masks", np.asarray),
+    "pose": ("keypoints", _extreme_points),
+    "obb": ("corners", _rotated_box),
+}
 
 
 def _colour(random: np.random.Generator, least_value: float) -> tuple[int, ...]:

@@ -1,49 +1,43 @@
-"""Runs a detector over a data set and scores it."""
+"""Scores a detector, or its detections, on a data set."""
 
-import collections
 import dataclasses
-import heapq
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from jdl._base import checks
 from jdl._base.detector import require_spec
 from jdl._base.errors import DataError, JdlError
 from jdl._base.files import PathLike
+from jdl._tasks import Instances, Task, task_named
 from jdl.data import (
     Alphabetical,
     Dataset,
-    Example,
     Labels,
     Unnamed,
     are_numbers,
     describe,
     match_classes,
-    objects_per_class,
     pixels_of,
     refuse_guessed_order,
     report_overlap,
     split_name,
+    task_of,
 )
 from jdl.evaluation import _coco, _darknet
-from jdl.evaluation._errors import Outcome
 from jdl.evaluation._folder import check_folder, write_report
-from jdl.evaluation._report import Evaluation, Report
-from jdl.evaluation._thresholds import Curve
+from jdl.evaluation._judging import as_scored, candidates, finder, report_on
+from jdl.evaluation._report import Evaluation
 from jdl.inference import (
-    SCORE_THRESHOLD,
-    Candidates,
     Detections,
     Predictor,
     compiled_detector,
     for_inference,
-    or_raise,
-    scan,
+    instances_of,
 )
-
-_WORST = 6  # images
 
 
 def evaluate(
@@ -52,6 +46,7 @@ def evaluate(
     *,
     split: str | None = None,
     names: Sequence[str] | None = None,
+    task: str | None = None,
     coco: bool = False,
     out: PathLike | None = None,
     skip_bad: bool = False,
@@ -68,6 +63,8 @@ def evaluate(
         split: by default the only one, or else "val", or else "test". A training split must be asked for.
         names: the model's classes, without an SSD's background; by default its `class_names`. Without any, the data
             set's classes are taken to be the model's, in the same order.
+        task: by default the model's, which is scored by mask IoU, OKS or exact rotated IoU. "detect" scores the upright
+            boxes of any model.
         coco: also score by COCO's protocol, as Darknet does for its published figures. This needs the `train` extra.
         out: a folder for report.json and three figures: the precision-recall curves, the confusion matrix, and the
             images with the most errors. An earlier report there is replaced. This needs the `train` extra.
@@ -83,13 +80,15 @@ def evaluate(
         >>> jdl.evaluate(jdl.load("demo"), tmp_path / "scenes", split="train").map50 > 0.95
         True
     """
-    if coco:
-        _coco.library()
     log = log or (lambda _: None)
     if out is not None:
         check_folder(Path(out), log)
     predictor = model if isinstance(model, Predictor) else for_inference(model)
     spec = require_spec("evaluate", predictor)
+    task = task or spec.task
+    checks.choice("evaluate", "task", task, list(dict.fromkeys([spec.task, "detect"])))
+    if coco:
+        _coco.CocoScorer(task_named(task), ())  # refuses before the data is read
     background = spec.background
     classes = compiled_detector(predictor).classes - background
     stretch_contrast = stretch_contrast or spec.stretch_contrast
@@ -103,7 +102,7 @@ def evaluate(
         dataset = dataclasses.replace(data, stretch_contrast=data.stretch_contrast or stretch_contrast)
         others = {}
     else:
-        labels = Labels(data, split, preferred=("val", "test"))
+        labels = Labels(data, split, preferred=("val", "test"), task=task)
         if split is None and labels.split in ("train", "trainval") and not _is_one_split(Path(data), labels.split):
             raise DataError(
                 f"{data}: has no validation or test split. To score the training images, which flatters a model, "
@@ -126,17 +125,100 @@ def evaluate(
         log(line)
     report_overlap(dataset, others, log)
 
-    detections = []
-    for_coco = []
-    for selected, found in detect_all(predictor, dataset, dataset.examples):
-        detections.append(selected)
-        for_coco += [_coco.select(found)] if coco else []
+    rules = task_of(dataset, task)
+    scorer = _coco.CocoScorer(rules, dataset.names) if coco else None
+    images = []
+    for position, example, found in candidates(predictor, dataset, range(len(dataset)), task):
+        size = found.view.image
+        images.append(_darknet.judge(position, as_scored(found), example, rules, size))
+        if scorer:
+            found = found.select(_coco.MIN_SCORE, _coco.NMS_OVERLAP)
+            scorer.add(example, found.where(_coco.counted_by_coco(found.class_id, rules)).in_pixels(), size)
         if on_picture:
-            on_picture(len(detections), len(dataset))
-    report = report_on(dataset, detections, _coco.coco_scores(dataset, for_coco) if coco else None)
+            on_picture(len(images), len(dataset))
+    report = report_on(dataset, images, finder(predictor, dataset, task), task, scorer.scores() if scorer else None)
     if out is not None:
         write_report(report, Path(out))
     return report.evaluation
+
+
+def score(
+    detections: Iterable[Detections], dataset: Dataset, *, coco: bool = False, out: PathLike | None = None
+) -> Evaluation:
+    """Scores detections from anywhere, by the data set's task, as `evaluate` scores a model's.
+
+    `evaluate` takes what `jdl.detect` gives with `score_threshold=0.005`, `iou_threshold=0.45` (if the model needs
+    NMS), `best_class=False` and the model's own `size`. A higher threshold lowers the mAP.
+
+    Args:
+        detections: one `Detections` for each example, in its image's pixels. With `names`, their classes are matched
+            to the data set's by name, and otherwise by number.
+        dataset: a `jdl.data.Dataset`.
+        coco: also score by COCO's protocol. This needs the `train` extra.
+        out: a folder for the report, as in `evaluate`.
+
+    Example:
+        >>> example = jdl.data.Example(np.zeros((40, 80), np.uint8), [[0.25, 0.5, 0.75, 1.0]], [0])
+        >>> found = jdl.Detections(np.array([[0, 0, 9, 9], [21, 20, 60, 39]]), np.array([0.9, 0.6]), np.array([0, 0]))
+        >>> jdl.score([found], jdl.data.Dataset([example], ["cat"])).map50
+        0.5
+    """
+    if not isinstance(dataset, Dataset):
+        raise JdlError(f"score: takes detections and then what jdl.data.load gave, not a {type(dataset).__name__}")
+    if out is not None:
+        check_folder(Path(out), lambda _: None)
+    task = task_of(dataset, dataset.task)
+    scorer = _coco.CocoScorer(task, dataset.names) if coco else None
+    given = [detections] if isinstance(detections, Detections) else list(detections)
+    if len(given) != len(dataset):
+        raise DataError(f"score: {dataset.source} has {len(dataset):,} images, but there are {len(given):,} Detections")
+
+    def above(position: int, floor: float = _darknet.MIN_SCORE) -> Instances:
+        found = _in_classes_of(dataset, given[position], task)
+        order = np.argsort(-found.scores, kind="stable")
+        return found.take(order[found.scores[order] > floor])
+
+    images = []
+    for position in range(len(dataset)):
+        example, found = dataset.examples[position], above(position)
+        height, width = given[position].image_size or pixels_of(example, dataset).shape[:2]
+        images.append(_darknet.judge(position, found, example, task, (height, width)))
+        if scorer:
+            scorer.add(example, above(position, _coco.MIN_SCORE), (height, width))
+    report = report_on(dataset, images, above, task.name, scorer.scores() if scorer else None)
+    if out is not None:
+        write_report(report, Path(out))
+    return report.evaluation
+
+
+def _in_classes_of(dataset: Dataset, given: Detections, task: Task) -> Instances:
+    if not isinstance(given, Detections):
+        raise JdlError(f"score: takes a jdl.Detections for each image, not a {type(given).__name__}")
+    found = instances_of(given)
+    if len(found) and task.name not in ("detect", found.task.name):
+        raise DataError(f"score: {dataset.source} has {task.noun}, but the detections have none")
+    if not np.isfinite(found.boxes).all() or not (np.abs(found.scores - 0.5) < 0.52).all():
+        raise DataError("score: boxes must be finite, and scores from 0 to 1")
+    if len(found) and np.abs(found.boxes).max() <= 1 and (found.boxes % 1).any() and given.image_size is None:
+        raise DataError("score: these boxes look like fractions; Detections are in the image's pixels")
+    places = _places(given.names and tuple(given.names), tuple(dataset.names))
+    for label in np.unique(found.labels).tolist():
+        if label not in places:
+            name = given.names[label] if given.names and label in range(len(given.names)) else label
+            raise DataError(f"score: {dataset.source} has no class {name!r}. Pass the model's names to jdl.data.load")
+    labels = np.array([places[label] for label in found.labels.tolist()], int)
+    found = found.replace(labels=labels).take(labels >= 0)
+    return found.only_boxes() if task.name == "detect" else found
+
+
+@functools.lru_cache(4)
+def _places(theirs: tuple[str, ...] | None, ours: tuple[str, ...]) -> dict[int, int]:
+    """Maps the detections' classes to the data set's. An SSD's background becomes -1."""
+    first = int(bool(theirs) and theirs[0] == "background" and "background" not in ours)  # type: ignore[index]
+    names = (theirs or ())[first:]
+    is_by_name = names and (set(names) & set(ours) or not (are_numbers(names) or are_numbers(ours)))
+    places = match_classes(names, ours) if is_by_name else range(len(ours))
+    return {at: place for at, place in enumerate([*[-1] * first, *places]) if place is not None}
 
 
 def _classes_to_read(labels: Labels, names: Sequence[str] | None, count: int) -> Sequence[str] | None:
@@ -165,50 +247,5 @@ def _require_same_classes(dataset: Dataset, names: Sequence[str]) -> None:
 
 
 def require_objects(dataset: Dataset) -> None:
-    if not any(len(example.labels) for example in dataset.examples):
+    if not dataset.is_lazy and not any(len(example.labels) for example in dataset.examples):
         raise DataError(f"{dataset.source}: none of its images has an object")
-
-
-def detect_all(
-    predictor: Predictor, dataset: Dataset, examples: Sequence[Example]
-) -> Iterator[tuple[Detections, Candidates]]:
-    """Yields each image's detections by Darknet's protocol, and its candidates. Classes are the data set's.
-
-    The network runs in the caller's thread, and so under the caller's JAX settings.
-    """
-    detector = compiled_detector(predictor)
-    detector = detector._replace(decoders=detector.decoders[-1:])  # At so low a threshold, every box must be decoded.
-    first = int(detector.spec.background)
-    for result in scan(detector, examples, lambda example: pixels_of(example, dataset), _coco.MIN_SCORE):
-        found = or_raise(result).found
-        found = found._replace(class_id=found.class_id - first, names=None).where(found.class_id >= first)
-        yield _darknet.select(found), found
-
-
-def report_on(dataset: Dataset, found: Sequence[Detections], coco: _coco.CocoScores | None = None) -> Report:
-    """Takes each image's detections, in fractions and best first."""
-    images = list(zip(dataset.examples, found, strict=True))
-    rows = np.concatenate([_darknet.judge(each, example) for example, each in images])
-    scores = summarise(dataset, rows)
-    threshold = scores.overall.threshold or SCORE_THRESHOLD
-    outcomes = [Outcome.of(index, example, each, threshold) for index, (example, each) in enumerate(images)]
-    counts = collections.Counter(pair for outcome in outcomes for pair in outcome.pairs())
-    order = sorted(counts, key=lambda pair: [len(dataset.names) if each is None else each for each in pair])
-    evaluation = dataclasses.replace(scores, confusion={pair: counts[pair] for pair in order}, coco=coco)
-    worst = heapq.nlargest(_WORST, (each for each in outcomes if each.errors), lambda each: each.errors)
-    return Report(evaluation, dataset, rows, threshold, worst)
-
-
-def summarise(dataset: Dataset, rows: np.ndarray) -> Evaluation:
-    """The scores that follow from the judged rows of all images."""
-    objects = tuple(objects_per_class(dataset))
-    classes = list(zip(_darknet.by_class(rows, len(objects)), objects, strict=True))
-    return Evaluation(
-        source=dataset.source,
-        pictures=len(dataset),
-        overall=Curve.of(rows, sum(objects)).best(),
-        names=tuple(dataset.names),
-        objects=objects,
-        ap50=tuple(_darknet.average_precision(*each) for each in classes),
-        per_class=tuple(Curve.of(*each).best() for each in classes),
-    )

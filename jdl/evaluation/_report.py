@@ -2,11 +2,12 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jdl._tasks import Instances, Task
 from jdl.data import Dataset
 from jdl.evaluation import _coco, _darknet
 from jdl.evaluation._errors import Outcome, Pair
@@ -14,10 +15,12 @@ from jdl.evaluation._thresholds import OperatingPoint
 
 _FORMAT = 1
 
+Finder = Callable[[int], Instances]  # gives the detections in an image again, as a report keeps none
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Evaluation:
-    """What `evaluate` returns.
+    """What `evaluate` and `score` return.
 
     Attributes:
         map50: the mean of `ap50` over ALL classes, as in Darknet, where one without objects scores 0.
@@ -50,7 +53,7 @@ class Evaluation:
     ap50: tuple[float, ...] = dataclasses.field(repr=False)
     per_class: tuple[OperatingPoint, ...] = dataclasses.field(repr=False)
     confusion: Mapping[Pair, int] = dataclasses.field(default_factory=dict, repr=False, hash=False)
-    protocol: str = _darknet.PROTOCOL
+    protocol: str = _darknet.protocol(Task())
     coco: _coco.CocoScores | None = None
 
     def __post_init__(self) -> None:
@@ -70,6 +73,8 @@ class Report(NamedTuple):
     rows: np.ndarray
     threshold: float
     worst: Sequence[Outcome]
+    task: Task
+    find: Finder | None
 
 
 def as_json(result: Evaluation) -> str:
@@ -77,7 +82,8 @@ def as_json(result: Evaluation) -> str:
         return None if label is None else result.names[label]
 
     content: dict[str, Any] = {"format": _FORMAT}
-    content |= {key: getattr(result, key) for key in ("map50", "map50_present", "protocol", "pictures")}
+    content |= {"map50": result.map50, "map50_present": result.map50_present}
+    content |= {"protocol": result.protocol, "pictures": result.pictures}
     content["overall"] = result.overall._asdict()
     content["classes"] = [
         {"name": name, "objects": objects, "ap50": ap, **point._asdict()}

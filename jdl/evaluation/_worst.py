@@ -2,7 +2,6 @@
 
 import io
 import os
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +9,10 @@ from PIL import Image, ImageDraw, ImageOps
 
 from jdl._base.errors import counted
 from jdl._images import fonts
-from jdl._images.drawing import draw_boxes
 from jdl._images.reading import as_bytes
+from jdl._tasks import Instances
 from jdl.data import pixels_of
-from jdl.evaluation._darknet import EXCUSED
+from jdl.evaluation._darknet import EXCUSED, judge, truths_of
 from jdl.evaluation._errors import Outcome
 from jdl.evaluation._report import Report
 
@@ -23,10 +22,8 @@ _LINE = 30
 _TEXT = 16
 # These stay apart for the colour-blind. Errors come first, so that they lie on top.
 _WRONG, _RIGHT, _IGNORED = range(3)
-_COLOURS = ("#ff9500", "#56c8ff", "#c8c8c8")
+_COLOURS = ((255, 149, 0), (86, 200, 255), (200, 200, 200))
 _LEGEND = ("missed or false", "hit", "difficult or a crowd")
-
-_Box = tuple[int, np.ndarray, str]  # its kind, its corners in fractions, and its label
 
 
 def draw_worst(report: Report) -> bytes:
@@ -45,9 +42,10 @@ def draw_worst(report: Report) -> bytes:
         x += fonts.extent(meaning, _TEXT)[0] + 3 * _TEXT
     y = _LINE + _GAP
     for outcome, panels in zip(report.worst, pairs, strict=True):
+        name = _name(outcome.image.position, report)
         captions = (
-            f"Truth in {_name(outcome)}: {counted(len(outcome.missed), 'object')}, {outcome.missed.sum():,} missed",
-            f"Prediction: {counted(len(outcome.found), 'detection')}, {outcome.false.sum():,} false",
+            f"Truth in {name}: {counted(len(outcome.missed), 'object')}, {outcome.missed.sum():,} missed",
+            f"Prediction: {counted(len(outcome.matches), 'detection')}, {outcome.false.sum():,} false",
         )
         for x, caption, panel in zip((_GAP, right), captions, panels, strict=True):
             fonts.write(pen, (x, y + _GAP), caption, _TEXT, "black")
@@ -57,33 +55,36 @@ def draw_worst(report: Report) -> bytes:
     return file.getvalue()
 
 
-def _name(outcome: Outcome) -> str:
-    number = f"image {outcome.position}"
-    if not isinstance(outcome.example.image, str | os.PathLike):
+def _name(position: int, report: Report) -> str:
+    number = f"image {position}"
+    image = report.dataset.examples[position].image
+    if not isinstance(image, str | os.PathLike):
         return number
-    name = Path(outcome.example.image).name
+    name = Path(image).name
     return fonts.legible(name if len(name) <= 34 else f"{name[:18]}...{name[-13:]}", number)
 
 
 def _panels(outcome: Outcome, report: Report) -> tuple[Image.Image, Image.Image]:
-    def name(label: int) -> str:
-        return fonts.legible(report.dataset.names[label], label)
+    position = outcome.image.position
+    example = report.dataset.examples[position]
+    whole = Image.fromarray(as_bytes(pixels_of(example, report.dataset), 3))
+    left = ImageOps.contain(whole, (_PANEL, _PANEL))
+    right = left.copy()
 
-    example = outcome.example
-    found = outcome.found
-    kinds = np.where(outcome.missed, _WRONG, _RIGHT)
-    truths = list(zip(kinds, example.boxes, map(name, example.labels), strict=True))
-    truths += [(_IGNORED, box, name(label)) for box, label in zip(example.ignored, example.ignored_labels, strict=True)]
+    def draw(panel: Image.Image, objects: Instances, kinds: np.ndarray, has_scores: bool = False) -> None:
+        order = np.argsort(kinds, kind="stable")
+        objects = objects.take(order).transform(np.divide(panel.size, whole.size))
+        names = [fonts.legible(report.dataset.names[label], label) for label in objects.labels.tolist()]
+        labels = [f"{name} {score:.2f}" for name, score in zip(names, objects.scores, strict=True)]
+        objects.task.draw(panel, objects, labels if has_scores else names, [_COLOURS[kind] for kind in kinds[order]])
+
+    size = whole.height, whole.width
+    truths, unscored = truths_of(example, report.task, size)
+    found = report.find(position) if report.find else truths.take(slice(0))
+    outcome = Outcome.of(judge(position, found, example, report.task, size), report.threshold)
+    for others in unscored:
+        draw(left, others, np.full(len(others), _IGNORED))
+    draw(left, truths, np.where(outcome.missed, _WRONG, _RIGHT))
     kinds = np.select([outcome.false, outcome.matches == EXCUSED], [_WRONG, _IGNORED], _RIGHT)
-    labels = [f"{name(label)} {score:.2f}" for label, score in zip(found.class_id, found.confidence, strict=True)]
-    image = Image.fromarray(as_bytes(pixels_of(example, report.dataset), 3))
-    image = ImageOps.contain(image, (_PANEL, _PANEL))
-    return _with_boxes(image, truths), _with_boxes(image, list(zip(kinds, found.xyxy, labels, strict=True)))
-
-
-def _with_boxes(image: Image.Image, boxes: Sequence[_Box]) -> Image.Image:
-    boxes = sorted(boxes, key=lambda box: box[0])
-    corners = np.reshape([corners for _, corners, _ in boxes], (-1, 4)) * np.tile(image.size, 2)
-    image = image.copy()
-    draw_boxes(image, corners, [label for _, _, label in boxes], [_COLOURS[kind] for kind, _, _ in boxes])
-    return image
+    draw(right, found.take(slice(len(kinds))), kinds, has_scores=True)
+    return left, right

@@ -1,10 +1,11 @@
 from ._baseline import plain_jax as plain_jax
 from ._candidates import Candidates as Candidates
-from ._candidates import NotFiniteError as NotFiniteError
 from ._compiling import compiled_detector as compiled_detector
 from ._compiling import parts_of as parts_of
 from ._detect import detect as detect
 from ._detections import Detections as Detections
+from ._detections import draw as draw
+from ._detections import instances_of as instances_of
 from ._finding import SCORE_THRESHOLD as SCORE_THRESHOLD
 from ._finding import Search as Search
 from ._finding import find as find

@@ -1,6 +1,7 @@
 """Joins a predictor and its decoding into a `CompiledDetector`."""
 
 import dataclasses
+import functools
 import operator
 import weakref
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from jdl._backend.windows import Size
 from jdl._base import checks
 from jdl._base.detector import DetectorSpec, SparseDecoder, require_spec
 from jdl._base.errors import JdlError, ShapeError
+from jdl._tasks import task_named
 from jdl.inference._predictor import Predictor
 from jdl.inference._scanning import CompiledDetector
 from jdl.inference._storing import Parts
@@ -22,8 +24,9 @@ from jdl.inference._storing import Parts
 _ACCELERATOR_BATCH = 8  # On a CPU a batch saves nothing.
 
 _PROMISING = 128  # boxes that are decoded first
+_ROUNDING = 0.02  # by which a quantised score may pass 0 or 1
 
-Decoder = Callable[[Any], tuple[jax.Array, jax.Array, jax.Array]]
+Decoder = Callable[[Any], tuple[jax.Array, ...]]
 
 # For each predictor and input shape, the compiled decoders and the number of classes.
 _known: weakref.WeakKeyDictionary[Predictor, dict[Any, tuple[list[Decoder], int]]] = weakref.WeakKeyDictionary()
@@ -37,7 +40,8 @@ def compiled_detector(predictor: Predictor, size: Size | None = None) -> Compile
         checks.image_shape("detect: a size", spec.input_shape)
     batch_size = 1 if dispatch.default_platform() == "cpu" else _ACCELERATOR_BATCH
     decoders, classes = _decoders(predictor, spec, batch_size)
-    return CompiledDetector(predictor, decoders, spec, predictor.names, classes, batch_size)
+    resized = functools.partial(compiled_detector, predictor) if spec.pad_to_multiple and size is None else None
+    return CompiledDetector(predictor, decoders, spec, predictor.names, classes, batch_size, resized)
 
 
 def parts_of(predictor: Predictor, detector: CompiledDetector) -> Parts:
@@ -71,28 +75,40 @@ def _decoders(predictor: Predictor, spec: DetectorSpec, batch_size: int) -> tupl
     if shape in known:
         return known[shape]
 
-    def decode(outputs: Any) -> tuple[jax.Array, jax.Array]:
-        boxes, scores = spec.decode(outputs, spec.input_shape[:2])
-        if scores.ndim != 3 or boxes.shape != (*scores.shape[:2], 4):
+    task = task_named(spec.task)
+
+    def decode(outputs: Any) -> list[jax.Array]:
+        results = [each.astype(jnp.float32) for each in spec.decode(outputs, spec.input_shape[:2])]
+        boxes, scores, *extras = (each.shape for each in results)
+        is_sound = len(scores) == 3 and boxes == (*scores[:2], 4) and all(each[:2] == boxes[:2] for each in extras[:1])
+        if not is_sound or not task.fits([each[1 if at else 2 :] for at, each in enumerate(extras)]):
             raise ShapeError(
-                f"detect: decode must return boxes [N, K, 4] and scores [N, K, classes], "
-                f"not {list(boxes.shape)} and {list(scores.shape)}"
+                f"detect: decode must return boxes [N, K, 4] and scores [N, K, classes]{task.extras} for the task "
+                f"{spec.task!r}, not {' and '.join(str(list(each.shape)) for each in results)}"
             )
-        return boxes.astype(jnp.float32), scores.astype(jnp.float32)
+        return results
+
+    def checked(scores: jax.Array, bound: jax.Array | float) -> jax.Array:
+        """A maximum passes NaN on only on some backends."""
+        worst = jnp.where(jnp.isfinite(scores), jnp.where(jnp.abs(scores - 0.5) > 0.5 + _ROUNDING, 1, 0), 2).max(
+            (1, 2), initial=0
+        )
+        return jnp.select([worst == 2, worst == 1], [jnp.nan, jnp.inf], bound)
 
     @jax.jit
-    def every_box(outputs: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-        boxes, scores = decode(outputs)
-        return boxes, scores, jnp.where(jnp.isnan(scores).any((1, 2)), jnp.nan, -jnp.inf)
+    def every_box(outputs: Any) -> tuple[jax.Array, ...]:
+        boxes, scores, *extras = decode(outputs)
+        return boxes, scores, checked(scores, -jnp.inf), *extras
 
     @jax.jit
-    def promising_boxes(outputs: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def promising_boxes(outputs: Any) -> tuple[jax.Array, ...]:
         """XLA moves the gather ahead of the arithmetic, so the other boxes are never decoded."""
         bounds = score_bounds(outputs)
         best, places = jax.lax.top_k(bounds, _PROMISING)
-        boxes, scores = (jax.vmap(operator.getitem)(each, places.sort()) for each in decode(outputs))
-        has_nan = jnp.isnan(scores).any((1, 2)) | jnp.isnan(bounds).any(1)
-        return boxes, scores, jnp.where(has_nan, jnp.nan, best.min(1))
+        results = decode(outputs)
+        boxes, scores, *shapes = (jax.vmap(operator.getitem)(each, places.sort()) for each in results[:3])
+        bound = checked(scores, jnp.where(jnp.isnan(bounds).any(1), jnp.nan, best.min(1)))
+        return boxes, scores, bound, *shapes, *results[3:]
 
     x = jax.ShapeDtypeStruct((1, *shape), np.float32)
     # The program for one image is made only where it will run. Its shapes then cost no second trace.

@@ -13,9 +13,10 @@ from jdl._backend.windows import Size
 from jdl._base import checks
 from jdl._base.errors import DataError
 from jdl._images.reading import ImageLike, read_pixels, snapshot
+from jdl._images.video import is_video, read_video
 from jdl.inference._compiling import compiled_detector
 from jdl.inference._detections import Detections, remember_image
-from jdl.inference._finding import SCORE_THRESHOLD, Search, find
+from jdl.inference._finding import Search, find
 from jdl.inference._predictor import Predictor
 from jdl.inference._scanning import or_raise
 
@@ -24,7 +25,7 @@ def detect(
     predictor: Predictor,
     image: ImageLike | Iterable[ImageLike],
     *,
-    score_threshold: float | Mapping[Any, float] = SCORE_THRESHOLD,
+    score_threshold: float | Mapping[Any, float] | None = None,
     iou_threshold: float | None = None,
     stretch_contrast: bool = False,
     size: Size | None = None,
@@ -32,6 +33,8 @@ def detect(
     class_agnostic: bool = False,
     tile: Size | None = None,
     tile_overlap: float = 0.2,
+    best_class: bool | None = None,
+    bgr: bool = False,
 ) -> Any:
     """Finds the objects in an image: resizes it, runs the network, decodes, and applies per-class NMS.
 
@@ -40,12 +43,14 @@ def detect(
 
     Args:
         predictor: a detector that `jdl.for_inference` has compiled.
-        image: a path, a PIL image, or an array [H, W] or [H, W, C] of uint8, uint16 or floats in [0, 1]. Or several:
-            a list or a tuple of those, an array [N, H, W, C], or an iterator, such as a video's frames.
-        score_threshold: keep only the boxes with a higher score than this, from 0 to 1. A mapping gives one for each of
-            some classes, by name or number, and leaves the others at 0.25.
+        image: a path, a file's bytes, a PIL image, or an RGB or grey array [H, W, C] or [H, W] of uint8, uint16 or
+            floats in [0, 1]. Or several: a list or a tuple of those, an array [N, H, W, C], an iterator, or the path
+            of a video. OpenCV's frames need `bgr=True`.
+        score_threshold: keep only the boxes with a higher score than this, from 0 to 1. By default it is the model's
+            own, or else 0.25. A mapping gives one for each of some classes, by name or number.
         iou_threshold: drop a box that overlaps a better one of its class by more than this, from 0 to 1. By default it
-            is 0.45, and a detector that needs no NMS uses that only with `class_agnostic` or `tile`.
+            is the model's own, or else 0.45, and a detector that needs no NMS uses it only with `class_agnostic` or
+            `tile`.
         stretch_contrast: spread the values of a 16-bit image, from its lowest to its highest, over [0, 1].
             A model that was trained so does it unasked.
         size: the network's input, as one integer or (height, width); by default the model's own.
@@ -55,9 +60,12 @@ def detect(
             finds objects which would be too small once the whole image is resized.
         tile_overlap: the least part of a side that neighbouring tiles share, from 0 to 0.9. It should be more than the
             small objects take up.
+        best_class: give each box only its best class, or else every class above the threshold. By default it is as in
+            the model's original.
+        bgr: the arrays hold blue, green and red, as OpenCV's do. Read as RGB, they lose most of their objects.
 
     Returns:
-        `Detections` for one image. For several, a list of them; or an iterator, if `image` is an iterator.
+        `Detections` for one image. For several, a list of them; or an iterator, if `image` is an iterator or a video.
 
     Example:
         >>> predictor = jdl.for_inference(jdl.load("demo"))
@@ -68,10 +76,12 @@ def detect(
         [2, 2]
     """
     sides = None if tile is None else checks.per_axis("detect", "tile", tile, 2)
-    usual, own = (SCORE_THRESHOLD, score_threshold) if isinstance(score_threshold, Mapping) else (score_threshold, {})
-    search = Search(usual, iou_threshold, classes, class_agnostic, sides, tile_overlap, own)
+    usual, own = (None, score_threshold) if isinstance(score_threshold, Mapping) else (score_threshold, {})
+    search = Search(usual, iou_threshold, classes, class_agnostic, sides, tile_overlap, own, best_class)
     detector = compiled_detector(predictor, size)
     stretch_contrast = stretch_contrast or detector.spec.stretch_contrast
+    if isinstance(image, str | os.PathLike) and is_video(os.fspath(image)) and not bgr:
+        image = read_video(image)
     is_stream = isinstance(image, Iterator) and not isinstance(image, io.IOBase)
     is_one = not (is_stream or isinstance(image, list | tuple) or getattr(image, "ndim", None) == 4)
     originals = collections.deque[ImageLike]()  # of the images that are under way
@@ -79,6 +89,7 @@ def detect(
     def taken(each: ImageLike) -> ImageLike | DataError:
         """Images are read later, in other threads. By then a PIL image's file may be closed, or a frame replaced."""
         later: ImageLike | DataError
+        each = _from_bgr(each) if bgr else each
         try:
             if isinstance(each, Image.Image):
                 later = read_pixels(each, stretch_contrast)
@@ -100,3 +111,9 @@ def detect(
     items = [taken(images[0])] if not is_stream and len(images) == 1 else map(taken, images)
     results = map(finish, find(detector, items, lambda each: read_pixels(or_raise(each), stretch_contrast), search))
     return results if is_stream else next(results) if is_one else list(results)
+
+
+def _from_bgr(image: ImageLike) -> np.ndarray:
+    if isinstance(image, Image.Image) or (pixels := np.asarray(image)).ndim < 2:
+        raise DataError(f"detect: bgr=True is for arrays; a {type(image).__name__} says itself what its colours are")
+    return pixels if pixels.ndim == 2 or pixels.shape[2] < 3 else pixels[..., 2::-1]

@@ -8,8 +8,10 @@ from typing import TypeVar
 import numpy as np
 
 from jdl._base.errors import DataError, JdlError, suggestion
-from jdl.inference._detections import Detections
-from jdl.inference._scanning import CompiledDetector, Scanned, scan
+from jdl._tasks import Instances
+from jdl.inference._candidates import Candidates
+from jdl.inference._detections import Detections, detections_of
+from jdl.inference._scanning import CompiledDetector, Scanned, or_raise, scan
 from jdl.inference._tiles import TooManyTilesError, with_tiles
 
 Item = TypeVar("Item")
@@ -24,16 +26,19 @@ _MAX_TILE_OVERLAP = 0.9
 class Search:
     """The arguments of `detect` that say what to look for."""
 
-    score_threshold: float
+    score_threshold: float | None
     iou_threshold: float | None
     classes: Sequence[int | str] | None
     class_agnostic: bool
     tile: Sequence[int] | None
     tile_overlap: float
     class_thresholds: Mapping[int | str, float] = dataclasses.field(default_factory=dict)  # in place of score_threshold
+    best_class: bool | None = None
 
     def __post_init__(self) -> None:
-        scores = [("score_threshold", each, 1.0) for each in (self.score_threshold, *self.class_thresholds.values())]
+        scores = [
+            ("score_threshold", each, 1.0) for each in (self.score_threshold or 0, *self.class_thresholds.values())
+        ]
         overlaps = (
             ("iou_threshold", self.iou_threshold or 0, 1.0),
             ("tile_overlap", self.tile_overlap, _MAX_TILE_OVERLAP),
@@ -46,7 +51,8 @@ class Search:
 
     def floors(self, detector: CompiledDetector) -> np.ndarray:
         """Each class's threshold. It is infinite for one that is not looked for."""
-        floors = np.full(detector.classes, self.score_threshold, np.float32)
+        usual = _first(self.score_threshold, detector.spec.score_threshold, SCORE_THRESHOLD)
+        floors = np.full(detector.classes, usual, np.float32)
         for name, threshold in self.class_thresholds.items():
             floors[_ids_of(name, detector)] = threshold
         if self.classes is None:
@@ -56,6 +62,10 @@ class Search:
             raise JdlError("detect: classes is empty, so nothing could be found; None stands for all")
         floors[np.isin(np.arange(len(floors)), ids, invert=True)] = np.inf
         return floors
+
+
+def _first(*choices: Item | None) -> Item:
+    return next(each for each in choices if each is not None)
 
 
 def _ids_of(wanted: object, detector: CompiledDetector) -> list[int]:
@@ -75,20 +85,34 @@ def find(
 ) -> Iterator[tuple[np.ndarray, Detections] | DataError]:
     """Yields each item's pixels and its detections, or else the reason why it could not be searched."""
     floors = search.floors(detector)
-    iou_threshold = _IOU_THRESHOLD if search.iou_threshold is None else search.iou_threshold
+    iou_threshold = _first(search.iou_threshold, detector.spec.iou_threshold, _IOU_THRESHOLD)
+    best_class = _first(search.best_class, detector.spec.best_class)
     if search.iou_threshold is not None and not detector.spec.nms:
         detector = detector._replace(spec=dataclasses.replace(detector.spec, nms=True))
+
+    def select(found: Candidates, across_classes: bool = False) -> Instances:
+        return (found.best_classes() if best_class else found).select(floors, iou_threshold, across_classes).in_pixels()
+
+    def in_tiles(crops: Sequence[np.ndarray]) -> Iterator[Instances]:
+        return (select(or_raise(each).found) for each in scan(detector, crops, np.asarray, floors.min()))
 
     def finish(result: Scanned | DataError) -> tuple[np.ndarray, Detections] | DataError:
         if isinstance(result, DataError):
             return result
         pixels, candidates = result
-        if search.tile:
+        size = candidates.view.image
+        if search.tile and (np.array(size) > search.tile).any():
             try:
-                candidates = with_tiles(detector, result, search.tile, search.tile_overlap, floors, iou_threshold)
+                found = with_tiles(pixels, select(candidates), in_tiles, search.tile, search.tile_overlap)
             except TooManyTilesError as error:
                 return error
-        found = candidates.select(floors, iou_threshold, search.class_agnostic)
-        return pixels, dataclasses.replace(found, xyxy=found.xyxy * np.array(pixels.shape[1::-1] * 2, np.float32))
+            # Neighbouring tiles find the same objects, even with a detector that needs no NMS.
+            group = np.zeros_like(found.labels) if search.class_agnostic else found.labels
+            rule = iou_threshold, detector.spec.distance_exponent
+            boxes = found.boxes / (size[::-1] * 2)
+            found = found.take(found.task.suppress(boxes, found.shapes, np.arange(len(found)), group, *rule))
+        else:
+            found = select(candidates, search.class_agnostic)
+        return pixels, detections_of(found, detector.names, size)
 
     return map(finish, scan(detector, items, read, floors.min()))

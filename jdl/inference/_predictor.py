@@ -16,10 +16,9 @@ from jdl._base import checks
 from jdl._base.detector import DetectorSpec, ModelInfo, info_of
 from jdl._base.errors import JdlError
 from jdl._graph.focus import fold_focus
-from jdl._graph.fusion import fuse
+from jdl._graph.fusion import fuse, fuse_arrays
 from jdl._graph.plan import Plan
 from jdl._graph.precision import allow_sixteen_bits, fuse_rounding, has_integers
-from jdl._graph.softmax import fuse_softmax
 from jdl._graph.tracing import Model, Snapshot, compact, trace
 from jdl._graph.weights import WeightCache
 from jdl.inference._explanation import explain
@@ -198,7 +197,7 @@ class Predictor:
         plan = fold_focus(fuse_rounding(plan))
         if has_integers(plan) if self._dtype is None else self._dtype.name == "bfloat16":
             plan = allow_sixteen_bits(plan)
-        return fuse_softmax(plan)
+        return fuse_arrays(plan)
 
     def _compile(self, x: Shaped) -> functools.partial:
         return compile_plan(lower(self._plan(x), self._implementation, self._named, self._weights), self._snapshot)

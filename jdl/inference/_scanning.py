@@ -9,10 +9,10 @@ import numpy as np
 
 from jdl._base.ahead import ahead
 from jdl._base.detector import DetectorSpec
-from jdl._base.errors import DataError
-from jdl._images.inputs import network_input
-from jdl._images.resizing import to_image_fractions
-from jdl.inference._candidates import Candidates, NotFiniteError
+from jdl._base.errors import DataError, JdlError, NotFiniteError
+from jdl._images.inputs import check_spec, rendered
+from jdl._images.resizing import Size, View
+from jdl.inference._candidates import Candidates
 from jdl_kernels import cpu
 
 Item = TypeVar("Item")
@@ -24,22 +24,30 @@ class CompiledDetector(NamedTuple):
     """A network with its decoding, at one input size."""
 
     network: Callable[[np.ndarray], Any]
-    # Each takes the network's outputs, and gives for each image boxes, scores, and an upper bound on the skipped boxes'
-    # scores, which is NaN if the network gave NaN. The last decoder skips none.
+    # Each takes the network's outputs, and gives for each image boxes, scores, an upper bound on the skipped boxes'
+    # scores, and the task's arrays. The last decoder skips none. The bound is NaN if the network gave NaN, and infinite
+    # if a score is out of range.
     decoders: Sequence[Callable[[Any], Any]]
     spec: DetectorSpec
     names: Sequence[str] | None
     classes: int
     batch_size: int = 1
+    resized: Callable[[Size], "CompiledDetector"] | None = None  # if each image is padded only as far as it needs
 
-    def run(self, x: np.ndarray, floor: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def run(self, x: np.ndarray, floor: float) -> list[np.ndarray]:
         """Returns the result of the first decoder that leaves out no score above `floor`."""
         outputs = self.network(x)
         for decode in self.decoders:
-            boxes, scores, rest = map(np.asarray, decode(outputs))
-            if not (rest > floor).any():
+            results = list(map(np.asarray, decode(outputs)))
+            if not (results[2] > floor).any():
                 break
-        return boxes, scores, rest
+        return results
+
+
+class _Prepared(NamedTuple):
+    pixels: np.ndarray
+    view: View
+    x: np.ndarray
 
 
 class Scanned(NamedTuple):
@@ -54,13 +62,16 @@ def scan(
 
     `read` runs in other threads. The network runs in the caller's, and so under the caller's JAX settings.
     """
+    spec = detector.spec
+    check_spec("detect", spec)
 
-    def prepare(item: Item, threads: int = 1) -> tuple[np.ndarray, np.ndarray] | DataError:
+    def prepare(item: Item, threads: int = 1) -> _Prepared | DataError:
         try:
             pixels = read(item)
         except DataError as error:
             return error
-        return pixels, network_input(pixels, detector.spec, threads)
+        view = View.of(pixels.shape, spec.input_shape, spec.letterbox, detector.resized and spec.pad_to_multiple)
+        return _Prepared(pixels, view, rendered(pixels, view, spec, threads))
 
     if isinstance(items, Sized) and len(items) == 1:
         yield from _run(detector, [prepare(item, cpu.thread_count()) for item in items], 1, floor)
@@ -81,21 +92,26 @@ def or_raise(result: Item | DataError) -> Item:
 
 
 def _run(
-    detector: CompiledDetector, batch: Sequence[tuple[np.ndarray, np.ndarray] | DataError], size: int, floor: float
+    detector: CompiledDetector, batch: Sequence[_Prepared | DataError], size: int, floor: float
 ) -> Iterator[Scanned | DataError]:
-    spec = detector.spec
-    results: Iterator[tuple[np.ndarray, ...]] = iter(())
-    if inputs := [each[1] for each in batch if not isinstance(each, DataError)]:
-        # A short batch is filled up, so that it compiles nothing.
-        x = inputs[0][None] if size == 1 else np.stack(inputs + inputs[-1:] * (size - len(inputs)))
-        results = zip(*detector.run(x, floor), strict=True)
-    for each in batch:
+    results: dict[int, Any] = {}
+    ready = {at: each for at, each in enumerate(batch) if isinstance(each, _Prepared)}
+    for canvas in {each.view.canvas for each in ready.values()}:
+        inputs = {at: each.x for at, each in ready.items() if each.view.canvas == canvas}
+        xs = list(inputs.values())
+        x = xs[0][None] if size == 1 else np.stack(xs + xs[-1:] * (size - len(xs)))  # A full batch compiles nothing.
+        fitting = detector.resized(canvas) if detector.resized and canvas != detector.spec.input_shape[:2] else detector
+        results |= zip(inputs, zip(*fitting.run(x, floor), strict=True), strict=False)
+    for at, each in enumerate(batch):
         if isinstance(each, DataError):
             yield each
             continue
-        boxes, scores, rest = next(results)
+        boxes, scores, rest, *extras = results[at]
         if np.isnan(rest):
             raise NotFiniteError
-        found = Candidates.above(floor, boxes, scores, spec, detector.names)
-        boxes = to_image_fractions(found.boxes, each[0].shape[:2], spec.input_shape[:2], spec.letterbox)
-        yield Scanned(each[0], found._replace(boxes=boxes))
+        if rest == np.inf:
+            raise JdlError(
+                f"detect: scores must be from 0 to 1, but the decoder gave {scores.min():.3g} to {scores.max():.3g}. "
+                "It may lack a sigmoid, or read other values as classes"
+            )
+        yield Scanned(each.pixels, Candidates.above(floor, (boxes, scores, *extras), detector.spec, each.view))

@@ -7,8 +7,6 @@ import pytest
 
 import jdl
 from jdl.data import Dataset, Example
-from jdl.evaluation import _darknet
-from jdl.evaluation._evaluate import summarise
 from tests.support import REFERENCE, assert_close, needs_reference
 
 IMAGE = np.zeros((6, 10), np.uint8)
@@ -68,8 +66,10 @@ def test_every_image_runs_under_the_callers_settings():
 
 def test_a_second_claim_on_a_truth_has_no_second_choice():
     example = Example(IMAGE, [[0, 0, 0.5, 1], [0.1, 0, 0.6, 1]], [0, 0])
-    found = jdl.Detections(np.array([[0, 0, 0.5, 1], [0.02, 0, 0.52, 1]]), np.array([0.9, 0.8]), np.zeros(2, int))
-    assert _darknet.judge(found, example)[:, 2].tolist() == [1, 0]
+    found = jdl.Detections(
+        np.array([[0, 0, 0.5, 1], [0.02, 0, 0.52, 1]]), np.array([0.9, 0.8]), np.zeros(2, int), image_size=(1, 1)
+    )
+    assert jdl.score([found], Dataset([example], "a")).ap50 == (0.5,)
 
 
 @pytest.mark.parametrize(("is_crowd", "false"), [(True, 2), (False, 3)])
@@ -118,11 +118,10 @@ def test_darknets_own_detections_give_darknets_ap_for_every_class():
     folder = REFERENCE / "datasets/coco_val100"
     dataset, theirs = jdl.data.load(folder / "val.txt"), dict(np.load(folder / "yolo_fastest_detections.npz"))
     boxes, rows = np.asarray(jdl.ops.convert_boxes(theirs["box"], "cxcywh", "xyxy")), []
-    for index, example in enumerate(dataset.examples):
+    for index in range(len(dataset)):
         own = np.flatnonzero(theirs["image"] == index)
-        own = own[np.argsort(-theirs["score"][own])]
-        rows.append(_darknet.judge(jdl.Detections(boxes[own], theirs["score"][own], theirs["label"][own]), example))
-    result = summarise(dataset, np.concatenate(rows))
+        rows.append(jdl.Detections(boxes[own], theirs["score"][own], theirs["label"][own], image_size=(1, 1)))
+    result = jdl.score(rows, dataset)
     want = json.loads((folder / "yolo_fastest_map.json").read_text())["iou0.5_points0"]
     np.testing.assert_allclose(result.ap50, np.divide(want["ap_percent"], 100), rtol=0, atol=5.1e-5)
     assert_close(result.map50, want["mAP"], 1e-6)

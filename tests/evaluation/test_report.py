@@ -6,11 +6,22 @@ import pytest
 from PIL import Image
 
 import jdl
+from jdl._tasks import task_named
 from jdl.data import Dataset, Example
-from jdl.evaluation import _plots, report_on, write_report
+from jdl.evaluation import _plots, from_rows, report_on, to_rows, write_report
+from jdl.evaluation._darknet import judge
+from jdl.inference import instances_of
 from tests.cli.running import run
 from tests.evaluation.test_map import IMAGE, detector
 from tests.support import REFERENCE, needs_reference
+
+SIZE = IMAGE.shape[1::-1] * 2
+
+
+def report_of(dataset, found):
+    found, task = list(map(instances_of, found)), task_named("detect")
+    images = [judge(at, found[at], each, task, IMAGE.shape[:2]) for at, each in enumerate(dataset.examples)]
+    return report_on(dataset, from_rows(to_rows(images)), found.__getitem__, "detect")
 
 
 def iou(a, b):
@@ -105,15 +116,15 @@ def test_the_counts_on_random_boxes_equal_a_plain_count(seed):
         scores = random.permutation(np.arange(1, 26, dtype=np.float32) / 26)[: len(near)]  # they tie between images
         order = np.argsort(-scores)
         examples.append(Example(IMAGE, boxes, labels))
-        found.append(jdl.Detections(near[order], scores[order], classes[order]))
+        found.append(jdl.Detections(near[order] * SIZE, scores[order], classes[order]))
         truths = list(zip(labels.tolist(), boxes.tolist(), strict=True))
         images.append((truths, list(zip(scores.tolist(), classes.tolist(), near.tolist(), strict=True))))
-    report = report_on(Dataset(examples, "abcd"), found)
+    report = report_of(Dataset(examples, "abcd"), found)
     assert_counts(json.loads(jdl.evaluation.as_json(report.evaluation)), images)
     judged = [plain_count([image], report.threshold)[0] for image in images]
     errors = [len(rows) + len(each[0]) - 2 * sum(r[2] for r in rows) for rows, each in zip(judged, images, strict=True)]
     assert [each.errors for each in report.worst] == sorted(filter(None, errors), reverse=True)
-    assert [errors[each.position] for each in report.worst] == [each.errors for each in report.worst]
+    assert [errors[each.image.position] for each in report.worst] == [each.errors for each in report.worst]
 
 
 @pytest.mark.parametrize(
@@ -132,8 +143,8 @@ def one_image(names):
     boxes = [[0, 0.2, 0.2, 0.5], [0.3, 0.2, 0.5, 0.5], [0.6, 0.2, 0.8, 0.5]]
     example = Example(IMAGE, boxes, [0, 1, 1], ignored=[[0, 0.7, 0.2, 1]], ignored_labels=[0])
     xyxy = np.array([[0, 0.7, 0.2, 1], boxes[1], [0.5, 0.7, 0.9, 1], boxes[0]])
-    found = jdl.Detections(xyxy, np.array([0.9, 0.8, 0.7, 0.6], np.float32), np.array([0, 0, 1, 0]))
-    return report_on(Dataset([example], names), [found])
+    found = jdl.Detections(xyxy * SIZE, np.array([0.9, 0.8, 0.7, 0.6], np.float32), np.array([0, 0, 1, 0]))
+    return report_of(Dataset([example], names), [found])
 
 
 def test_the_figures_show_the_counts_and_names_stay_text(tmp_path, monkeypatch):

@@ -9,8 +9,6 @@ import numpy as np
 import pytest
 
 import jdl
-from jdl.evaluation._darknet import judge
-from jdl.evaluation._evaluate import summarise
 from jdl.inference import compiled_detector, scan
 from jdl.models import catalogue
 from tests.support import REFERENCE, ROOT, assert_close, needs_reference
@@ -130,15 +128,12 @@ def test_map_on_coco(name):
     detector = compiled_detector(jdl.for_inference(loaded(name)))
     rows = []
     results = scan(detector, dataset.examples, lambda each: jdl.data.pixels_of(each, dataset), rule["score_threshold"])
-    for example, (_, found) in zip(dataset.examples, results, strict=True):
-        if rule["classes_per_box"] == "best":
-            highest = np.zeros(len(found.boxes), np.float32)
-            np.maximum.at(highest, found.row, found.score)
-            found = found.where(found.score == highest[found.row])
-        kept = found.select(rule["score_threshold"], rule["iou_threshold"] or 1)
-        best = jdl.Detections(kept.xyxy[:300].clip(0, 1), kept.confidence[:300], kept.class_id[:300])
-        rows.append(judge(best, example))
-    score = summarise(dataset, np.concatenate(rows)).map50_present
+    for _, found in results:
+        found = found.best_classes() if rule["classes_per_box"] == "best" else found
+        kept = found.select(rule["score_threshold"], rule["iou_threshold"] or 1).in_pixels().take(slice(300))
+        size = found.view.image
+        rows.append(jdl.Detections(kept.boxes.clip(0, size[::-1] * 2), kept.scores, kept.labels, image_size=size))
+    score = jdl.score(rows, dataset).map50_present
     print(f"{name}: {score:.4f}")
     assert score == pytest.approx(wanted["mAP@0.5, all points, 72 classes present"], abs=0.01)
 

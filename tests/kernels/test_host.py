@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jdl
+from jdl._backend.overlaps import suppresses
 from jdl._images.inputs import network_input
-from jdl.inference import _nms
+from jdl._tasks.nms import greedy
 from jdl_kernels import cpu
 from tests import oracles
 from tests.support import needs_kernels
@@ -75,7 +76,9 @@ def test_nms_by_neighbours_keeps_what_testing_every_pair_keeps(threshold, expone
     boxes = scattered_boxes(1, 1600)
     index, group = np.divmod(np.random.default_rng(2).permutation(1600 * 3)[:4000], 3)
     kept = cpu.suppress(boxes, index, group, threshold, exponent)
-    np.testing.assert_array_equal(kept, _nms._in_numpy(boxes, index, group, threshold, exponent))
+    np.testing.assert_array_equal(
+        kept, greedy(boxes, index, group, lambda a, b: suppresses(boxes[a], boxes[b], threshold, exponent))
+    )
     assert kept.all() == (threshold == 1)
 
 

@@ -1,3 +1,0 @@
-from jdl._graph.fusion import fuse_arrays as fuse_softmax
-
-__all__ = ["fuse_softmax"]
