@@ -73,7 +73,7 @@ class Flattener:
         outputs = tuple(map(_value, equation.outvars))
         # A layer for one image adds a batch axis and removes it again. Under vmap that would hide the map.
         origin = self._origins.get(inputs[0]) if inputs else None
-        if _only_reshapes(equation, inputs, outputs):
+        if only_reshapes(equation, inputs, outputs):
             if origin and origin.shape == outputs[0].shape:
                 return [origin]
             self._origins[outputs[0]] = origin or inputs[0]
@@ -92,7 +92,7 @@ def _literal(atom: Literal) -> Value:
     return constant(np.asarray(atom.val, _value(atom).dtype))
 
 
-def _only_reshapes(equation: JaxprEqn, inputs: Sequence[Value], outputs: Sequence[Value]) -> bool:
+def only_reshapes(equation: JaxprEqn, inputs: Sequence[Value], outputs: Sequence[Value]) -> bool:
     name = equation.primitive.name
     if name not in ("reshape", "squeeze", "broadcast_in_dim") or equation.params.get("sharding") is not None:
         return False

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 import numpy as np
 
 from jdl._graph.nodes import OPS, Activate, Add, Conv, MaxPool, NativeEquation, SliceChannels
-from jdl._graph.plan import ARITHMETIC, Node, Opaque, Plan, Value
+from jdl._graph.plan import ARITHMETIC, Node, Opaque, Plan, Value, is_per_channel
 from jdl._graph.recognition import recognise_arrays
 from jdl_kernels.cpu import ACTIVATIONS, CACHE_LINE
 
@@ -27,7 +27,7 @@ def fuse(plan: Plan) -> Plan:
 def fuse_arrays(plan: Plan) -> Plan:
     """Finds the ops of any rank that the CPU kernels have, and then the single equations that they can run."""
     plan = recognise_arrays(plan, [op for op in OPS if op.on_arrays])
-    return recognise_arrays(plan, [NativeEquation])
+    return recognise_arrays(fuse_residuals(fuse_activations(fold_batch_norm(plan))), [NativeEquation])
 
 
 def fold_batch_norm(plan: Plan) -> Plan:
@@ -39,9 +39,9 @@ def fold_batch_norm(plan: Plan) -> Plan:
         [output] = node.outputs
         name = reader.op.name
         first, second = reader.inputs if reader.inputs[0] is output or name in ("sub", "div") else reader.inputs[::-1]
-        if first is not output or not _is_per_channel(second, output) or not _is_bare(conv, node):
+        if first is not output or not is_per_channel(second) or not _is_bare(conv, node):
             return None
-        if reader.outputs[0].dtype != output.dtype:
+        if (reader.outputs[0].shape, reader.outputs[0].dtype) != (output.shape, output.dtype):
             return None
         vector = second.constant.reshape(-1).astype(float)
         if name in ("add", "sub"):
@@ -122,10 +122,6 @@ def _merged(siblings: list[Node]) -> list[Node]:
 
 def _is_bare(conv: Conv, node: Node) -> bool:
     return conv.activation == "linear" and not conv.pooled and len(node.inputs) == 1
-
-
-def _is_per_channel(vector: Value, output: Value) -> bool:
-    return vector.constant is not None and vector.shape in ((), (1, 1, 1, 1), (1, 1, 1, output.shape[3]))
 
 
 def _absorb_readers(plan: Plan, rule: Rule) -> Plan:

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jdl._backend import dispatch
 from jdl._backend.jax_internals import is_same_call
 from jdl._backend.marks import mark_of
+from jdl._graph.flattening import only_reshapes
 from jdl._graph.plan import NHWC, Node, Opaque, Order, Value
 
 
@@ -62,6 +64,13 @@ class MatchSite:
         site = self.maker(self.inputs[0])
         return site if site and site.op.name in primitives and self.wiring.uses[site.output] == 1 else None
 
+    def behind_reshapes(self, value: Value) -> "MatchSite | None":
+        """Returns the maker of a value, passing over the equations that change only its shape."""
+        site = self.maker(value)
+        while site and only_reshapes(site.op.equation, site.inputs, [site.output]):
+            site = self.maker(site.inputs[0])
+        return site
+
     def marked(self, op: Callable[[jax.Array], jax.Array], order: Order = NHWC) -> Answer:
         """Matches a marked call to `op`."""
         if not self.is_call_of(op):
@@ -71,7 +80,8 @@ class MatchSite:
     def is_call_of(self, function: Callable[..., jax.Array]) -> bool:
         """Whether this is a call of a marked function. The name is not enough: its derivative has that name too."""
         shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.inputs)
-        return is_same_call(jax.make_jaxpr(function)(*shapes).eqns[-1], self.op.equation)
+        with dispatch.plain_convolutions(True):  # The model was traced so, and jit caches by this setting.
+            return is_same_call(jax.make_jaxpr(function)(*shapes).eqns[-1], self.op.equation)
 
     @property
     def mark(self) -> str | None:

@@ -97,3 +97,8 @@ def permuted(items: Sequence[Item], order: Order) -> tuple[Item, ...]:
 
 def constant(array: np.ndarray) -> Value:
     return Value(array.shape, array.dtype, array)
+
+
+def is_per_channel(value: Value) -> bool:
+    """Whether this is a constant that varies at most along its last axis."""
+    return value.constant is not None and all(size == 1 for size in value.shape[:-1])

@@ -4,7 +4,7 @@ import collections
 from typing import NamedTuple
 
 from jdl._graph.nodes import Activate, Add
-from jdl._graph.nodes.equations import VIEWS
+from jdl._graph.nodes.equations import POOLS, VIEWS
 from jdl._graph.op import Op
 from jdl._graph.plan import Node, Opaque, Plan, Value
 
@@ -52,8 +52,8 @@ def _native_results(plan: Plan) -> set[Value]:
             results -= formula
     needed = set(plan.outputs)
     for node in reversed(plan.nodes):
-        if isinstance(node.op, Opaque) and node.op.name in VIEWS and node.outputs[0] not in needed:
-            results.discard(node.outputs[0])  # Only XLA reads it, so it would be copied out needlessly.
+        if isinstance(node.op, Opaque) and node.op.name in (*VIEWS, *POOLS) and node.outputs[0] not in needed:
+            results.discard(node.outputs[0])  # Only XLA reads it, and XLA fuses it with its reader.
         if not results.isdisjoint(node.outputs):
             needed.update(node.inputs)
     return results

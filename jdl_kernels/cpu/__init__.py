@@ -1,7 +1,7 @@
 """Vectorised, threaded kernels in C++, called through XLA's FFI."""
 
 from jdl_kernels.cpu.algorithms import Allowed, convolution_layer, int8_saving, price_of_memory
-from jdl_kernels.cpu.forward import conv2d, max_pool, why_unsupported
+from jdl_kernels.cpu.forward import MAX_WINDOW, conv2d, max_pool, why_unsupported
 from jdl_kernels.cpu.gradients import input_gradient, kernel_gradient, max_pool_gradient
 from jdl_kernels.cpu.host import resizer, suppress
 from jdl_kernels.cpu.library import build_name, release_scratch, unavailable
@@ -19,6 +19,7 @@ __all__ = [
     "ALIGNMENT",
     "CACHE_LINE",
     "MAX_AXES",
+    "MAX_WINDOW",
     "POINTWISE",
     "Allowed",
     "Array",

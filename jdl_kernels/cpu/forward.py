@@ -8,7 +8,7 @@ from jdl_kernels.cpu.algorithms import Allowed, convolution_layer
 from jdl_kernels.cpu.steps import ABSENT, Place, View, pool_layer
 from jdl_kernels.geometry import Geometry, Shape
 
-_MAX_WINDOW = 1 << 15  # as checked in src/program.h
+MAX_WINDOW = 1 << 15  # as checked in src/program.h
 
 
 def why_unsupported(x: Shape, kernel: Shape, dtype: jax.typing.DTypeLike, geometry: Geometry) -> str | None:
@@ -22,8 +22,8 @@ def why_unsupported(x: Shape, kernel: Shape, dtype: jax.typing.DTypeLike, geomet
     if dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):
         return f"the CPU kernels compute in float32, not {jnp.dtype(dtype).name}"
     padding = [side for pair in geometry.padding for side in pair]
-    if min(padding) < 0 or max(*kernel[:2], *geometry.strides, *geometry.dilation, *padding) > _MAX_WINDOW:
-        return f"the CPU kernels take windows, strides and padding from 0 to {_MAX_WINDOW}"
+    if min(padding) < 0 or max(*kernel[:2], *geometry.strides, *geometry.dilation, *padding) > MAX_WINDOW:
+        return f"the CPU kernels take windows, strides and padding from 0 to {MAX_WINDOW}"
     return None
 
 

@@ -18,7 +18,7 @@ from jdl._graph.op import Op
 for _file in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_file.name}")
 
-OPS = tuple(sorted(Op.__subclasses__(), key=lambda op: (-op.precedence, op.__name__)))
+OPS = tuple(sorted([*Op.__subclasses__(), *Conv.__subclasses__()], key=lambda op: (-op.precedence, op.__name__)))
 
 __all__ = [
     "OPS",

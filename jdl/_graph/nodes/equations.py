@@ -8,16 +8,17 @@ import numpy as np
 from jdl._graph.matching import Answer, Match, MatchSite
 from jdl._graph.native_call import NativeCall
 from jdl._graph.nodes.conv import Conv
+from jdl._graph.nodes.dense import LARGE_PRODUCT
 from jdl._graph.op import Op
 from jdl._graph.plan import ARITHMETIC, Node, Opaque, Value, permuted
 from jdl_kernels import cpu
 
 RESHAPES = ("reshape", "squeeze")
 VIEWS = (*RESHAPES, "broadcast_in_dim", "slice")  # These need no copy, on XLA or in a native call.
+POOLS = {"reduce_sum": "sum_pool", "reduce_max": "max_pool"}
 
 _MAX_MATRICES = 64  # in a batch, since each is a step of its own
-_LARGE_PRODUCT = 1 << 23  # multiplications
-_POOLS = {"reduce_sum": "sum_pool", "reduce_max": "max_pool"}
+_MAX_SHORT_ROW = 32  # A pool must transpose rows to reduce them, so XLA is faster at long ones.
 
 
 class NativeEquation(Opaque, Op):
@@ -33,7 +34,7 @@ class NativeEquation(Opaque, Op):
         if self.name != "dot_general":
             return False
         inner = permuted(node.inputs[0].shape, self.equation.params["dimension_numbers"][0][0])
-        return math.prod([*node.outputs[0].shape, *inner]) >= _LARGE_PRODUCT
+        return math.prod([*node.outputs[0].shape, *inner]) >= LARGE_PRODUCT
 
     def lower(self, call: NativeCall, node: Node) -> cpu.Array:
         return _LOWERINGS[self.name](call, self, *node.inputs, y=node.outputs[0])
@@ -46,10 +47,10 @@ def _has_kernel(site: MatchSite) -> bool:
     shape = site.inputs[0].shape
     if name == "dot_general":
         return math.prod(permuted(shape, site.params["dimension_numbers"][1][0])) <= _MAX_MATRICES
-    if name in _POOLS:  # over the pixels of a map, as in squeeze-and-excitation
+    if name in POOLS:
         window = permuted(shape, site.params["axes"])
-        is_over_a_map = (len(shape), len(window)) == (4, 2)
-        return is_over_a_map and not cpu.why_unsupported(shape, window, np.float32, cpu.POINTWISE)
+        is_along_rows = site.params["axes"] == (len(shape) - 1,) and shape[-1] > _MAX_SHORT_ROW
+        return bool(window) and not is_along_rows and max(math.prod(window[:-1]), window[-1]) <= cpu.MAX_WINDOW
     if name == "pad":
         return all(min(before, after) >= 0 == between for before, after, between in site.params["padding_config"])
     return name != "integer_pow" or site.params["y"] == 2
@@ -104,11 +105,15 @@ def _square(call: NativeCall, op: Opaque, x: Value, y: Value) -> cpu.Array:
 
 
 def _reduce(call: NativeCall, op: Opaque, x: Value, y: Value) -> cpu.Array:
+    """Runs as a pool, whose pixels are the reduced axes."""
+    array = call.array(x)
     axes = op.equation.params["axes"]
-    images, channels = (axis for axis in range(4) if axis not in axes)
-    maps = call.tensor(call.array(x).transposed((images, *axes, channels)))
-    pooled = call.step(cpu.pool_layer(_POOLS[op.name], maps.shape, maps.shape[1:3], cpu.POINTWISE), maps)
-    return call.reshape(pooled.as_array(), y.shape)
+    kept = sorted((axis for axis in range(len(x.shape)) if axis not in axes), key=lambda axis: axis == array.innermost)
+    parts = kept[:-1], axes[:-1], axes[-1:], kept[-1:]
+    shape = tuple(math.prod(permuted(x.shape, tuple(part))) for part in parts)
+    maps = call.tensor(call.reshape(array.transposed([axis for part in parts for axis in part]), shape))
+    pooled = call.step(cpu.pool_layer(POOLS[op.name], shape, shape[1:3], cpu.POINTWISE), maps)
+    return call.reshape(pooled.as_array(), permuted(x.shape, tuple(kept))).transposed(np.argsort(kept).tolist())
 
 
 def _dot(call: NativeCall, op: Opaque, a: Value, b: Value, y: Value) -> cpu.Array:
@@ -132,7 +137,7 @@ def _dot(call: NativeCall, op: Opaque, a: Value, b: Value, y: Value) -> cpu.Arra
 _LOWERINGS: dict[str, Callable[..., cpu.Array]] = {
     **dict.fromkeys(RESHAPES, _reshape),
     **dict.fromkeys((*ARITHMETIC, "max", "min"), _binary),
-    **dict.fromkeys(_POOLS, _reduce),
+    **dict.fromkeys(POOLS, _reduce),
     "broadcast_in_dim": _broadcast,
     "concatenate": _concatenate,
     "dot_general": _dot,
