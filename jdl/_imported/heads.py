@@ -8,11 +8,15 @@ import jax
 import numpy as np
 
 from jdl._base.errors import JdlError
-from jdl._imported import decoding, families, tails
-from jdl._imported.graph import Editor, Graph, Node
+from jdl._graph.onnx_builder import Editor, OnnxNode
+from jdl._imported import tails
+from jdl._imported.evidence import Evidence
+from jdl._imported.graph import Graph
+from jdl._imported.recognition import detector_spec
 from jdl._imported.resizing import resized
 from jdl._imported.running import run_graph, traced_values
 from jdl._imported.simplifying import folded
+from jdl._imported.tables import Table
 from jdl._imported.values import Maps, joined
 from jdl._modules.trainable import RARE_OBJECT, Refit, take_entries
 
@@ -23,17 +27,19 @@ Values = Mapping[str, Any]
 
 
 def refitted_head(graph: Graph, refit: Refit, size: tuple[int, ...]) -> Graph:
-    refitted = _refitted_ssd if graph.convention["family"] == "caffe_ssd" else _refitted_yolo
+    refitted = _refitted_ssd if graph.convention.family == "caffe_ssd" else _refitted_yolo
     return folded(refitted(graph, traced_values(graph), refit, size))
 
 
 def _not_standard(graph: Graph) -> JdlError:
     return JdlError(
-        f"{graph.path}: its head is not the usual one of {graph.convention['family']!r}, so jdl cannot refit it"
+        f"{graph.path}: its head is not the usual one of {graph.convention.family!r}, so jdl cannot refit it"
     )
 
 
-def _take_filters(editor: Editor, conv: Node, before: int, entries: Sequence[int | None], blank: Any) -> None:
+def _take_filters(
+    editor: Editor[Graph], conv: OnnxNode, before: int, entries: Sequence[int | None], blank: Any
+) -> None:
     """Keeps these of each anchor's `before` filters. None stands for a blank one, whose bias is `blank`."""
     if conv.attributes.get("group", 1) != 1:
         raise _not_standard(editor.graph)
@@ -48,15 +54,14 @@ def _take_filters(editor: Editor, conv: Node, before: int, entries: Sequence[int
 
 def _levels(graph: Graph, values: Values) -> list[tails.Level]:
     by_size: dict[tuple[int, ...], list[str]] = {}
-    for node in families.tail_of(graph):
-        if families.is_head_conv(graph, node):
-            by_size.setdefault(values[node.outputs[0]].shape[2:], []).append(node.outputs[0])
+    for node in Evidence(graph, values).heads(0):
+        by_size.setdefault(values[node.outputs[0]].shape[2:], []).append(node.outputs[0])
     levels = [
         tails.Level(round(graph.input.shape[0] / size[0]), tuple(maps), tuple(values[name].shape[1] for name in maps))
         for size, maps in by_size.items()
     ]
     widths = {level.channels for level in levels}
-    is_yolox = graph.convention["family"] == "yolox"
+    is_yolox = graph.convention.family == "yolox"
     if (
         len(widths) != 1
         or len(first := min(widths)) != 2 + is_yolox
@@ -69,18 +74,17 @@ def _levels(graph: Graph, values: Values) -> list[tails.Level]:
 
 def _refitted_yolo(graph: Graph, values: Values, refit: Refit, size: tuple[int, ...]) -> Graph:
     levels = _levels(graph, values)
-    spec = families.detector_spec(graph, values)
+    spec = detector_spec(graph, Evidence(graph, values))
     assert spec is not None
-    rows = values[graph.outputs[0]].shape[1] if isinstance(spec.decode, decoding.EndToEnd) else None
-    is_yolox = graph.convention["family"] == "yolox"
+    rows = values[graph.outputs[0]].shape[1] if isinstance(spec.decode, Table) and spec.decode.labels else None
+    is_yolox = graph.convention.family == "yolox"
 
-    def with_tail(editor: Editor, levels: Sequence[tails.Level], rows: int | None) -> Graph:
+    def with_tail(editor: Editor[Graph], levels: Sequence[tails.Level], rows: int | None) -> Graph:
         if is_yolox:
-            tails.yolox(editor, levels, graph.outputs[0], decoded=spec.decode == decoding.yolov5)
+            tails.yolox(editor, levels, graph.outputs[0], decoded=isinstance(spec.decode, Table))
         else:
             tails.ultralytics(editor, levels, graph.outputs[0], spec.decode, rows)
-        convention = {**graph.convention, "strides": [level.stride for level in levels]}
-        return editor.finished(outputs=graph.outputs, logits=tails.logits_of(editor, levels), convention=convention)
+        return editor.finished(outputs=graph.outputs, logits=tails.logits_of(editor, levels))
 
     body = graph.replace(outputs=tuple(name for level in levels for name in level.maps), logits=()).pruned()
     _check_same_tail(graph, with_tail(Editor(body, keep_nodes=True), levels, rows), body.outputs, values)

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from jdl._base.errors import JdlError
-from jdl._imported.graph import Graph, Node, blaming
+from jdl._graph.onnx_builder import OnnxNode
+from jdl._imported.graph import Graph, blaming
 
 _INT32 = np.iinfo(np.int32)
 _INT64 = 7  # in ONNX's numbering of types
@@ -41,7 +42,7 @@ def check_integers(graph: Graph, values: Mapping[str, Any]) -> None:
             raise JdlError(f"{graph.path}: its output {name!r} needs over 32 bits; set JAX_ENABLE_X64=1")
 
 
-def _bound(node: Node, values: Mapping[str, Any], bounds: Mapping[str, float]) -> float | None:
+def _bound(node: OnnxNode, values: Mapping[str, Any], bounds: Mapping[str, float]) -> float | None:
     """The largest magnitude of the node's result, or None if that is not int64 in the file."""
     first = values[node.inputs[0]]
     if node.op in ("ArgMax", "ArgMin", "TopK"):

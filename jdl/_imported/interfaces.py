@@ -5,6 +5,7 @@ from typing import Any
 
 from jdl._base.detector import conventions
 from jdl._base.errors import WeightsError, warn
+from jdl._imported.convention import Convention
 from jdl._imported.layers import Nodes
 from jdl._imported.model import ImportedModel
 from jdl._imported.storing import from_json, to_json
@@ -27,10 +28,12 @@ def _architecture(model: ImportedModel) -> dict[str, Any] | None:
     if spec is not None and fresh.detector_spec is not None and spec.decode == fresh.detector_spec.decode:
         fields = conventions(spec)
         given = graph.input._replace(shape=tuple(fields.pop("input_shape")))
-        graph = graph.replace(input=given, convention={**graph.convention, "spec": fields})
+        graph = graph.replace(input=given, convention=graph.convention.replace(spec=fields))
     elif spec is not None:
         warn(graph.path, "its detector_spec has a function of your own, which is not saved; set it again after loading")
-        graph = graph.replace(convention={"refusal": "had a detector_spec of your own; set it again after loading"})
+        graph = graph.replace(
+            convention=Convention(refusal="had a detector_spec of your own; set it again after loading")
+        )
     return {"kind": "Graph", "graph": to_json(graph, model.program.weights)}
 
 

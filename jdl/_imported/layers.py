@@ -12,7 +12,7 @@ from jdl._backend.equations import flops
 from jdl._base.errors import closest, warn
 from jdl._imported.model import ImportedModel, key_of, run_step
 from jdl._imported.running import input_value
-from jdl._imported.steps import Step
+from jdl._imported.steps import NodeGroup
 from jdl._imported.values import Batched, Maps, Stack, Value, channels_last, joined
 from jdl._modules.layers import INPUT, Cost, Layer, Layers, Shape
 
@@ -28,7 +28,7 @@ class Nodes(Layers):
         self.graph = model.program.graph
         self._input = model.input_for(input_shape[0])
         self.tensors: list[str] = []  # the file's name for each layer's output
-        self._steps: list[Step] = []
+        self._steps: list[NodeGroup] = []
         self._fixed: dict[str, Value] = {}
         self._shapes: dict[str, Shape] = {}
         self._shown = jax.eval_shape(self._trace, jax.ShapeDtypeStruct(input_shape, np.float32))
@@ -62,7 +62,7 @@ class Nodes(Layers):
         self._shapes = {name: value.shape for name, value in values.items() if isinstance(value, Batched)}
         return {name: self._shown_as(values[name]) for name in self._shapes}
 
-    def _sources(self, step: Step) -> list[str]:
+    def _sources(self, step: NodeGroup) -> list[str]:
         return [name for name in step.node.inputs if name in self._shapes]
 
     def _shown_as(self, value: Value) -> jax.Array:
@@ -75,7 +75,7 @@ class Nodes(Layers):
             return input_value(array, self._input)[0]
         return Maps(array, shape[0]) if len(shape) == 4 else Stack(array.reshape(self._runs, *shape))
 
-    def _output(self, step: Step, index: int, module: Any, *arrays: Any) -> jax.Array:
+    def _output(self, step: NodeGroup, index: int, module: Any, *arrays: Any) -> jax.Array:
         values = {name: self._value(name, array) for name, array in zip(self._sources(step), arrays, strict=True)}
         return self._shown_as(run_step(self.graph, step, module, self._fixed | values, self._runs)[index])
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from jdl import ops, ssd
 from jdl._backend.grids import from_yolox
-from jdl._imported.decoding import Outputs, Size
+from jdl._imported.columns import Outputs
+from jdl._imported.evidence import Size
 
 _VARIANCES = np.array([0.1, 0.1, 0.2, 0.2], np.float32)
 

@@ -13,20 +13,22 @@ from flax import nnx
 
 from jdl._base import checks
 from jdl._base.detector import DetectorSpec, ModelInfo
-from jdl._base.errors import JdlError, ShapeError
-from jdl._imported import families
+from jdl._base.errors import ShapeError
+from jdl._imported.evidence import Evidence
 from jdl._imported.graph import Graph, Input, blaming
 from jdl._imported.integers import check_integers
 from jdl._imported.modules import Weights, constants_of, module_of
-from jdl._imported.operators import Kind, Operator
+from jdl._imported.operators import Layout, OnnxOperator
+from jdl._imported.probing import is_layer
+from jdl._imported.recognition import detector_spec, why_no_detector
 from jdl._imported.running import input_value, run_node, traced_values
-from jdl._imported.steps import Step, steps_of
+from jdl._imported.steps import NodeGroup, steps_of
 from jdl._imported.storing import to_json
 from jdl._imported.values import Batched, Stack, Value, joined, stacked
 from jdl._modules.model import Model
 
 
-class Program:
+class FrozenGraph:
     """What is fixed in a model: its graph without the values of its weights, in steps."""
 
     def __init__(self, graph: Graph) -> None:
@@ -39,7 +41,7 @@ class Program:
     @functools.cached_property
     def body(self) -> frozenset[str]:
         """The values that lead to a convolution with weights. The others decode boxes."""
-        inputs = [node.inputs[0] for node in self.graph.nodes if families.is_head_conv(self.graph, node)]
+        inputs = [node.inputs[0] for node in self.graph.nodes if node.op == "Conv" and is_layer(self.graph, node)]
         return frozenset(name for node in self.graph.behind(inputs) for name in node.outputs)
 
     @functools.cached_property
@@ -48,7 +50,7 @@ class Program:
 
     # Two loads of one file then share their compiled code, and their trees match.
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Program) and self._text == other._text)
+        return self is other or (isinstance(other, FrozenGraph) and self._text == other._text)
 
     def __hash__(self) -> int:
         return hash(self._text)
@@ -69,16 +71,15 @@ class ImportedModel(Model):
         class_names: the names of the classes, or None.
     """
 
-    def __init__(self, graph: Graph, class_names: Sequence[str] | None = None) -> None:
-        try:
-            checks.image_shape("its input", graph.input.shape)
-        except JdlError as error:
-            raise JdlError(f"{graph.path}: {error}") from None
-        shapes = traced_values(graph)
-        check_integers(graph, shapes)
-        self.detector_spec: DetectorSpec | None = families.detector_spec(graph, shapes)
-        self.why_no_detector = None if self.detector_spec else families.why_no_detector(graph, shapes)
-        self.program = Program(graph)
+    def __init__(
+        self, graph: Graph, class_names: Sequence[str] | None = None, evidence: Evidence | None = None
+    ) -> None:
+        """`evidence` is that of the same nodes, if the caller has it already."""
+        evidence = evidence or Evidence(graph, traced_values(graph))
+        check_integers(graph, evidence.values)
+        self.detector_spec: DetectorSpec | None = detector_spec(graph, evidence)
+        self.why_no_detector = None if self.detector_spec else why_no_detector(evidence)
+        self.program = FrozenGraph(graph)
         self.input_shape = graph.input.shape
         self.output_names = graph.outputs
         self.class_names = None if class_names is None else tuple(class_names)
@@ -129,7 +130,7 @@ class ImportedModel(Model):
             values |= {name: each for name, each in zip(step.node.outputs, results, strict=True) if name}
         return values, runs
 
-    def module_of(self, step: Step) -> Any:
+    def module_of(self, step: NodeGroup) -> Any:
         return self.layers[key_of(step)] if step.weights else None
 
     def graph(self) -> Graph:
@@ -155,16 +156,16 @@ def _narrowed(value: Value, dtype: np.dtype) -> Value:
     return dataclasses.replace(value, array=value.array.astype(dtype)) if is_promoted else value
 
 
-def key_of(step: Step) -> str:
+def key_of(step: NodeGroup) -> str:
     """The step's key in `layers`, whose entries are its attributes."""
     name = step.node.name
     return f"node {name}" if name.startswith("_") or hasattr(nnx.Dict, name) else name
 
 
-def run_step(graph: Graph, step: Step, module: Any, values: dict[str, Value], runs: int) -> list[Value]:
+def run_step(graph: Graph, step: NodeGroup, module: Any, values: dict[str, Value], runs: int) -> list[Value]:
     node = step.node
     if module is not None and not isinstance(module, Weights):
-        call = Operator(lambda x: module(x), Kind.CHANNELS_LAST)
+        call = OnnxOperator(lambda x: module(x), Layout.CHANNELS_LAST)
         return run_node(graph, node, [values[node.inputs[0]]], runs, call)
     weights = {name: getattr(module, role)[...] for role, name in step.weights.items()}
     results = run_node(graph, node, [weights[name] if name in weights else values[name] for name in node.inputs], runs)

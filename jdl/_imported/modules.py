@@ -9,9 +9,9 @@ import numpy as np
 from flax import nnx
 
 from jdl import nn, ops
-from jdl._imported.graph import Node
+from jdl._graph.onnx_builder import OnnxNode
 from jdl._imported.operators import conv_options
-from jdl._imported.steps import Step, is_block
+from jdl._imported.steps import NodeGroup, is_block
 
 
 class Weights(nnx.Module):
@@ -40,7 +40,7 @@ class RoundedConvBlock(nn.ConvBlock):
         return ops.activate(y if self.norm is None else self.norm(y), self.activation)
 
 
-def module_of(step: Step, constants: Mapping[str, np.ndarray], rngs: nnx.Rngs) -> nnx.Module:
+def module_of(step: NodeGroup, constants: Mapping[str, np.ndarray], rngs: nnx.Rngs) -> nnx.Module:
     node = step.node
     arrays = {path: constants[name] for path, name in step.weights.items()}
     module: nnx.Module
@@ -79,7 +79,7 @@ def _unset(*_: Any) -> Any:
     return np.float32(0)
 
 
-def _batch_norm(node: Node, channels: int) -> nn.BatchNorm:
+def _batch_norm(node: OnnxNode, channels: int) -> nn.BatchNorm:
     return nn.BatchNorm(channels, epsilon=node.attributes.get("epsilon", 1e-5))
 
 
@@ -87,7 +87,7 @@ def _variable(module: nnx.Module, path: str) -> Any:
     return functools.reduce(getattr, path.split("."), module)
 
 
-def constants_of(step: Step, module: nnx.Module) -> dict[str, np.ndarray]:
+def constants_of(step: NodeGroup, module: nnx.Module) -> dict[str, np.ndarray]:
     """The module's present weights, by their names and in their layout in the file."""
     arrays = {path: np.asarray(_variable(module, path)[...], np.float32) for path in step.weights}
     if isinstance(module, nn.ConvBlock):

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jdl._imported.graph import Editor, Graph, Node
+from jdl._graph.onnx_builder import Editor, OnnxNode
+from jdl._imported.graph import Graph
 
 
 def resized(graph: Graph, values: Mapping[str, Any], size: tuple[int, ...]) -> Graph:
@@ -28,7 +29,7 @@ def resized(graph: Graph, values: Mapping[str, Any], size: tuple[int, ...]) -> G
     return editor.finished(input=given)
 
 
-def _with_size(editor: Editor, node: Node, old: tuple[int, ...], new: tuple[int, ...]) -> Node:
+def _with_size(editor: Editor[Graph], node: OnnxNode, old: tuple[int, ...], new: tuple[int, ...]) -> OnnxNode:
     at = {"Reshape": 1, "Resize": 3}.get(node.op, len(node.inputs))
     if at >= len(node.inputs) or node.inputs[at] not in editor.constants:
         return node

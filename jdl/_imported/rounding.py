@@ -5,9 +5,10 @@ from collections.abc import Collection
 import numpy as np
 
 from jdl._base.errors import JdlError, warn
-from jdl._imported.families import is_head_conv
-from jdl._imported.graph import Editor, Graph, Node
+from jdl._graph.onnx_builder import Editor, OnnxNode
+from jdl._imported.graph import Graph
 from jdl._imported.operators import DYNAMIC_FAKE_QUANTIZE, FAKE_QUANTIZE
+from jdl._imported.probing import is_layer
 from jdl._imported.simplifying import simplified
 
 # Every value in the result of one of these is a value of its first input, or for Concat of any. So is Resize's, unless
@@ -61,8 +62,8 @@ def is_rounded(graph: Graph) -> bool:
 def _decoding(graph: Graph) -> set[str]:
     """The names of the nodes after the last layers with weights."""
 
-    def is_end(node: Node) -> bool:
-        return node.op in ("ConvTranspose", "Gemm", "Shape") or is_head_conv(graph, node)
+    def is_end(node: OnnxNode) -> bool:
+        return node.op in ("ConvTranspose", "Gemm", "Shape") or (node.op == "Conv" and is_layer(graph, node))
 
     return {node.name for node in graph.behind(graph.outputs, is_end) if not is_end(node)}
 
@@ -70,8 +71,8 @@ def _decoding(graph: Graph) -> set[str]:
 def _without(graph: Graph, names: Collection[str]) -> Graph:
     """Leaves out those of these nodes that round."""
     editor = Editor(graph)
-    # These families' heads end in plain convolutions, whose outputs may just happen to have been positive.
-    linear = _decoding(graph) if graph.convention.get("family") in ("ultralytics", "yolox") else ()
+    # A head ends in plain convolutions, whose outputs may just happen to have been positive.
+    linear = _decoding(graph) if graph.convention.family else ()
     aliases: dict[str, str] = {}
     for original in graph.nodes:
         node = original._replace(inputs=tuple(aliases.get(name, name) for name in original.inputs))
@@ -86,10 +87,10 @@ def _without(graph: Graph, names: Collection[str]) -> Graph:
     return editor.finished()
 
 
-def _is_relu_too(graph: Graph, node: Node) -> bool:
+def _is_relu_too(graph: Graph, node: OnnxNode) -> bool:
     """Quantisers drop a ReLU or a ReLU6 where the lowest level is 0, since the rounding then clips as it would."""
 
-    def is_unsigned(node: Node) -> bool:
+    def is_unsigned(node: OnnxNode) -> bool:
         return node.op == FAKE_QUANTIZE and set(node.attributes["zero"]) == {node.attributes["low"]}
 
     # A sum of SiLUs may have 0 as its lowest level too, so at least one term must have no activation.
@@ -97,11 +98,9 @@ def _is_relu_too(graph: Graph, node: Node) -> bool:
     return is_unsigned(node) and any(each.op in _LINEAR for each in terms)
 
 
-def _add_relu(editor: Editor, node: Node) -> None:
+def _add_relu(editor: Editor[Graph], node: OnnxNode) -> None:
     highest = max(node.attributes["scale"]) * (node.attributes["high"] - node.attributes["low"])
     if not np.isclose(highest, 6, rtol=1e-3):
         editor.add("Relu", node.inputs[0], output=node.outputs[0])
-    elif editor.graph.opset < 11:
-        editor.add("Clip", node.inputs[0], output=node.outputs[0], min=0.0, max=6.0)
     else:
         editor.add("Clip", node.inputs[0], np.float32(0), np.float32(6), output=node.outputs[0])

@@ -11,12 +11,21 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from jdl._base.checks import MAX_VALUES
+from jdl._base import checks
 from jdl._base.errors import JdlError
-from jdl._imported.graph import MAX_COMPUTED_VALUES, Graph, Input, Node, blaming, check_size
+from jdl._graph.onnx_builder import OnnxNode
+from jdl._imported.graph import MAX_COMPUTED_VALUES, Graph, Input, blaming, check_size
 from jdl._imported.integers import saturated
-from jdl._imported.operators import FAKE_QUANTIZE, OPERATORS, Kind, NeedsFileLayout, Operator, parameters_of, reshaped
-from jdl._imported.values import Batched, Maps, Planes, Stack, Value, channels_last, from_channels_last, stacked
+from jdl._imported.operators import (
+    FAKE_QUANTIZE,
+    OPERATORS,
+    Layout,
+    NeedsFileLayout,
+    OnnxOperator,
+    parameters_of,
+    reshaped,
+)
+from jdl._imported.values import Batched, Maps, Planes, Stack, Value, channels_last, from_channels_last, joined, stacked
 
 _IN_NHWC = (0, 3, 1, 2)  # where each of NCHW's axes lies
 
@@ -42,6 +51,10 @@ def run_graph(graph: Graph, x: jax.Array, given: Mapping[str, Value] | None = No
 
 def traced_values(graph: Graph) -> dict[str, Any]:
     """Every value at the graph's own size: the constants themselves, and the shapes and dtypes of the others."""
+    try:
+        checks.image_shape("its input", graph.input.shape)
+    except JdlError as error:
+        raise JdlError(f"{graph.path}: {error}") from None
     found: dict[str, Any] = {}
 
     def trace(x: jax.Array) -> None:
@@ -53,7 +66,7 @@ def traced_values(graph: Graph) -> dict[str, Any]:
 
 
 def run_node(
-    graph: Graph, node: Node, inputs: Sequence[Value], runs: int, operator: Operator | None = None
+    graph: Graph, node: OnnxNode, inputs: Sequence[Value], runs: int, operator: OnnxOperator | None = None
 ) -> list[Value]:
     """Returns a value for each of the node's outputs. An `operator` stands in for the node's own and its attributes."""
     with blaming(graph.path, node):
@@ -71,37 +84,39 @@ def run_node(
         if len(results) != len(node.outputs):
             raise JdlError(f"it has {len(node.outputs)} outputs, and jdl supports {len(results)}")
         for each in results:
-            check_size(each.shape, MAX_VALUES)
+            check_size(each.shape, checks.MAX_VALUES)
         return results
 
 
-def _feeds_convolution(graph: Graph, node: Node, x: Value) -> bool:
+def _feeds_convolution(graph: Graph, node: OnnxNode, x: Value) -> bool:
     """Such a map becomes channels last before it is rounded, so that nothing comes between the two ops."""
     readers = graph.readers[node.outputs[0]]
     return isinstance(x, Batched) and len(x.shape) == 4 and any(each.op == "Conv" for each in readers)
 
 
 @functools.lru_cache(1024)
-def _check_arguments(operator: Operator, inputs: int, attributes: tuple[str, ...]) -> None:
+def _check_arguments(operator: OnnxOperator, inputs: int, attributes: tuple[str, ...]) -> None:
     """Python's own error for a call with the wrong arguments would name jdl's function."""
     keywords = dict.fromkeys(attributes) | _wanted(operator, dict.fromkeys(["xp", "axis_of", "runs"]))
     inspect.signature(operator.function).bind(*[None] * inputs, **keywords)
 
 
-def _wanted(operator: Operator, context: Mapping[str, Any]) -> dict[str, Any]:
+def _wanted(operator: OnnxOperator, context: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in context.items() if name in parameters_of(operator.function)}
 
 
-def _apply(operator: Operator, inputs: Sequence[Value], options: Mapping[str, Any], runs: int) -> list[Value]:
+def _apply(operator: OnnxOperator, inputs: Sequence[Value], options: Mapping[str, Any], runs: int) -> list[Value]:
     def call(arrays: Sequence[Any], xp: Any, axis_of: Any = None, runs: int = 1) -> list[Any]:
         axis_of = axis_of or (lambda axis: normalize_axis_index(axis, arrays[0].ndim))
         context = {"xp": xp, "axis_of": axis_of, "runs": runs}
         result = operator.function(*arrays, **options, **_wanted(operator, context))
         return result if isinstance(result, list) else [result]
 
-    if operator.kind is Kind.SHAPE:
+    if operator.layout is Layout.SHAPE:
         return call([inputs[0].shape], np)
-    if operator.kind is Kind.CHANNELS_LAST:
+    if operator.layout is Layout.CHANNELS_LAST:
+        if operator is OPERATORS["GridSample"]:
+            inputs = [inputs[0], joined(inputs[1], runs)]
         if any(isinstance(each, Batched) for each in inputs[1:]):
             raise JdlError("only its first input may depend on the image")
         x = channels_last(inputs[0], runs)
@@ -110,14 +125,14 @@ def _apply(operator: Operator, inputs: Sequence[Value], options: Mapping[str, An
         return [from_channels_last(y.astype(x.dtype) if is_quantised else y, runs) for y in results]
     if operator is OPERATORS[FAKE_QUANTIZE] and isinstance(inputs[0], Stack):  # vmap would hide it from a predictor
         return [*map(Stack, call([inputs[0].array], jnp, lambda axis: axis + (axis >= 0)))]
-    if operator.kind is Kind.ELEMENTWISE:
+    if operator.layout is Layout.ELEMENTWISE:
         shape = np.broadcast_shapes(*(each.shape for each in inputs if each is not None))
     if not any(isinstance(each, Batched | jax.Array) for each in inputs):
-        if operator.kind is Kind.ELEMENTWISE:
+        if operator.layout is Layout.ELEMENTWISE:
             check_size(shape, max(MAX_COMPUTED_VALUES, *(each.size for each in inputs if each is not None)))
         with jax.ensure_compile_time_eval():
             return [np.asarray(each) for each in call(inputs, np)]
-    if operator.kind is Kind.ELEMENTWISE:
+    if operator.layout is Layout.ELEMENTWISE:
         inputs = [*map(saturated, inputs)]
     if (arrays := _as_maps(operator, inputs, runs)) is not None:
         try:
@@ -127,7 +142,7 @@ def _apply(operator: Operator, inputs: Sequence[Value], options: Mapping[str, An
 
     def one_run(batched: dict[int, jax.Array]) -> list[Any]:
         arrays = [batched.get(at, each) for at, each in enumerate(inputs)]
-        return call(_broadcastable(arrays, len(shape)) if operator.kind is Kind.ELEMENTWISE else arrays, jnp)
+        return call(_broadcastable(arrays, len(shape)) if operator.layout is Layout.ELEMENTWISE else arrays, jnp)
 
     batched = {at: stacked(each, runs) for at, each in enumerate(inputs) if isinstance(each, Batched)}
     return [Stack(y) for y in jax.vmap(one_run)(batched)] if batched else one_run({})
@@ -144,10 +159,10 @@ def _broadcastable(arrays: Sequence[Any], rank: int) -> list[Any]:
     return [x.reshape((1,) * (rank - x.ndim) + x.shape) if x is not None and 0 < x.ndim < rank else x for x in arrays]
 
 
-def _as_maps(operator: Operator, inputs: Sequence[Value], runs: int) -> list[Any] | None:
+def _as_maps(operator: OnnxOperator, inputs: Sequence[Value], runs: int) -> list[Any] | None:
     """The inputs as NHWC arrays, if one is a map already and the operator can take them so."""
     first = next((each for each in inputs if isinstance(each, Maps)), None)
-    if first is None or operator.kind is Kind.OTHER:
+    if first is None or operator.layout is Layout.OTHER:
         return None
     arrays = []
     for each in inputs:
@@ -155,9 +170,9 @@ def _as_maps(operator: Operator, inputs: Sequence[Value], runs: int) -> list[Any
             if len(each.shape) != 4 or each.shape[0] != first.batch:
                 return None
             arrays.append(channels_last(each, runs))
-        elif each is None or (operator.kind is Kind.AXES and each.ndim < 2):
+        elif each is None or (operator.layout is Layout.AXES and each.ndim < 2):
             arrays.append(each)
-        elif operator.kind is Kind.AXES or each.ndim > 4 or math.prod(each.shape[:-3]) != 1:
+        elif operator.layout is Layout.AXES or each.ndim > 4 or math.prod(each.shape[:-3]) != 1:
             return None
         else:
             each = _broadcastable([each], 4)[0].transpose(0, 2, 3, 1) if each.ndim else each
@@ -166,7 +181,7 @@ def _as_maps(operator: Operator, inputs: Sequence[Value], runs: int) -> list[Any
     return arrays
 
 
-def _moved_planes(node: Node, inputs: Sequence[Value]) -> Value:
+def _moved_planes(node: OnnxNode, inputs: Sequence[Value]) -> Value:
     """The result of a Reshape, Transpose or Gather that moves only whole channels. None for any other node."""
     x = inputs[0] if node.op in ("Reshape", "Transpose", "Gather") else None
     if isinstance(x, Maps) and x.batch == 1:

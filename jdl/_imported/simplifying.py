@@ -3,8 +3,9 @@
 import numpy as np
 
 from jdl._base.errors import JdlError, WeightsError
-from jdl._imported.graph import MAX_CONSTANT_VALUES, Editor, Graph, Node, blaming
-from jdl._imported.operators import OPERATORS, Kind
+from jdl._graph.onnx_builder import Editor, OnnxNode
+from jdl._imported.graph import MAX_CONSTANT_VALUES, Graph, blaming
+from jdl._imported.operators import OPERATORS, Layout
 from jdl._imported.running import run_node
 
 # The inputs after the first that are learned, by the names that their modules give them.
@@ -21,7 +22,7 @@ _WEIGHTS = {
 }
 
 
-def weights_of(graph: Graph, node: Node) -> dict[str, str]:
+def weights_of(graph: Graph, node: OnnxNode) -> dict[str, str]:
     """The constants that the node learns, by their roles. Grids, priors and other tables are not among them."""
     roles = dict(zip(_WEIGHTS.get(node.op, ()), node.inputs[1:], strict=False))
     if node.op in ("Add", "Mul"):
@@ -48,7 +49,7 @@ def folded(graph: Graph, keep: str = "") -> Graph:
     for node in graph.nodes:
         operator = OPERATORS.get(node.op)
         is_constant = all(name in constants for name in node.inputs if name)
-        if not is_constant or operator is None or operator.kind is Kind.CHANNELS_LAST or node.op == keep:
+        if not is_constant or operator is None or operator.layout is Layout.CHANNELS_LAST or node.op == keep:
             nodes.append(node)
             continue
         results = run_node(graph, node, [constants[name] if name else None for name in node.inputs], 1)
@@ -85,7 +86,7 @@ def _with_plain_convolutions(graph: Graph) -> Graph:
     return editor.finished()
 
 
-def _add_as_2d(editor: Editor, node: Node, kernel: np.ndarray) -> None:
+def _add_as_2d(editor: Editor[Graph], node: OnnxNode, kernel: np.ndarray) -> None:
     attributes = dict(node.attributes)
     attributes |= {key: [1, *attributes[key]] for key in ("strides", "dilations", "kernel_shape") if key in attributes}
     before, after = attributes.pop("pads", (0, 0))
@@ -93,7 +94,7 @@ def _add_as_2d(editor: Editor, node: Node, kernel: np.ndarray) -> None:
     x = editor.add("Reshape", node.inputs[0], [0, 0, 1, -1])
     inputs = (x, editor.constant(f"{node.name}.kernel", kernel[:, :, None]), *node.inputs[2:])
     y = editor.names.new(f"{node.name}/2d")
-    editor.nodes.append(Node(node.name, node.op, inputs, (y,), attributes))
+    editor.nodes.append(OnnxNode(node.name, node.op, inputs, (y,), attributes))
     editor.add("Reshape", y, [0, 0, -1], output=node.outputs[0])
 
 

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from jdl._imported.graph import Graph, Node
+from jdl._graph.onnx_builder import OnnxNode
+from jdl._imported.graph import Graph
 from jdl._imported.simplifying import weights_of
 
 _MAX_SPELLED = 4  # nodes in one activation
@@ -32,9 +33,9 @@ _ACTIVATIONS = {
 }
 
 
-class Step(NamedTuple):
-    node: Node  # the first of the group, with the last one's outputs
-    norm: Node | None
+class NodeGroup(NamedTuple):
+    node: OnnxNode  # the first of the group, with the last one's outputs
+    norm: OnnxNode | None
     activation: str | None
     weights: dict[str, str]  # each constant's name, by its path in the step's module
 
@@ -43,13 +44,13 @@ class Step(NamedTuple):
         return tuple(name for name in self.node.inputs if name and name not in self.weights.values())
 
 
-def is_block(node: Node, weights: dict[str, str]) -> bool:
+def is_block(node: OnnxNode, weights: dict[str, str]) -> bool:
     """Whether a `ConvBlock` can stand for the node. It has no padding like ONNX's SAME_LOWER."""
     has_all = "kernel" in weights and ("bias" in weights or len(node.inputs) == 2)
     return node.op == "Conv" and has_all and node.attributes.get("auto_pad") != "SAME_LOWER"
 
 
-def steps_of(graph: Graph) -> tuple[Step, ...]:
+def steps_of(graph: Graph) -> tuple[NodeGroup, ...]:
     steps = []
     grouped = set[str]()
     for node in graph.nodes:
@@ -69,17 +70,17 @@ def steps_of(graph: Graph) -> tuple[Step, ...]:
                 activation, nodes = found
                 last = nodes[0]
                 grouped.update(each.name for each in nodes)
-        steps.append(Step(node._replace(outputs=last.outputs), norm, activation, weights))
+        steps.append(NodeGroup(node._replace(outputs=last.outputs), norm, activation, weights))
     return tuple(steps)
 
 
-def _activation_of(graph: Graph, x: str) -> tuple[str, list[Node]] | None:
+def _activation_of(graph: Graph, x: str) -> tuple[str, list[OnnxNode]] | None:
     """The activation that is all that reads x, and its nodes, the last one first."""
     ends = graph.readers[x][:_MAX_SPELLED]
     found = None
     for _ in range(_MAX_SPELLED):
         for end in ends:
-            nodes: list[Node] = []
+            nodes: list[OnnxNode] = []
             name = _ACTIVATIONS.get(_spelling(graph, end.outputs[0], x, nodes))
             inner = [x, *(node.outputs[0] for node in nodes[1:])]
             readers = {node.name for value in inner for node in graph.readers[value]}
@@ -89,7 +90,7 @@ def _activation_of(graph: Graph, x: str) -> tuple[str, list[Node]] | None:
     return found
 
 
-def _spelling(graph: Graph, name: str, x: str, nodes: list[Node]) -> str:
+def _spelling(graph: Graph, name: str, x: str, nodes: list[OnnxNode]) -> str:
     """Writes a value as a formula of x, and adds the nodes that it passes to `nodes`."""
     if name == x:
         return "x"

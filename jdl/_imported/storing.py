@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from jdl._base.errors import JdlError
-from jdl._imported.graph import MAX_CONSTANT_VALUES, MAX_NODES, Graph, Input, Node, check_size
+from jdl._graph.onnx_builder import OnnxNode
+from jdl._imported.convention import Convention
+from jdl._imported.graph import MAX_CONSTANT_VALUES, MAX_NODES, Graph, Input, check_size
 
 VERSION = 1
 
@@ -31,7 +33,7 @@ def to_json(graph: Graph, weights: Collection[str]) -> dict[str, Any]:
         "outputs": graph.outputs,
         "logits": graph.logits,
         "metadata": dict(graph.metadata),
-        "convention": dict(graph.convention),
+        "convention": graph.convention.to_json(),
     }
 
 
@@ -43,7 +45,7 @@ def from_json(stored: Mapping[str, Any], path: str) -> Graph:
     weights = {name: np.broadcast_to(np.float32(1), shape) for name, shape in stored["weights"].items()}
     check_size([sum(array.size for array in weights.values())], MAX_CONSTANT_VALUES)
     nodes = tuple(
-        Node(name, op, tuple(inputs), tuple(outputs), {key: _decoded(each) for key, each in attributes.items()})
+        OnnxNode(name, op, tuple(inputs), tuple(outputs), {key: _decoded(each) for key, each in attributes.items()})
         for name, op, inputs, outputs, attributes in stored["nodes"]
     )
     return Graph(
@@ -54,7 +56,7 @@ def from_json(stored: Mapping[str, Any], path: str) -> Graph:
         constants={name: _decoded(each) for name, each in stored["constants"].items()} | weights,
         outputs=tuple(stored["outputs"]),
         metadata=stored["metadata"],
-        convention=stored["convention"],
+        convention=Convention.from_json(stored["convention"]),
         logits=tuple(stored["logits"]),
     )
 

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jdl._imported import decoding
-from jdl._imported.graph import Editor
+from jdl._graph.onnx_builder import Editor
 
 
 class Level(NamedTuple):
@@ -65,10 +64,10 @@ def ultralytics(editor: Editor, levels: Sequence[Level], output: str, decode: An
     points = editor.add("Add", cells, np.float32(0.5))
     before, after = _halves(editor, distances)
     parts = editor.add("Sub", points, before), editor.add("Add", points, after)
-    if decode is not decoding.ultralytics_corners and rows is None:
+    if not decode.form.corners and rows is None:
         parts = editor.add("Div", editor.add("Add", *parts), np.float32(2)), editor.add("Add", before, after)
     boxes = editor.add("Mul", editor.add("Concat", *parts, axis=1), strides)
-    if decode is decoding.ultralytics_fractions:
+    if decode.form.unit == "fractions":
         sides = editor.add("Gather", editor.add("Shape", levels[0].maps[0]), [[3], [2], [3], [2]])
         boxes = editor.add("Div", boxes, editor.add("Cast", editor.add("Mul", sides, np.int64(levels[0].stride)), to=1))
     scores = editor.add("Sigmoid", _joined(editor, levels, 1))

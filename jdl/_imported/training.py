@@ -34,7 +34,7 @@ class TrainableGraph(Trainable):
             if refit.input_size not in (None, graph.input.shape[:2]) and not graph.input.any_size:
                 raise JdlError(f"train: {graph.path} is made for one input size, and jdl cannot refit its head")
             return super().refitted(refit)
-        if (family := graph.convention.get("family")) not in _FAMILIES:
+        if (family := graph.convention.family) not in _FAMILIES:
             raise JdlError(
                 f"{graph.path}: jdl can refit the heads of Ultralytics' and YOLOX's exports and of Caffe's SSDs, but "
                 f"not that of {repr(family) if family else 'this file'}. In Python, give its detector_spec a loss"
@@ -45,7 +45,7 @@ class TrainableGraph(Trainable):
         fields = conventions(spec)
         size = refit.input_size or tuple(fields["input_shape"][:2])
         del fields["input_shape"]
-        graph = refitted_head(graph.replace(convention={**graph.convention, "spec": fields}), refit, size)
+        graph = refitted_head(graph.replace(convention=graph.convention.replace(spec=fields)), refit, size)
         graph, count = with_batch_norm(graph, refit.inputs(spec, size))
         if count:
             refit.log(f"Put batch norm back into {counted(count, 'convolution')}")

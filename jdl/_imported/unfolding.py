@@ -3,7 +3,8 @@
 import jax
 import numpy as np
 
-from jdl._imported.graph import Editor, Graph, Node
+from jdl._graph.onnx_builder import Editor, OnnxNode
+from jdl._imported.graph import Graph
 from jdl._imported.running import run_graph, traced_values
 from jdl._imported.simplifying import weights_of
 from jdl._imported.steps import is_block, steps_of
@@ -35,7 +36,7 @@ def with_batch_norm(graph: Graph, images: np.ndarray) -> tuple[Graph, int]:
     return editor.finished(), len(chosen)
 
 
-def _statistics(graph: Graph, nodes: list[Node], images: np.ndarray) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+def _statistics(graph: Graph, nodes: list[OnnxNode], images: np.ndarray) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     weights = {name: graph.constants[name] for node in graph.nodes for name in weights_of(graph, node).values()}
 
     def outputs(weights: dict[str, jax.Array], x: jax.Array) -> dict[str, jax.Array]:
@@ -53,7 +54,7 @@ def _statistics(graph: Graph, nodes: list[Node], images: np.ndarray) -> dict[str
     return {name: (means.mean(0), variances.mean(0) + means.var(0)) for name, (means, variances) in stacks.items()}
 
 
-def _add_normalized(editor: Editor, node: Node, mean: np.ndarray, variance: np.ndarray) -> None:
+def _add_normalized(editor: Editor[Graph], node: OnnxNode, mean: np.ndarray, variance: np.ndarray) -> None:
     kernel = editor.constants[node.inputs[1]]
     bias = editor.constants[node.inputs[2]] if len(node.inputs) > 2 else 0
     # Adam's steps have one size, and folding left the kernels at any scale. Batch norm makes the scale free to choose.

@@ -9,7 +9,8 @@ import numpy as np
 from jdl._base.detector import METADATA_VERSION
 from jdl._base.extras import require
 from jdl._base.files import PathLike, writing
-from jdl._imported.graph import Editor, Graph, Node
+from jdl._graph.onnx_builder import Editor, OnnxNode
+from jdl._imported.graph import Graph
 from jdl._imported.operators import DYNAMIC_FAKE_QUANTIZE, FAKE_QUANTIZE, SWAP_LAST_AXES
 from jdl._imported.running import traced_values
 from jdl._imported.unfolding import without_batch_norm
@@ -91,7 +92,7 @@ def _in_plain_onnx(graph: Graph, values: Mapping[str, Any]) -> Graph:
     return editor.finished()
 
 
-def _add_rounding(editor: Editor, node: Node, rank: int) -> None:
+def _add_rounding(editor: Editor[Graph], node: OnnxNode, rank: int) -> None:
     scale, zero, low, high, axis = (node.attributes[key] for key in ("scale", "zero", "low", "high", "axis"))
     if len(scale) == 1 and high - low == 255:
         levels = np.float32(scale[0]), np.array(zero[0], np.int8 if low else np.uint8)
@@ -106,7 +107,7 @@ def _add_rounding(editor: Editor, node: Node, rank: int) -> None:
     )
 
 
-def _add_normalize(editor: Editor, node: Node) -> None:
+def _add_normalize(editor: Editor[Graph], node: OnnxNode) -> None:
     x, scale = node.inputs
     sums = editor.add("ReduceSum", editor.add("Mul", x, x), [1, 2, 3] if node.attributes["across_spatial"] else [1])
     length = editor.add("Sqrt", editor.add("Add", sums, np.float32(node.attributes["epsilon"])))
@@ -121,9 +122,9 @@ def _metadata(graph: Graph, class_names: Sequence[str] | None) -> dict[str, str]
         metadata["names"] = repr(dict(enumerate(class_names)))
     if "imgsz" in metadata:
         metadata["imgsz"] = repr(list(graph.input.shape[:2]))
-    if graph.convention.get("cut"):
+    if graph.convention.is_cut:
         metadata.pop("args", None)  # they say that the file has NMS
-    facts = {"version": METADATA_VERSION, "outputs": "raw", **graph.convention.get("spec", {})}
-    facts |= {key: graph.convention[key] for key in ("family", "cut") if key in graph.convention}
+    facts = {"version": METADATA_VERSION, "outputs": "raw", **graph.convention.spec}
+    facts |= {key: value for key, value in graph.convention.to_json().items() if key != "spec"}
     facts |= {"names": class_names and list(class_names), "input_shape": graph.input.shape}
     return metadata | {METADATA_KEY: json.dumps(facts)}

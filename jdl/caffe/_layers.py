@@ -205,6 +205,16 @@ def _permute(net: Translation, x: str) -> str:
     return net.add("Transpose", x, perm=order + [axis for axis in range(len(net.shape(x))) if axis not in order])
 
 
+def _upsample(net: Translation, x: str) -> str:
+    """The layer of the converters from Darknet, which repeats each value."""
+    options = net.layer.upsample_param
+    scale = options.stride or options.scale
+    _require(scale >= 1 and scale == int(scale), "a scale that is not a whole number")
+    _require(not options.stride or options.scale in (0, 1), "a stride together with a scale")
+    rule = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    return net.add("Resize", x, "", np.array([1, 1, scale, scale], np.float32), **rule)
+
+
 def _prior_box(net: Translation, x: str, image: str) -> str:
     options = net.layer.prior_box_param
     if len(options.variance) not in (0, 1, 4):
@@ -277,4 +287,5 @@ LAYERS: dict[str, Callable[..., str | Sequence[str]]] = {
     "Softmax": lambda net, x: net.add("Softmax", x, axis=net.layer.softmax_param.axis),
     "Split": lambda net, x: [x] * len(net.layer.top),
     "TanH": lambda net, x: net.add("Tanh", x),
+    "Upsample": _upsample,
 }

@@ -39,6 +39,7 @@ _PARAMETERS = {
     "sigmoid": "Engine engine",
     "slice": "int32 axis=1, uint32 *slice_point, uint32 slice_dim",
     "softmax": "Engine engine, int32 axis=1",
+    "upsample": "float scale, uint32 stride",
     "tanh": "Engine engine",
     "transform": "float scale, bool mirror, uint32 crop_size, string mean_file, float *mean_value, bool force_color, "
     "bool force_gray",

@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from jdl._base.errors import JdlError
-from jdl._imported.graph import Editor, Graph
+from jdl._graph.onnx_builder import Editor
+from jdl._imported.graph import Graph
 from jdl._imported.running import input_value, run_node
 from jdl._imported.values import Value
 from jdl.caffe._blobs import Blobs

@@ -9,9 +9,12 @@ import numpy as np
 
 from jdl._base import checks
 from jdl._base.errors import JdlError, warn
-from jdl._imported import interfaces  # noqa: F401, as it registers the model
-from jdl._imported.graph import Graph, Input, Node, blaming
+from jdl._graph.onnx_builder import OnnxNode
+from jdl._imported.convention import Convention, own_thresholds
+from jdl._imported.graph import Graph, Input, blaming
 from jdl._imported.model import ImportedModel
+from jdl._imported.opening import Opening, opened
+from jdl._imported.options import UserConvention
 from jdl._imported.simplifying import simplified
 from jdl.caffe._blobs import Blobs
 from jdl.caffe._files import read_caffemodel, read_prototxt
@@ -20,45 +23,44 @@ from jdl.caffe._translation import Translation
 
 _OPSET = 13
 _NO_PIXELS = (
-    "does not say how to prepare pixels. Give --mean B,G,R, --std S and --bgr or --rgb, as its authors' code has "
+    "does not say how to prepare pixels. Give --mean, --std and --bgr or --rgb, as its authors' code has "
     "them (in Python, mean, std and bgr); the original SSDs take --mean 104,117,123 --bgr"
 )
 
-Numbers = float | Sequence[float] | None
 
-
-def load_caffe(
-    prototxt: str,
-    caffemodel: str | None,
-    mean: Numbers = None,
-    std: Numbers = None,
-    bgr: bool | None = None,
-    seed: int = 0,
-) -> ImportedModel:
+def load_caffe(prototxt: str, caffemodel: str | None, user: UserConvention, seed: int = 0) -> ImportedModel:
     net = read_prototxt(prototxt, LAYERS)
-    graph = Graph(prototxt, _OPSET, _input(prototxt, net), (), {}, ())
-    has_pixels = any(each is not None for each in (mean, std, bgr))
-    heads = [layer for layer in net.layer if layer.type == "DetectionOutput"]
+    graph = Graph(_OPSET, path=prototxt, input=_input(prototxt, net))
+    heads = [layer.detection_output_param for layer in net.layer if layer.type == "DetectionOutput"]
     if len(heads) > 1:
         raise JdlError(f"{prototxt}: has {len(heads)} DetectionOutput layers, and jdl supports one")
-    if has_pixels and not heads:
-        raise JdlError(
-            f"{prototxt}: has no DetectionOutput layer, so jdl has no use for a mean, a std or a channel order"
-        )
-    convention: dict[str, Any] = {"refusal": _NO_PIXELS if heads else "has no DetectionOutput layer"}
-    if has_pixels:
-        convention = {"family": "caffe_ssd", "spec": _pixels(graph, mean, std, bgr)}
+    convention = _of_ssd(graph, heads[0], user) if heads else Convention(family=user.family, anchors=user.anchors)
     blobs = Blobs(caffemodel, [] if caffemodel is None else read_caffemodel(caffemodel), seed)
     graphs = []
     image = jax.ShapeDtypeStruct((1, *graph.input.shape), np.float32)
     jax.eval_shape(lambda x: graphs.append(_translated(Translation(graph, blobs, x), list(net.layer))), image)
     blobs.check_unused()
-    if misfit := graphs[0].convention.get("refusal"):
-        if has_pixels:
+    if misfit := graphs[0].convention.refusal:
+        if user.has_pixels:
             raise JdlError(f"{prototxt}: {misfit}")
         warn(prototxt, misfit)
-        convention = {"refusal": misfit}
-    return ImportedModel(simplified(graphs[0].replace(convention=convention)))
+        convention = Convention(refusal=misfit)
+    given = graph.input._replace(shape=(*user.size, graph.input.shape[2])) if user.size else graph.input
+    graph = simplified(graphs[0].replace(convention=convention, input=given))
+    return opened(ImportedModel, graph, Opening(has_pixels=bool(heads)), user)
+
+
+def _of_ssd(graph: Graph, head: Any, user: UserConvention) -> Convention:
+    if user.family:
+        raise JdlError(f"{graph.path}: needs no family, as its DetectionOutput says how its outputs become boxes")
+    if not user.has_pixels:
+        return Convention(refusal=_NO_PIXELS)
+    if user.bgr is None and graph.input.shape[2] == 3:
+        raise JdlError(
+            f"{graph.path}: does not say whether it takes BGR, as most Caffe models do, or RGB. "
+            "Give --bgr or --rgb (in Python, bgr)"
+        )
+    return Convention(family="caffe_ssd", spec=own_thresholds(head.confidence_threshold, head.nms_param.nms_threshold))
 
 
 def _input(path: str, net: Any) -> Input:
@@ -78,25 +80,6 @@ def _input(path: str, net: Any) -> Input:
     return Input(names[0], (height, width, channels), any_size=True)
 
 
-def _pixels(graph: Graph, mean: Numbers, std: Numbers, bgr: bool | None) -> dict[str, Any]:
-    """The fields of a DetectorSpec, from numbers that are in the order B, G, R and for pixels from 0 to 255."""
-    channels = graph.input.shape[2]
-    if bgr is None and channels == 3:
-        raise JdlError(
-            f"{graph.path}: does not say whether it takes BGR, as most Caffe models do, or RGB. "
-            "Give --bgr or --rgb (in Python, bgr)"
-        )
-    fields: dict[str, Any] = {"bgr": bool(bgr)}
-    for name, value in (("mean", 0 if mean is None else mean), ("std", 1 if std is None else std)):
-        array = np.ravel(value)
-        is_usable = array.dtype.kind in "fiu" and np.isfinite(array).all() and (name == "mean" or (array > 0).all())
-        if not is_usable or len(array) not in (1, channels):
-            sign = " positive" * (name == "std")
-            raise JdlError(f"{graph.path}: {name} must be one{sign} number, or one for each of its {channels} channels")
-        fields[name] = ((array if bgr else array[::-1]) / 255).tolist() if len(array) > 1 else array.item() / 255
-    return fields
-
-
 def _translated(net: Translation, layers: list[Any]) -> Graph:
     path = net.editor.graph.path
     unread: dict[str, None] = {}
@@ -106,7 +89,7 @@ def _translated(net: Translation, layers: list[Any]) -> Graph:
         if index == merged:
             continue
         net.layer = layer
-        with blaming(path, Node(layer.name, layer.type, (), (), {}), "layer"):
+        with blaming(path, OnnxNode(layer.name, layer.type, (), (), {}), "layer"):
             bottoms = net.bottoms()
             try:
                 inspect.signature(LAYERS[layer.type]).bind(net, *bottoms)
@@ -145,4 +128,4 @@ def _with_outputs(net: Translation, outputs: dict[str, str]) -> Graph:
     editor = net.editor
     taken = {editor.graph.input.name, *editor.constants, *(name for node in editor.nodes for name in node.outputs)}
     names = [value if top in taken else editor.add("Identity", value, output=top) for top, value in outputs.items()]
-    return editor.finished(outputs=tuple(names), convention={"refusal": net.misfit})
+    return editor.finished(outputs=tuple(names), convention=Convention(refusal=net.misfit))

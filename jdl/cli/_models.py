@@ -1,13 +1,16 @@
 """The arguments that give a command its model: any source of `jdl.load`."""
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import click
 
 from jdl._base.errors import CfgError, JdlError
-from jdl._base.families import FAMILIES
+from jdl._imported.convention import UnknownConventionError
+from jdl._imported.families import FAMILIES
+from jdl._imported.options import RESIZES, UserConvention
 from jdl.models.catalogue import NAMES
 from jdl.models.sources import WEIGHTS_SUFFIXES, Convention, Files, files_of, holds_weights
 
@@ -43,7 +46,7 @@ class Model(NamedTuple):
     def detector(self, names: str | None, dialect: str) -> Any:
         model = self.named(names, dialect)
         if reason := model.model_info().why_no_detector:
-            raise JdlError(reason)
+            raise UnknownConventionError(reason)
         if model.detector_spec is None:
             raise CfgError(f"{self.source}: has no [yolo], [region] or other detection head")
         return model
@@ -56,6 +59,23 @@ def _numbers(text: str) -> tuple[float, ...]:
         raise click.BadParameter("write one number, or three with commas between them") from None
 
 
+def _anchors(text: str) -> tuple[tuple[float, ...], ...]:
+    numbers = text.replace(",", " ").split()
+    if (
+        not numbers
+        or len(numbers) % 2
+        or not all(re.fullmatch(r"\d{1,9}(\.\d*)?", each) and float(each) for each in numbers)
+    ):
+        raise click.BadParameter("write each anchor's width and height in pixels, as in 10,14,23,27")
+    return tuple(zip(map(float, numbers[::2]), map(float, numbers[1::2]), strict=True))
+
+
+def _keypoints(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"(\d{1,4})x([23])", text)):
+        raise click.BadParameter("write the number of points and their values, 2 or 3, as in 17x3")
+    return int(match[1]), int(match[2])
+
+
 def _remember(context: click.Context, option: click.Parameter, value: Any) -> None:
     context.meta[f"jdl.{option.name}"] = value
 
@@ -64,11 +84,18 @@ def _convention_options(command: Any) -> Any:
     """They are eager, so that they are known when the arguments become a `Model`."""
     option = functools.partial(click.option, expose_value=False, is_eager=True, callback=_remember)
     for declare in (
-        option("--bgr/--rgb", default=None, help="The order of the channels that a Caffe model takes."),
-        option("--std", type=_numbers, metavar="S", help="What a Caffe model then divides its pixels by."),
-        option("--mean", type=_numbers, metavar="B,G,R", help="What a Caffe model subtracts from pixels of 0 to 255."),
+        option("--keypoints", type=_keypoints, metavar="PxD", help="The points of a pose network's state dict."),
+        option("--anchors", type=_anchors, metavar="W,H,...", help="Those of raw YOLO maps, the finest map's first."),
+        option("--pad", type=click.FloatRange(0, 255), metavar="GREY", help="The letterbox's grey, from 0 to 255."),
+        option("--resize", type=click.Choice(list(RESIZES)), help="How an image is fitted to the input."),
+        option("--bgr/--rgb", default=None, help="The order of the channels that the model takes."),
+        option("--std", type=_numbers, metavar="S[,S,S]", help="What the pixels are then divided by."),
+        option("--mean", type=_numbers, metavar="M[,M,M]", help="What is subtracted from pixels of 0 to 255."),
         option(
-            "--family", type=click.Choice(FAMILIES), help="The convention of an ONNX file that does not give its own."
+            "--family",
+            type=click.Choice(FAMILIES),
+            metavar="NAME",
+            help=f"For an ONNX or a Caffe file that does not say: {', '.join(FAMILIES)}.",
         ),
     ):
         command = declare(command)
@@ -93,7 +120,10 @@ def model_and(rest: str = "", *, needs_weights: bool = True) -> Callable[[Any], 
         fits = fits or (not others and rest.startswith("[") and is_whole)
         if not fits or (others and not weights and others[0].endswith(WEIGHTS_SUFFIXES)):  # what follows was left out
             raise JdlError(f"the arguments must be {usage}, where a NAME is one of {', '.join(NAMES)}")
-        convention = Convention(*(context.meta.get(f"jdl.{name}") for name in Convention._fields))
+        # Options come before arguments, so the command's own --size is known here, before the graph is traced.
+        size = context.params.get("size") or context.params.get("input_size")
+        said = {name: context.meta.get(f"jdl.{name}") for name in UserConvention._fields} | {"size": size}
+        convention = Convention(**{name: value for name, value in said.items() if value is not None})
         return Model(first, weights, convention), *others
 
     argument = click.argument("arguments", nargs=-1, required=True, metavar=usage, callback=split)

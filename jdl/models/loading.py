@@ -1,10 +1,12 @@
 """The one way into and out of a model's files."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from flax import nnx
 
 from jdl import darknet
@@ -13,14 +15,15 @@ from jdl._base import checks
 from jdl._base.detector import count_classes
 from jdl._base.dialects import DIALECTS
 from jdl._base.errors import DataError, JdlError
-from jdl._base.families import FAMILIES
 from jdl._base.files import PathLike
+from jdl._imported.families import FAMILIES
+from jdl._imported.options import RESIZES, UserConvention
 from jdl._modules import tensors
 from jdl._modules.model import Model
 from jdl._modules.wrapping import as_module
 from jdl.caffe.loading import load_caffe
 from jdl.models._rebuilding import from_tensors
-from jdl.models.sources import Convention, Files, files_of
+from jdl.models.sources import Files, check_options, files_of
 from jdl.onnx.loading import load_onnx
 
 
@@ -34,6 +37,11 @@ def load(
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
     bgr: bool | None = None,
+    resize: str | None = None,
+    pad: float | None = None,
+    anchors: Sequence[Sequence[float]] | None = None,
+    size: int | Sequence[int] | None = None,
+    keypoints: tuple[int, int] | None = None,
 ) -> Model:
     """Loads any model that jdl knows, as an NNX module in eval mode.
 
@@ -45,15 +53,20 @@ def load(
             .safetensors file from `save` or from a run; or a PyTorch state dict of YOLOv8, YOLO11, YOLO26, SSD300 or
             SSDLite, as .safetensors or .npz.
         weights: a cfg's weights file, or a prototxt's caffemodel. Without one, they get fresh weights.
-        family: the convention of an ONNX file whose metadata has none: "ultralytics", "yolov5", "yolox", "nanodet",
-            "picodet" or "ultraface". With neither, the network runs, but it has no `detector_spec`.
+        family: how the outputs of an ONNX or a Caffe file become boxes, and which pixels it takes, if its metadata
+            does not say. docs/onnx.md lists the families. Without one the network runs, but has no `detector_spec`.
         dialect: the fork of Darknet that a cfg is for. A run's folder and a .safetensors file record their own.
         names: of the classes, without an SSD's background, as a list or a file. By default those of a published
             model, of a run, or of a .safetensors or ONNX file. They become the model's `class_names`.
-        mean: what a Caffe SSD subtracts from pixels of 0 to 255: one number, or (blue, green, red). Its files do not
-            say, so it has a `detector_spec` only if `mean`, `std` or `bgr` is given.
-        std: what a Caffe SSD then divides them by, in the same form. It is 1 over Caffe's `scale`.
-        bgr: True if a Caffe SSD takes blue, green and red, as most do, and False if it takes RGB.
+        mean: what is subtracted from pixels of 0 to 255, in place of the model's own: one number, or one for each
+            channel in the model's order. A Caffe SSD has a `detector_spec` only if its pixels are given.
+        std: what they are then divided by, in the same form. It is 1 over Caffe's `scale`.
+        bgr: True if the model takes blue, green and red, and False if it takes RGB.
+        resize: "stretch", or "area" to stretch by averaging; or "centred" or "top_left" for a letterbox.
+        pad: the letterbox's grey, from 0 to 255.
+        anchors: of raw YOLO maps, as (width, height) in pixels, from the finest map to the coarsest.
+        size: the input's (height, width), for an ONNX or a Caffe network that takes any.
+        keypoints: (points, values) of a pose network's state dict, if its shapes leave that open.
 
     Example:
         >>> model = jdl.load("demo")
@@ -67,34 +80,61 @@ def load(
         raise JdlError(f"load: source must be a name or a path, not a {type(source).__name__}")
     if family is not None:
         checks.choice("load", "family", family, FAMILIES)
-    return from_files(files_of(source, weights), dialect, names, Convention(family, mean, std, bgr))
+    if resize is not None:
+        checks.choice("load", "resize", resize, tuple(RESIZES))
+    sides: Any = None if size is None else checks.per_axis("load", "size", size, 2)
+    user = UserConvention(family, mean, std, bgr, resize, pad, _anchors(anchors), sides, keypoints)
+    model = from_files(files_of(source, weights), dialect, names, user)
+    if sides is not None and tuple(sides) != (model.model_info().input_shape or ())[:2]:
+        raise JdlError(f"load: {source} has a size of its own; size is for an ONNX or a Caffe network that takes any")
+    return model
+
+
+def _anchors(anchors: Sequence[Sequence[float]] | None) -> tuple[tuple[float, ...], ...]:
+    if anchors is None:
+        return ()
+    try:
+        array = np.array(anchors, float).reshape(-1, 2)
+    except (TypeError, ValueError):
+        array = np.zeros((1, 2))
+    if not len(array) or not ((array > 0) & np.isfinite(array)).all():
+        raise JdlError("load: anchors must be pairs of a positive width and height")
+    return tuple(map(tuple, array.tolist()))
 
 
 def from_files(
     files: Files,
     dialect: str,
     names: Sequence[str] | PathLike | None = None,
-    convention: Convention | None = None,
+    convention: UserConvention | None = None,
     *,
     partial: bool = False,
     seed: int = 0,
 ) -> Model:
     """Builds the model that these files hold. `partial` lets Darknet's weights end early."""
-    family, mean, std, bgr = convention = convention or Convention()
-    convention.check(files)
+    user = convention or UserConvention()
+    check_options(files, user)
     model: Model
     if files.format == "onnx":
-        model = load_onnx(str(files.weights), family or files.family)
+        model = load_onnx(str(files.weights), user._replace(family=user.family or files.family))
     elif files.format == "caffe":
-        model = load_caffe(str(files.cfg), None if files.weights is None else str(files.weights), mean, std, bgr, seed)
+        model = load_caffe(str(files.cfg), None if files.weights is None else str(files.weights), user, seed)
     elif files.cfg is None:
-        model = from_tensors(str(files.weights))
+        model = _with_pixels(from_tensors(str(files.weights), user.keypoints), user, files.weights)
     else:
-        model = darknet.load(
-            files.cfg, files.weights, dialect=files.dialect or dialect, partial=partial, rngs=nnx.Rngs(seed)
-        )
+        rngs = nnx.Rngs(seed)
+        network = darknet.load(files.cfg, files.weights, dialect=files.dialect or dialect, partial=partial, rngs=rngs)
+        model = _with_pixels(network, user, files.cfg)
     if (names := files.names if names is None else names) is not None:
         model.class_names = _class_names(model, names)
+    return model
+
+
+def _with_pixels(model: Model, user: UserConvention, source: PathLike | None) -> Model:
+    if user.has_pixels:
+        if (spec := model.detector_spec) is None:
+            raise JdlError(f"{source}: has no detection head, so jdl has no use for a convention of pixels")
+        model.detector_spec = dataclasses.replace(spec, **user.pixels(source, vars(spec), spec.input_shape[2]))
     return model
 
 

@@ -1,13 +1,13 @@
 """Tells what kind of model a name or a path stands for, and which files hold it."""
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from jdl._base.errors import JdlError, closest
 from jdl._base.files import PathLike, read_json
 from jdl._base.formats import foreign_format
+from jdl._imported.options import UserConvention
 from jdl.models.catalogue import FAMILY_OF, NAMES
 from jdl.models.fetching import fetch
 
@@ -34,21 +34,20 @@ class Files(NamedTuple):
         return "caffe" if _suffix(self.cfg) in CAFFE_SUFFIXES or _suffix(self.weights) == ".caffemodel" else "darknet"
 
 
-class Convention(NamedTuple):
-    """What the user says of a model whose files do not. The fields are arguments of `jdl.load`."""
-
-    family: str | None = None
-    mean: float | Sequence[float] | None = None
-    std: float | Sequence[float] | None = None
-    bgr: bool | None = None
-
+class Convention(UserConvention):
     def check(self, files: Files) -> None:
-        """Raises for anything that these files have no use for."""
-        source = files.cfg or files.weights
-        if self.family not in (None, files.family) and (files.format != "onnx" or files.family):
-            raise JdlError(f"load: {source} needs no family, as its format says how its outputs become boxes")
-        if files.format != "caffe" and any(each is not None for each in self[1:]):
-            raise JdlError(f"load: mean, std and bgr are for a Caffe model, and {source} is not one")
+        check_options(files, self)
+
+
+def check_options(files: Files, user: UserConvention) -> None:
+    """Raises for anything that these files have no use for."""
+    source = files.cfg or files.weights
+    if user.family not in (None, files.family) and (files.format not in ("onnx", "caffe") or files.family):
+        raise JdlError(f"load: {source} needs no family, as its format says how its outputs become boxes")
+    if user.anchors and files.format not in ("onnx", "caffe"):
+        raise JdlError(f"load: anchors are for the raw maps of an ONNX or a Caffe file, and {source} is neither")
+    if user.keypoints and files.format != "tensors":
+        raise JdlError(f"load: keypoints is for the state dict of a pose network, and {source} is not one")
 
 
 def _suffix(path: PathLike | None) -> str:

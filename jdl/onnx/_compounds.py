@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from jdl._base.errors import JdlError
-from jdl._imported.graph import Editor, Graph, Node, blaming
+from jdl._graph.onnx_builder import Editor, OnnxNode
+from jdl._imported.graph import Graph, blaming
 from jdl._imported.operators import SWAP_LAST_AXES, integer_type, require
 
 _BLOCKED = "com.microsoft.nchwc."  # operators on channels that ONNX Runtime has put in blocks
@@ -29,7 +30,7 @@ def without_compounds(graph: Graph) -> Graph:
     return editor.finished()
 
 
-def _shows_blocks(graph: Graph, node: Node) -> bool:
+def _shows_blocks(graph: Graph, node: OnnxNode) -> bool:
     """jdl leaves the channels as they are, which is right so long as no other operator sees the blocks."""
     is_blocked = node.op.startswith(_BLOCKED) and node.op != f"{_BLOCKED}ReorderOutput"
     return is_blocked and not all(reader.op.startswith(_BLOCKED) for reader in graph.readers[node.outputs[0]])
@@ -38,7 +39,7 @@ def _shows_blocks(graph: Graph, node: Node) -> bool:
 class _Parts:
     """Adds the parts of one node. The last that is added gives the node's result."""
 
-    def __init__(self, editor: Editor, node: Node) -> None:
+    def __init__(self, editor: Editor[Graph], node: OnnxNode) -> None:
         self.editor = editor
         self._node = node
 

@@ -1,32 +1,88 @@
 """Cuts a graph before its NMS, whose result has no fixed size."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from jdl._base.errors import some, warn
-from jdl._imported.graph import Graph, Node
+from jdl._graph.onnx_builder import OnnxNode
+from jdl._imported.convention import own_thresholds
+from jdl._imported.graph import Graph
+from jdl._imported.simplifying import folded
 
 _NMS = ("NonMaxSuppression", "NMS")  # the second is in the names of TensorRT's plugins
-OWN_OUTPUTS = ("boxes", "scores")  # what jdl's own exports call the inputs of their NMS
+_OWN_OUTPUTS = ("boxes", "scores", "coefficients", "prototypes", "keypoints", "xywhr")  # in jdl's exports
+_GATHERS = ("Gather", "GatherElements", "GatherND")
 
 
 def without_nms(graph: Graph) -> Graph:
+    from_pixels = _from_pixels(graph)
     suppressions = [node for node in graph.nodes if any(word in node.op for word in _NMS)]
-    if graph.convention.get("family") == "jdl":
-        suppressions += [node for node in graph.nodes if node.op == "Loop"]  # its DIoU NMS
-    if not suppressions:
+    is_own = graph.convention.family == "jdl"
+    if is_own:
+        suppressions += [node for node in graph.nodes if node.op == "Loop"]  # its DIoU and rotated NMS
+    # Ultralytics spells rotated NMS out, and starts it by picking the boxes above a threshold.
+    picks = [node for node in graph.nodes if node.op == "NonZero" and node.inputs[0] in from_pixels][:1]
+    if not suppressions and not picks:
         return graph
-    if graph.convention.get("family") == "jdl" and all(name in graph.makers for name in OWN_OUTPUTS):
-        outputs: Sequence[str] = OWN_OUTPUTS
+    if is_own and all(name in graph.makers for name in _OWN_OUTPUTS[:2]):
+        outputs = [name for name in _OWN_OUTPUTS if name in graph.makers]
+    elif dense := _dense_output(graph, suppressions or picks):
+        outputs = [*dense, *_untouched_outputs(graph, suppressions or picks)]
     else:
-        outputs = _dense_output(graph, suppressions) or _last_of_fixed_size(graph, suppressions)
+        names = _last_of_fixed_size(graph, suppressions) if suppressions else []
+        outputs = [_before_selection(graph, name, from_pixels) for name in names]
     if not outputs:
         return graph
     warn(
         graph.path,
-        f"is cut before its NMS (node {suppressions[0].name!r}), so the model returns {some([*map(repr, outputs)], 6)} "
-        "in place of the file's outputs; jdl's own NMS takes over",
+        f"is cut before its NMS (node {(suppressions or picks)[0].name!r}), so the model returns "
+        f"{some([*map(repr, outputs)], 6)} in place of the file's outputs; jdl's own NMS takes over",
     )
-    return graph.replace(outputs=tuple(outputs), convention={**graph.convention, "cut": True}).pruned()
+    rules = _rules(graph, (suppressions or picks)[0], outputs)
+    spec = {**rules, **graph.convention.spec} if is_own else {**graph.convention.spec, **rules}
+    return graph.replace(outputs=tuple(outputs), convention=graph.convention.replace(is_cut=True, spec=spec)).pruned()
+
+
+def _rules(graph: Graph, nms: OnnxNode, cut: Sequence[str]) -> dict[str, Any]:
+    """The fields of a DetectorSpec with which jdl selects as the file does."""
+
+    def number(name: str) -> float | None:
+        array = folded(graph.replace(outputs=(name,)).pruned()).constants.get(name) if name else None
+        return array.item() if array is not None and array.size == 1 else None
+
+    def is_end(node: OnnxNode) -> bool:
+        return node.op == "Shape" or not {*node.outputs}.isdisjoint(cut)
+
+    iou, score = nms.attributes.get("iou_threshold"), nms.attributes.get("score_threshold")
+    if nms.op == "NonMaxSuppression":
+        iou, score = map(number, [*nms.inputs[3:], "", ""][:2])
+    before = [node for node in graph.behind(nms.inputs, is_end) if not is_end(node)]
+    floors = [number(node.inputs[1]) for node in before if node.op in ("Greater", "GreaterOrEqual")]
+    score = max((each for each in (score, *floors) if isinstance(each, float) and each < 1), default=None)
+    # Scores that are reduced only to rank the cells still reach the NMS with all their classes.
+    scores = graph.behind(nms.inputs[1:2] or nms.inputs, lambda node: is_end(node) or node.op == "TopK")
+    has_best = any(node.op in ("ArgMax", "ReduceMax") for node in scores) or nms.op.startswith("EfficientNMS")
+    return own_thresholds(score, iou) | {"best_class": has_best}
+
+
+def _untouched_outputs(graph: Graph, suppressions: Sequence[OnnxNode]) -> list[str]:
+    """The file's maps that owe nothing to its NMS, such as the prototypes of masks."""
+    names = {node.name for node in suppressions}
+    made = {name: graph.behind([name], lambda node: node.op == "Conv") for name in graph.outputs}
+    return [
+        name for name, nodes in made.items() if not any(node.name in names or node.op == "Concat" for node in nodes)
+    ]
+
+
+def _before_selection(graph: Graph, name: str, from_pixels: set[str]) -> str:
+    """MMDeploy gives its NMS only the best cells. A family needs them all, and sorting them is slow."""
+    node = graph.makers.get(name)
+    while node and node.op in ("Reshape", "Squeeze", "Transpose", "Unsqueeze"):
+        node = graph.makers.get(node.inputs[0])
+    if not node or node.op not in _GATHERS or node.inputs[1] not in from_pixels:
+        return name
+    source = graph.makers.get(node.inputs[0])
+    return source.inputs[0] if source and source.op == "Flatten" else node.inputs[0]
 
 
 def _from_pixels(graph: Graph) -> set[str]:
@@ -38,28 +94,28 @@ def _from_pixels(graph: Graph) -> set[str]:
     return found
 
 
-def _dense_output(graph: Graph, suppressions: Sequence[Node]) -> list[str]:
-    """The head's own output: the last Concat after the convolutions through which all that NMS sees has passed."""
+def _dense_output(graph: Graph, suppressions: Sequence[OnnxNode]) -> list[str]:
+    """The head's own output: the last Concat after the scores through which all that NMS sees has passed."""
     from_pixels = _from_pixels(graph)
     needed = {node.name for node in graph.behind(name for node in suppressions for name in node.inputs)}
     live = {name for node in suppressions for name in node.inputs} & from_pixels
-    narrows: list[Node] = []
+    narrows: list[OnnxNode] = []
     for node in reversed(graph.nodes):
         if node.name not in needed or not live.intersection(node.outputs):
             continue
-        if node.op == "Conv":
+        if node.op in ("Conv", "Sigmoid", "Softmax"):
             break
-        if len(live) == 1 and node.op == "Concat":
-            # Only Ultralytics keeps the cells last. The others' outputs are transposed once more.
+        # A Concat with constants only pads the batch.
+        if len(live) == 1 and node.op == "Concat" and len(from_pixels.intersection(node.inputs)) > 1:
+            # YOLOX joins its cells along the last axis, and then transposes them.
             is_transposed = narrows and narrows[-1].op == "Transpose" and narrows[-1].inputs == node.outputs
-            keeps_transpose = is_transposed and graph.convention.get("family") != "ultralytics"
-            return list((narrows[-1] if keeps_transpose else node).outputs)
+            return list((narrows[-1] if is_transposed and node.attributes.get("axis") != 1 else node).outputs)
         narrows += [node] if len(live) == 1 else []
         live = (live - {*node.outputs}) | from_pixels.intersection(node.inputs)
     return []
 
 
-def _last_of_fixed_size(graph: Graph, suppressions: Sequence[Node]) -> list[str]:
+def _last_of_fixed_size(graph: Graph, suppressions: Sequence[OnnxNode]) -> list[str]:
     """What NMS reads, or else what the selection before it reads."""
     from_pixels = _from_pixels(graph)
     unsized = set[str]()

@@ -7,35 +7,32 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from jdl._base.choices import TASKS
 from jdl._base.detector import METADATA_VERSION
 from jdl._base.errors import JdlError
-from jdl._base.families import FAMILIES
-from jdl._imported.writing import METADATA_KEY
+from jdl._imported.convention import Convention
+from jdl._imported.families import ALL_FAMILIES, FAMILIES, family_named
+from jdl.export.file import METADATA_KEY
 
 MAX_LITERAL_LENGTH = 2**20
 
 
 class Facts(NamedTuple):
-    convention: dict[str, Any]
+    convention: Convention = Convention()
     names: tuple[str, ...] | None = None
     size: tuple[int, int] | None = None
 
 
-def facts_of(path: str, metadata: Mapping[str, str], first_output: list[int]) -> Facts:
-    """`first_output` is that output's shape as the file declares it, with 0 for any length that it leaves open."""
+def facts_of(path: str, metadata: Mapping[str, str]) -> Facts:
+    """Only jdl's own entry names a family. Which family wrote other entries is for the graph to prove."""
     if METADATA_KEY in metadata:
         return _of_jdl(path, metadata[METADATA_KEY])
-    if "names" not in metadata or "stride" not in metadata:
-        return Facts({})
-    names = _names(path, _literal(path, metadata, "names"))
-    size = _size(path, _literal(path, metadata, "imgsz")) if "imgsz" in metadata else None
-    if metadata.get("task", "detect") != "detect":
-        refusal = f"is for the task {metadata['task']!r}, and jdl decodes only Ultralytics' detectors"
-        return Facts({"refusal": refusal}, names, size)
-    if "task" in metadata or first_output[1:2] == [4 + len(names)]:
-        return Facts({"family": "ultralytics"}, names, size)
-    # YOLOv5's exporter writes these two keys and no other.
-    return Facts({"family": "yolov5"} if first_output[2:] == [5 + len(names)] else {}, names, size)
+    if not any(family_named(name).is_named_by(metadata) for name in FAMILIES):
+        return Facts()
+    return Facts(
+        names=_names(path, _literal(path, metadata, "names")) if "names" in metadata else None,
+        size=_size(path, _literal(path, metadata, "imgsz")) if "imgsz" in metadata else None,
+    )
 
 
 def _literal(path: str, metadata: Mapping[str, str], key: str) -> Any:
@@ -77,9 +74,14 @@ _SPEC = {
     "pad_value": _is_number,
     "mean": _are_numbers,
     "std": _are_numbers,
+    "task": lambda value: value in TASKS,
     "distance_exponent": lambda value: value is None or _is_number(value),
+    "pad_to_multiple": lambda value: value is None or (isinstance(value, int) and value > 0),
     **dict.fromkeys(
-        ["bgr", "align_corners", "cubic", "background", "nms", "stretch_contrast"],
+        ["score_threshold", "iou_threshold"], lambda value: value is None or (_is_number(value) and 0 <= value <= 1)
+    ),
+    **dict.fromkeys(
+        ["bgr", "align_corners", "cubic", "area", "background", "nms", "best_class", "stretch_contrast"],
         lambda value: isinstance(value, bool),
     ),
 }
@@ -97,10 +99,14 @@ def _of_jdl(path: str, text: str) -> Facts:
     family = facts.get("family") if facts.get("outputs") == "raw" else "jdl"
     size = facts["input_shape"][:2] if isinstance(facts.get("input_shape"), list) else None
     wrong = [key for key in spec if not _SPEC[key](spec[key])]
-    if wrong or family not in (None, "jdl", "caffe_ssd", *FAMILIES):
+    if wrong or family not in (None, *ALL_FAMILIES):
         raise JdlError(f"{path}: the {[*wrong, 'family'][0]!r} in its metadata is not one that jdl writes")
+    try:
+        convention = Convention.from_json(facts | {"family": family, "spec": spec} if family else {})
+    except (ValueError, TypeError, OverflowError):
+        raise JdlError(f"{path}: jdl's entry in its metadata is damaged") from None
     return Facts(
-        {"family": family, "spec": spec, "cut": bool(facts.get("cut"))} if family else {},
+        convention,
         None if facts.get("names") is None else _names(path, facts["names"]),
         None if size is None else _size(path, size),
     )

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jdl._base.errors import JdlError
-from jdl._imported.graph import Editor, Graph, Node, blaming
+from jdl._graph.onnx_builder import Editor, OnnxNode
+from jdl._imported.graph import Graph, blaming
 from jdl._imported.operators import DYNAMIC_FAKE_QUANTIZE, FAKE_QUANTIZE, integer_type
 from jdl._imported.rounding import MOVES
 from jdl._imported.simplifying import folded
@@ -48,7 +49,7 @@ class _Rewriter:
         self._done = set[str]()  # the values that a replacement has made already
         self._rounded: dict[tuple[str, Levels | None], str] = {}  # the output of each rounding, by its input
 
-    def visit(self, node: Node) -> None:
+    def visit(self, node: OnnxNode) -> None:
         if node.outputs[0] in self._done:
             return
         node = node._replace(inputs=tuple(self._aliases.get(name, name) for name in node.inputs))
@@ -72,21 +73,21 @@ class _Rewriter:
         first, *others = [*map(self._levels.get, names)] or [None]
         return first if first and len(first.scale) == 1 and all(each == first for each in others) else None
 
-    def _append(self, node: Node) -> None:
+    def _append(self, node: OnnxNode) -> None:
         self.editor.nodes.append(node)
         if _only_moves(node) and (levels := self._shared_levels(_data_of(node))):
             self._levels |= dict.fromkeys(node.outputs, levels)
 
-    def _keep(self, node: Node) -> None:
+    def _keep(self, node: OnnxNode) -> None:
         """Its replacement takes its name."""
         self.editor.nodes.append(node._replace(name=self.editor.names.new(f"{node.name}/integers")))
 
-    def _alias(self, node: Node, value: str) -> None:
+    def _alias(self, node: OnnxNode, value: str) -> None:
         if node.outputs[0] in self.graph.outputs:
-            self.editor.nodes.append(Node(node.name, "Identity", (value,), node.outputs, {}))
+            self.editor.nodes.append(OnnxNode(node.name, "Identity", (value,), node.outputs, {}))
         self._aliases[node.outputs[0]] = value
 
-    def _levels_of(self, node: Node) -> Levels | None:
+    def _levels_of(self, node: OnnxNode) -> Levels | None:
         """None if they are not constant, or differ along several axes. Only QuantizeLinear's have a range."""
         if not all(name in self.graph.constants for name in node.inputs[1:]) or node.attributes.get("block_size"):
             return None
@@ -100,11 +101,11 @@ class _Rewriter:
         axis = node.attributes.get("axis", 1) if scale.size > 1 else 0
         return Levels(tuple(scale.ravel().tolist()), tuple(zeros.tolist()), low, high, axis)
 
-    def _undoes(self, node: Node, levels: Levels | None) -> bool:
+    def _undoes(self, node: OnnxNode, levels: Levels | None) -> bool:
         own = self._levels_of(node) if levels and node.op == "DequantizeLinear" else None
         return bool(own and levels and own._replace(low=levels.low, high=levels.high) == levels)
 
-    def _quantize(self, node: Node, levels: Levels) -> None:
+    def _quantize(self, node: OnnxNode, levels: Levels) -> None:
         if not all(0 < each < np.inf for each in levels.scale):
             raise JdlError("its scale must be finite and above zero")
         self._keep(node)
@@ -121,7 +122,7 @@ class _Rewriter:
         if (x, levels) not in self._rounded:
             output = output or self.editor.names.new(f"{name}/rounded")
             op, attributes = (FAKE_QUANTIZE, levels._asdict()) if levels else (DYNAMIC_FAKE_QUANTIZE, {})
-            self.editor.nodes.append(Node(name, op, (x,), (output,), attributes))
+            self.editor.nodes.append(OnnxNode(name, op, (x,), (output,), attributes))
             self._rounded[x, levels] = output
             self._done.add(output)
             if levels:
@@ -129,7 +130,7 @@ class _Rewriter:
                 self._levels[output] = levels
         return self._rounded[x, levels]
 
-    def _on_integers(self, node: Node, levels: Levels) -> None:
+    def _on_integers(self, node: OnnxNode, levels: Levels) -> None:
         """Does the same to the floats that the integers stand for."""
         if node.op == "Cast":
             self.editor.nodes.append(node)
@@ -153,7 +154,7 @@ class _Rewriter:
             outputs = (self._round(outputs[0], levels, self.editor.names.new(f"{node.name}/round")),)
         self._floats |= zip(node.outputs, outputs, strict=True)
 
-    def _convolve(self, node: Node) -> None:
+    def _convolve(self, node: OnnxNode) -> None:
         """A predictor multiplies integers where both operands come straight from a rounding."""
         levels = self._shared_levels([node.inputs[0]])
         maker = self.graph.makers.get(node.inputs[1])
@@ -166,7 +167,7 @@ class _Rewriter:
                 node = node._replace(inputs=(x, *node.inputs[1:]), attributes=attributes)
         self.editor.nodes.append(node)
 
-    def _dynamic_product(self, node: Node) -> bool:
+    def _dynamic_product(self, node: OnnxNode) -> bool:
         """Replaces Mul(Cast(product of integers), Mul(one scale, the other)) by a product of floats, if it is that."""
         graph = self.graph
         cast = graph.only_reader(node.outputs[0])
@@ -181,12 +182,12 @@ class _Rewriter:
             first, second = (self._operand(node, at, scales[at], zeros[at]) for at in range(2))
             if first is not None and second is not None:
                 op = node.op.removesuffix("Integer")
-                self.editor.nodes.append(Node(node.name, op, (first, second), scaling.outputs, node.attributes))
+                self.editor.nodes.append(OnnxNode(node.name, op, (first, second), scaling.outputs, node.attributes))
                 self._done.update(cast.outputs, scaling.outputs)
                 return True
         return False
 
-    def _operand(self, node: Node, at: int, scale: str, zero: str) -> str | None:
+    def _operand(self, node: OnnxNode, at: int, scale: str, zero: str) -> str | None:
         """The floats that an input of a product of integers stands for, if this is its scale."""
         constants = self.graph.constants
         name = node.inputs[at]
@@ -207,12 +208,12 @@ class _Rewriter:
         return self.editor.add("DequantizeLinear", *[name, flat, zero][: 2 + bool(zero)], axis=axis)
 
 
-def _data_of(node: Node) -> list[str]:
+def _data_of(node: OnnxNode) -> list[str]:
     """The inputs whose values a node passes on, if it is one that can work on integers or on their floats alike."""
     if node.op not in (*MOVES, "Cast", "Clip", "Pad"):
         return []
     return list(node.inputs if node.op == "Concat" else node.inputs[:1])
 
 
-def _only_moves(node: Node) -> bool:
+def _only_moves(node: OnnxNode) -> bool:
     return node.op in MOVES and (node.op not in ("Resize", "Upsample") or node.attributes.get("mode") != "linear")

@@ -2,6 +2,7 @@
 
 import collections
 import graphlib
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,9 @@ import numpy as np
 
 from jdl._base.errors import JdlError, some
 from jdl._base.extras import require
-from jdl._imported.graph import Graph, Input, Names, Node
+from jdl._graph.onnx_builder import TYPES, Names, OnnxNode
+from jdl._imported.convention import Convention
+from jdl._imported.graph import Graph, Input
 from jdl._imported.operators import CAFFE_ONLY, CONTEXT, OPERATORS, parameters_of
 from jdl.onnx._file import array_of
 
@@ -18,12 +21,13 @@ DEFAULT_SIZE = (640, 640)  # for a file that takes any size and names none
 
 _DOMAINS = ("", "ai.onnx")
 _FLOATS = (10, 11, 16)  # ONNX's float16, double and bfloat16
+_INTEGERS = {TYPES[name]: name for name in ("int32", "int64")}
 _WITH_OPTIONAL_OUTPUTS = ("BatchNormalization", "Dropout", "LayerNormalization", "MaxPool")
 _CONSTANTS = {"value": None, "value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 
 
-def graph_of(model: Any, path: str, size: Sequence[int] | None) -> Graph:
-    """`size` is the (height, width) that the metadata gives."""
+def graph_of(model: Any, path: str, size: Sequence[int] | None, convention: Convention) -> Graph:
+    """`size` is the (height, width) for a file that takes any."""
     opset = next((each.version for each in model.opset_import if each.domain in _DOMAINS), 0)
     if opset < MIN_OPSET:
         raise JdlError(f"{path}: has opset {opset}, and jdl reads {MIN_OPSET} and later")
@@ -55,7 +59,33 @@ def graph_of(model: Any, path: str, size: Sequence[int] | None) -> Graph:
     given = {*constants, *(_text(each.name) for each in inputs)}
     ordered = _in_order(path, nodes, given, outputs)
     metadata = {_text(each.key): _text(each.value) for each in model.metadata_props}
-    return Graph(path, opset, _input(path, image, size), ordered, constants, outputs, metadata).pruned()
+    pixels = _input(path, image, size)
+    sizes = {name: array for name, array in size_inputs(model, pixels).items() if name not in constants}
+    if any(array.max() > 1 for array in sizes.values()):
+        convention = convention.replace(original_size=max(pixels.shape[:2]))
+    constants |= sizes
+    return Graph(opset, ordered, constants, outputs, metadata, path=path, input=pixels, convention=convention).pruned()
+
+
+def size_inputs(model: Any, image: Input) -> dict[str, np.ndarray]:
+    """Fixes the inputs with which a file scales its boxes to the original image, since jdl does that itself.
+
+    Exporters differ in whether the width or the height comes first, so both are the input's longer side.
+    """
+    arrays = {}
+    for each in model.graph.input:
+        name, tensor = _text(each.name), each.type.tensor_type
+        is_pair = [length.dim_value for length in tensor.shape.dim][1:] == [2]
+        if is_pair and (word := re.search("scale|size|shape", name.lower())):
+            value = 1 if word[0] == "scale" else max(image.shape[:2])
+            arrays[name] = np.full((image.batch or 1, 2), value, _INTEGERS.get(tensor.elem_type, "float32"))
+    return arrays
+
+
+def takes_bytes(model: Any, name: str) -> bool:
+    return any(
+        _text(each.name) == name and each.type.tensor_type.elem_type == TYPES["uint8"] for each in model.graph.input
+    )
 
 
 def _text(value: str | bytes) -> str:
@@ -63,7 +93,7 @@ def _text(value: str | bytes) -> str:
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
 
 
-def _node(proto: Any, path: str, names: Names, read: set[str]) -> Node:
+def _node(proto: Any, path: str, names: Names, read: set[str]) -> OnnxNode:
     op = _text(proto.op_type) if proto.domain in _DOMAINS else f"{_text(proto.domain)}.{_text(proto.op_type)}"
     inputs = [*map(_text, proto.input)]
     outputs = [*map(_text, proto.output)]
@@ -77,7 +107,7 @@ def _node(proto: Any, path: str, names: Names, read: set[str]) -> Node:
     attributes = {_text(each.name): _attribute(path, each) for each in proto.attribute}
     if op == "Cast" and isinstance(attributes.get("to"), int) and attributes["to"] in _FLOATS:
         attributes["to"] = 1
-    return Node(name, op, tuple(inputs), tuple(outputs), attributes)
+    return OnnxNode(name, op, tuple(inputs), tuple(outputs), attributes)
 
 
 def _attribute(path: str, proto: Any) -> Any:
@@ -98,14 +128,14 @@ def _attribute(path: str, proto: Any) -> Any:
     return None
 
 
-def _constant(path: str, node: Node) -> np.ndarray:
+def _constant(path: str, node: OnnxNode) -> np.ndarray:
     [(key, value)] = node.attributes.items()
     if value is None or isinstance(value, str):
         raise JdlError(f"{path}, node {node.name!r} (Constant): holds no numbers")
     return np.asarray(value, _CONSTANTS[key])
 
 
-def _in_order(path: str, nodes: Sequence[Node], given: set[str], outputs: Sequence[str]) -> tuple[Node, ...]:
+def _in_order(path: str, nodes: Sequence[OnnxNode], given: set[str], outputs: Sequence[str]) -> tuple[OnnxNode, ...]:
     """Keeps the file's order if the nodes can run in it, as the standard asks."""
     makers: dict[str, int] = {}
     for index, node in enumerate(nodes):
@@ -140,18 +170,20 @@ def _input(path: str, image: Any, size: Sequence[int] | None) -> Input:
 
 
 def check_supported(graph: Graph) -> None:
-    """Names all the operators and attributes that jdl lacks, in one error."""
-    lacking: dict[str, list[str]] = collections.defaultdict(list)
+    """Names each operator and attribute that jdl lacks once, in one error."""
+    lacking = collections.Counter[str]()
     for node in graph.nodes:
         if node.op not in OPERATORS or node.op in CAFFE_ONLY:
-            lacking[node.op].append(repr(node.name))
+            lacking[node.op] += 1
         elif unknown := _unknown_attributes(node.op, node.attributes):
-            lacking[f"{node.op} with {', '.join(unknown)}"].append(repr(node.name))
+            lacking[f"{node.op} with {', '.join(unknown)}"] += 1
     if lacking:
-        listed = "; ".join(f"{op} (node{'s' * (len(nodes) > 1)} {some(nodes, 20)})" for op, nodes in lacking.items())
-        is_optimised = any(op.startswith("com.microsoft.nchwc") for op in lacking)
-        advice = "Use the file from before ONNX Runtime optimised it" if is_optimised else "docs/onnx.md lists its own"
-        raise JdlError(f"{graph.path}: has operators that jdl does not support: {listed}. {advice}")
+        if any(op.startswith("com.microsoft") for op in lacking):
+            advice = "use the file from before ONNX Runtime optimised it"
+        else:
+            advice = "use an export of the network alone, with a fixed size and simplified"
+        listed = some([f"{op[:60]} ({count:,})" for op, count in lacking.most_common()], 12)
+        raise JdlError(f"{graph.path}: {advice}. It has operators that jdl does not support: {listed}")
     known = {"", graph.input.name, *graph.constants, *graph.makers}
     if others := sorted({*graph.outputs, *(name for node in graph.nodes for name in node.inputs)} - known):
         raise JdlError(f"{graph.path}: needs the input {some([*map(repr, others)])}, and jdl gives only the image")
@@ -159,7 +191,7 @@ def check_supported(graph: Graph) -> None:
 
 def _unknown_attributes(op: str, attributes: Mapping[str, Any]) -> list[str]:
     known = parameters_of(OPERATORS[op].function) - {*CONTEXT}
-    values = {"mode": ("cubic",), "coordinate_transformation_mode": ("tf_crop_and_resize",)}
+    values = {"mode": ("cubic",), "coordinate_transformation_mode": ("tf_crop_and_resize",)} if op == "Resize" else {}
     refused = [
         f"{key}={each}" for key, each in attributes.items() if isinstance(each, str) and each in values.get(key, ())
     ]

@@ -9,6 +9,7 @@ from jdl._base.errors import JdlError
 from jdl._base.extras import require
 from jdl._imported.layers import Nodes
 from jdl.onnx._file import read_model
+from jdl.onnx._reading import size_inputs
 
 
 class OnnxNodes(Nodes):
@@ -34,6 +35,8 @@ class OnnxNodes(Nodes):
             image = next(each for each in model.graph.input if each.name == graph.input.name)
             x = x.astype(onnx.helper.tensor_dtype_to_np_dtype(image.type.tensor_type.elem_type))
             fed: dict[str, Any] = {image.name: x if graph.input.channels_last else x.transpose(0, 3, 1, 2).copy()}
+            constants = {each.name for each in model.graph.initializer}
+            fed |= {name: each for name, each in size_inputs(model, graph.input).items() if name not in constants}
             session = runtime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
             results = session.run(list(layers), fed)
         except Exception as error:  # its errors have no other base in common

@@ -46,6 +46,10 @@ class Builder:
     def silu(self, x):
         return self.Mul(x, self.Sigmoid(x))
 
+    def rows(self, x, width):
+        """A map as [1, cells * anchors, width]."""
+        return self.Reshape(self.Transpose(x, perm=[0, 2, 3, 1]), [1, -1, width])
+
     def pyramid(self, gain=1.0):
         """Maps of 6 channels at each stride. The last goes through attention, with its size baked in."""
         maps = [self.silu(self.conv("images", 3, 6, 3, 8, gain))]
@@ -142,6 +146,31 @@ def end_to_end(b):
     best, places = b.TopK(b.Flatten(scores), [10], outputs=2)
     chosen = b.Gather(b.Squeeze(boxes, [0]), b.Div(places, 2), axis=0)
     return b.Concat(chosen, b.Unsqueeze(best, [2]), b.Cast(b.Unsqueeze(b.Mod(places, 2), [2]), to=1), axis=-1)
+
+
+ANCHORS = np.array([[[4.0, 6], [9, 7]], [[12, 16], [20, 14]], [[24, 30], [40, 28]]])
+
+
+def yolov5(b, classes=2, points=0, coefficients=0):
+    """Returns [1, 2K, columns]. Landmarks come before the classes, and the coefficients of masks after them."""
+    levels = []
+    width = 5 + 2 * points + classes + coefficients
+    for x, stride, anchors in zip(b.pyramid(), STRIDES, ANCHORS, strict=True):
+        y = b.Transpose(b.Reshape(b.conv(x, 6, 2 * width), [1, 2, width, -1]), perm=[0, 1, 3, 2])
+        xy, wh, objectness, marks, scores, rest = b.Split(
+            y, [2, 2, 1, 2 * points, classes, coefficients], axis=3, outputs=6
+        )
+        grid = cells()[0][cells()[1].ravel() == stride]
+        columns = [
+            b.Mul(b.Add(b.Mul(b.Sigmoid(xy), 2.0), grid - 0.5), float(stride)),
+            b.Mul(b.Pow(b.Mul(b.Sigmoid(wh), 2.0), 2.0), anchors[:, None]),
+            b.Sigmoid(objectness),
+            *[b.Add(b.Mul(marks, np.tile(anchors[:, None], points)), np.tile(grid * stride, points))] * bool(points),
+            b.Sigmoid(scores),
+            *[rest] * bool(coefficients),
+        ]
+        levels.append(b.Reshape(b.Concat(*columns, axis=3), [1, -1, width]))
+    return b.Concat(*levels, axis=1)
 
 
 def yolox(b):

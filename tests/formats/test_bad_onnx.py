@@ -41,9 +41,9 @@ def test_not_a_model(tmp_path, proto, change, message):
     [
         (
             lambda b: b.Resize(b.LSTM(b.Einsum(b.Einsum("images"))), mode="cubic"),
-            r"Einsum \(nodes 'Einsum_0', 'Einsum_1'\); LSTM \(node 'LSTM_2'\); Resize with mode=cubic \(node",
+            r": use an export of .* support: Einsum \(2\), LSTM \(1\), Resize with mode=cubic \(1\)$",
         ),
-        (lambda b: b.Relu("images", leak=0.5), r"Relu with leak \(node 'Relu_0'\)"),
+        (lambda b: b.Relu("images", leak=0.5), r"Relu with leak \(1\)"),
         (lambda b: b.Relu(b.Add("images", "Relu_1_output_0")), "has a cycle, through the nodes '"),
         (lambda b: b.Add("images", "ghost"), "node 'Add_0' .* reads 'ghost', which nothing makes"),
         (lambda b: b.Add("images", b.ConstantOfShape([2**20, 2**20])), "over the limit of 67,108,864 values"),

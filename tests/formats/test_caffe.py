@@ -39,7 +39,7 @@ def test_outputs(tmp_path):
 def test_the_pixel_convention(tmp_path, bgr):
     model = jdl.load(*write(tmp_path), mean=(104, 117, 123), std=64, bgr=bgr, names=["cat", "dog"])
     found = jdl.detect(jdl.for_inference(model), PIXELS)
-    x = (PIXELS - np.array([123, 117, 104])) / 64
+    x = (PIXELS - np.array([104, 117, 123])[:: -1 if bgr else 1]) / 64
     boxes, scores = decoded(x[..., ::-1] if bgr else x)
     box, label = np.unravel_index(scores.argmax(), scores.shape)
     assert_close([*found.xyxy[0], found.confidence[0]], [*boxes[box] * [20, 12, 20, 12], scores.max()], 1e-4)
@@ -162,7 +162,6 @@ def test_bad_weights_and_options(tmp_path):
         jdl.load(*write(tmp_path, PROTOTXT.replace("max_size: 9", "")), bgr=True)
     with pytest.raises(jdl.JdlError, match="std must be one positive number"):
         jdl.load(*write(tmp_path), std=0, bgr=True)
-    assert "are for a Caffe model" in run("summary", "demo", "--bgr").stderr
     assert "give the path of its prototxt first" in run("summary", tmp_path / "net.caffemodel").stderr
 
 

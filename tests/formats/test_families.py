@@ -1,5 +1,6 @@
 """How an ONNX file's outputs become boxes, and what an export keeps of that."""
 
+import dataclasses
 import json
 
 import cv2
@@ -40,7 +41,8 @@ def assert_same_rows(got, want):
 
 def assert_finds(model, image, boxes, scores, left=0):
     """With NMS all but off, every box of every class above the threshold must be there."""
-    found = jdl.detect(jdl.for_inference(model), image, score_threshold=0.2, iou_threshold=1)
+    spec = dataclasses.replace(model.detector_spec, best_class=False)
+    found = jdl.detect(jdl.for_inference(model, detector_spec=spec), image, score_threshold=0.2, iou_threshold=1)
     index, labels = np.nonzero(scores > 0.2)
     assert len(index) > 5
     assert_same_rows(
@@ -84,12 +86,12 @@ def test_yolox_is_suggested_and_never_guessed(tmp_path):
     grid, strides = cells()
     boxes = corners((y[:, :2] + grid) * strides, np.exp(y[:, 2:4]) * strides)
     found = assert_finds(jdl.load(path, family="yolox"), PIXELS, boxes, y[:, 4:5] * y[:, 5:])
-    with pytest.raises(jdl.JdlError, match=r"outputs \[1, 42, 7\] become boxes. They fit --family yolox \("):
+    with pytest.raises(jdl.JdlError, match=r"outputs \[1, 42, 7\] become boxes. It fits --family yolox \("):
         jdl.detect(jdl.for_inference(jdl.load(path)), PIXELS)
-    with pytest.raises(jdl.JdlError, match=r"those of the family 'yolov5' are .* They fit --family yolox"):
+    with pytest.raises(jdl.JdlError, match=r"is not of the family 'yolov5': .* It fits --family yolox"):
         jdl.load(path, family="yolov5")
     Image.fromarray(PIXELS).save(image := tmp_path / "image.png")
-    assert "They fit --family yolox" in run("detect", path, image).stderr
+    assert "It fits --family yolox" in run("detect", path, image).stderr
     printed = json.loads(
         run("detect", path, image, "--family", "yolox", "--threshold", 0.2, "--iou", 1, "--json").stdout
     )
@@ -98,10 +100,7 @@ def test_yolox_is_suggested_and_never_guessed(tmp_path):
 
 def test_yolov5_by_its_two_keys(tmp_path):
     b = Builder()
-    rows = b.Concat(*(b.Reshape(b.conv(x, 6, 21), [1, -1, 7]) for x in b.pyramid()), axis=1)
-    path = b.save(
-        tmp_path / "5.onnx", b.Mul(b.Sigmoid(rows), [64.0, 32, 9, 9, 1, 1, 1]), stride="32", names="['a', 'b']"
-    )
+    path = b.save(tmp_path / "5.onnx", onnx_files.yolov5(b), stride="32", names="['a', 'b']")
     [y] = outputs(path, padded(8, 114) / 255)
     assert_finds(jdl.load(path), PIXELS, corners(y[:, :2], y[:, 2:4]), y[:, 4:5] * y[:, 5:], 8)
 
@@ -129,8 +128,9 @@ def test_cubic_resizing_is_opencvs(size):
 
 def test_ultraface(tmp_path):
     b = Builder()
-    scores, boxes = (b.Reshape(b.conv("images", 3, width, 3, 8), [1, -1, width]) for width in (2, 4))
-    path = b.save(tmp_path / "face.onnx", b.Softmax(scores, axis=2), b.Exp(boxes))
+    scores, boxes = (b.rows(b.conv("images", 3, width, 3, 8), width) for width in (2, 4))
+    priors = corners(cells()[0][:32] + 0.5, 2) / [8, 4, 8, 4]
+    path = b.save(tmp_path / "face.onnx", b.Softmax(scores, axis=2), b.Add(boxes, priors))
     scores, boxes = outputs(path, (padded(0, 0) - 127.0) / 128)
     found = assert_finds(jdl.load(path, family="ultraface"), padded(0, 0), boxes * [64, 32, 64, 32], scores * [0, 1])
     assert found.names[1] == "face"
@@ -177,7 +177,7 @@ def test_safetensors_keep_the_convention(tmp_path, v8):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"task": "pose"}, "is for the task 'pose'"),
+        ({"task": "pose"}, "has the task 'pose', but its outputs are those of 'detect'"),
         ({"names": "__import__('os').getcwd()"}, "'names' in its metadata is not a plain Python literal"),
         ({"names": "['one']"}, "has 1 names, but it has 2 classes"),
         ({"jdl": '{"version": 3}'}, "its metadata has version 3"),

@@ -167,7 +167,7 @@ def test_the_operators_that_onnx_runtime_fuses(tmp_path):
     for got in (jitted(model, X), runtime(tmp_path / "written.onnx", X)):
         for ours, theirs in zip(got, want, strict=True):
             assert_close(ours, theirs)
-    with pytest.raises(jdl.JdlError, match=r"nchwc\.MaxPool .* from before ONNX Runtime optimised it"):
+    with pytest.raises(jdl.JdlError, match=r"from before ONNX Runtime optimised it.* com.microsoft.nchwc.MaxPool"):
         jdl.load(b.save(path, b.Flatten(pooled)))
 
 
@@ -205,7 +205,7 @@ def test_fine_tuning_starts_from_the_same_weights_in_floats(tmp_path, kind):
     trainable(model).write(tmp_path, "best", 0)
     [got], [want] = runtime(tmp_path / "best.onnx", IMAGES), runtime(original, IMAGES)
     assert (np.abs(got - want) / want.max((0, 2), keepdims=True)).max() < 0.02
-    assert jdl.load(tmp_path / "best.onnx").detector_spec.decode is model.detector_spec.decode
+    assert jdl.load(tmp_path / "best.onnx").detector_spec.decode == model.detector_spec.decode
 
 
 @pytest.mark.parametrize(

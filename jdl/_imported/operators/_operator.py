@@ -22,7 +22,7 @@ AxisOf = Callable[[int], int]
 CONTEXT = ("xp", "opset", "output_count", "axis_of", "runs")
 
 
-class Kind(enum.Enum):
+class Layout(enum.Enum):
     ELEMENTWISE = enum.auto()  # its inputs broadcast, so any layout will do
     AXES = enum.auto()  # it works in any layout through `axis_of`
     CHANNELS_LAST = enum.auto()  # its first input and its output are channels last
@@ -30,13 +30,13 @@ class Kind(enum.Enum):
     OTHER = enum.auto()  # it needs the file's layout
 
 
-class Operator(NamedTuple):
+class OnnxOperator(NamedTuple):
     function: Callable[..., Any]
-    kind: Kind
+    layout: Layout
 
 
 class NeedsFileLayout(Exception):
-    """An operator of the kind AXES cannot do this to channels-last maps."""
+    """An operator with the layout AXES cannot do this to channels-last maps."""
 
 
 @functools.lru_cache(256)

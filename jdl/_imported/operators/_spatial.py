@@ -226,6 +226,14 @@ def _space_to_depth(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
     return y
 
 
+def _grid_sample(
+    x: Array, grid: Array, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
+) -> Array:
+    require(x.ndim == 4, f"sampling a value with {x.ndim} axes")
+    mode = {"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode)  # Opset 20 renamed them.
+    return ops.grid_sample(x, grid, mode=mode, padding_mode=padding_mode, align_corners=bool(align_corners))
+
+
 def _normalize(x: Array, scale: Array, *, across_spatial: int, epsilon: float) -> Array:
     return ops.l2_normalize(x, scale, across_spatial=bool(across_spatial), epsilon=epsilon)
 
@@ -252,6 +260,7 @@ CHANNELS_LAST: dict[str, Callable[..., Any]] = {
     "DepthToSpace": _depth_to_space,
     "GlobalAveragePool": lambda x: x.mean(tuple(range(1, x.ndim - 1)), keepdims=True),
     "GlobalMaxPool": lambda x: x.max(tuple(range(1, x.ndim - 1)), keepdims=True),
+    "GridSample": _grid_sample,
     "InstanceNormalization": _instance_norm,
     "MaxPool": _pool(ops.max_pool),
     "Normalize": _normalize,

@@ -1,0 +1,43 @@
+"""What each file of the package `families` defines, as its FAMILY."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jdl._imported.columns import Decoded, Outputs
+from jdl._imported.evidence import Evidence, Size
+
+Fields = Mapping[str, Any]  # of a DetectorSpec
+
+GREY = 114 / 255
+BYTES = {"mean": 0.0, "std": 1 / 255}  # pixels from 0 to 255
+IMAGENET_RGB = {"bgr": False, "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+IMAGENET_BGR = {"bgr": True, "mean": (0.406, 0.456, 0.485), "std": (0.225, 0.224, 0.229)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """What a family makes of a graph that fits it."""
+
+    decode: Callable[[Outputs, Size], Decoded]
+    spec: Fields = dataclasses.field(default_factory=dict)  # those that depend on the graph, such as the task
+    names: tuple[str, ...] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    """A way to prepare pixels and to read outputs.
+
+    Attributes:
+        read: proves that a graph fits, or raises a MisfitError.
+        outputs: describes the outputs that it takes, for an error.
+        spec: its pixels, and its rules of selection.
+        is_named_by: whether an ONNX file's metadata may be that of this family's exporter.
+        deviation: the range in which a rightly fed first convolution has the deviation of its outputs.
+    """
+
+    read: Callable[[Evidence], Reading]
+    outputs: str
+    spec: Fields
+    is_named_by: Callable[[Mapping[str, str]], bool] = lambda _: False
+    deviation: tuple[float, float] | None = (0.005, 100)

@@ -1,0 +1,135 @@
+"""From the graph of an ONNX or a Caffe file to its model: settles its size, its family and its pixels."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from jdl._base.detector import DetectorSpec, count_classes
+from jdl._base.errors import JdlError, ShapeError
+from jdl._imported import interfaces  # noqa: F401, as it registers the model
+from jdl._imported.convention import UnknownConventionError
+from jdl._imported.evidence import Evidence, Size
+from jdl._imported.families import family_named
+from jdl._imported.family import Reading
+from jdl._imported.front import Front
+from jdl._imported.graph import Graph
+from jdl._imported.model import ImportedModel
+from jdl._imported.options import UserConvention
+from jdl._imported.raw_maps import RawMaps
+from jdl._imported.recognition import attempt, named_by_metadata, reading_of
+from jdl._imported.running import traced_values
+from jdl._modules.building import frozen
+
+AnyModel = TypeVar("AnyModel", bound=ImportedModel)
+
+
+@dataclasses.dataclass(frozen=True)
+class Opening:
+    """What a reader has found, beside the graph."""
+
+    names: Sequence[str] | None = None  # of the classes
+    has_size: bool = True  # False if the graph's input size is only a default
+    has_pixels: bool = False  # the convention's spec says all that there is to say of them
+    takes_bytes: bool = False
+
+
+def opened(kind: type[AnyModel], graph: Graph, found: Opening, user: UserConvention) -> AnyModel:
+    evidence = sized_evidence(graph, found)
+    graph = evidence.graph
+    family = graph.convention.family if found.has_pixels else _family(evidence)
+    if family is None:
+        model = kind(graph, found.names, evidence)
+        if user.has_pixels or user.anchors:
+            raise UnknownConventionError(model.why_no_detector)
+        return model
+    reading = reading_of(family, evidence)
+    if user.anchors and not isinstance(reading.decode, RawMaps):
+        raise JdlError(f"{graph.path}: its outputs are not raw maps, so it needs no anchors")
+    front = Front(graph, evidence.values)
+    graph = with_family(front, family, reading, found, user)
+    model = kind(graph, found.names or reading.names, evidence)
+    spec = model.detector_spec
+    assert spec is not None
+    for each in (spec.mean, spec.std):
+        if isinstance(each, tuple) and len(each) not in (1, spec.input_shape[2]):
+            raise JdlError(
+                f"{graph.path}: its input has {spec.input_shape[2]} channels, and its convention is for {len(each)}"
+            )
+    if found.names is not None and len(found.names) != (classes := count_classes(model, spec) + spec.background):
+        raise JdlError(f"{graph.path}: its metadata has {len(found.names)} names, but it has {classes} classes")
+    if not (found.has_pixels or user.has_scale or is_rightly_fed(front, family, spec)):
+        raise UnknownConventionError(
+            f"{graph.path}: its first convolution was trained on pixels of another scale than the family {family!r} "
+            "has. Give its own --mean, --std and --bgr or --rgb"
+        )
+    return model
+
+
+def sized_evidence(graph: Graph, found: Opening) -> Evidence:
+    """A graph that resizes its own input is given images of the size that it would make."""
+    evidence = _traced(graph, found.has_size)
+    size = None if found.has_pixels else Front(evidence.graph, evidence.values).own_size()
+    if size and (graph.input.any_size or (size != evidence.size and graph.convention.family)):
+        return _traced(_at_size(graph, size), has_size=True)
+    return evidence
+
+
+def with_family(front: Front, family: str, reading: Reading, found: Opening, user: UserConvention) -> Graph:
+    """The family's pixels give way to what the graph does itself, those to the file's word, and that to the user's."""
+    graph = front.graph
+    fields = {**family_named(family).spec, **reading.spec}
+    fields |= {} if found.has_pixels else front.pixels(fields, found.takes_bytes)
+    fields |= {key: frozen(value) for key, value in graph.convention.spec.items()}
+    fields = user.pixels(graph.path, fields, graph.input.shape[2])
+    return graph.replace(convention=graph.convention.replace(family=family, spec=fields))
+
+
+def _family(evidence: Evidence) -> str | None:
+    """The one that the metadata names and the graph proves, or else the user's."""
+    graph = evidence.graph
+    given = graph.convention.family
+    own = next((name for name in named_by_metadata(graph) if isinstance(attempt(name, evidence), Reading)), None)
+    if own and given not in (None, own):
+        raise JdlError(
+            f"{graph.path}: its metadata says that its convention is {own!r}, and not {given!r}; leave the family out"
+        )
+    return own or given
+
+
+def _traced(graph: Graph, has_size: bool) -> Evidence:
+    """A file may claim to take any size, and yet hold the grids of the one size that it was exported at."""
+    try:
+        return Evidence(graph, traced_values(graph))
+    except JdlError as error:
+        if has_size or not graph.input.any_size:
+            raise
+        for size in list(dict.fromkeys(_sizes_of_grids(graph)))[:2]:
+            try:
+                return _traced(_at_size(graph, size), has_size=True)
+            except JdlError:
+                continue
+        height, width, _ = graph.input.shape
+        raise ShapeError(f"{error}. That was at {width}x{height}; if it needs another size, give --size") from None
+
+
+def _at_size(graph: Graph, size: Size) -> Graph:
+    return graph.replace(input=graph.input._replace(shape=(*size, graph.input.shape[2]), any_size=False))
+
+
+def _sizes_of_grids(graph: Graph) -> Iterator[Size]:
+    """The input sizes that the largest constant grids would have at stride 8, or at strides 8, 16 and 32 together."""
+    for array in sorted(graph.constants.values(), key=np.size, reverse=True):
+        match array.shape:
+            case (1, _, height, width, 2):
+                yield 8 * height, 8 * width
+            case (1, 2, cells) | (1, cells, 2) | (cells, 2) if cells == 21 * (side := math.isqrt(cells // 21)) ** 2:
+                yield 32 * side, 32 * side
+
+
+def is_rightly_fed(front: Front, family: str, spec: DetectorSpec) -> bool:
+    """Training leaves the first convolution's outputs near 1, so pixels at another scale show there."""
+    bounds = family_named(family).deviation
+    return bounds is None or (deviation := front.deviation(spec)) is None or bounds[0] <= deviation <= bounds[1]
