@@ -6,6 +6,7 @@ Every module takes `rngs`, since `nnx.bridge.to_linen` passes it. Those that dra
 from jdl.nn._attention import AttentionBlock
 from jdl.nn._blocks import CSP, SPP, Passthrough, Residual
 from jdl.nn._convolution import ConvBlock
+from jdl.nn._detr import DeformableAttention, QuerySelection
 from jdl.nn._head import DecoupledHead
 from jdl.nn._memory import LowMemory
 from jdl.nn._merge import Concat, MergeSum
@@ -38,6 +39,7 @@ __all__ = [
     "Crop",
     "DecoupledHead",
     "DeformConv",
+    "DeformableAttention",
     "Focus",
     "FrozenBatchNorm",
     "InvertedResidual",
@@ -49,6 +51,7 @@ __all__ = [
     "MergeSum",
     "Passthrough",
     "Prototypes",
+    "QuerySelection",
     "Reorg",
     "RepConv",
     "ResNet",
