@@ -127,7 +127,7 @@ class Task:
         return plain_iou(found.boxes[:, None], truths.boxes[None])
 
     def areas(self, objects: Instances) -> np.ndarray:
-        return area(objects.boxes[:, 2:] - objects.boxes[:, :2])
+        return area(objects.boxes) if objects.areas is None else objects.areas
 
     def is_scored(self, truths: Instances) -> np.ndarray:
         return np.ones(len(truths), bool)

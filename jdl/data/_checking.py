@@ -86,8 +86,8 @@ def _gathered(record: Record, objects: Sequence[Object], task: Task, size: tuple
         fields[task.example_field] = [each.shape for each in plain]
     if ignored and all(each.shape is not None for each in ignored):
         fields["ignored_shapes"] = [each.shape for each in ignored]
-    if plain and all(each.area for each in plain):
-        fields["areas"] = np.array([each.area for each in plain]) / math.prod(size)
+    if objects and all(each.area for each in objects):
+        fields["areas"] = np.array([each.area for each in (*plain, *ignored)]) / math.prod(size)
     columns = (column for rows in (plain, ignored) for column in ([x.box for x in rows], [x.label for x in rows]))
     return Example(record.image, *columns, **fields)
 

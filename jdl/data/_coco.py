@@ -139,10 +139,11 @@ def _object(entry: dict[str, Any], where: str, labels: dict[Any, int], task: Tas
         attributes = entry["attributes"] if isinstance(entry.get("attributes"), dict) else entry  # CVAT's
         upright, degrees = (x, y, x + width, y + height), number(str(attributes.get("rotation")))
         found = Object(where, labels[_id(entry["category_id"])], turned_bounds(upright, degrees), crowd, crowd)
-        if not task.example_field or (crowd and not (task.coco_type == "segm" and entry.get("segmentation"))):
+        if not task.example_field:
             return found
-        shape = functools.partial(task.from_coco, entry, turned_corners(upright, degrees))
-        return found._replace(shape=shape, area=number(str(entry.get("area"))) or None)
+        has_shape = not crowd or (task.coco_type == "segm" and entry.get("segmentation"))
+        shape = functools.partial(task.from_coco, entry, turned_corners(upright, degrees)) if has_shape else None
+        return found._replace(shape=shape, area=max(number(str(entry.get("area"))) or 0, 0))
     return UNREADABLE
 
 

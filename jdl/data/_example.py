@@ -28,7 +28,8 @@ class Example:
         keypoints: [T, P, 2] in fractions, or [T, P, 3] with a visibility: 0 if unlabelled, 1 if hidden, 2 if seen.
         corners: [T, 4, 2] in fractions, of rotated boxes. An example has only one of these three.
         ignored_shapes: the masks or corners of the ignored objects. By default their boxes stand for them.
-        areas: [T], the share of the image that each object covers, for OKS. By default it is 0.53 of its box.
+        areas: [T + M], the share of the image that each object, and then each ignored one, covers. OKS uses it, and
+            by default takes 0.53 of the box.
 
     Example:
         >>> jdl.data.Example(np.zeros((48, 64, 3), np.uint8), [[0.1, 0.2, 0.5, 0.9]], [0]).boxes.shape
@@ -73,8 +74,8 @@ class Example:
                 if len(shapes) != count:
                     raise DataError(f"Example: has {count} such boxes, but {len(shapes)} {name}")
                 object.__setattr__(self, name, task.checked(shapes))
-        if self.areas is not None and np.shape(self.areas) != self.labels.shape:
-            raise DataError(f"Example: needs areas [T] for its {len(self.labels)} boxes, not {np.shape(self.areas)}")
+        if self.areas is not None and np.shape(self.areas) != (count := len(self.labels) + len(self.ignored),):
+            raise DataError(f"Example: needs areas for its {count} boxes, not {np.shape(self.areas)}")
 
 
 def own_task(example: Example) -> Task:
@@ -87,12 +88,17 @@ def own_task(example: Example) -> Task:
 def objects_of(example: Example, task: Task, size: Size) -> Instances:
     """Returns the objects in the pixels of an image of this size."""
     objects = _instances(example.boxes, example.labels, vars(example).get(task.example_field), task, size)
-    return objects if example.areas is None else objects.replace(areas=np.multiply(example.areas, size[0] * size[1]))
+    return objects.replace(areas=_areas(example, slice(len(objects)), size))
 
 
 def ignored_of(example: Example, task: Task, size: Size) -> Instances:
     task = ALL["detect"] if example.ignored_shapes is None else task
-    return _instances(example.ignored, example.ignored_labels, example.ignored_shapes, task, size)
+    objects = _instances(example.ignored, example.ignored_labels, example.ignored_shapes, task, size)
+    return objects.replace(areas=_areas(example, slice(len(example.labels), None), size))
+
+
+def _areas(example: Example, part: slice, size: Size) -> np.ndarray | None:
+    return None if example.areas is None else np.multiply(example.areas, size[0] * size[1])[part]
 
 
 def _instances(boxes: np.ndarray, labels: np.ndarray, shapes: Any, task: Task, size: Size) -> Instances:

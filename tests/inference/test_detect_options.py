@@ -135,7 +135,7 @@ def test_an_iterators_error_comes_after_the_results_of_its_frames(predictor):
 
 
 def test_an_open_file_is_not_taken_for_an_iterator_of_images(predictor):
-    with pytest.raises(jdl.DataError, match="not BytesIO"):
+    with pytest.raises(jdl.DataError, match="bytes: not an image"):
         jdl.detect(predictor, io.BytesIO())
 
 

@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 import jdl
+from jdl._tasks import Instances, task_named
 from jdl._tasks.bitmaps import Bitmap, Outlines, RunLengths, outline_of
 from jdl.data import Augmentation, Dataset, Example, Skeleton
 from tests.support import DATA, assert_close
@@ -173,11 +174,13 @@ def test_a_stretched_rotated_box_is_fitted_again_and_a_cut_one_keeps_its_angle()
     for pixels, _, [box] in views(bar(corners=True), mosaic=False, resize=2):
         points = np.argwhere(pixels[..., 0] > 0.5)[:, ::-1].astype(np.float32) + 0.5
         along, across = (points - box[:2]).dot([[np.cos(box[4]), -np.sin(box[4])], [np.sin(box[4]), np.cos(box[4])]]).T
-        np.testing.assert_allclose([abs(along).max(), abs(across).max()], box[2:4] / 2, atol=3)
+        assert ([abs(along).max(), abs(across).max()] < box[2:4] / 2 + 2).all()  # a pixel of the source
         if points.min() > 1 and (points < (95, 127)).all():
             uncut += 1
             assert box[2] * box[3] == pytest.approx(np.prod(np.add(cv2.minAreaRect(points)[1], 0.5)), rel=0.1)
     assert 5 < uncut < 35
+    cut = task_named("obb").in_view(Instances(None, None, [0], None, np.array([[0, 0, 40, 6, np.pi / 4]])), (50, 60))
+    assert_close(cut.shapes, [[50**0.5, 50**0.5, 20, 6, np.pi / 4]])
 
 
 def test_a_mirror_swaps_keypoints_and_one_out_of_view_is_unlabelled():
@@ -201,5 +204,8 @@ def test_the_demos_scenes_come_back_from_their_files(task, tmp_path):
     jdl.demo.write_scenes(tmp_path / "scenes", 1, task=task)
     read, made = jdl.data.load(tmp_path / "scenes", task=task), Dataset([jdl.demo.scene(0, task)], jdl.demo.NAMES)
     got, want = (next(jdl.data.batches(each, (96, 128, 3), 1)) for each in (read, made))
-    assert_close(got[3].astype(float), want[3].astype(float), 1e-3)
+    if task == "obb":  # A square has four angles.
+        assert_close(jdl.ops.rotated_box_iou(got.xywhr, want.xywhr), np.ones((1, 5)), 1e-3)
+    else:
+        assert_close(got[3].astype(float), want[3].astype(float), 1e-3)
     assert jdl.data.draw_batch(got).size == (256, 192)
