@@ -36,6 +36,7 @@ class Facts(NamedTuple):
     names: list[str] | None = None
     spec: dict[str, Any] | None = None  # the fields that are not functions
     in_eval_mode: bool = False
+    keypoints: list[int] | None = None  # [P, D] of a pose model
 
     @property
     def is_quantized(self) -> bool:
@@ -123,6 +124,15 @@ def _stored(value: Any) -> np.ndarray:
     return array.astype(np.float32) if jnp.issubdtype(array.dtype, np.floating) and array.itemsize < 4 else array
 
 
+def keypoints_of(model: nnx.Module) -> list[int] | None:
+    """Returns [P, D] of the keypoints that a pose model gives for each object, and None for any other model."""
+    spec = info_of(model).spec
+    if spec is None or spec.task != "pose":
+        return None
+    x = jax.ShapeDtypeStruct((1, *spec.input_shape), np.float32)
+    return list(jax.eval_shape(lambda x: spec.decode(nnx.clone(model)(x), x.shape[1:3])[2], x).shape[2:])
+
+
 def save(model: nnx.Module, path: PathLike) -> None:
     entries = list(_entries(nnx.state(model)))
     random = [each.name for each in entries if isinstance(each.holder, nnx.RngState)]
@@ -139,6 +149,7 @@ def save(model: nnx.Module, path: PathLike) -> None:
         names and list(checks.class_names("save", names)),
         spec and conventions(spec),
         all(modes),
+        keypoints_of(model),
     )
     metadata[_MODEL_KEY] = json.dumps(facts._asdict())
     content = memoryview(safetensors.numpy.save(arrays, metadata))
@@ -157,7 +168,7 @@ def _header(metadata: Mapping[str, str], path: PathLike) -> _Header:
         content = {"model": json.loads(metadata.get(_MODEL_KEY, "{}")), "has_every_variable": True}
         content = TENSORS.upgraded(content, metadata.get(_VERSION_KEY, 1), path)
         facts = Facts(**content["model"])
-        for value, kind in zip(facts, (dict, list, dict, bool), strict=True):
+        for value, kind in zip(facts, (dict, list, dict, bool, list), strict=True):
             if not isinstance(value, kind | None):
                 raise TypeError
         return _Header(facts, set(json.loads(metadata.get(_RANDOM_KEY, "[]"))), content["has_every_variable"])

@@ -30,16 +30,20 @@ class SizedDecoder(Protocol):
     def has_fixed_size(self) -> bool: ...
 
 
+def _no_data(*_: object) -> np.ndarray:
+    raise JdlError("this model cannot be refitted without a data set")
+
+
 class Refit(NamedTuple):
     """The classes, task, input size and anchors that a data set asks of a model."""
 
     kept: tuple[int | None, ...]  # for each class of the data set, the model's class whose filters it keeps
-    input_size: tuple[int, ...] | None
-    anchors: str  # "auto", "fit" or "keep"
-    fit_anchors: Callable[[int, DetectorSpec], np.ndarray]  # that many sizes, in fractions of the input
-    earlier_anchors: Mapping[str, str]  # what `Trainable.anchors` gave, to take in place of fitting them again
-    log: Callable[[str], None]
-    inputs: Callable[[DetectorSpec, tuple[int, ...]], np.ndarray]  # a few of its images, as inputs of that size
+    input_size: tuple[int, ...] | None = None
+    anchors: str = "keep"  # or "auto" or "fit"
+    fit_anchors: Callable[[int, DetectorSpec], np.ndarray] = _no_data  # that many sizes, in fractions of the input
+    earlier_anchors: Mapping[str, str] = {}  # what `Trainable.anchors` gave, to take in place of fitting them again
+    log: Callable[[str], None] = lambda _: None
+    inputs: Callable[[DetectorSpec, tuple[int, ...]], np.ndarray] = _no_data  # a few images, as inputs of that size
     task: str = "detect"  # A model that cannot take it may ignore it: the trainer checks the result.
     old_task: str = "detect"  # the model's, which `Trainable.refitted` fills in for its heads
     skeleton: Skeleton | None = None  # for "pose"
@@ -90,7 +94,7 @@ class Trainable:
         spec = info_of(self.model).spec
         if not isinstance(self.model, nnx.Module) or spec is None or spec.loss is None:
             raise JdlError(
-                "train: model must be a detector that jdl.load returned, or an NNX module whose detector_spec has a "
+                "the model to train must be a detector that jdl.load returned, or an NNX module whose detector_spec has a "
                 f"loss; this is a {type(self.model).__name__}"
             )
         return count_classes(self.model, spec)
@@ -99,22 +103,22 @@ class Trainable:
         """Returns an eval-mode copy that suits the data set, with every weight that can be kept."""
         spec = self.model.detector_spec
         if refit.anchors == "fit":
-            raise JdlError("train: anchors='fit' needs a Darknet network")
+            raise JdlError("anchors='fit' needs a Darknet network")
         model: Any = nnx.clone(self.model)
         refit = refit._replace(old_task=spec.task)
         new = refit_decoder(spec.decode, spec, refit)
         if refit.input_size not in (None, tuple(spec.input_shape[:2])):
             if isinstance(spec.decode, SizedDecoder) and spec.decode.has_fixed_size:
-                raise JdlError("train: input_size cannot change, as this model's priors fix it")
+                raise JdlError("input_size cannot change, as this model's priors fix it")
             new = dataclasses.replace(new, input_shape=(*refit.input_size, spec.input_shape[2]))
         if new != spec:
             if "detector_spec" not in vars(model):
-                raise JdlError("train: input_size cannot change, nor the task, as detector_spec is not an attribute")
+                raise JdlError("input_size cannot change, nor the task, as detector_spec is not an attribute")
             model.detector_spec = new
         heads = [node for _, node in nnx.iter_graph(model) if refit_head.dispatch(type(node)) is not _no_head]
         if not heads and any(old not in (None, new) for new, old in enumerate(refit.kept)):
             raise JdlError(
-                "train: the data set has the model's classes in other places, and jdl cannot move the filters of a "
+                "the data set has the model's classes in other places, and jdl cannot move the filters of a "
                 "head of your own. Load the data with the model's class_names"
             )
         for head in heads:
