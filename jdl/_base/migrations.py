@@ -44,8 +44,7 @@ def _tensors_3(header: Json) -> None:
 
 
 def _checkpoint_3(record: Json) -> None:
-    """Checkpoints were Orbax's folders, and every run was of boxes."""
-    record["run"]["identity"]["task"] = "detect"
+    """Checkpoints were Orbax's folders. Their list of the run's data had a field for the first release's hashes."""
     record.get("inputs", {}).pop("label_hashes", None)
 
 

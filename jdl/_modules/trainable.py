@@ -94,8 +94,8 @@ class Trainable:
         spec = info_of(self.model).spec
         if not isinstance(self.model, nnx.Module) or spec is None or spec.loss is None:
             raise JdlError(
-                "the model to train must be a detector that jdl.load returned, or an NNX module whose detector_spec has a "
-                f"loss; this is a {type(self.model).__name__}"
+                "the model to train must be a detector that jdl.load returned, or an NNX module whose "
+                f"detector_spec has a loss; this is a {type(self.model).__name__}"
             )
         return count_classes(self.model, spec)
 

@@ -11,6 +11,7 @@ from jdl._base.errors import counted
 from jdl.cli._models import MODEL_HELP, Model, model_and
 from jdl.cli._options import dialect_option
 from jdl.cli._terminal import printable, report, table
+from jdl.models.sources import check_options
 
 if TYPE_CHECKING:
     from jdl._modules.summary import Summary
@@ -28,7 +29,7 @@ def summary(arguments: tuple[Model], as_json: bool, dialect: str) -> None:
     """
     files = arguments[0].files()
     cfg, weights, _, own_dialect, _ = files
-    arguments[0].convention.check(files)
+    check_options(files, arguments[0].convention)
     if cfg is None or files.format == "caffe":
         layers = jdl.summarize(arguments[0].load(dialect))
         print(_as_json(layers, None if weights is None else True) if as_json else _as_table(layers))

@@ -13,15 +13,17 @@ import click
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 import jdl
+from jdl._base.choices import TASKS
 from jdl._base.errors import counted
 from jdl._base.files import make_folder
+from jdl._imported.options import UserConvention
 from jdl.cli import _compile_cache, _images
 from jdl.cli._allocator import keep_freed_memory
 from jdl.cli._eval import as_text
 from jdl.cli._models import MODEL_HELP, Model, model_and
 from jdl.cli._options import dialect_option, height_and_width, skip_bad_option, stretch_contrast_option
 from jdl.cli._terminal import errors, printable, say
-from jdl.models.sources import Convention, Files, holds_weights
+from jdl.models.sources import Files, holds_weights
 
 _MODEL_SUFFIXES = (".cfg", ".weights", ".safetensors", ".onnx")
 _COUNT = click.IntRange(1)
@@ -35,7 +37,7 @@ def _changes(_context: click.Context, _option: click.Parameter, texts: tuple[str
         raise click.BadParameter("write KEY=NUMBER, as in flip_vertical=1") from None
 
 
-def _frozen(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> Any:
+def _frozen(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> object:
     choices = [int(text) if re.fullmatch(r"[+-]?[0-9]{1,9}", text) else text for text in texts]
     return choices[0] if len(choices) == 1 else choices or None
 
@@ -44,6 +46,11 @@ def _frozen(_context: click.Context, _option: click.Parameter, texts: tuple[str,
 @model_and("DATA", needs_weights=False)
 @click.option("--weights", metavar="FILE", help="The same as WEIGHTS.")
 @click.option("--out", required=True, type=click.Path(path_type=Path), metavar="DIR", help="The run's folder.")
+@click.option(
+    "--task",
+    type=click.Choice(TASKS),
+    help="Find boxes, masks, keypoints or rotated boxes; by default what the model does. A new task gets a new head.",
+)
 @click.option("--minutes", type=_AMOUNT, metavar="M", help="Fit the schedule to this time.")
 @click.option("--steps", type=_COUNT, metavar="N", help="Fit the schedule to this many updates.")
 @click.option("--resume", is_flag=True, help="Go on from the last checkpoint in DIR.")
@@ -61,6 +68,12 @@ def _frozen(_context: click.Context, _option: click.Parameter, texts: tuple[str,
 @click.option("--batch-size", type=_COUNT, metavar="N", help="Images in each update, over all devices.")
 @click.option("--accumulate", type=_COUNT, metavar="N", help="Work through each batch in N parts.")
 @click.option("--learning-rate", type=_AMOUNT, metavar="RATE", help="Peak learning rate.")
+@click.option(
+    "--ema-decay",
+    type=click.FloatRange(0, 1, max_open=True),
+    metavar="D",
+    help="Decay of the weights' moving average; 0 keeps none.",
+)
 @click.option(
     "--augment",
     "augmentation",
@@ -183,35 +196,40 @@ def _bind_address(coordinator: str) -> str:
     )
 
 
-def _load(files: Files, names: str | None, convention: Convention, dialect: str, seed: int) -> Any:
+def _load(files: Files, names: str | None, convention: UserConvention, dialect: str, seed: int) -> "jdl.Model":
     from jdl.models.loading import from_files
 
     weights = files.weights
     model = from_files(files, dialect, names, convention, partial=weights is not None, seed=seed)
-    if getattr(model, "fresh_layers", None) and weights:
+    if isinstance(model, jdl.darknet.Network) and model.fresh_layers and weights:
         say(f"{weights} ends before layer {model.fresh_layers[0]}: the rest start fresh")
     elif weights is None:
         say("Starting from fresh weights")
     return model
 
 
-def _train(model: Any, data: str, out: Path, options: dict[str, Any]) -> None:
+def _train(model: "jdl.Model", data: str, out: Path, options: dict[str, Any]) -> None:
     import jax
+
+    from jdl._base.detector import require_spec
 
     console = errors()
     columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
     with Progress(
         *columns, console=console, transient=True, disable=not console.is_terminal, refresh_per_second=2
     ) as bar:
-        task = bar.add_task("Preparing", total=None)
+        row = bar.add_task("Preparing", total=None)
 
-        def advance(step: int, share: float, loss: float) -> None:
-            bar.update(task, description=f"step {step:,}, loss {loss:<8.4g}", completed=share, total=1)
+        def advance(progress: jdl.training.Progress) -> None:
+            text = f"step {progress.step:,}, loss {sum(progress.loss.values()):<8.4g}"
+            bar.update(row, description=text, completed=progress.share, total=1)
 
-        result = jdl.train(model, data, out, log=functools.partial(say, console=console), on_step=advance, **options)
+        result = jdl.train(model, data, out, log=functools.partial(say, console=console), callback=advance, **options)
     if jax.process_index() == 0:
         print(as_text(result.evaluation), end="\n\n")
-    print(f"Best validation mAP@0.5: {result.map50:.4f} (Darknet's protocol), in {counted(result.steps, 'step')}")
+    task = require_spec("train", result.model).task
+    how = "Darknet's protocol" if task == "detect" else f"task {task}"
+    print(f"Best validation mAP@0.5: {result.map50:.4f} ({how}), in {counted(result.steps, 'step')}")
     if result.start_map50 is not None:
         unbeaten = all(row.get("map50", -1) < result.start_map50 for row in result.history)
         ending = ", and no later one was as good, so it is the best" if unbeaten else ""

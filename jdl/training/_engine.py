@@ -14,7 +14,7 @@ import optax
 from flax import nnx
 
 from jdl import nn
-from jdl._base.detector import normalized, require_spec
+from jdl._base.detector import require_spec
 from jdl._base.errors import JdlError
 from jdl._modules.submodules import layers_of
 from jdl._modules.tensors import is_key
@@ -113,7 +113,7 @@ class Engine:
         for index, part in enumerate(parts):
             seen = np.float32(((number - 1) * len(parts) + index + 1) * self._recipe.batch_size // len(parts))
             found, statistics, others = self._gradient(
-                weights, state.frozen, others, self._hosts.shard(part), seen, pace.keeps_statistics
+                weights, state.frozen, others, self._hosts.shard(self._evened(part)), seen, pace.keeps_statistics
             )
             total = found if total is None else _add(total, found)
             weights = weights._replace(statistics=statistics)
@@ -123,6 +123,16 @@ class Engine:
         state, *news = self._update(state._replace(weights=weights, others=others), total, self._masks, factors)
         terms, finite = jax.device_get(news)
         return state, {name: float(value) for name, value in terms.items()}, bool(finite)
+
+    def _evened(self, batch: Batch) -> Batch:
+        """Pads the truths to the longest of any host, since a stream's room for objects may grow."""
+        if not (lacking := int(self._hosts.highest(batch.labels.shape[1])[0]) - batch.labels.shape[1]):
+            return batch
+        truths = [
+            np.pad(each, [(0, 0), (0, lacking), *[(0, 0)] * (each.ndim - 2)], constant_values=-(each is batch.labels))
+            for each in batch[1:]
+        ]
+        return type(batch)(batch.images, *truths)
 
     def model_with(self, weights: WeightVectors, state: State) -> nnx.Module:
         """Returns an eval-mode model with these weights, on this host."""
@@ -152,7 +162,7 @@ class Engine:
         keeps_statistics: bool,
     ) -> tuple[tuple[jax.Array, Terms], Vector, list[Vector]]:
         spec = self._spec
-        x = normalized(jnp.asarray(batch.images), spec).astype(jnp.bfloat16 if self._settings.bfloat16 else jnp.float32)
+        x = jnp.asarray(batch.images, jnp.bfloat16 if self._settings.bfloat16 else jnp.float32)
 
         def loss(parameters: jax.Array) -> tuple[jax.Array, tuple[Terms, Vector, list[Vector]]]:
             states = self._states(weights._replace(parameters=parameters), frozen, others)
@@ -160,7 +170,7 @@ class Engine:
             if keeps_statistics:
                 model.set_attributes(use_running_average=True, raise_if_not_found=False)
             outputs = (nn.LowMemory(model) if self._settings.low_memory else model)(x)
-            terms = self._recipe.loss(outputs, batch.boxes, batch.labels, spec.input_shape[:2], seen)
+            terms = self._recipe.loss(outputs, batch.boxes, batch.labels, spec.input_shape[:2], seen, *batch[3:])
             _, _, statistics, rest = nnx.state(model, *self._filters)
             return sum(terms.values(), jnp.float32(0)), (terms, self._statistics.pack(statistics), _plain(rest))
 
@@ -176,24 +186,29 @@ class Engine:
         optimizer = self._optimizer(masks.kernels)
         with jax.numpy_dtype_promotion("standard"):  # optax's Adam fails under "strict"
             before = _with_keys(state.optimizer, like=jax.eval_shape(optimizer.init, parameters))
-            change, after = optimizer.update(gradient, before, parameters)
+            change, after = optimizer.update(gradient, before, parameters, value=sum(terms.values()))
         change = jnp.where(masks.blank, blank_rate, rate) * change
         weights = state.weights._replace(parameters=parameters + change)
         average = jax.tree.map(lambda old, new: new + kept * (old - new), state.average, weights)
         finite = jnp.array([jnp.isfinite(each).all() for each in jax.tree.leaves((weights, terms))]).all()
         return state._replace(weights=weights, average=average, optimizer=_plain(after)), terms, finite
 
-    def _optimizer(self, kernels: Vector) -> optax.GradientTransformation:
-        own = self._settings.optimizer
-        packing = self._parameters
-        if own is None:
-            return self._recipe.optimizer(kernels)
+    def _optimizer(self, kernels: Vector) -> optax.GradientTransformationExtraArgs:
+        if self._settings.optimizer is None:
+            return optax.with_extra_args_support(self._recipe.optimizer(kernels))
+        own = optax.with_extra_args_support(self._settings.optimizer)
+        unpack = self._parameters.unpack
 
-        def update(gradient: Vector, state: optax.OptState, parameters: Vector) -> tuple[Vector, optax.OptState]:
-            change, state = own.update(packing.unpack(gradient), state, packing.unpack(parameters))
-            return packing.pack(change), state
+        def update(
+            gradient: Vector, state: optax.OptState, parameters: Vector, value: jax.Array
+        ) -> tuple[Vector, optax.OptState]:
+            try:
+                change, state = own.update(unpack(gradient), state, unpack(parameters), value=value)
+            except TypeError as error:  # as from a line search, which must evaluate the loss again
+                raise JdlError(f"train: the optimizer gets gradients, parameters and `value` alone: {error}") from error
+            return self._parameters.pack(change), state
 
-        return optax.GradientTransformation(lambda parameters: own.init(packing.unpack(parameters)), update)
+        return optax.GradientTransformationExtraArgs(lambda parameters: own.init(unpack(parameters)), update)
 
 
 @jax.jit

@@ -13,17 +13,18 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jdl._base.errors import DataError, JdlError
+from jdl._base.errors import DataError, JdlError, NotFiniteError
 from jdl._modules.trainable import trainable
-from jdl.data import Batch, Dataset, objects_per_class
-from jdl.evaluation import PROTOCOL, Report, detect_all, report_on
-from jdl.inference import Detections, NotFiniteError, for_inference
+from jdl.data import Batch, Dataset, task_of
+from jdl.evaluation import Evaluation, Report, finder, from_rows, judged, protocol, report_on, to_rows
+from jdl.inference import Predictor, for_inference
 from jdl.training._checkpoints import read_checkpoint, write_checkpoint
 from jdl.training._engine import Engine, State, WeightVectors
 from jdl.training._familiarity import Knowledge
 from jdl.training._folder import Folder
 from jdl.training._hosts import Hosts
 from jdl.training._inputs import Inputs
+from jdl.training._progress import Callback
 from jdl.training._recipes import Pace, Recipe
 from jdl.training._record import RunRecord
 from jdl.training._settings import Settings
@@ -51,6 +52,7 @@ class Loop:
         self._best: WeightVectors = self._state.weights
         self._best_report: Report | None = None
         self._stop_asked = False
+        self._saved_at = 0.0
 
     def resume(self) -> bool:
         """Loads the checkpoint. Returns whether there was one."""
@@ -78,11 +80,11 @@ class Loop:
         self._best_report, _ = self._score(self._best)
         record.start_map50 = record.best_map50 = self._best_report.evaluation.map50
         record.start_ap50 = list(self._best_report.evaluation.ap50)
-        record.familiarity = self._knowledge().familiarity()
+        record.familiarity = self._knowledge(self._best_report.evaluation).familiarity()
         self.log(f"The starting model has a validation mAP@0.5 of {record.start_map50:.3f}")
 
-    def _knowledge(self) -> Knowledge:
-        return Knowledge(self.known, objects_per_class(self.validation), self.record.start_ap50 or ())
+    def _knowledge(self, scores: Evaluation) -> Knowledge:
+        return Knowledge(self.known, scores.objects, self.record.start_ap50 or ())
 
     def best_model(self) -> nnx.Module:
         return self.engine.model_with(self._best, self._state)
@@ -91,9 +93,9 @@ class Loop:
         """A checkpoint holds no report, so after resuming the best weights may have to be scored again."""
         return self._best_report or self._score(self._best)[0]
 
-    def run(self, stream: Iterator[Batch], on_step: Callable[[int, float, float], None] | None) -> None:
+    def run(self, stream: Iterator[Batch], callback: Callback) -> None:
         try:
-            self._run(stream, on_step)
+            self._run(stream, callback)
         except DataError as error:  # an image has been damaged since it was checked
             self._save()
             error.add_note(
@@ -102,7 +104,7 @@ class Loop:
             )
             raise
 
-    def _run(self, stream: Iterator[Batch], on_step: Callable[[int, float, float], None] | None) -> None:
+    def _run(self, stream: Iterator[Batch], callback: Callback) -> None:
         record = self.record
         length = [self.recipe.steps, self.settings.minutes]
         if record.finished == length or (record.best_map50 is not None and record.step >= (length[0] or math.inf)):
@@ -113,7 +115,7 @@ class Loop:
         self.hosts.on_first(self.folder.remove_report)  # the best weights may now change
         record.finished = None
         first_step = record.step + 1
-        saved_at = record.seconds
+        self._saved_at = record.seconds
         share = self._share(record.step)
         with self._catching_signals():
             while record.finished is None:
@@ -122,27 +124,30 @@ class Loop:
                 parts = self.hosts.on_each(lambda: [next(stream) for _ in range(self.recipe.accumulate)])
                 terms = self._update(parts, rate, pace)
                 before = record.seconds
-                stop = self._read_clock()
+                interrupted = self._read_clock()
                 if record.step == first_step:
                     record.setup_seconds += record.seconds - before
                 earlier = share
                 share = max(share, self._share(record.step))
                 record.finished = length if share >= 1 else None
                 validate = share >= 1 or self._validation_is_due(share)
+                shown_rate = rate * pace.trained if self.settings.optimizer is None else None
                 if validate or int(share * _ROWS) > int(earlier * _ROWS):
-                    record.log(rate * pace.trained if self.settings.optimizer is None else None)
-                if on_step:
-                    on_step(record.step, share, sum(terms.values()))
-                if validate:
-                    self._validate(share)
-                elif stop or record.seconds - saved_at > CHECKPOINT_SECONDS:
+                    record.log(shown_rate)
+                evaluation = self._validate(share) if validate else None
+                if not validate and (interrupted or record.seconds - self._saved_at > CHECKPOINT_SECONDS):
                     self._save()
-                else:
-                    continue
-                saved_at = record.seconds
-                if stop and share < 1:
+                answer = callback(record.progress(share, terms, shown_rate, evaluation))
+                if interrupted and share < 1:
                     self.log(f"Stopped after step {record.step:,}, and saved. Go on with --resume")
                     raise KeyboardInterrupt
+                # A number is no answer, since a callback may return whatever its logger does.
+                if self.hosts.highest(isinstance(answer, bool | np.bool_) and bool(answer))[0] and share < 1:
+                    if not validate:
+                        record.log(shown_rate)
+                        self._validate(share)
+                    self.log(f"The callback stopped the run after step {record.step:,}")
+                    return
 
     def _update(self, parts: list[Batch], rate: float, pace: Pace) -> dict[str, float]:
         state, terms, finite = self.engine.step(self._state, parts, self.record.step + 1, rate, pace)
@@ -187,7 +192,7 @@ class Loop:
             and since > 10 * record.validation_seconds
         )
 
-    def _validate(self, share: float) -> None:
+    def _validate(self, share: float) -> Evaluation:
         record = self.record
         start = self.record.seconds
         report, failed = self._score(self._state.average)
@@ -196,7 +201,7 @@ class Loop:
         improved = record.best_map50 is None or (result.map50 >= record.best_map50 and not failed)
         goes_back = False
         if record.start_ap50 and self.recipe.follows_validation:
-            knowledge = self._knowledge()
+            knowledge = self._knowledge(result)
             rise = result.map50 - (record.best_map50 or 0)
             record.familiarity = knowledge.corrected(record.familiarity, result.ap50, rise)
             goes_back = share < 1 and knowledge.is_harmed(result.ap50)
@@ -219,30 +224,26 @@ class Loop:
             + f"  back to the weights of step {record.best_step:,}"
             * goes_back
         )
+        return result
 
     def _score(self, weights: WeightVectors) -> tuple[Report, bool]:
         """Returns the validation report on every host, and whether it is empty because the output overflowed."""
         predictor = for_inference(self.engine.model_with(weights, self._state))
-        own = slice(self.hosts.index, None, self.hosts.count)
-        indices = range(len(self.validation))
-        rows = [np.zeros((0, 7), np.float32)]
+        dataset, task = self.validation, self.validation.task
 
-        def detected() -> bool:
-            found = detect_all(predictor, self.validation, self.validation.examples[own])
+        def own_rows(predictor: Predictor | None) -> np.ndarray | None:
             try:
-                for index, (each, _) in zip(indices[own], found, strict=True):
-                    columns = [np.full(len(each), index), each.class_id, each.confidence, each.xyxy]
-                    rows.append(np.column_stack(columns).astype(np.float32))
-            except NotFiniteError:  # early on, running statistics can lag so far that a box's size overflows
-                return False
-            return True
+                return to_rows(list(judged(predictor, dataset, range(len(dataset))[own], task)))
+            except NotFiniteError:  # Early on, running statistics can lag so far that a box's size overflows.
+                return None
 
-        [failed] = self.hosts.highest(not self.hosts.on_each(detected))
-        joined = rows[0] if failed else self.hosts.join(np.concatenate(rows))
-        joined = joined[np.argsort(joined[:, 0], kind="stable")]
-        parts = np.split(joined, np.searchsorted(joined[:, 0], indices[1:]))
-        found = [Detections(part[:, 3:], part[:, 2], part[:, 1].astype(int)) for part in parts]
-        return report_on(self.validation, found), bool(failed)
+        own = slice(self.hosts.index, None, self.hosts.count)
+        rows = self.hosts.on_each(lambda: own_rows(predictor))
+        if failed := bool(self.hosts.highest(rows is None)[0]):
+            rows = self.hosts.on_each(lambda: own_rows(None))
+        assert rows is not None
+        find = None if failed else finder(predictor, dataset, task)
+        return report_on(dataset, from_rows(self.hosts.join(rows)), find, task), failed
 
     def _save(self) -> None:
         def write() -> None:
@@ -251,6 +252,7 @@ class Loop:
             self._write_results()
 
         self.hosts.on_first(write)
+        self._saved_at = self.record.seconds
 
     def _write_results(self) -> None:
         record = self.record
@@ -259,8 +261,9 @@ class Loop:
             trainable(self.best_model()).write(self.folder.path, "best", record.best_step * batch_size)
         last = trainable(self.engine.model_with(self._state.average, self._state))
         last.write(self.folder.path, "last", record.step * batch_size)
-        facts = last.facts() | {"start_map50": record.start_map50}
-        self.folder.write_metrics(record.history, self.validation.names, PROTOCOL, facts)
+        facts = last.facts() | {"task": self.validation.task, "start_map50": record.start_map50}
+        scoring = protocol(task_of(self.validation, self.validation.task))
+        self.folder.write_metrics(record.history, self.validation.names, scoring, facts)
 
     @contextlib.contextmanager
     def _catching_signals(self) -> Iterator[None]:

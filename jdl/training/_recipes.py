@@ -12,8 +12,8 @@ from flax import nnx
 from jdl._base.detector import require_spec
 from jdl._base.errors import JdlError
 from jdl._modules.trainable import Loss, Trainable, trainable
-from jdl.data import Augmentation
-from jdl.training._settings import Settings, with_changes
+from jdl.data import Augmentation, Dataset, task_of
+from jdl.training._settings import Augmenter, Settings, with_changes
 
 _BATCH = 8
 _EPOCHS = 100
@@ -23,7 +23,7 @@ _RATE = 2e-3
 _GENTLE = 1 / 150  # the share of that rate for a model to which nothing is new
 _KEEPS_STATISTICS = 0.75  # the familiarity above which batch norm stays in eval mode
 _DECAY = 0.05
-_MAX_AVERAGED = 0.999
+_EMA_DECAY = 0.999
 _MIN_VISIBLE = 0.4  # people seldom label an object that is mostly out of the image
 
 
@@ -40,19 +40,25 @@ class Recipe:
     batch_size: int
     accumulate: int
     steps: int | None
-    augmentation: Augmentation
-    loss: Loss  # of (outputs, boxes, labels, size, seen)
+    augmentation: Augmentation | Augmenter
+    loss: Loss  # of (outputs, boxes, labels, size, images seen, *the task's targets)
     # Takes a mask of the entries that decay, and builds the optimiser of the parameter vector at learning rate 1.
     optimizer: Callable[[jax.Array], optax.GradientTransformation]
     rate: Callable[[int, float], float]  # of the update's number from 1, and the share of the run done after it
-    averaging: Callable[[int], float]  # the decay of the weights' moving average at that update
+    ema_decay: float
     pace: Callable[[float], Pace] = lambda _: Pace()  # for a familiarity; see _familiarity.py
     follows_validation: bool = False  # the scores correct the familiarity, and may undo harm
 
+    def averaging(self, number: int) -> float:
+        """Returns the average's decay at this update. It starts at 0, so that the first weights are soon forgotten."""
+        return min((number - 1) / (number + 9), self.ema_decay)
 
-def recipe_for(model: nnx.Module, settings: Settings, images: int, devices: int) -> Recipe:
+
+def recipe_for(
+    model: nnx.Module, settings: Settings, dataset: Dataset, devices: int, log: Callable[[str], None]
+) -> Recipe:
     recipe = (
-        _fine_tuning(trainable(model), settings, images, devices)
+        _fine_tuning(trainable(model), settings, len(dataset), devices)
         if settings.recipe == "finetune"
         else _own(trainable(model), settings)
     )
@@ -61,15 +67,26 @@ def recipe_for(model: nnx.Module, settings: Settings, images: int, devices: int)
             f"train: a batch of {recipe.batch_size} cannot be split into {recipe.accumulate} part(s) on each of "
             f"{devices} device(s); choose a batch size that is a multiple of {recipe.accumulate * devices}"
         )
-    augmentation = settings.augmentation or recipe.augmentation
-    if isinstance(augmentation, Mapping):
-        augmentation = with_changes(recipe.augmentation, augmentation, "augmentation")
-    if not isinstance(augmentation, Augmentation):
-        raise JdlError(f"train: augmentation must be a jdl.data.Augmentation or a dict, not {augmentation!r}")
     steps = settings.steps if settings.steps or settings.minutes else recipe.steps
     if settings.optimizer is not None:
         recipe = dataclasses.replace(recipe, rate=lambda *_: 1.0, pace=lambda _: Pace(), follows_validation=False)
-    return dataclasses.replace(recipe, steps=steps, augmentation=augmentation)
+    return dataclasses.replace(recipe, steps=steps, augmentation=_augmentation(recipe, settings, dataset, log))
+
+
+def _augmentation(
+    recipe: Recipe, settings: Settings, dataset: Dataset, log: Callable[[str], None]
+) -> Augmentation | Augmenter:
+    chosen = settings.augmentation or {}
+    if isinstance(chosen, Augmentation) or callable(chosen):
+        return chosen
+    if not isinstance(chosen, Mapping):
+        raise JdlError(f"train: augmentation must be a jdl.data.Augmentation, a dict or a function, not {chosen!r}")
+    default = recipe.augmentation
+    assert isinstance(default, Augmentation)
+    if default.flip and not task_of(dataset, dataset.task).can_mirror():
+        log("The images are not mirrored, as the data set does not say which keypoints swap (flip_idx)")
+        default = dataclasses.replace(default, flip=False)
+    return with_changes(default, chosen, "augmentation")
 
 
 def _fine_tuning(model: Trainable, settings: Settings, images: int, devices: int) -> Recipe:
@@ -97,10 +114,10 @@ def _fine_tuning(model: Trainable, settings: Settings, images: int, devices: int
         accumulate=accumulate,
         steps=max(_MIN_STEPS, _EPOCHS * images // batch_size),
         augmentation=dataclasses.replace(model.augmentation(Augmentation), least_visible=_MIN_VISIBLE),
-        loss=lambda outputs, boxes, labels, size, _: loss(outputs, boxes, labels, size),
+        loss=lambda outputs, boxes, labels, size, _, *targets: loss(outputs, boxes, labels, size, *targets),
         optimizer=lambda kernels: optax.chain(optax.scale_by_adam(b2=0.99), _decay(_DECAY, kernels), optax.scale(-1)),
         rate=rate,
-        averaging=lambda number: min((number - 1) / (number + 9), _MAX_AVERAGED),
+        ema_decay=_EMA_DECAY if settings.ema_decay is None else settings.ema_decay,
         pace=pace,
         follows_validation=not settings.learning_rate,
     )
@@ -121,7 +138,7 @@ def _own(model: Trainable, settings: Settings) -> Recipe:
         loss=own.loss,
         optimizer=lambda kernels: own.optimizer(lambda strength: _decay(strength, kernels)),
         rate=rate,
-        averaging=lambda _: 0.0,
+        ema_decay=settings.ema_decay or 0.0,
     )
 
 

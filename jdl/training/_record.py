@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Sequence
 
 from flax import nnx
 
@@ -10,6 +9,9 @@ from jdl._base.detector import require_spec
 from jdl._base.errors import JdlError
 from jdl._base.migrations import Json
 from jdl._modules.trainable import trainable
+from jdl.data import Augmentation, Dataset
+from jdl.evaluation import Evaluation
+from jdl.training._progress import Progress
 from jdl.training._recipes import Recipe
 from jdl.training._settings import Settings
 
@@ -36,10 +38,24 @@ class RunRecord:
         self.unlogged = {name: self.unlogged.get(name, 0.0) + value for name, value in terms.items()}
 
     def log(self, rate: float | None) -> None:
-        count = self.step - (self.history[-1]["step"] if self.history else 0)
+        """Adds a row for this step to the history, unless it has one."""
+        if not (count := self.step - (self.history[-1]["step"] if self.history else 0)):
+            return
         loss = {name: total / count for name, total in self.unlogged.items()}
         self.history.append({"step": self.step, "seconds": round(self.seconds, 2), "rate": rate, "loss": loss})
         self.unlogged = {}
+
+    def progress(self, share: float, loss: dict[str, float], rate: float | None, scores: Evaluation | None) -> Progress:
+        return Progress(
+            step=self.step,
+            share=share,
+            seconds=self.seconds,
+            loss=loss,
+            rate=rate,
+            evaluation=scores,
+            best_map50=self.best_map50,
+            best_step=self.best_step,
+        )
 
     def require_same(self, identity: dict[str, str], where: object) -> None:
         for name, value in identity.items():
@@ -48,18 +64,21 @@ class RunRecord:
                 raise JdlError(f"{where}: cannot resume, as the run began with a different {name}{detail}")
 
 
-def identity_of(model: nnx.Module, names: Sequence[str], recipe: Recipe, settings: Settings) -> dict[str, str]:
-    spec = require_spec("train", model)
+def identity_of(model: nnx.Module, dataset: Dataset, recipe: Recipe, settings: Settings) -> dict[str, str]:
     facts = {
-        "list of classes": hashed(names),
-        "task": spec.task,
+        "list of classes": hashed(dataset.names),
         "recipe": settings.recipe,
         "batch size": recipe.batch_size,
         "accumulate": recipe.accumulate,
         "seed": settings.seed,
-        "input shape": spec.input_shape,
-        **{name: float(value) for name, value in dataclasses.asdict(recipe.augmentation).items()},
+        "input shape": require_spec("train", model).input_shape,
     }
+    if isinstance(recipe.augmentation, Augmentation):
+        facts |= {name: float(value) for name, value in vars(recipe.augmentation).items()}
+    else:
+        facts["augmentation"] = "a function"
+    if dataset.skeleton:
+        facts["skeleton"] = hashed(tuple(dataset.skeleton))
     facts |= {name: hashed(value) for name, value in trainable(model).structure().items()}
     return {name: str(value) for name, value in facts.items()}
 

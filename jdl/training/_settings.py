@@ -3,17 +3,20 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import optax
 from flax import nnx
 
 from jdl._base import checks
+from jdl._base.choices import TASKS
 from jdl._base.errors import JdlError
-from jdl.data import Augmentation
+from jdl.data import Augmentation, Example
 
 T = TypeVar("T", "Settings", Augmentation)
+Augmenter = Callable[[Example, np.random.Generator], Example]
 Frozen = int | nnx.filterlib.Filter | Sequence[int | nnx.filterlib.Filter]
 
 
@@ -22,6 +25,8 @@ class Settings:
     """The keyword arguments of `train`. Where one is None, the recipe decides.
 
     Attributes:
+        task: "detect", "segment", "pose" or "obb". By default it is the model's, or that of a `Dataset` if the model
+            finds only boxes. A model gets a new head for a new task.
         recipe: "finetune" suits small data sets: AdamW with warm-up and cosine decay, a true CIoU loss and an average
             of the weights. "darknet" follows the cfg's batch, loss, SGD and schedule.
         minutes, steps: the schedule is fitted to end after this time, set-up and validation included, or after this
@@ -29,9 +34,13 @@ class Settings:
         batch_size: the number of images in one update, over all devices and hosts.
         accumulate: work through each batch in this many parts, to save memory.
         learning_rate: the peak learning rate. By default it is lower the more of the task the model knows.
-        optimizer: an optax optimiser of your own, with its own rate. It gets the `nnx.State` of what is trained.
-        augmentation: a `jdl.data.Augmentation`, or a dict of the fields to change in the recipe's.
-        input_size: (height, width), in place of the cfg's.
+        optimizer: an optax optimiser of your own, with its own rate. It gets the `nnx.State` of what is trained, and
+            the loss as `value` if it takes one.
+        ema_decay: the decay of the weights' moving average, which is what is validated and saved. It rises to this as
+            the run goes on. 0 keeps no average.
+        augmentation: a `jdl.data.Augmentation`, a dict of the fields to change in the recipe's, or a function as in
+            `jdl.data.batches`.
+        input_size: (height, width), in place of the model's.
         anchors: "fit" them to the data, "keep" the cfg's, or "auto": fit them if all the classes are new.
         freeze: what stays as it is: the number of first layers, as `jdl.summarize` lists them; a submodule's path,
             such as "backbone"; an NNX filter; or a list of these. Their batch norms keep their statistics too.
@@ -47,6 +56,7 @@ class Settings:
         jdl._base.errors.JdlError: train: minutes must be a number above 0, not 0
     """
 
+    task: str | None = None
     recipe: str = "finetune"
     minutes: float | None = None
     steps: int | None = None
@@ -54,7 +64,8 @@ class Settings:
     accumulate: int | None = None
     learning_rate: float | None = None
     optimizer: optax.GradientTransformation | None = None
-    augmentation: Augmentation | Mapping[str, float] | None = None
+    ema_decay: float | None = None
+    augmentation: Augmentation | Mapping[str, float] | Augmenter | None = None
     input_size: int | Sequence[int] | None = None
     anchors: str = "auto"
     freeze: Frozen = None
@@ -65,6 +76,7 @@ class Settings:
     seed: int = 0
 
     def __post_init__(self) -> None:
+        checks.choice("train", "task", self.task or "detect", TASKS)
         checks.choice("train", "recipe", self.recipe, ("finetune", "darknet"))
         checks.choice("train", "anchors", self.anchors, ("auto", "fit", "keep"))
         for name in ("steps", "batch_size", "accumulate", "devices", "validations"):
@@ -75,6 +87,8 @@ class Settings:
                 if not (isinstance(value, numbers.Real) and 0 < float(value) < math.inf):
                     raise JdlError(f"train: {name} must be a number above 0, not {value!r}")
                 object.__setattr__(self, name, float(value))
+        if self.ema_decay is not None and not (isinstance(self.ema_decay, numbers.Real) and 0 <= self.ema_decay < 1):
+            raise JdlError(f"train: ema_decay must be from 0 to below 1, not {self.ema_decay!r}")
         if not isinstance(self.seed, numbers.Integral) or self.seed < 0:
             raise JdlError(f"train: seed must be an integer from 0, not {self.seed!r}")
         if self.optimizer is not None and not isinstance(self.optimizer, optax.GradientTransformation):

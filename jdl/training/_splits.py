@@ -3,30 +3,44 @@
 import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol, TypeGuard, runtime_checkable
 
 from jdl._base.errors import DataError, JdlError, counted, some
 from jdl._base.files import PathLike
 from jdl._images.reading import ImageLike
-from jdl.data import Dataset, Example, Labels, are_numbers, describe, shared_images, splits
+from jdl.data import Dataset, Example, Labels, are_numbers, describe, shared_images, splits, task_of
 from jdl.evaluation import require_objects
-from jdl.training._inputs import Inputs, Sets, held_out
+from jdl.training._inputs import HELD_OUT, Inputs, Sets, held_out
+
+
+@runtime_checkable
+class LazySource(Protocol):
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> object: ...
+
+
+Data = PathLike | Dataset | LazySource
 
 
 @dataclasses.dataclass(frozen=True)
 class Sources:
     """The arguments of `train` that say where its data is, and how to read it."""
 
-    data: PathLike | Dataset
-    validation: PathLike | Dataset | None = None
+    data: Data
+    validation: Data | None = None
     names: Sequence[str] | None = None
     skip_bad: bool = False
     skip_unknown: bool = False
     stretch_contrast: bool = False
+    task: str | None = None
+    model_task: str = "detect"
 
 
 def training_and_validation(sources: Sources, log: Callable[[str], None], earlier: Inputs | None) -> Sets:
     """Loads the two sets and logs what they hold. `earlier` is the data that a resumed run began with."""
     training, labels = _training(sources, earlier)
+    if earlier and earlier.task != training.task:
+        raise JdlError(f"train: cannot resume, as the run began with --task {earlier.task} (task={earlier.task!r})")
     require_objects(training)
     own_split = sources.validation is None and labels and labels.split == "train" and "val" in labels.splits
     if earlier and earlier.held_out and earlier.training != earlier.validation:
@@ -36,14 +50,21 @@ def training_and_validation(sources: Sources, log: Callable[[str], None], earlie
     if validation is not None and (earlier is None or earlier.held_out) and _same_files(training, validation):
         log(f"{validation.source} has the same images as the training set, so some of those are held out instead")
         validation = None
+    if training.is_lazy and validation is None:  # The split follows from its length, so a resumed run repeats it.
+        training, validation = held_out(training)
     left_out: list[Example] = []
     if earlier:
         training, validation = earlier.same_sets(training, validation, sources.skip_bad)
+    elif validation is not None and (training.is_lazy or validation.is_lazy):
+        if validation.source != HELD_OUT:
+            log("A lazy data set is not read whole, so nothing checks that the validation images are not trained on")
     else:
         training, validation = held_out(training) if validation is None else (training, validation)
         others = {"the validation set": _images(validation), **(labels.other_images("val") if labels else {})}
         training, left_out = _apart(training, others, log)
     require_objects(validation)
+    if training.skeleton and validation.skeleton and training.skeleton.points != validation.skeleton.points:
+        raise DataError(f"{validation.source}: has another number of keypoints than {training.source}")
     for line in (*describe(training, "Training on"), *describe(validation, "Validating on")):
         log(line)
     return Sets(training, validation, labels.classes if labels else training.names, left_out)
@@ -53,11 +74,13 @@ def _images(dataset: Dataset) -> list[ImageLike]:
     return [example.image for example in dataset.examples]
 
 
-def _is_file(image: object) -> bool:
+def _is_file(image: object) -> TypeGuard[PathLike]:
     return isinstance(image, str | os.PathLike)
 
 
 def _same_files(training: Dataset, validation: Dataset) -> bool:
+    if training.is_lazy or validation.is_lazy:
+        return False
     ours, theirs = _images(training), _images(validation)
     return len(ours) == len(theirs) and all(map(_is_file, ours)) and len(shared_images(ours, theirs)) == len(ours)
 
@@ -89,25 +112,48 @@ def _apart(
 def _training(sources: Sources, earlier: Inputs | None) -> tuple[Dataset, Labels | None]:
     data = sources.data
     names = sources.names
-    if isinstance(data, Dataset):
-        if names is not None:
+    if not _is_file(data):
+        if isinstance(data, Dataset) and names is not None:
             raise JdlError("train: names go to jdl.data.load; a Dataset has been read already")
-        return _stretched(data, sources), None
+        dataset = data if isinstance(data, Dataset) else _wrapped(data, names, "the data set", sources.task or "")
+        return _stretched(for_task(dataset, sources.task, sources.model_task), sources), None
     available = splits(data)
     if len(available) > 1 and not {"train", "trainval"} & set(available):
         raise DataError(f"{data}: has no split called train; its splits are {', '.join(available)}")
-    labels = Labels(data, None, preferred=("train", "trainval"))
+    labels = Labels(data, None, preferred=("train", "trainval"), task=sources.task or sources.model_task)
     # A resumed run may have numbers for names, or count Roboflow's empty parent category as a class.
     if names is None and earlier and earlier.names:
         names = earlier.names if are_numbers(earlier.names) or earlier.names == labels.with_parents else None
     return labels.dataset(names, sources.skip_bad, sources.skip_unknown, sources.stretch_contrast), labels
 
 
-def _validation(given: PathLike | Dataset, training: Dataset, sources: Sources) -> Dataset:
-    if not isinstance(given, Dataset):
-        return Labels(given, None, preferred=["val"]).dataset(
+def _wrapped(source: object, names: Sequence[str] | None, title: str, task: str) -> Dataset:
+    if not isinstance(source, LazySource):
+        raise JdlError(f"train: {title} must be a path, a Dataset, or have __len__ and __getitem__, not {source!r:.60}")
+    if names is None:
+        raise JdlError(f"train: give names=[...], as a {type(source).__name__} does not name its classes")
+    return Dataset(source, names, title, task=task)  # type: ignore[arg-type]
+
+
+def for_task(dataset: Dataset, task: str | None, model_task: str) -> Dataset:
+    """Returns the data set with the task that is to be trained."""
+    if task is None and model_task not in ("detect", dataset.task):
+        raise JdlError(
+            f"the model's task is {model_task!r}, but that of {dataset.source} is {dataset.task!r}. Give the model a "
+            f"new head with task={dataset.task!r} (--task), or load the data with task={model_task!r}"
+        )
+    task_of(dataset, task or dataset.task)  # checks that it has those labels
+    return dataset if task in (None, dataset.task) else dataclasses.replace(dataset, task=task)
+
+
+def _validation(given: Data, training: Dataset, sources: Sources) -> Dataset:
+    if _is_file(given):
+        return Labels(given, None, preferred=["val"], task=training.task).dataset(
             training.names, sources.skip_bad, sources.skip_unknown, training.stretch_contrast
         )
+    if not isinstance(given, Dataset):
+        given = _wrapped(given, training.names, "the validation set", training.task)
+    given = for_task(given, training.task, training.task)
     # Numbers stand for no names, unless the training set has classes of those names in other places.
     moved = any(name != str(index) and name in given.names for index, name in enumerate(training.names))
     if are_numbers(given.names) and len(given.names) <= len(training.names) and not moved:

@@ -2,23 +2,25 @@
 
 import contextlib
 import dataclasses
-import functools
 import json
 import sys
 import time
 import warnings
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
+from flax import nnx
 from PIL import Image
 
-from jdl._base.detector import Detector, info_of
+from jdl._base.detector import info_of, require_spec
 from jdl._base.errors import JdlError, JdlWarning, counted, warn
 from jdl._base.files import PathLike
+from jdl._base.migrations import Json
+from jdl._modules.model import Model
 from jdl._modules.trainable import trainable
-from jdl.data import Batch, Dataset, batches, draw_batch
+from jdl.data import Dataset, batches, draw_batch
 from jdl.evaluation import Evaluation
 from jdl.training._checkpoints import read_checkpoint
 from jdl.training._engine import Engine
@@ -27,11 +29,12 @@ from jdl.training._hosts import Hosts
 from jdl.training._inputs import Inputs, Sets
 from jdl.training._loop import Loop
 from jdl.training._old_checkpoints import inputs_of
+from jdl.training._progress import Callback, Progress
 from jdl.training._recipes import Recipe, recipe_for
 from jdl.training._record import RunRecord, identity_of
-from jdl.training._refitting import fitted, kept_classes
+from jdl.training._refitting import M, fitted, has_new_head, kept_classes, silent, task_of_model
 from jdl.training._settings import Settings, with_changes
-from jdl.training._splits import Sources, training_and_validation
+from jdl.training._splits import Data, Sources, training_and_validation
 
 _PREVIEWED = 16  # images
 
@@ -44,8 +47,8 @@ class Result:
         model: the one that validated best, which may be the starting one. It is in eval mode, with
             `class_names` for its detections.
         names: of its classes. An SSD numbers them from 1.
-        map50: its validation mAP@0.5, by Darknet's protocol.
-        start_map50: that of the starting model, or None if all the classes are new to it. `map50` is never lower.
+        map50: its validation mAP@0.5, by Darknet's protocol with the task's overlap: of boxes, of masks, or OKS.
+        start_map50: that of the starting model, or None if its head or all the classes are new. `map50` is never lower.
         steps: the updates that were made.
         history: the rows of metrics.json.
         evaluation: its scores on the validation images, as `jdl.evaluate` gives them.
@@ -57,12 +60,12 @@ class Result:
         (True, ('circle', 'square', 'triangle'))
     """
 
-    model: Any = dataclasses.field(repr=False)
+    model: Model = dataclasses.field(repr=False)
     names: Sequence[str]
     map50: float
     start_map50: float | None = None
     steps: int
-    history: list[dict[str, Any]] = dataclasses.field(repr=False)
+    history: list[Json] = dataclasses.field(repr=False)
     evaluation: Evaluation = dataclasses.field(repr=False)
 
 
@@ -70,16 +73,12 @@ def _to_stderr(line: str) -> None:
     print(line, file=sys.stderr, flush=True)
 
 
-def _silent(line: str) -> None:
-    pass
-
-
 def train(
-    model: Callable[..., Any],
-    data: PathLike | Dataset,
+    model: nnx.Module,
+    data: Data,
     out: PathLike,
     *,
-    validation: PathLike | Dataset | None = None,
+    validation: Data | None = None,
     names: Sequence[str] | None = None,
     skip_bad: bool = False,
     skip_unknown: bool = False,
@@ -87,6 +86,7 @@ def train(
     resume: bool = False,
     overwrite: bool = False,
     log: Callable[[str], None] | None = _to_stderr,
+    callback: Callback | None = None,
     on_step: Callable[[int, float, float], None] | None = None,
     **settings: Any,
 ) -> Result:
@@ -96,9 +96,10 @@ def train(
 
     Args:
         model: a detector that `jdl.load` returned, or any NNX module whose `detector_spec` has a `loss`.
-        data: a `Dataset`, or a path as in `jdl.data.load`, of which the split "train" is read.
-        out: a folder for best.cfg and best.weights (or best.safetensors), names.txt, metrics, checkpoints, and
-            the report that `jdl.evaluate` draws.
+        data: a `Dataset`, or a path as in `jdl.data.load`, of which the split "train" is read. With `names`, also
+            a lazy source such as Grain's or PyTorch's, whose items `jdl.data.Dataset` describes. It is not read whole.
+        out: a folder for best.cfg and best.weights (or best.safetensors and best.onnx), names.txt, metrics,
+            checkpoints, and the report that `jdl.evaluate` draws.
         validation: by default the split "val" of `data`, or else a tenth of the training images, held out.
         names: the classes in order, in place of the data set's own.
         skip_bad: leave out the images that have a fault, with a warning, instead of raising.
@@ -109,7 +110,9 @@ def train(
             those that the run began with, but with `skip_bad` some may have been damaged or lost.
         overwrite: replace a run in `out`.
         log: takes each line of progress; None shows none.
-        on_step: is called after each update with its number, the share of the run that is done, and the loss.
+        callback: gets a `jdl.training.Progress` after each update and its validation, on every host. If it returns
+            True, the run validates, saves and returns as at its end, and can be resumed.
+        on_step: gets only the update's number, the share of the run that is done, and the total loss.
         settings: the fields of `jdl.training.Settings`, such as `minutes`.
 
     Raises:
@@ -131,19 +134,23 @@ def train(
     if chosen.bfloat16 and jax.default_backend() == "cpu":
         warn("train", "on a CPU, bfloat16 is slower than float32, which the kernels compute in")
     folder = Folder(Path(out))
-    say = log if log and hosts.index == 0 else _silent
+    say = log if log and hosts.index == 0 else silent
     hosts.on_first(lambda: folder.check(None, resume, overwrite))
     earlier = _earlier_inputs(folder, hosts) if resume else None
     sources = Sources(data, validation, names, skip_bad, skip_unknown, stretch_contrast)
     model, sets, known, recipe = _prepare(model, sources, chosen, len(hosts.devices), say, earlier)
     inputs = (earlier.continued if earlier else Inputs.of)(sets, trainable(model).anchors())
-    record = RunRecord(identity_of(model, sets.training.names, recipe, chosen))
+    record = RunRecord(identity_of(model, sets.training, recipe, chosen))
     engine = Engine(model, recipe, chosen, hosts)
     facts = str((record.identity, inputs))
     if hosts.highest(hosts.share(facts) != facts)[0]:
         raise JdlError("train: the hosts were given different data, models or settings")
     loop = Loop(engine, recipe, chosen, hosts, folder, sets.validation, known, inputs, record, began, say)
-    stream = functools.partial(_stream, model, sets.training, recipe, chosen)
+
+    def notify(progress: Progress) -> object:
+        if on_step:
+            on_step(progress.step, progress.share, sum(progress.loss.values()))
+        return callback(progress) if callback else None
 
     with contextlib.ExitStack() as stack:
         hosts.on_first(lambda: stack.enter_context(folder.claimed()))
@@ -152,14 +159,18 @@ def train(
             hosts.on_first(folder.clear)
         if not (resume and loop.resume()) and any(known):
             loop.score_start()
-        hosts.on_first(
-            lambda: folder.write_start(sets.training.names, draw_batch(next(stream(_PREVIEWED)), sets.training.names))
-        )
+        hosts.on_first(lambda: folder.write_start(sets.training.names, _drawn(model, sets.training, recipe, chosen)))
         say(_plan(recipe, chosen, hosts))
-        start = loop.record.step * recipe.accumulate
-        shard = (hosts.index, hosts.count)
-        parts = stream(recipe.batch_size // recipe.accumulate, start=start, shard=shard)
-        loop.run(stack.enter_context(contextlib.closing(parts)), on_step)
+        parts = batches(
+            sets.training,
+            require_spec("train", model),
+            recipe.batch_size // recipe.accumulate,
+            augmentation=recipe.augmentation,
+            seed=chosen.seed,
+            start=loop.record.step * recipe.accumulate,
+            shard=(hosts.index, hosts.count),
+        )
+        loop.run(stack.enter_context(contextlib.closing(parts)), notify)
         report = loop.best_report()
         hosts.on_first(lambda: folder.write_report(report))
 
@@ -168,7 +179,7 @@ def train(
         message = f"setting up and compiling took {record.setup_seconds:.0f} s, over half of the time; allow more"
         warnings.warn(message, JdlWarning, stacklevel=2)
     return Result(
-        model=loop.best_model(),
+        model=cast(Model, loop.best_model()),
         names=sets.training.names,
         map50=record.best_map50 or 0.0,
         start_map50=record.start_map50,
@@ -179,8 +190,8 @@ def train(
 
 
 def preview(
-    model: Callable[..., Any],
-    data: PathLike | Dataset,
+    model: nnx.Module,
+    data: Data,
     *,
     names: Sequence[str] | None = None,
     skip_bad: bool = False,
@@ -208,8 +219,8 @@ def preview(
     """
     chosen = with_changes(Settings(), settings, "setting")
     sources = Sources(data, None, names, skip_bad, skip_unknown, stretch_contrast)
-    model, (training, *_), _, recipe = _prepare(model, sources, chosen, 1, log or _silent, None)
-    return draw_batch(next(_stream(model, training, recipe, chosen, _PREVIEWED)), training.names)
+    model, (training, *_), _, recipe = _prepare(model, sources, chosen, 1, log or silent, None)
+    return _drawn(model, training, recipe, chosen)
 
 
 def _earlier_inputs(folder: Folder, hosts: Hosts) -> Inputs | None:
@@ -220,29 +231,27 @@ def _earlier_inputs(folder: Folder, hosts: Hosts) -> Inputs | None:
 
 
 def _prepare(
-    model: Callable[..., Any],
-    sources: Sources,
-    settings: Settings,
-    devices: int,
-    log: Callable[[str], None],
-    earlier: Inputs | None,
-) -> tuple[Detector, Sets, list[bool], Recipe]:
+    model: M, sources: Sources, settings: Settings, devices: int, log: Callable[[str], None], earlier: Inputs | None
+) -> tuple[M, Sets, list[bool], Recipe]:
+    """Loads the data and refits the model. The list says of each class whether the model can find it already."""
     log("Checking the data")
+    sources = dataclasses.replace(sources, task=settings.task, model_task=task_of_model(model))
     if (spec := info_of(model).spec) and spec.stretch_contrast:
         sources = dataclasses.replace(sources, stretch_contrast=True)
     sets = training_and_validation(sources, log, earlier)
     kept = kept_classes(model, sets.training.names, sets.listed, log)
-    model = fitted(model, sets.training, settings, log, earlier.anchors if earlier else None, kept)
-    known = [index is not None for index in kept]
-    return model, sets, known, recipe_for(model, settings, len(sets.training), devices)
+    result = fitted(model, sets.training, settings, log, earlier.anchors if earlier else None, kept)
+    if is_new := has_new_head(model, result):
+        log(f"The model has a new head for --task {sets.training.task}, so all of it trains at the full rate")
+    known = [index is not None and not is_new for index in kept]
+    return result, sets, known, recipe_for(result, settings, sets.training, devices, log)
 
 
-def _stream(
-    model: Detector, dataset: Dataset, recipe: Recipe, settings: Settings, size: int, **options: Any
-) -> Generator[Batch, None, None]:
-    spec = model.detector_spec
-    options = options | {"augmentation": recipe.augmentation, "seed": settings.seed}
-    return batches(dataset, spec.input_shape, size, letterbox=spec.letterbox, pad_value=spec.pad_value, **options)
+def _drawn(model: nnx.Module, dataset: Dataset, recipe: Recipe, settings: Settings) -> Image.Image:
+    spec = require_spec("train", model)
+    stream = batches(dataset, spec, _PREVIEWED, augmentation=recipe.augmentation, seed=settings.seed)
+    with contextlib.closing(stream):
+        return draw_batch(next(stream), dataset.names, spec)
 
 
 def _plan(recipe: Recipe, settings: Settings, hosts: Hosts) -> str:

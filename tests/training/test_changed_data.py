@@ -30,8 +30,8 @@ def test_an_image_that_is_damaged_in_mid_run_loses_no_step_and_moves_no_other(tm
     assert f"saved after step {saved['run']['step']}" in error.value.__notes__[0] and 0 < saved["run"]["step"] < 8
     cfg, validation = (tmp_path / "run/best.cfg").read_text(), saved["inputs"]["validation"]
 
-    scored, detect_all = [], jdl.training._loop.detect_all
-    monkeypatch.setattr(jdl.training._loop, "detect_all", lambda *args: scored.extend(args[2]) or detect_all(*args))
+    scored, judged = [], jdl.training._loop.judged
+    monkeypatch.setattr(jdl.training._loop, "judged", lambda *args: scored.extend(args[1].examples) or judged(*args))
     steps = []
     with pytest.warns(jdl.JdlWarning, match="left out|goes on without 1 image"):
         train(tmp_path, resume=True, skip_bad=True, on_step=lambda step, *_: steps.append(step))

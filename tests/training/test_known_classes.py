@@ -9,7 +9,7 @@ from flax import nnx
 
 import jdl
 from jdl.training._familiarity import Knowledge
-from jdl.training._refitting import fitted, kept_classes
+from jdl.training._refitting import kept_classes
 from tests.cli.running import run
 from tests.formats.test_fine_tuning import loaded
 from tests.support import assert_close, randomised
@@ -43,7 +43,7 @@ def test_classes_keep_their_filters_by_name_in_any_order_and_beside_new_ones(tmp
     first = int(old.detector_spec.background)
     count = before.shape[2] - first
     old.class_names = ("background", "tvmonitor", *["dog"] * (count - 2), "cat")[1 - first :]
-    boxes, after = decoded(fitted(old, named(["cat", "new", "tv"]), jdl.training.Settings(), print))
+    boxes, after = decoded(jdl.refit(old, named(["cat", "new", "tv"])))
     assert_close(boxes, old_boxes, 1e-4)
     if first:  # A softmax keeps the ratios of what it keeps.
         before, after = (each[..., 1:] / each[..., -1:] for each in (before[..., [0, 1, -1, 1]], after))
@@ -76,7 +76,7 @@ def test_a_head_that_cannot_be_reordered_is_refused():
     model.head = lambda maps: (maps[0].reshape(1, -1, 4), maps[0].reshape(1, -1, 4)[..., :2])
     model.class_names = ("blue", "red")
     with pytest.raises(jdl.JdlError, match="the model's classes in other places"):
-        fitted(model, scenes(2), jdl.training.Settings(), print)
+        jdl.refit(model, scenes(2))
 
 
 def test_familiarity_falls_with_new_classes_and_with_new_images():

@@ -36,7 +36,7 @@ def test_a_model_with_other_transforms_inside_can_be_refitted(kind):
         return step((block, x))[1]
 
     model = Tiny(scanned if kind == "scan" else nnx.jit(lambda block, x: block(x)))
-    assert jdl.training._refitting.fitted(model, scenes(2), jdl.training.Settings(), print).head.num_classes == 2
+    assert jdl.refit(model, scenes(2)).head.num_classes == 2
 
 
 def test_a_model_that_was_saved_in_training_mode_goes_on_learning_and_its_bytes_repeat(tmp_path):
@@ -94,7 +94,7 @@ def test_a_model_that_was_trained_with_stretched_contrast_stretches_it_unasked(t
 
 def test_an_onnx_file_keeps_the_stretching_too(tmp_path):
     data = dataclasses.replace(scenes(2), stretch_contrast=True)
-    model = jdl.training._refitting.fitted(loaded("ultralytics", tmp_path), data, jdl.training.Settings(), print)
+    model = jdl.refit(loaded("ultralytics", tmp_path), data)
     jdl._modules.trainable.trainable(model).write(tmp_path, "best", 0)
     for name in ("best.onnx", "best.safetensors"):
         assert jdl.load(tmp_path / name).detector_spec.stretch_contrast

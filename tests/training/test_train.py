@@ -31,8 +31,8 @@ def values(model, kind=(nnx.Param, nnx.BatchStat)):
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(jax.device_get(nnx.state(model, kind)))])
 
 
-def fitted(model, dataset=TRAINING, **settings):
-    return jdl.training._refitting.fitted(model, dataset, jdl.training.Settings(**settings), print)
+def fitted(model, dataset=TRAINING, **options):
+    return jdl.refit(model, dataset, **options)
 
 
 @pytest.fixture(scope="module")
@@ -133,7 +133,7 @@ def test_the_darknet_recipe_with_subdivisions_and_frozen_layers_equals_a_plain_o
         optimizer.update(model, nnx.grad(total, argnums=nnx.DiffState(0, trained))(model))
 
     stream = jdl.data.batches(
-        TRAINING, (32, 48, 3), 4, augmentation=jdl.data.Augmentation(jitter=0.2, mosaic=True, exposure=1.2)
+        TRAINING, model.detector_spec, 4, augmentation=jdl.data.Augmentation(jitter=0.2, mosaic=True, exposure=1.2)
     )
     for _ in range(8):
         step(model, optimizer, next(stream))
@@ -220,6 +220,8 @@ def test_any_module_freezes_by_its_layers_number_or_path(freeze):
         ({"augmentation": {"mosiac": 1}}, "did you mean 'mosaic'"),
         ({"augmentation": {"hue": 18}}, "hue must be from 0 to 1"),
         ({"augmentation": {"mosaic": 0.5}}, "mosaic must be 0 or 1"),
+        ({"ema_decay": 1}, "ema_decay must be from 0 to below 1"),
+        ({"task": "seg"}, "unknown task 'seg'"),
         ({"optimizer": optax.adam}, "optimizer must come from optax"),
         ({"validation": jdl.data.Dataset(VALIDATION.examples, ["blue", "red"])}, "has other classes"),
     ],
