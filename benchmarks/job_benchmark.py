@@ -13,7 +13,6 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import click
 import cv2
@@ -28,9 +27,8 @@ from jdl._images.resizing import placement
 from jdl.cli._terminal import table
 
 
-def with_opencv(image: str, spec: jdl.DetectorSpec) -> np.ndarray:
-    """Prepares an NCHW input with the usual calls of OpenCV."""
-    pixels: Any = cv2.imread(image)
+def as_input(pixels: np.ndarray, spec: jdl.DetectorSpec) -> np.ndarray:
+    """Prepares an NCHW input from BGR pixels, with the usual calls of OpenCV."""
     size = spec.input_shape[:2]
     top, left, height, width = placement(pixels.shape[:2], size, spec.letterbox)
     pixels = cv2.resize(pixels, (width, height))
@@ -41,7 +39,7 @@ def with_opencv(image: str, spec: jdl.DetectorSpec) -> np.ndarray:
     return cv2.dnn.blobFromImage(pixels, 1 / (255 * float(np.mean(spec.std))), mean=mean, swapRB=not spec.bgr)
 
 
-def runners_of(model: Any, file: Path, image: str) -> tuple[Runners, Runners]:
+def runners_of(model: jdl.Model, file: Path, image: str) -> tuple[Runners, Runners]:
     """Returns the runners of the network alone, and those of the whole job, which needs a `detector_spec`."""
     predictor = jdl.for_inference(model)
     spec = predictor.detector_spec
@@ -49,11 +47,16 @@ def runners_of(model: Any, file: Path, image: str) -> tuple[Runners, Runners]:
     x = np.random.default_rng(0).random((1, shape[2], *shape[:2]), np.float32)
     alone: Runners = {"jdl": functools.partial(predictor, jax.device_put(x.transpose(0, 2, 3, 1)))}
     whole: Runners = {"jdl": lambda: jdl.detect(predictor, image).xyxy}
+
+    def with_opencv(network: with_runtimes.Runner) -> list[np.ndarray]:
+        assert spec
+        return network(as_input(np.asarray(cv2.imread(image)), spec))
+
     for name, module, start in with_runtimes.OF_ONNX:
         if importlib.util.find_spec(module):
             network = start(file, THREADS)
             alone[name] = functools.partial(network, x)
-            whole[name] = functools.partial(lambda network: network(with_opencv(image, spec)), network)  # type: ignore[arg-type]
+            whole[name] = functools.partial(with_opencv, network)
             # Sorted, since the layouts may differ, and a head that ranks its boxes may swap near ties.
             for theirs, ours in zip(network(x), jax.tree.leaves(alone["jdl"]()), strict=True):
                 if np.mean(np.isclose(np.sort(theirs, None), np.sort(ours, None), 2e-3, 2e-3)) < 0.95:

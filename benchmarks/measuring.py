@@ -6,7 +6,6 @@ import platform
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -16,7 +15,7 @@ from jdl_kernels import cpu
 # Returns a jitted function with all its arguments bound. What it does to get there counts as compiling.
 Prepare = Callable[[], functools.partial]
 
-Runners = dict[str, Callable[[], Any]]
+Runners = dict[str, Callable[[], object]]
 
 THREADS = cpu.thread_count()
 _ROUNDS = 5

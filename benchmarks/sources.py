@@ -1,7 +1,7 @@
 """The MODEL arguments of the benchmarks: a file, a name, a run's folder, CFG,WEIGHTS, or FILE:FAMILY."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jdl
 from jdl._base.families import FAMILIES
@@ -11,7 +11,7 @@ from jdl._modules.layers import own_input_shape
 class Source(NamedTuple):
     files: list[str]
     family: str | None
-    model: Any
+    model: jdl.Model
 
     @property
     def input_shape(self) -> tuple[int, ...]:
