@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jdl
-from jdl._base.families import FAMILIES
+from jdl._imported.families import FAMILIES
 from jdl._modules.layers import own_input_shape
 
 

@@ -3,10 +3,12 @@
 import contextlib
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 from jax.sharding import AxisType, PartitionSpec
+
+Result = TypeVar("Result")
 
 
 def _open_axes(x: jax.Array) -> dict[str, AxisType]:
@@ -27,7 +29,9 @@ def reshape_images(x: jax.Array, *shape: int) -> jax.Array:
     return jax.lax.reshape(x, (x.shape[0], *shape), out_sharding=kept)
 
 
-def per_shard(function: Callable[..., Any], *arrays: jax.Array, batched: Sequence[int] = (0,)) -> Any:
+def per_shard(
+    function: Callable[..., Result], *arrays: jax.Array, batched: Sequence[int] = (0,), check_vma: bool = True
+) -> Result:
     """Runs a function that treats each image by itself. The arrays that are not `batched` are weights."""
     x = next((arrays[index] for index in batched if is_on_a_mesh(arrays[index])), None)
     if x is None:
@@ -42,7 +46,9 @@ def per_shard(function: Callable[..., Any], *arrays: jax.Array, batched: Sequenc
         devices = math.prod(sharding.mesh.shape[name] for name in axes)
         batch = PartitionSpec(None if len(x) % devices else tuple(axes))
     specs = tuple(batch if index in batched else PartitionSpec() for index in range(len(arrays)))
-    mapped = jax.shard_map(function, mesh=sharding.mesh, in_specs=specs, out_specs=batch, axis_names=set(axes))
+    mapped = jax.shard_map(
+        function, mesh=sharding.mesh, in_specs=specs, out_specs=batch, axis_names=set(axes), check_vma=check_vma
+    )
     return mapped(*arrays)
 
 
@@ -52,7 +58,7 @@ def mesh_of(*arrays: jax.Array) -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext() if mesh is None else jax.sharding.use_abstract_mesh(mesh)
 
 
-def replicated_result(function: Callable[..., Any], *arrays: jax.Array) -> Any:
+def replicated_result(function: Callable[..., Result], *arrays: jax.Array) -> Result:
     """Returns `function(*arrays)`, with XLA choosing how to split it. On explicit axes JAX refuses most gathers."""
     with mesh_of(*arrays):
         if axes := jax.sharding.get_abstract_mesh().explicit_axes:

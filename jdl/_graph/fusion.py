@@ -16,7 +16,8 @@ from jdl_kernels.cpu import ACTIVATIONS, CACHE_LINE
 Rule = Callable[[Conv, Node, Node], Conv | None]
 
 _WEIGHTS = ("kernel", "scale", "bias")
-_MONOTONIC = ("linear", "leaky", "relie", "relu", "relu6")  # a maximum can be taken before these or after
+_HOMOGENEOUS = ("linear", "leaky", "relie", "relu")
+_MONOTONIC = (*_HOMOGENEOUS, "relu6")  # a maximum can be taken before these or after
 
 
 def fuse(plan: Plan) -> Plan:
@@ -39,7 +40,11 @@ def fold_batch_norm(plan: Plan) -> Plan:
         [output] = node.outputs
         name = reader.op.name
         first, second = reader.inputs if reader.inputs[0] is output or name in ("sub", "div") else reader.inputs[::-1]
-        if first is not output or not is_per_channel(second) or not _is_bare(conv, node):
+        if first is not output or not is_per_channel(second):
+            return None
+        # A positive factor commutes with a rectifier. HGNet scales each of its ReLUs.
+        commutes = name in ("mul", "div") and conv.activation in _HOMOGENEOUS and (second.constant > 0).all()
+        if not _is_bare(dataclasses.replace(conv, activation="linear") if commutes else conv, node):
             return None
         if (reader.outputs[0].shape, reader.outputs[0].dtype) != (output.shape, output.dtype):
             return None

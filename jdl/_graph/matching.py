@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jdl._backend import dispatch
 from jdl._backend.jax_internals import is_same_call
 from jdl._backend.marks import mark_of
 from jdl._graph.flattening import only_reshapes
@@ -80,8 +79,7 @@ class MatchSite:
     def is_call_of(self, function: Callable[..., jax.Array]) -> bool:
         """Whether this is a call of a marked function. The name is not enough: its derivative has that name too."""
         shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.inputs)
-        with dispatch.plain_convolutions(True):  # The model was traced so, and jit caches by this setting.
-            return is_same_call(jax.make_jaxpr(function)(*shapes).eqns[-1], self.op.equation)
+        return is_same_call(jax.make_jaxpr(function)(*shapes).eqns[-1], self.op.equation)
 
     @property
     def mark(self) -> str | None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from jdl._backend import dispatch
 from jdl._graph.flattening import Flattener
 from jdl._graph.matching import Answer, Match, MatchSite, Wiring
 from jdl._graph.nodes import OPS
@@ -52,7 +53,8 @@ def recognise_arrays(plan: Plan, ops: Sequence[type[Op]]) -> Plan:
         fits = isinstance(answer, Match) and all(map(_is_native_array, (*answer.inputs, *node.outputs)))
         return Node(answer.op, answer.inputs, node.outputs) if isinstance(answer, Match) and fits else node
 
-    return plan.with_nodes([*map(recognised, plan.nodes)]).without_dead_nodes()
+    with dispatch.plain_convolutions(True):  # `trace` does so too, and a marked call is known by jit's cached trace.
+        return plan.with_nodes([*map(recognised, plan.nodes)]).without_dead_nodes()
 
 
 def _is_native_array(value: Value) -> bool:

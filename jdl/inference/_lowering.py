@@ -9,11 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jdl._backend.stand_in import unless_exported
+from jdl._graph.focus import fold_focus
+from jdl._graph.fusion import fuse_arrays
 from jdl._graph.native_call import NativeCall
 from jdl._graph.nodes import Conv
 from jdl._graph.nodes.equations import RESHAPES
 from jdl._graph.op import Op
 from jdl._graph.plan import Node, Opaque, Plan, Value, run_nodes
+from jdl._graph.precision import allow_sixteen_bits, fuse_rounding, has_integers
+from jdl._graph.upsampling import convolve_before_upsampling
 from jdl._graph.weights import WeightCache
 from jdl.inference._scheduling import schedule
 
@@ -42,6 +46,14 @@ def compute_in(plan: Plan, dtype: np.dtype) -> Plan:
         nodes.append(node)
     results = tuple(read(value, value.dtype) for value in plan.outputs)
     return plan._replace(nodes=tuple(nodes), outputs=results)
+
+
+def for_cpu_kernels(plan: Plan, dtype: np.dtype | None) -> Plan:
+    """Applies the rewrites that only the CPU kernels gain by. `dtype` is the precision that the user asked for."""
+    plan = convolve_before_upsampling(fold_focus(fuse_rounding(plan)))
+    if has_integers(plan) if dtype is None else dtype.name == "bfloat16":
+        plan = allow_sixteen_bits(plan)
+    return fuse_arrays(plan)
 
 
 def lower(plan: Plan, implementation: str, named: str | None, weights: WeightCache) -> Plan:

@@ -15,14 +15,12 @@ from jdl._backend.forks import refuse_after_fork
 from jdl._base import checks
 from jdl._base.detector import DetectorSpec, ModelInfo, info_of
 from jdl._base.errors import JdlError
-from jdl._graph.focus import fold_focus
-from jdl._graph.fusion import fuse, fuse_arrays
+from jdl._graph.fusion import fuse
 from jdl._graph.plan import Plan
-from jdl._graph.precision import allow_sixteen_bits, fuse_rounding, has_integers
 from jdl._graph.tracing import Model, Snapshot, compact, trace
 from jdl._graph.weights import WeightCache
 from jdl.inference._explanation import explain
-from jdl.inference._lowering import compute_in, lower
+from jdl.inference._lowering import compute_in, for_cpu_kernels, lower
 from jdl_kernels import cpu
 
 _MAX_SHAPES = 16
@@ -192,12 +190,7 @@ class Predictor:
             # XLA is slower in 16 bits on a CPU, and the CPU kernels narrow their operands themselves.
             is_widened = dispatch.default_platform() == "cpu" and self._named in (None, "native")
             plan = compute_in(plan, np.dtype(np.float32) if is_widened else self._dtype)
-        if self._implementation != "native":
-            return plan
-        plan = fold_focus(fuse_rounding(plan))
-        if has_integers(plan) if self._dtype is None else self._dtype.name == "bfloat16":
-            plan = allow_sixteen_bits(plan)
-        return fuse_arrays(plan)
+        return for_cpu_kernels(plan, self._dtype) if self._implementation == "native" else plan
 
     def _compile(self, x: Shaped) -> functools.partial:
         return compile_plan(lower(self._plan(x), self._implementation, self._named, self._weights), self._snapshot)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special
@@ -104,6 +105,8 @@ BLOCKS = {
     "a gate by the maximum": lambda f, y: y / (2 + f.sigmoid(y.max((1, 2), keepdims=True))),
     "prelu": lambda f, y: f.conv(f.xp.where(y > 0, y, SLOPES * y), MIX),
     "a slope of 0.2": lambda f, y: f.xp.where(y > 0, y, 0.2 * y) + y,
+    "a relu that is scaled and shifted": lambda f, y: f.conv(f.xp.maximum(y, 0) * abs(SLOPES) + 0.3, MIX),
+    "a relu that changes its sign": lambda f, y: f.xp.maximum(y, 0) * SLOPES - SLOPES,
     "a relu after the residual": lambda f, y: f.xp.maximum(f.conv(y, MIX) + y[..., :7], 0),
     "padded channels": lambda f, y: y + f.xp.pad(y[..., :9], [(0, 0)] * 3 + [(4, 11)], constant_values=2),
     "padded pixels": lambda f, y: f.conv(f.xp.pad(y, [(0, 0), (1, 2), (0, 3), (0, 0)], constant_values=1), MIX),
@@ -141,6 +144,33 @@ def test_reorg(layout, inverse):
         np.concatenate([MAP, MAP**2], 3, dtype="f"), 2, layout=layout, inverse=inverse, implementation="xla"
     )
     assert check(model, want).startswith("Native calls: 1. Ops left to XLA: 0.")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_pointwise_convolution_comes_before_the_upsample_that_feeds_it(order):
+    widen, mix, bias = normal(8, 2, 2, 24, 64) / np.float32(9), normal(9, 1, 1, 88, 18) / np.float32(9), normal(10, 18)
+
+    def neck(f, y):
+        coarse = f.conv(y, widen, strides=2).repeat(2, 1).repeat(2, 2)
+        z = f.conv(f.xp.concatenate([coarse, y][::order], 3), mix, bias)
+        return z * f.sigmoid(z)
+
+    text = check(neck)
+    assert text.startswith("Native calls: 1. Ops left to XLA: 0.") and "conv 1x1 -> [2, 3, 5, 18]" in text
+
+
+@pytest.mark.parametrize(
+    "task", ["segment", *(pytest.param(each, marks=pytest.mark.exhaustive) for each in ("pose", "obb"))]
+)
+def test_the_head_of_each_task_is_in_the_one_native_call(task):
+    model = jdl.yolo.YOLOv8(2, task=task, features=(8, 8, 8, 16, 16), depth=0.1, rngs=nnx.Rngs(0))
+    assert jdl.for_inference(model).explain((1, 32, 64, 3)).startswith("Native calls: 1. Ops left to XLA: 0.")
+
+
+def test_an_average_pool_that_counts_its_padding():
+    want = oracles.pool(np.pad(MAP, [(0, 0), (1, 1), (1, 1), (0, 0)]), np.mean, (3, 3), (2, 2), [(0, 0)] * 2)
+    text = check(lambda _, y: nnx.avg_pool(y, (3, 3), (2, 2), [(1, 1)] * 2), want)
+    assert text.startswith("Native calls: 1. Ops left to XLA: 0.")
 
 
 def test_a_pyramid_of_large_pools():

@@ -67,7 +67,11 @@ def test_layer_norm(norm, shape):
     assert steps(norm, lambda x: rms_norm(centred(x)) * SCALE + BIAS, shape) == ["layer norm"]
 
 
-@pytest.mark.parametrize("norm", [of_flax(nnx.RMSNorm), lambda x: SCALE * rms_norm(x, xp=jnp)])
+def by_reciprocal(x):
+    return x * (1 / jnp.sqrt((x * x).mean(-1, keepdims=True) + 1e-3)) * SCALE
+
+
+@pytest.mark.parametrize("norm", [of_flax(nnx.RMSNorm), lambda x: SCALE * rms_norm(x, xp=jnp), by_reciprocal])
 def test_rms_norm(norm):
     assert steps(norm, lambda x: rms_norm(x) * SCALE) == ["RMS norm"]
 

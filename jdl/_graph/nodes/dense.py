@@ -15,7 +15,7 @@ from jdl._graph.plan import Node, Value
 from jdl._graph.weights import WeightCache
 from jdl_kernels import cpu
 
-LARGE_PRODUCT = 1 << 23  # multiplications, above which a product is worth a native call of its own
+LARGE_PRODUCT = 1 << 18  # multiplications, above which a product is worth a native call of its own
 
 
 class Dense(Conv):

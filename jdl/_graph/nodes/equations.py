@@ -9,9 +9,11 @@ from jdl._graph.matching import Answer, Match, MatchSite
 from jdl._graph.native_call import NativeCall
 from jdl._graph.nodes.conv import Conv
 from jdl._graph.nodes.dense import LARGE_PRODUCT
+from jdl._graph.nodes.max_pool import pool_window
 from jdl._graph.op import Op
 from jdl._graph.plan import ARITHMETIC, Node, Opaque, Value, permuted
 from jdl_kernels import cpu
+from jdl_kernels.geometry import Geometry
 
 RESHAPES = ("reshape", "squeeze")
 VIEWS = (*RESHAPES, "broadcast_in_dim", "slice")  # These need no copy, on XLA or in a native call.
@@ -51,6 +53,9 @@ def _has_kernel(site: MatchSite) -> bool:
         window = permuted(shape, site.params["axes"])
         is_along_rows = site.params["axes"] == (len(shape) - 1,) and shape[-1] > _MAX_SHORT_ROW
         return bool(window) and not is_along_rows and max(math.prod(window[:-1]), window[-1]) <= cpu.MAX_WINDOW
+    if name == "reduce_window_sum":  # of an average pool that counts its padding
+        pool = pool_window(site) if len(shape) == 4 else ""
+        return not isinstance(pool, str) and not cpu.why_unsupported(shape, pool[0], np.float32, pool[1])
     if name == "pad":
         return all(min(before, after) >= 0 == between for before, after, between in site.params["padding_config"])
     return name != "integer_pow" or site.params["y"] == 2
@@ -116,6 +121,15 @@ def _reduce(call: NativeCall, op: Opaque, x: Value, y: Value) -> cpu.Array:
     return call.reshape(pooled.as_array(), permuted(x.shape, tuple(kept))).transposed(np.argsort(kept).tolist())
 
 
+def _sum_pool(call: NativeCall, op: Opaque, x: Value, y: Value) -> cpu.Array:
+    window, strides, padding = (
+        op.equation.params[name][1:3] for name in ("window_dimensions", "window_strides", "padding")
+    )
+    return call.step(
+        cpu.pool_layer("sum_pool", x.shape, window, Geometry(strides, padding, (1, 1))), call.read(x)
+    ).as_array()
+
+
 def _dot(call: NativeCall, op: Opaque, a: Value, b: Value, y: Value) -> cpu.Array:
     (inner_a, inner_b), (batch_a, batch_b) = op.equation.params["dimension_numbers"]
     rows = [axis for axis in range(len(a.shape)) if axis not in (*inner_a, *batch_a)]
@@ -143,6 +157,7 @@ _LOWERINGS: dict[str, Callable[..., cpu.Array]] = {
     "dot_general": _dot,
     "integer_pow": _square,
     "pad": _pad,
+    "reduce_window_sum": _sum_pool,
     "slice": _slice,
     "square": _square,
     "transpose": _transpose,

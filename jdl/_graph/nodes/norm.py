@@ -73,7 +73,10 @@ def _normalised(site: MatchSite, y: Value, divisor: Value) -> Match | None:
     if site.op.name == "add" or divisor.shape != (*y.shape[:-1], 1):
         return None
     root = site.behind_reshapes(divisor)
-    is_root = root and root.op.name == ("sqrt" if site.op.name == "div" else "rsqrt")
+    divides = site.op.name == "div"
+    if root and root.op.name == "div" and not divides and _is(root.inputs[0], 1):  # as exporters write rsqrt
+        root, divides = root.behind_reshapes(root.inputs[1]), True
+    is_root = root and root.op.name == ("sqrt" if divides else "rsqrt")
     total = root.behind_reshapes(root.inputs[0]) if root and is_root else None
     if total is None or total.op.name != "add":
         return None
