@@ -73,13 +73,17 @@ class Translation(Editor[AnyGraph], abc.ABC):
     def translate(self, node: Node) -> None:
         """Appends the operators of any node."""
 
-    def expand(self, function: Callable[..., object], node: Node) -> None:
-        """Translates the equations that `function` is made of, in place of the node."""
+    def call(self, function: Callable[..., object], inputs: Sequence[Value]) -> list[Value]:
+        """Translates the equations that `function` is made of, and returns its results."""
         flattener = Flattener()
-        results = flattener.call(function, node.inputs)
+        results = flattener.call(function, inputs)
         for part in flattener.nodes:
             self.translate(part)
-        for result, output in zip(results, node.outputs, strict=True):
+        return results
+
+    def expand(self, function: Callable[..., object], node: Node) -> None:
+        """Translates `function` in place of the node."""
+        for result, output in zip(self.call(function, node.inputs), node.outputs, strict=True):
             self.alias(result, output)
 
     def _name_for(self, op: str) -> str:

@@ -2,10 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from jdl._imported.columns import Decoded, Outputs
 from jdl._imported.evidence import Evidence, Size
+from jdl._imported.graph import Graph
+from jdl._modules.trainable import Loss, Refit
 
 Fields = Mapping[str, Any]  # of a DetectorSpec
 
@@ -24,6 +26,13 @@ class Reading:
     names: tuple[str, ...] | None = None
 
 
+class Refitting(NamedTuple):
+    """How a family is fine-tuned. Both functions also take the `decode` of its reading."""
+
+    refitted: Callable[[Evidence, Any, Refit, Size], Graph]  # gives the graph for that size, with its `logits`
+    loss: Callable[[Evidence, Any], Loss]  # of those logits
+
+
 @dataclasses.dataclass(frozen=True)
 class Family:
     """A way to prepare pixels and to read outputs.
@@ -34,6 +43,7 @@ class Family:
         spec: its pixels, and its rules of selection.
         is_named_by: whether an ONNX file's metadata may be that of this family's exporter.
         deviation: the range in which a rightly fed first convolution has the deviation of its outputs.
+        refitting: None if jdl cannot fine-tune the family.
     """
 
     read: Callable[[Evidence], Reading]
@@ -41,3 +51,4 @@ class Family:
     spec: Fields
     is_named_by: Callable[[Mapping[str, str]], bool] = lambda _: False
     deviation: tuple[float, float] | None = (0.005, 100)
+    refitting: Refitting | None = None

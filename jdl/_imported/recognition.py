@@ -4,7 +4,6 @@ from typing import Any
 
 from jdl._base.detector import DetectorSpec
 from jdl._base.errors import JdlError
-from jdl._imported import losses
 from jdl._imported.convention import UnknownConventionError
 from jdl._imported.evidence import Evidence, MisfitError
 from jdl._imported.families import FAMILIES, family_named
@@ -53,11 +52,8 @@ def detector_spec(graph: Graph, evidence: Evidence) -> DetectorSpec | None:
     fields |= {key: frozen(value) for key, value in graph.convention.spec.items() if key != "task"}
     if not graph.input.any_size:
         fields["pad_to_multiple"] = None
-    if graph.logits:
-        strides = tuple(map(evidence.stride_of, evidence.maps(0)))
-        fields["loss"] = (
-            losses.multibox if name == "caffe_ssd" else losses.Aligned(strides, not fields.get("nms", True))
-        )
+    if graph.logits and (refitting := family_named(name).refitting):
+        fields["loss"] = refitting.loss(evidence, reading.decode)
     return DetectorSpec(input_shape=graph.input.shape, decode=reading.decode, **fields)
 
 

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 
+from jdl._backend.normalization import with_norm_folded
 from jdl._graph.onnx_builder import Editor, OnnxNode
 from jdl._imported.graph import Graph
 from jdl._imported.running import run_graph, traced_values
@@ -10,9 +11,9 @@ from jdl._imported.simplifying import weights_of
 from jdl._imported.steps import is_block, steps_of
 from jdl._imported.values import channels_last
 
-_EPSILON = 1e-3
+EPSILON = 1e-3
 _MIN_CELLS = 9  # A smaller map gives a batch too few values for its statistics.
-_FILTER_NORM = 0.5  # Near that of PyTorch's fresh filters. Longer ones turn too slowly, and validate worse.
+FILTER_NORM = 0.5  # A filter's norm, near PyTorch's initial one. Larger filters learn too slowly, and validate worse.
 
 
 def with_batch_norm(graph: Graph, images: np.ndarray) -> tuple[Graph, int]:
@@ -58,15 +59,15 @@ def _add_normalized(editor: Editor[Graph], node: OnnxNode, mean: np.ndarray, var
     kernel = editor.constants[node.inputs[1]]
     bias = editor.constants[node.inputs[2]] if len(node.inputs) > 2 else 0
     # Adam's steps have one size, and folding left the kernels at any scale. Batch norm makes the scale free to choose.
-    gain = np.float32(_FILTER_NORM * np.sqrt(len(kernel)) / (np.linalg.norm(kernel) or 1))
+    gain = np.float32(FILTER_NORM * np.sqrt(len(kernel)) / (np.linalg.norm(kernel) or 1))
     editor.constants[node.inputs[1]] = kernel * gain
     inner = editor.names.new(f"{node.name}/before_norm")
     editor.nodes.append(node._replace(inputs=node.inputs[:2], outputs=(inner,)))
     scaled = variance * gain**2
-    arrays = (np.sqrt(scaled + _EPSILON) / gain, mean, (mean - bias) * gain, scaled)
+    arrays = (np.sqrt(scaled + EPSILON) / gain, mean, (mean - bias) * gain, scaled)
     name = f"{node.name}/norm"
     editor.add(
-        "BatchNormalization", inner, *np.array(arrays, np.float32), name=name, output=node.outputs[0], epsilon=_EPSILON
+        "BatchNormalization", inner, *np.array(arrays, np.float32), name=name, output=node.outputs[0], epsilon=EPSILON
     )
 
 
@@ -78,11 +79,13 @@ def without_batch_norm(graph: Graph) -> Graph:
     for node in graph.nodes:
         if norm := norms.get(node.name):
             scale, offset, mean, variance = (graph.constants[name].astype(float) for name in norm.inputs[1:])
-            factor = scale / np.sqrt(variance + norm.attributes.get("epsilon", 1e-5))
             bias = graph.constants[node.inputs[2]] if len(node.inputs) > 2 else 0
-            kernel = graph.constants[node.inputs[1]] * factor[:, None, None, None]
-            editor.constants[node.inputs[1]] = kernel.astype(np.float32)
-            name = editor.constant(f"{node.name}.bias", np.float32((bias - mean) * factor + offset))
+            epsilon = norm.attributes.get("epsilon", 1e-5)
+            kernel, bias = with_norm_folded(
+                graph.constants[node.inputs[1]].T, bias, mean, variance, scale, offset, epsilon
+            )
+            editor.constants[node.inputs[1]] = kernel.T.astype(np.float32)
+            name = editor.constant(f"{node.name}.bias", bias.astype(np.float32))
             editor.nodes.append(node._replace(inputs=(*node.inputs[:2], name), outputs=norm.outputs))
         elif node.name not in folded:
             editor.nodes.append(node)

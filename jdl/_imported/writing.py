@@ -1,26 +1,19 @@
-"""Writes a graph as ONNX, with the names, the opset and the metadata of the file that it came from."""
+"""Turns an imported graph back into plain ONNX, with the names, the opset and the metadata of its file."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jdl._base.detector import METADATA_VERSION
-from jdl._base.extras import require
-from jdl._base.files import PathLike, writing
-from jdl._graph.onnx_builder import Editor, OnnxNode
+from jdl._graph.onnx_builder import Editor, OnnxNode, Port
 from jdl._imported.graph import Graph
 from jdl._imported.operators import DYNAMIC_FAKE_QUANTIZE, FAKE_QUANTIZE, SWAP_LAST_AXES
 from jdl._imported.running import traced_values
 from jdl._imported.unfolding import without_batch_norm
+from jdl.export.file import own_metadata
 
-METADATA_KEY = "jdl"
 
-
-def write_onnx(graph: Graph, class_names: Sequence[str] | None, path: PathLike) -> None:
-    onnx = require("onnx", "export")
-    helper = onnx.helper
+def as_onnx(graph: Graph, class_names: Sequence[str] | None) -> Graph:
     graph = without_batch_norm(_with_rounded_kernels(graph.replace(logits=()).pruned()))
     if any(node.op == "PriorBox" for node in graph.nodes):  # ONNX can hold priors only as constants
         graph = graph.replace(input=graph.input._replace(batch=1, any_size=False))
@@ -30,28 +23,22 @@ def write_onnx(graph: Graph, class_names: Sequence[str] | None, path: PathLike) 
     batch = graph.input.batch or "batch"
     size = ("height", "width") if graph.input.any_size else (height, width)
     shape = (batch, *size, channels) if graph.input.channels_last else (batch, channels, *size)
+    ports = {graph.input.name: Port(shape)}
+    for name in graph.outputs:
+        ports[name] = Port([batch, *(None if graph.input.any_size else length for length in values[name].shape[1:])])
+    facts = graph.convention.to_json()
+    facts = facts.pop("spec", {}) | facts | {"input_shape": graph.input.shape}
+    return graph.replace(ports=ports, metadata=filled_metadata(graph.metadata, facts, class_names))
 
-    def described(name: str) -> Any:
-        lengths = [batch, *(None if graph.input.any_size else length for length in values[name].shape[1:])]
-        return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, lengths)
 
-    def attribute(value: Any) -> Any:
-        return onnx.numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
-
-    nodes = [
-        helper.make_node(op, inputs, outputs, name, **{key: attribute(each) for key, each in attributes.items()})
-        for name, op, inputs, outputs, attributes in graph.nodes
-    ]
-    image = helper.make_tensor_value_info(graph.input.name, onnx.TensorProto.FLOAT, shape)
-    constants = [onnx.numpy_helper.from_array(array, name) for name, array in graph.constants.items()]
-    model = helper.make_model_gen_version(
-        helper.make_graph(nodes, "jdl", [image], [*map(described, graph.outputs)], constants),
-        producer_name="jdl",
-        opset_imports=[helper.make_opsetid("", graph.opset)],
-    )
-    helper.set_model_props(model, _metadata(graph, class_names))
-    with writing(path) as file:
-        file.write(model.SerializeToString())
+def filled_metadata(given: Mapping[str, str], facts: Mapping[str, Any], names: Sequence[str] | None) -> dict[str, str]:
+    """Brings the names and the size in an exporter's own entries up to date, and adds jdl's entry."""
+    metadata = dict(given)
+    if "names" in metadata and names is not None:
+        metadata["names"] = repr(dict(enumerate(names)))
+    if "imgsz" in metadata:
+        metadata["imgsz"] = repr(list(facts["input_shape"][:2]))
+    return metadata | own_metadata("raw", facts, names)
 
 
 def _with_rounded_kernels(graph: Graph) -> Graph:
@@ -114,17 +101,3 @@ def _add_normalize(editor: Editor[Graph], node: OnnxNode) -> None:
     editor.add(
         "Mul", editor.add("Div", x, length), editor.constants[scale].reshape(1, -1, 1, 1), output=node.outputs[0]
     )
-
-
-def _metadata(graph: Graph, class_names: Sequence[str] | None) -> dict[str, str]:
-    metadata = dict(graph.metadata)
-    if "names" in metadata and class_names is not None:
-        metadata["names"] = repr(dict(enumerate(class_names)))
-    if "imgsz" in metadata:
-        metadata["imgsz"] = repr(list(graph.input.shape[:2]))
-    if graph.convention.is_cut:
-        metadata.pop("args", None)  # they say that the file has NMS
-    facts = {"version": METADATA_VERSION, "outputs": "raw", **graph.convention.spec}
-    facts |= {key: value for key, value in graph.convention.to_json().items() if key != "spec"}
-    facts |= {"names": class_names and list(class_names), "input_shape": graph.input.shape}
-    return metadata | {METADATA_KEY: json.dumps(facts)}

@@ -105,10 +105,8 @@ def export_onnx(
             plan = trace(snapshot, (next(primes_beside(plan.uses())), *shape))
         x = random_images(2 if dynamic_batch else 1, shape, spec)
         facts = conventions(spec) | {"input_shape": shape} if spec else {}
-        with jax.default_matmul_precision("highest"):
-            wanted = jax.device_get(nnx.jit(_Outputs.__call__)(module, jax.device_put(x)))
         keeps_layout = decoded is not None or info.has_file_layout
-        verifier = Verifier(module, x, wanted, keeps_layout)
+        verifier = Verifier(module, x, keeps_layout)
         try:
             graph = translated(plan, names, dynamic_batch, keeps_layout)
             largest_error = verifier.check(graph)

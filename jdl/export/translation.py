@@ -13,7 +13,6 @@ from jdl._graph.plan import NCHW, Node, Opaque, Order, Plan, Value, permuted
 from jdl.export import _integers
 from jdl.export._equations import OPERATORS, REWRITES
 
-INPUT = "input"
 OPSET = 13  # old enough for every runtime in use
 
 
@@ -24,7 +23,9 @@ def primes_beside(values: Iterable[Value], least: int = 3) -> Iterator[int]:
     return (prime for prime in primes if all(length % prime for length in lengths))
 
 
-def translated(plan: Plan, names: Sequence[str], dynamic_batch: bool, keeps_layout: bool) -> OnnxGraph:
+def translated(
+    plan: Plan, names: Sequence[str], dynamic_batch: bool = False, keeps_layout: bool = False, image: str = "input"
+) -> OnnxGraph:
     """Names the plan's outputs. Those with four axes become NCHW, as the input does, unless `keeps_layout`."""
     batch = plan.input.shape[0]
     order_of = plain if keeps_layout else channels_first
@@ -37,10 +38,10 @@ def translated(plan: Plan, names: Sequence[str], dynamic_batch: bool, keeps_layo
     def port(value: Value, order: Order) -> Port:
         return Port([*map(label, permuted(value.shape, order))], value.dtype)
 
-    ports = {INPUT: port(plan.input, NCHW)}
-    dynamic = {batch: DynamicAxis(INPUT, 0)} if dynamic_batch else {}
+    ports = {image: port(plan.input, NCHW)}
+    dynamic = {batch: DynamicAxis(image, 0)} if dynamic_batch else {}
     graph = Translator(OnnxGraph(OPSET, ports=ports), dynamic)
-    graph.set(plan.input, INPUT, NCHW)
+    graph.set(plan.input, image, NCHW)
     roundings = {node.outputs[0]: node.op for node in plan.nodes if _integers.fits_a_byte(node)}
     for node in _integers.with_merged_arithmetic(plan).nodes if roundings else plan.nodes:
         if _integers.fits_a_byte(node):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -43,13 +44,18 @@ def _rejections() -> Iterator[None]:
 
 @dataclasses.dataclass(frozen=True)
 class Verifier:
-    """Holds what the model gives for the NHWC images x."""
+    """Compares graphs with a model in eval mode, on the NHWC images x."""
 
     model: nnx.Module
     x: np.ndarray
-    wanted: Sequence[np.ndarray]
     keeps_layout: bool = False  # Otherwise the model's maps are NHWC, and the file's are NCHW.
     channels_last: bool = False  # of the file's input
+
+    @functools.cached_property
+    def wanted(self) -> list[np.ndarray]:
+        run = nnx.jit(lambda model, x: jax.tree.leaves(model(x)))
+        with jax.default_matmul_precision("highest"):
+            return jax.device_get(run(self.model, jax.device_put(self.x)))
 
     def check(self, graph: OnnxGraph, tolerance: float = TOLERANCE) -> float:
         """Returns the largest relative error in ONNX Runtime, or raises if it is too large."""

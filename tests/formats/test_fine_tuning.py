@@ -7,14 +7,14 @@ import pytest
 from flax import nnx
 
 import jdl
-from jdl._backend.grids import from_yolox
-from jdl._modules.trainable import trainable
-from jdl.training._refitting import fitted
+from jdl._imported import unfolding
+from jdl.models.best_onnx import write_best_onnx
 from tests.formats import caffe_files, onnx_files
 from tests.formats.onnx_files import METADATA, Builder, runtime
 from tests.support import assert_close, normal
 
 KINDS = ["ultralytics", "end_to_end", "yolox", "caffe"]
+SLOW = pytest.mark.exhaustive
 
 
 def loaded(kind, folder, **options):
@@ -27,23 +27,41 @@ def loaded(kind, folder, **options):
     return jdl.load(b.save(folder / "model.onnx", output, **METADATA))
 
 
-def squares(classes):
+def squares(classes, task="detect", points=(2, 3), names=("red", "green", "blue")):
     generator = np.random.default_rng(0)
     examples = []
     for index in range(24):
         image = generator.integers(0, 60, (64, 96, 3), np.uint8)
         x, y = generator.integers(0, 32, 2)
         image[y : y + 32, x : x + 40, index % classes] = 255
-        examples.append(jdl.data.Example(image, [[x / 96, y / 64, (x + 40) / 96, (y + 32) / 64]], [index % classes]))
-    return jdl.data.Dataset(examples, ["red", "green", "blue"][:classes])
+        corners = np.array([[x, y], [x + 40, y], [x + 40, y + 32], [x, y + 32]]) / [96, 64]
+        shapes = {
+            "segment": {"masks": [corners]},
+            "pose": {"keypoints": [np.c_[np.resize(corners, (points[0], 2)), [2] * points[0]][:, : points[1]]]},
+            "obb": {"corners": [corners]},
+        }
+        examples.append(jdl.data.Example(image, [corners[::2].ravel()], [index % classes], **shapes.get(task, {})))
+    return jdl.data.Dataset(examples, names[:classes])
 
 
-def refitted(model, classes, **settings):
-    return fitted(model, squares(classes), jdl.training.Settings(**settings), lambda _: None)
+def refitted(model, classes, input_size=None):
+    return jdl.refit(model, squares(classes), input_size)
 
 
-def inputs(model, kind):
-    return np.abs(normal(0, 2, *model.input_shape)) * (100 if kind == "yolox" else 0.5)
+def shaken(model):
+    """Moves every weight, as training would."""
+    for _, variable in nnx.iter_graph(model):
+        if isinstance(variable, nnx.Param):
+            variable.set_value(jax.device_put(np.asarray(variable[...]) + normal(1, *variable.shape) / 5))
+    return model
+
+
+def inputs(model, kind="ultralytics"):
+    return np.abs(normal(0, 2, *model.detector_spec.input_shape)) * (100 if kind == "yolox" else 0.5)
+
+
+def metadata(path):
+    return {each.key: each.value for each in onnx.load(path).metadata_props}
 
 
 @pytest.mark.parametrize("kind", ["ultralytics", "yolox"])
@@ -55,53 +73,52 @@ def test_batch_norm_comes_back_and_changes_nothing(tmp_path, kind):
     # The statistics are the data's, so a batch of it normalises nearly as they do.
     learner = nnx.clone(model.layers["Conv_0"])
     learner.train()
-    spec = model.detector_spec
-    images = np.stack([jdl.preprocess(each.image, spec) for each in squares(2).examples[::2]])
+    images = np.stack([jdl.preprocess(each.image, model.detector_spec) for each in squares(2).examples[::2]])
     assert_close(nnx.jit(type(learner).__call__)(learner, images), model.layers["Conv_0"](images), 5e-3)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_new_classes_and_size_in_the_originals_convention(tmp_path, kind):
     original = loaded(kind, tmp_path)
-    model = refitted(original, 3, input_size=(64, 96))
-    for _, variable in nnx.iter_graph(model):  # as training would
-        if isinstance(variable, nnx.Param):
-            variable.set_value(jax.device_put(np.asarray(variable[...]) + normal(1, *variable.shape) / 5))
-    trainable(model).write(tmp_path, "best", 0)
-    onnx.checker.check_model(tmp_path / "best.onnx", full_check=True)
+    model = shaken(refitted(original, 3, (64, 96)))
+    write_best_onnx(model, path := tmp_path / "best.onnx")
     x = inputs(model, kind)
-    want = runtime(tmp_path / "best.onnx", x)
+    want = runtime(path, x)
     shape = {"ultralytics": (2, 7, 126), "end_to_end": (2, 10, 6), "yolox": (2, 126, 8), "caffe": (2, 17 * 25 * 8)}
     assert want[0].shape == shape[kind]
-    for again in (jdl.load(tmp_path), jdl.load(tmp_path / "best.onnx")):
+    jdl.save(model, tmp_path / "best.safetensors")
+    for again in (jdl.load(tmp_path / "best.safetensors"), jdl.load(path)):
         assert (again.output_names, again.class_names[-3:]) == (original.output_names, ("red", "green", "blue"))
         assert again.detector_spec.bgr == original.detector_spec.bgr
         for ours, theirs in zip(jax.jit(again.__call__)(x), want, strict=True):
             assert_close(ours, theirs, 3e-4)
 
 
-def test_yolox_logits_decode_as_its_outputs_do():
-    codes, objectness, classes = normal(0, 1, 42, 4), 3 * normal(1, 1, 42, 1), 3 * normal(2, 1, 42, 2)
-    boxes, scores = jdl.ops.decode_anchor_free(*from_yolox(codes, objectness, classes), onnx_files.SIZE)
-    grid, strides = onnx_files.cells()
-    assert_close((boxes[0, :, :2] + boxes[0, :, 2:]) / 2, (codes[0, :, :2] + grid) * strides / [64, 32])
-    assert_close(boxes[0, :, 2:] - boxes[0, :, :2], np.exp(codes[0, :, 2:]) * strides / [64, 32])
-    assert_close(scores, 1 / (1 + np.exp(-objectness)) / (1 + np.exp(-classes)))
+def test_an_export_with_nms_inside_is_tuned_to_centres(tmp_path):
+    b = Builder()
+    rows = b.Transpose(onnx_files.ultralytics(b, corners=True), perm=[0, 2, 1])
+    boxes, scores = b.Split(rows, [4, 2], axis=2, outputs=2)
+    chosen = b.NonMaxSuppression(boxes, b.Transpose(scores, perm=[0, 2, 1]))
+    with pytest.warns(jdl.JdlWarning, match="is cut before its NMS"):
+        model = jdl.load(b.save(tmp_path / "nms.onnx", chosen, args="{'nms': True}", **METADATA))
+    write_best_onnx(refitted(model, 2), path := tmp_path / "best.onnx")
+    plain = loaded("ultralytics", tmp_path)
+    assert_close(runtime(path, inputs(plain))[0], runtime(tmp_path / "model.onnx", inputs(plain))[0], 1e-4)
+    assert "args" not in metadata(path) and jdl.load(path).output_names == ("output0",)
+
+
+def test_a_file_that_fails_its_check_is_not_written(tmp_path, monkeypatch):
+    model = refitted(loaded("yolox", tmp_path), 2)
+    monkeypatch.setattr(unfolding, "with_norm_folded", lambda kernel, bias, mean, *_: (kernel, mean))
+    with pytest.warns(jdl.JdlWarning, match="best.onnx: was not written, as .* differs from jdl's"):
+        write_best_onnx(model, tmp_path / "best.onnx")
+    assert not (tmp_path / "best.onnx").exists()
 
 
 def test_heads_and_sizes_that_cannot_be_refitted(tmp_path):
+    b = Builder()
+    taller = b.Mul(onnx_files.ultralytics(b), [[1.0], [1], [1], [1.2], [1], [1]])
     with pytest.raises(jdl.JdlError, match="its head is not the usual one of 'ultralytics'"):
-        refitted(loaded("ultralytics", tmp_path, box_gain=1.2), 2)
+        refitted(jdl.load(b.save(tmp_path / "taller.onnx", taller, **METADATA)), 2)
     with pytest.raises(jdl.JdlError, match="multiples of 32"):
-        refitted(loaded("ultralytics", tmp_path), 2, input_size=(48, 64))
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_run_learns(tmp_path, kind):
-    settings = {"steps": 120, "validations": 3, "devices": 1, "learning_rate": 0.02, "log": None}
-    result = jdl.train(loaded(kind, tmp_path), squares(3), tmp_path / "run", **settings)
-    first, *_, last = (sum(row["loss"].values()) for row in result.history)
-    assert last < 0.9 * first
-    x = inputs(result.model, kind)
-    assert_close(jax.jit(result.model.__call__)(x)[0], runtime(tmp_path / "run" / "best.onnx", x)[0], 3e-4)
+        refitted(loaded("ultralytics", tmp_path), 2, (48, 64))

@@ -14,8 +14,9 @@ import jdl
 from jdl._backend.marks import mark_of
 from jdl._imported.model import ImportedModel
 from jdl._imported.rounding import unrounded
-from jdl._imported.writing import write_onnx
-from jdl._modules.trainable import trainable
+from jdl._imported.writing import as_onnx
+from jdl.export.file import serialize
+from jdl.models.best_onnx import write_best_onnx
 from tests.formats import onnx_files
 from tests.formats.onnx_files import METADATA, Builder
 from tests.formats.test_fine_tuning import refitted
@@ -90,7 +91,7 @@ def test_each_kind_runs_saves_and_has_gradients(tmp_path, kind, options):
     assert_same_levels(jdl.for_inference(model)(X), want)
     jdl.save(model, tmp_path / "saved.safetensors")
     assert_same_levels(jitted(again := jdl.load(tmp_path / "saved.safetensors"), X), want)
-    write_onnx(again.graph(), None, tmp_path / "written.onnx")
+    (tmp_path / "written.onnx").write_bytes(serialize(as_onnx(again.graph(), None)))
     assert_same_levels(runtime(tmp_path / "written.onnx", X), want)
     graph, parameters, rest = nnx.split(model, nnx.Param, ...)
     loss = jax.grad(lambda parameters: sum((y * y).sum() for y in nnx.merge(graph, parameters, rest)(X)))
@@ -163,7 +164,7 @@ def test_the_operators_that_onnx_runtime_fuses(tmp_path):
     b.nodes.pop()  # Whether ONNX Runtime has the blocked operators depends on the processor.
     pooled = b.MaxPool(b.ReorderInput(x, **blocked), kernel_shape=[2, 3], **blocked)
     model = jdl.load(b.save(path, *fused, b.ReorderOutput(pooled, channels=16, **blocked)))
-    write_onnx(model.graph(), None, tmp_path / "written.onnx")
+    write_best_onnx(model, tmp_path / "written.onnx")
     for got in (jitted(model, X), runtime(tmp_path / "written.onnx", X)):
         for ours, theirs in zip(got, want, strict=True):
             assert_close(ours, theirs)
@@ -202,7 +203,7 @@ def test_fine_tuning_starts_from_the_same_weights_in_floats(tmp_path, kind):
     path = quantised(original := detector(tmp_path, fractions=kind == "dynamic"), kind, IMAGES)
     with contextlib.nullcontext() if kind == "dynamic" else pytest.warns(jdl.JdlWarning, match="leaves out"):
         model = refitted(jdl.load(path), 2)
-    trainable(model).write(tmp_path, "best", 0)
+    write_best_onnx(model, tmp_path / "best.onnx")
     [got], [want] = runtime(tmp_path / "best.onnx", IMAGES), runtime(original, IMAGES)
     assert (np.abs(got - want) / want.max((0, 2), keepdims=True)).max() < 0.02
     assert jdl.load(tmp_path / "best.onnx").detector_spec.decode == model.detector_spec.decode
