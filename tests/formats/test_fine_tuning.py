@@ -1,5 +1,8 @@
 """Refitting keeps what an export computes, and a run's best.onnx can replace the export."""
 
+import ast
+import functools
+
 import jax
 import numpy as np
 import onnx
@@ -11,7 +14,7 @@ from jdl._imported import unfolding
 from jdl.models.best_onnx import write_best_onnx
 from tests.formats import caffe_files, onnx_files
 from tests.formats.onnx_files import METADATA, Builder, runtime
-from tests.support import assert_close, normal
+from tests.support import REFERENCE, assert_close, needs_reference, normal
 
 KINDS = ["ultralytics", "end_to_end", "yolox", "caffe"]
 SLOW = pytest.mark.exhaustive
@@ -94,6 +97,120 @@ def test_new_classes_and_size_in_the_originals_convention(tmp_path, kind):
             assert_close(ours, theirs, 3e-4)
 
 
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def in_numpy(model, x, task, values=3):
+    """Decodes the model's logits by Ultralytics' rules. Returns rows of centre, size, scores and the task's values."""
+    (model := nnx.clone(model)).deterministic = False
+    sides, classes, *extras = jax.device_get(jax.jit(model.__call__)(x))
+    cells, strides = onnx_files.cells(x.shape[1:3])
+    is_direct = sides.shape[2] == 4
+    if not is_direct:
+        shares = np.exp(sides.reshape(*sides.shape[:2], 4, -1))
+        sides = shares @ np.arange(shares.shape[3]) / shares.sum(3)
+    offsets, sizes = (sides[..., 2:] - sides[..., :2]) / 2, sides[..., :2] + sides[..., 2:]
+    if task == "obb":
+        extras = [extras[0] if is_direct else (sigmoid(extras[0]) - 0.25) * np.pi]
+        turned = (offsets[..., :1] + 1j * offsets[..., 1:]) * np.exp(1j * extras[0])
+        offsets = np.concatenate([turned.real, turned.imag], 2)
+    if task == "pose":
+        points = extras[0].reshape(*sides.shape[:2], -1, values)
+        places = (points[..., :2] + 0.5 if is_direct else 2 * points[..., :2]) + cells[:, None]
+        extras = [np.concatenate([places * strides[:, None], sigmoid(points[..., 2:])], 3).reshape(extras[0].shape)]
+    return np.concatenate([(cells + 0.5 + offsets) * strides, sizes * strides, sigmoid(classes), *extras[:1]], 2)
+
+
+def best_rows(table, classes, count, task):
+    """The end-to-end form of one image's rows."""
+    cells, labels = np.divmod(np.argsort(-table[:, 4 : 4 + classes].ravel())[:count], classes)
+    centres, sizes = table[cells, :2], table[cells, 2:4]
+    boxes = np.c_[centres, sizes] if task == "obb" else np.c_[centres - sizes / 2, centres + sizes / 2]
+    return np.c_[boxes, table[cells, 4 + labels], labels, table[cells, 4 + classes :]]
+
+
+@pytest.mark.parametrize("kind", ["ultralytics", pytest.param("end_to_end", marks=SLOW)])
+@pytest.mark.parametrize("task", ["segment", "pose", "obb"])
+def test_a_plain_detector_gets_a_tasks_head_in_ultralytics_layout(tmp_path, kind, task):
+    model = shaken(jdl.refit(loaded(kind, tmp_path), squares(3, task), (64, 96)))
+    assert model.layers[f"{task}/cv4.0.0"].norm is not None
+    write_best_onnx(model, path := tmp_path / "best.onnx")
+    x = inputs(model)
+    got, want = runtime(path, x), in_numpy(model, x, task)
+    assert want.shape[2] == 7 + {"segment": 32, "pose": 6, "obb": 1}[task]
+    want = want.swapaxes(1, 2) if kind == "ultralytics" else [best_rows(each, 3, 10, task) for each in want]
+    assert_close(got[0], np.array(want), 3e-4)
+    assert [each.shape for each in got[1:]] == [(2, 32, 16, 24)] * (task == "segment")
+    facts = metadata(path)
+    assert (facts["task"], facts["imgsz"], facts.get("kpt_shape")) == (task, "[64, 96]", {"pose": "[2, 3]"}.get(task))
+    again = jdl.load(path)
+    assert again.detector_spec.task == task and again.layers.keys() == model.layers.keys()
+    decoded = [each.detector_spec.decode(got, (64, 96)) for each in (model, again)]
+    jax.tree.map(np.testing.assert_array_equal, *decoded)
+
+
+@SLOW
+def test_an_export_of_a_task_keeps_its_branches_or_changes_them(tmp_path):
+    write_best_onnx(shaken(jdl.refit(loaded("ultralytics", tmp_path), squares(3, "pose"))), path := tmp_path / "a.onnx")
+    x = inputs(model := jdl.load(path))
+    [before] = runtime(path, x)
+
+    def tuned(data):
+        write_best_onnx(jdl.refit(model, data), tmp_path / "b.onnx")
+        return runtime(tmp_path / "b.onnx", x)[0], metadata(tmp_path / "b.onnx")
+
+    got, _ = tuned(squares(2, "pose", (2, 2), names=("blue", "red")))
+    assert_close(got, before[:, [0, 1, 2, 3, 6, 4, 7, 8, 10, 11]], 1e-4)
+    got, facts = tuned(squares(3, "pose", (5, 3)))
+    assert_close(got[:, :7], before[:, :7], 1e-4)
+    assert (got.shape[1], facts["kpt_shape"]) == (22, "[5, 3]")
+    got, facts = tuned(squares(3))
+    assert_close(got, before[:, :7], 1e-4)
+    assert facts["task"] == "detect" and "kpt_shape" not in facts
+
+
+@SLOW
+@needs_reference
+@pytest.mark.parametrize(
+    "name", ["yolo11n-seg", "yolo11n-pose", "yolo11n-obb", "yolo26n-seg", "yolo26n-pose", "yolo26n-obb"]
+)
+def test_a_real_export_of_a_task_is_refitted_without_change(tmp_path, name):
+    model = jdl.load(path := REFERENCE / "zoo" / "tasks" / name / "model.onnx")
+    points = ast.literal_eval(metadata(path).get("kpt_shape", "[2, 3]"))
+    data = squares(len(model.class_names), model.detector_spec.task, points, model.class_names)
+    write_best_onnx(jdl.refit(model, data), tmp_path / "best.onnx")
+    x = inputs(model)[:1]
+    for got, want in zip(runtime(tmp_path / "best.onnx", x), runtime(path, x), strict=True):
+        ordered = functools.partial(np.sort, axis=1) if "26" in name else np.asarray  # Close scores may change places.
+        assert_close(ordered(got), ordered(want), 1e-3)
+
+
+def of_any_size(b):
+    """Returns [N, 6, K] from one bin a side, with a grid that follows the maps."""
+    x, levels = "images", []
+    for stride, step, channels in ((8, 8, 3), (16, 2, 6), (32, 2, 6)):
+        x = b.silu(b.conv(x, channels, 6, 3, step))
+        height, width = (b.Gather(b.Shape(x), axis) for axis in (2, 3))
+        index = b.Reshape(b.Range(0, b.Mul(height, width), 1), [1, 1, -1])
+        points = b.Add(b.Cast(b.Concat(b.Mod(index, width), b.Div(index, width), axis=1), to=1), 0.5)
+        near, far = b.Split(b.Reshape(b.conv(x, 6, 4), [0, 4, -1]), axis=1, outputs=2)
+        boxes = b.Concat(b.Add(points, b.Div(b.Sub(far, near), 2.0)), b.Add(near, far), axis=1)
+        levels.append(b.Concat(b.Mul(boxes, float(stride)), b.Sigmoid(b.Reshape(b.conv(x, 6, 2), [0, 2, -1])), axis=1))
+    return b.Concat(*levels, axis=2)
+
+
+@pytest.mark.parametrize("opset", [12, pytest.param(18, marks=SLOW)])
+def test_a_dynamic_export_stays_dynamic(tmp_path, opset):
+    b = Builder(("batch", 3, "height", "width"), 12)
+    onnx.save(onnx.version_converter.convert_version(b.model(of_any_size(b), **METADATA), opset), tmp_path / "m.onnx")
+    model = shaken(jdl.refit(jdl.load(tmp_path / "m.onnx"), squares(3, "pose"), (64, 96)))
+    write_best_onnx(model, path := tmp_path / "best.onnx")
+    assert onnx.load(path).opset_import[0].version == opset
+    x = np.abs(normal(0, 3, 96, 32, 3))
+    assert_close(runtime(path, x, batch=3)[0], in_numpy(model, x, "pose").swapaxes(1, 2), 3e-4)
+
+
 def test_an_export_with_nms_inside_is_tuned_to_centres(tmp_path):
     b = Builder()
     rows = b.Transpose(onnx_files.ultralytics(b, corners=True), perm=[0, 2, 1])
@@ -105,6 +222,23 @@ def test_an_export_with_nms_inside_is_tuned_to_centres(tmp_path):
     plain = loaded("ultralytics", tmp_path)
     assert_close(runtime(path, inputs(plain))[0], runtime(tmp_path / "model.onnx", inputs(plain))[0], 1e-4)
     assert "args" not in metadata(path) and jdl.load(path).output_names == ("output0",)
+
+
+@pytest.mark.parametrize(("family", "task"), [("YOLOv8", "segment"), ("YOLO26", "obb")])
+@SLOW
+def test_one_of_jdls_own_networks_is_written_in_that_layout(tmp_path, family, task):
+    options = {"task": task, "input_size": (32, 64), "features": (8, 8, 16, 16, 32), "rngs": nnx.Rngs(0)}
+    (model := shaken(getattr(jdl.yolo, family)(2, **options))).eval()
+    model.class_names = ("cat", "dog")
+    write_best_onnx(model, path := tmp_path / "best.onnx")
+    x = 20 * inputs(model)[:1]
+    got, [want] = runtime(path, x), in_numpy(model, x, task)
+    if family == "YOLO26":  # Close scores may change places.
+        assert_close(np.sort(got[0][0], 0), np.sort(best_rows(want, 2, 42, task), 0), 3e-4)
+    else:
+        assert_close(got[0][0], want.T, 3e-4)
+        assert_close(got[1].transpose(0, 2, 3, 1), jax.jit(model.__call__)(x)[3], 3e-4)
+    assert (metadata(path)["names"], jdl.load(path).detector_spec.task) == ("{0: 'cat', 1: 'dog'}", task)
 
 
 def test_a_file_that_fails_its_check_is_not_written(tmp_path, monkeypatch):

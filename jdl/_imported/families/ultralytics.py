@@ -1,22 +1,30 @@
 """Ultralytics' exports from YOLOv5u to YOLO26, for every task, and others with their head, such as YOLOv9's."""
 
 import dataclasses
+import itertools
+import math
 import re
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
+from jdl._graph.onnx_builder import Editor
 from jdl._imported import heads
+from jdl._imported.branches import Branches, shared_input
 from jdl._imported.columns import Columns
 from jdl._imported.evidence import Evidence, MisfitError, Size, expect
 from jdl._imported.family import GREY, Family, Reading, Refitting
 from jdl._imported.graph import Graph
 from jdl._imported.tables import BoxForm, Table, Unit, is_from_distances, table_of, with_extras, with_labels
-from jdl._imported.tails import CellGrid, by_cell, with_tail
+from jdl._imported.tails import CellGrid, HeadLevel, by_cell, with_tail
 from jdl._modules.trainable import RARE_OBJECT, Refit
 from jdl._tasks.anchor_free import AnchorFree
+
+_PROTOTYPES = 32
+_END_TO_END_ROWS = 300
 
 
 def read(evidence: Evidence) -> Reading:
@@ -95,10 +103,15 @@ def refitted(evidence: Evidence, table: Table, refit: Refit, size: Size) -> Grap
     others = (table.classes, table.extras.count) if table.extras else (table.classes,)
     levels = heads.proven_levels(evidence, lambda widths: widths[0] % 4 == 0 and widths[1:] == others, tail)
 
-    head = old
+    head = old.for_task(refit.task, refit.skeleton)
     prototypes = graph.outputs[1:] if head.task == old.task else ()
     editor = heads.resized_body(evidence, levels, size, *prototypes)
     levels = heads.with_filters(editor, levels, 1, refit.kept, RARE_OBJECT)
+    if head.task != old.task:
+        levels, prototypes = _with_new_branches(editor, evidence, levels, head, refit.seed)
+        tail = dataclasses.replace(tail, point_unit=table.form.unit)
+    elif head.task == "pose":
+        levels = heads.with_filters(editor, levels, 2, _keypoint_filters(old.keypoints, head.keypoints), 0)
     is_nhwc = head.task == old.task and table.prototypes == (1, 3)
     logits = tuple(name if is_nhwc else editor.add("Transpose", name, perm=[0, 2, 3, 1]) for name in prototypes)
 
@@ -115,6 +128,50 @@ def refitted(evidence: Evidence, table: Table, refit: Refit, size: Size) -> Grap
     changes = {"outputs": prototypes, "logits": logits, "metadata": metadata, "convention": convention}
     body = editor.graph.replace(nodes=tuple(editor.nodes), constants=editor.constants, **changes)
     return with_tail(body, levels, tail, editor.names.new("output0") if is_cut else graph.outputs[0])
+
+
+def _keypoint_filters(old: tuple[int, int], new: tuple[int, int]) -> list[int | None]:
+    """As many points as before are taken to be the same ones. Any other number starts from blank filters."""
+    pairs = itertools.product(*map(range, new))
+    return [point * old[1] + at if new[0] == old[0] and at < old[1] else None for point, at in pairs]
+
+
+def _with_new_branches(
+    editor: Editor[Graph], evidence: Evidence, levels: Sequence[HeadLevel], head: AnchorFree, seed: int
+) -> tuple[list[HeadLevel], tuple[str, ...]]:
+    """Replaces any task's branches with fresh ones. Returns the levels, and the name of any prototypes."""
+    if head.task == "detect":
+        return [HeadLevel(stride, maps[:2], channels[:2]) for stride, maps, channels in levels], ()
+    bias = np.zeros({"segment": _PROTOTYPES, "pose": math.prod(head.keypoints), "obb": 1}[head.task])
+    if head.task == "obb" and levels[0].channels[0] == 4:
+        bias += math.pi / 4  # Angles start in the middle of the labels' range. Under a sigmoid, 0 is there already.
+    sources = [shared_input(evidence, level) for level in levels]
+    branches = Branches(editor, seed)
+    hidden = max(sources[0].channels // 4, len(bias))
+    result = []
+    for at, (source, (stride, maps, channels)) in enumerate(zip(sources, levels, strict=True)):
+        new = branches.branch(f"{head.task}/cv4.{at}", source, hidden, bias)
+        result.append(HeadLevel(stride, (*maps[:2], new), (*channels[:2], len(bias))))
+    if head.task != "segment":
+        return result, ()
+    return result, (
+        editor.add("Identity", branches.prototypes("segment/proto", sources[0], len(bias)), name="output1"),
+    )
+
+
+class InUltralyticsLayout(nnx.Module):
+    """Gives the outputs of one of jdl's own networks as an export has them, but with the prototypes in NHWC."""
+
+    def __init__(self, network: nnx.Module, head: AnchorFree) -> None:
+        self.network = network
+        self.head = head
+
+    def __call__(self, x: jax.Array) -> list[jax.Array]:
+        head, outputs = self.head, self.network(x)
+        grid = CellGrid.of(x.shape[1:3], head.strides)
+        rows = min(_END_TO_END_ROWS, grid.cells.shape[1]) if head.one_to_one else 0
+        tail = UltralyticsTail(head, BoxForm(corners=head.one_to_one and head.task != "obb"), rows)
+        return [tail(outputs[: 2 + (head.task != "detect")], grid), *outputs[3 : 3 + (head.task == "segment")]]
 
 
 FAMILY = Family(
