@@ -49,7 +49,7 @@ reference: $(VENV)/installed-dev
 
 # Any warning, such as a broken link or a docstring that does not parse, fails the build. ruff lays out the signatures.
 docs: $(VENV)/installed-dev
-	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
+	PATH="$(abspath $(BIN)):$$PATH" python docs/site/build.py
 	@echo "Open build/site/index.html"
 
 # auditwheel gives the wheel the oldest manylinux tag that its libraries allow, and refuses one without them.
@@ -60,7 +60,7 @@ wheel: | $(BIN)/pip
 	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
 
 clean:
-	rm -rf $(VENV) build dist jdl_kernels/cpu/libjdl*
+	rm -rf $(VENV) build dist .cache jdl_kernels/cpu/libjdl*
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit("jdl needs Python 3.11 or later: make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'

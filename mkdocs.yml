@@ -1,12 +1,34 @@
-# `make docs` builds this site. A page's path in the site is its path in the repository.
+# Zensical's settings. `make docs` gathers the pages in build/pages, at their paths in the repository, and builds the site.
 site_name: jdl
 site_description: Detection layers for JAX
+docs_dir: build/pages
 site_dir: build/site
 use_directory_urls: false  # so that the pages also open as files
 
 nav:
   - Home: README.md
-  - Tour: docs/tour.md
+  - docs/installing.md
+  - The layers:
+      - docs/layers.md
+      - docs/ops.md
+  - Your own detector:
+      - docs/networks.md
+      - docs/own-loop.md
+  - Opening a model:
+      - docs/porting.md
+      - docs/detecting.md
+      - docs/onnx.md
+      - docs/darknet.md
+  - Training:
+      - docs/training.md
+      - docs/tasks.md
+  - Speed and deployment:
+      - docs/deploying.md
+      - docs/quantizing.md
+      - docs/performance.md
+      - docs/compiler.md
+      - docs/benchmarking.md
+      - docs/accelerators.md
   - Lessons:
       - notebooks/README.md
       - notebooks/1-reorg.md
@@ -16,22 +38,6 @@ nav:
       - notebooks/5-kernels.md
       - notebooks/6-your-own-detector.md
       - notebooks/7-porting.md
-  - Building:
-      - docs/layers.md
-      - docs/networks.md
-      - docs/ops.md
-  - Using models:
-      - docs/detecting.md
-      - docs/training.md
-      - docs/porting.md
-      - docs/darknet.md
-      - docs/onnx.md
-  - Speed:
-      - docs/performance.md
-      - docs/quantizing.md
-      - docs/benchmarking.md
-      - docs/compiler.md
-      - docs/accelerators.md
   - Reference:
       - docs/api/README.md
       - jdl: docs/api/jdl.md
@@ -43,20 +49,14 @@ nav:
       - jdl.data: docs/api/data.md
       - jdl.training: docs/api/training.md
       - jdl.demo: docs/api/demo.md
+      - Every signature: API.md
       - docs/commands.md
   - Project:
       - CHANGELOG.md
-      - docs/installing.md
       - CONTRIBUTING.md
       - docs/architecture.md
 
-validation:
-  anchors: warn
-  unrecognized_links: warn
-  omitted_files: warn
-
 theme:
-  name: material
   font: false
   features: [navigation.sections, navigation.indexes, navigation.footer, content.code.copy]
 
@@ -68,9 +68,6 @@ markdown_extensions:
   - pymdownx.superfences
   - pymdownx.arithmatex: {generic: true}
 
-hooks: [docs/site/pages.py]
-watch: [README.md, CONTRIBUTING.md, notebooks, jdl]
-
 plugins:
   - search
   - mkdocstrings:
@@ -80,7 +77,12 @@ plugins:
           options:
             extensions: [docs/site/docstrings.py]
             docstring_style: google
-            docstring_options: {returns_multiple_items: false, returns_named_value: false}
+            docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false
+              # One entry may describe several arguments. tests/docs/test_reference.py checks their names.
+              warn_unknown_params: false
+              warn_missing_types: false
             docstring_section_style: list
             filters: ["!^_", "^__call__$"]
             inherited_members: true

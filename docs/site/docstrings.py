@@ -9,7 +9,7 @@ import griffe
 def as_markdown(docstring: str) -> str:
     """Keeps shapes, such as [N, H, W, s*s*C], from being read as Markdown, and links papers and jdl's own names."""
     prose, heading, examples = docstring.partition("\nExample:\n")
-    prose = re.sub(r"`[^`]*`|([*\[\]])", lambda found: "\\" + found[1] if found[1] else found[0], prose)
+    prose = re.sub(r"`[^`]*`|\n    \*+\w+:|([*\[\]])", lambda found: "\\" + found[1] if found[1] else found[0], prose)
     prose = re.sub(r"arXiv:(\d{4}\.\d+)", r"[\g<0>](https://arxiv.org/abs/\1)", prose)
     prose = re.sub(r"`(jdl\.[\w.]+)`", r'<autoref identifier="\1" optional><code>\1</code></autoref>', prose)
     return prose + heading.replace("Example", "Examples") + examples

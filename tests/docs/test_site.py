@@ -1,5 +1,6 @@
 """The built site holds what the docstrings and the notebooks say."""
 
+import re
 import subprocess
 import sys
 
@@ -11,12 +12,20 @@ from tests.docs.run_notebooks import NOTEBOOKS
 from tests.support import ROOT
 
 
+def test_the_menu_has_every_page():
+    listed = re.findall(r"^ +- (?:.*: )?(\S+\.md)$", (ROOT / "mkdocs.yml").read_text("utf-8"), re.M)
+    paths = [path for pattern in ("*.md", "docs/**/*.md", "notebooks/*.md") for path in ROOT.glob(pattern)]
+    paths += [path.with_suffix(".md") for path in NOTEBOOKS]
+    assert sorted(listed) == sorted(path.relative_to(ROOT).as_posix() for path in paths)
+
+
 @pytest.mark.exhaustive
-def test_the_site_has_every_public_name_and_lesson(tmp_path):
-    subprocess.run([sys.executable, "-m", "mkdocs", "build", "--strict", "-d", tmp_path], cwd=ROOT, check=True)
+def test_the_site_has_every_public_name_and_lesson():
+    subprocess.run([sys.executable, ROOT / "docs/site/build.py"], check=True)
+    site = ROOT / "build/site"
 
     def page(path):
-        return BeautifulSoup((tmp_path / path).with_suffix(".html").read_text("utf-8"), "html.parser")
+        return BeautifulSoup((site / path).with_suffix(".html").read_text("utf-8"), "html.parser")
 
     pages = {package: page(f"docs/api/{package.removeprefix('jdl.')}") for package in reference.PACKAGES}
     for package, name, each in reference.public():
@@ -32,5 +41,5 @@ def test_the_site_has_every_public_name_and_lesson(tmp_path):
 
     for path in NOTEBOOKS:
         lesson = page(f"notebooks/{path.stem}").article
-        assert lesson.img and all((tmp_path / "notebooks" / each["src"]).exists() for each in lesson("img"))
+        assert lesson.img and all((site / "notebooks" / each["src"]).exists() for each in lesson("img"))
         assert "$" not in lesson.text and "\\" not in "".join(each.text for each in lesson("math")), path.name
