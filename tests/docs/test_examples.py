@@ -20,6 +20,7 @@ from tests.support import ROOT, needs_kernels
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TRAINS = ROOT / "docs" / "networks.md"
+DEPLOYS = ROOT / "docs" / "deploying.md"  # test_deploying.py runs its script
 
 
 def examples(page, language="python"):
@@ -37,6 +38,10 @@ def commands(page):
 @pytest.mark.usefixtures("among_a_users_files")
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
 def test_the_commands_of_a_page_run_in_order(page):
+    run_commands(page)
+
+
+def run_commands(page):
     jdl.demo.write_scenes("data", 10)
     for kind in ("images", "labels"):
         shutil.copytree(f"data/{kind}/val", f"data/{kind}/test")
@@ -50,7 +55,7 @@ def test_the_commands_of_a_page_run_in_order(page):
 
 @pytest.mark.usefixtures("among_a_users_files")
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if examples(page) and page != TRAINS], ids=lambda page: page.name
+    "page", [page for page in PAGES if examples(page) and page not in (TRAINS, DEPLOYS)], ids=lambda page: page.name
 )
 def test_the_python_of_a_page_runs_in_order(page):
     run_examples(page)
@@ -70,9 +75,10 @@ def run_examples(page):
     for example in examples(page):
         lines_before = "\n" * example.string.count("\n", 0, example.start(1))
         exec(compile(lines_before + example[1], page, "exec"), names)
+    return names
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]), ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(
         r"\]\((?!http)([^)#]*)#?([^)]*)\)", re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.S)

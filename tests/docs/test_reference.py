@@ -1,4 +1,4 @@
-"""Guards the public surface. Once released, it may only grow."""
+"""The public surface changes only on purpose, and all of it is documented."""
 
 import inspect
 import re
@@ -21,11 +21,16 @@ def test_every_public_function_and_class_has_an_example():
 
 
 def undocumented_arguments(thing):
-    text = inspect.getdoc(thing) + "\n"
-    blocks = "".join(re.findall(r"^(?:Args|Attributes):\n((?: .*\n)+)", text, re.M))
-    documented = re.findall(r"\w+", " ".join(re.findall(r"^    ([\w*][\w, *]*):", blocks, re.M)))
+    def described(heading):
+        blocks = "".join(re.findall(rf"^{heading}:\n((?: .*\n)+)", inspect.getdoc(thing) + "\n", re.M))
+        return re.findall(r"\w+", " ".join(re.findall(r"^    ([\w*][\w, *]*):", blocks, re.M)))
+
+    documented = described("Args") + described("Attributes")
     signature = inspect.signature(thing.__init__ if issubclass_of(thing, nnx.Module) else thing)
-    return [name for name in signature.parameters if name not in (*documented, "self") and name[0] != "_"]
+    missing = [name for name in signature.parameters if name not in (*documented, "self") and name[0] != "_"]
+    if any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values()):
+        return missing
+    return missing + [f"{name} is no argument" for name in described("Args") if name not in signature.parameters]
 
 
 def issubclass_of(thing, base):

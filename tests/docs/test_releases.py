@@ -1,30 +1,39 @@
-"""What a release made public keeps working. tests/data/releases holds each one's reference pages and examples."""
+"""What the last release made public keeps working. tests/data/releases holds its signatures, flags and examples."""
 
 import ast
 import re
 
 import pytest
 
+from jdl.cli import main
 from tests.docs import reference
-from tests.docs.test_examples import run_examples
-from tests.support import DATA
+from tests.docs.test_examples import commands, examples, run_commands, run_examples
+from tests.support import DATA, ROOT
 
-RELEASES = sorted((DATA / "releases").iterdir())
-EXAMPLES = sorted(DATA.glob("releases/*/examples/*.md"))
-# Deliberate breaks. Each has its upgrade step in CHANGELOG.md.
-BREAKS = {f"jdl.ssd.{name}: padding_label is required" for name in ("match_priors", "multibox_loss")}
-BREAKS |= {"jdl.detect: iou_threshold has changed"}
+RELEASE = DATA / "releases" / "ebd2823"
+EXAMPLES = sorted(RELEASE.glob("examples/*.md"))
+# The deliberate breaks, each with the names that one of the changelog's upgrade steps must have in backticks.
+BREAKS = {
+    "jdl.pretrained is gone": "pretrained load",
+    "jdl.ssd.load_ssd300 is gone": "load_ssd300 load",
+    "jdl.ssd.match_priors: padding_label has changed": "match_priors padding_label",
+    "jdl.ssd.multibox_loss: padding_label has changed": "multibox_loss padding_label",
+    "jdl.detect: score_threshold has changed": "detect score_threshold",
+    "jdl.detect: iou_threshold has changed": "detect iou_threshold",
+    "jdl.export_onnx: score_threshold has changed": "export_onnx score_threshold",
+    "jdl.export_onnx: iou_threshold has changed": "export_onnx iou_threshold",
+}
+# The same steps, as they apply to the examples.
+UPGRADES = {"jdl.pretrained(": "jdl.load("}
 
 
 def signatures(page):
     """The arguments of each function, class and member on an API page. None where there are none to call it with."""
-    found = {}
-    for section in page.split("\n## ")[1:]:
-        package = section.split()[0]
-        for name, call, rest in re.findall(r"^- \*\*(\w+)\*\*(?:`(.*?)`)?<br>(.*)", section, re.M):
-            found[f"{package}.{name}"] = call or None
-            for member, arguments in re.findall(r"`\.?(\w+)(\(.*?\))?`", rest.partition(" Has ")[2]):
-                found[f"{package}.{name}.{member}"] = arguments or None
+    found, owner = {}, ""
+    code = "".join(re.findall(r"^```python\n(.*?)^```", page, re.M | re.S))
+    for is_member, name, call in re.findall(r"^(  )?([\w.]+)(.*)", re.sub(r"\n {3,}", " ", code), re.M):
+        owner = owner if is_member else name
+        found[owner + name if is_member else name] = call or None
     return found
 
 
@@ -53,36 +62,66 @@ def breaks(old_page, new_page):
             yield from (f"{name}: {key} is required" for key in new if key not in old and new[key][1] is None)
 
 
-@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
-def test_every_released_call_is_still_valid(release):
-    released = (release / "api.md").read_text("utf-8")
+def test_a_released_call_is_still_valid_unless_it_is_a_listed_break():
+    released = (RELEASE / "API.md").read_text("utf-8")
     assert len(signatures(released)) > 100
-    assert set(breaks(released, reference.api())) <= BREAKS
+    assert set(breaks(released, reference.api())) == set(BREAKS)
+
+
+def test_the_changelog_names_every_break():
+    steps = re.search(r"^### Breaks.*?(?=^###? )", (ROOT / "CHANGELOG.md").read_text("utf-8"), re.M | re.S)[0]
+    named = [set(re.findall(r"\w+", " ".join(re.findall(r"`(.*?)`", step)))) for step in steps.split("\n- ")]
+    assert [each for each, words in BREAKS.items() if not any(set(words.split()) <= step for step in named)] == []
 
 
 @pytest.mark.parametrize(
     ("call", "finding"),
-    [("(b, a=1)", ["p.f: a has changed", "p.f: b has changed"]), ("(a, b=2)", ["p.f: b has changed"]),
-     ("(a, b=1, *, c)", ["p.f: c is required"]), ("(a=0, b=1, c=2)", [])],
+    [("(b, a=1)", ["p.C.f: a has changed", "p.C.f: b has changed"]), ("(a,\n     b=2)", ["p.C.f: b has changed"]),
+     ("(a, b=1, *, c)", ["p.C.f: c is required"]), ("(a=0, b=1, c=2)", []), ("g(a, b=1)", ["p.C.f is gone"]),
+     ("(a, b)", ["p.C.f: b has changed"])],
 )  # fmt: skip
 def test_a_break_would_be_noticed(call, finding):
-    assert list(breaks("\n## p\n- **f**`(a, b=1)`<br>", f"\n## p\n- **f**`{call}`<br>")) == finding
+    page = "```python\np.C\n  .f{}\n```"
+    assert list(breaks(page.format("(a, b=1)"), page.format(call))) == finding
 
 
 def flags(page):
-    sections = page.split("\n## ")[1:]
-    return {(each.split()[1], flag) for each in sections for flag in re.findall(r"^  (?:-\w, )?(--[\w-]+)", each, re.M)}
+    """Each command and flag. A section's title names the commands that it is about."""
+    found = set()
+    for section in page.split("\n## ")[1:]:
+        names = set(re.findall(r"\w+", section.partition("\n")[0])) - {"jdl", "Options", "of", "and"}
+        listed = " ".join(re.findall(r"^  (?:-\w, )?(--[\w-]+(?: / --[\w-]+)?)", section, re.M))
+        found |= {(name, flag) for name in names for flag in re.findall(r"--[\w-]+", listed) if flag != "--help"}
+    return found
 
 
-@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
-def test_every_released_flag_is_still_there(release):
-    released = flags((release / "commands.md").read_text("utf-8"))
+def test_the_commands_page_has_every_flag_and_no_released_one_is_gone():
+    options = [(name, each) for name, command in main.commands.items() for each in command.params]
+    now = {(name, flag) for name, each in options for flag in each.opts + each.secondary_opts if flag[:2] == "--"}
+    released = flags((RELEASE / "commands.md").read_text("utf-8"))
     assert ("train", "--resume") in released
-    assert released - flags(reference.commands()) == set()
+    assert released - now == set()
+    assert flags(reference.commands()) == now
+
+
+def test_every_upgrade_is_needed():
+    text = "".join(page.read_text("utf-8") for page in EXAMPLES)
+    assert [old for old in UPGRADES if old not in text] == []
 
 
 @pytest.mark.exhaustive
 @pytest.mark.usefixtures("among_a_users_files")
-@pytest.mark.parametrize("page", EXAMPLES, ids=lambda page: f"{page.parts[-3]}-{page.stem}")
-def test_the_examples_of_a_release_run_unchanged(page):
-    run_examples(page)
+@pytest.mark.parametrize("page", [*filter(examples, EXAMPLES)], ids=lambda page: page.stem)
+def test_the_python_of_the_release_runs_after_the_upgrade_steps(page, tmp_path):
+    text = page.read_text("utf-8").replace("steps=800", "steps=2")  # Today's pages check that a detector learns.
+    for old, new in UPGRADES.items():
+        text = text.replace(old, new)
+    (tmp_path / page.name).write_text(text, "utf-8")
+    run_examples(tmp_path / page.name)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.usefixtures("among_a_users_files")
+@pytest.mark.parametrize("page", [*filter(commands, EXAMPLES)], ids=lambda page: page.stem)
+def test_the_commands_of_the_release_run_unchanged(page):
+    run_commands(page)
