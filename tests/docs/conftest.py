@@ -15,3 +15,4 @@ def among_a_users_files(tmp_path, monkeypatch):
     Image.fromarray(jdl.demo.scene(0).image).save("photo.jpg")
     onnx_files.write_stand_ins(tmp_path)
     caffe_files.write(tmp_path)
+    shutil.copy("yolo11n.onnx", "best.onnx")
