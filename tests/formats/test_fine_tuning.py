@@ -157,7 +157,7 @@ def test_an_export_of_a_task_keeps_its_branches_or_changes_them(tmp_path):
     [before] = runtime(path, x)
 
     def tuned(data):
-        write_best_onnx(jdl.refit(model, data), tmp_path / "b.onnx")
+        write_best_onnx(jdl.refit(model, data, task=data.task), tmp_path / "b.onnx")
         return runtime(tmp_path / "b.onnx", x)[0], metadata(tmp_path / "b.onnx")
 
     got, _ = tuned(squares(2, "pose", (2, 2), names=("blue", "red")))
