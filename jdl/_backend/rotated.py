@@ -48,16 +48,18 @@ def fit_rectangle(points: Array) -> Array:
     angles = xp.arctan2(down, xp.where(abs(across) + abs(down) < 1e-9, 1, across))
     u, v = turned(x[..., None, :], y[..., None, :], -angles[..., None])
     left, right, top, bottom = u.min(-1), u.max(-1), v.min(-1), v.max(-1)
-    best = xp.arange(len(first)).reshape((1,) * (x.ndim - 1) + (-1,))
-    best = best == ((right - left) * (bottom - top)).argmin(-1, keepdims=True)
+    areas = (right - left) * (bottom - top)
+    # Two sides often give exactly the same area. The first pair then wins, whatever the rounding.
+    best = (areas <= areas.min(-1, keepdims=True) * (1 + 1e-5)).argmax(-1, keepdims=True)
+    best = best == xp.arange(len(first)).reshape((1,) * (x.ndim - 1) + (-1,))
     left, right, top, bottom, angle = (xp.where(best, each, 0).sum(-1) for each in (left, right, top, bottom, angles))
 
     x, y = turned((left + right) / 2, (top + bottom) / 2, angle)
     width, height = right - left, bottom - top
     upright = width < height
     angle = (xp.where(upright, angle + math.pi / 2, angle) + math.pi / 4) % math.pi - math.pi / 4
-    size = xp.where(upright, height, width), xp.where(upright, width, height)
-    return xp.stack([middle[..., 0, 0] + x, middle[..., 0, 1] + y, *size, angle], -1)
+    width, height = xp.where(upright, height, width), xp.where(upright, width, height)
+    return xp.stack([middle[..., 0, 0] + x, middle[..., 0, 1] + y, width, height, angle], -1)
 
 
 def rotated_area(boxes: Array) -> Array:

@@ -1,4 +1,7 @@
-"""Pure functions for detectors. Images are NHWC, kernels HWIO, boxes (x1, y1, x2, y2)."""
+"""Pure functions for detectors. Images are NHWC, kernels HWIO, boxes (x1, y1, x2, y2).
+
+A rotated box is (x, y, width, height, angle), in pixels and radians.
+"""
 
 from jdl.ops._activations import activate
 from jdl.ops._aligned_assignment import task_aligned_assignment

@@ -1,5 +1,6 @@
 """Decoding, comparing and training the keypoints of an anchor-free head."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -131,27 +132,38 @@ def keypoint_loss(
             f"{op}: boxes of shape {boxes.shape} and logits of shape {logits.shape} need keypoints of shape "
             f"{(*boxes.shape[:2], logits.shape[2], 3)}, not {keypoints.shape}"
         )
-    height, width = checks.per_axis(op, "input_size", input_size, 2)
+    terms = functools.partial(_terms, size=checks.per_axis(op, "input_size", input_size, 2))
+    arrays = logits, keypoints, boxes, assigned, _checked_sigmas(op, sigmas, logits)
+    return replicated_result(terms, *arrays, jnp.asarray(scale), jnp.asarray(origin))
 
-    def terms(
-        logits: jax.Array, keypoints: jax.Array, boxes: jax.Array, assigned: jax.Array, sigmas: jax.Array
-    ) -> KeypointLoss:
-        are_sound = is_sound_assignment(boxes, assigned).all()
-        keypoints, areas = jax.lax.stop_gradient((keypoints, area(boxes).astype(logits.dtype) * (height * width)))
-        wanted, areas = take_rows(keypoints, assigned), take_rows(areas, assigned)
-        labelled = wanted[..., 2] > 0
-        offsets = jnp.where(labelled[..., None], logits[..., :2] * scale + origin - wanted[..., :2], 0)
-        errors = _error(offsets * np.array([width, height], logits.dtype, ndmin=4), areas, sigmas)
-        misses = _labelled_mean(1 - jnp.exp(-errors), labelled).sum()
-        doubts = cross_entropy(logits[..., 2:], labelled[..., None].astype(logits.dtype))
-        doubts = jnp.where(assigned[..., None, None] >= 0, doubts, 0).sum() / logits.shape[2]
-        # Points may lie off the image, but in pixels they all lie far from it.
-        is_near = labelled & (jnp.abs(wanted[..., 0] - 0.5) < 1) & (jnp.abs(wanted[..., 1] - 0.5) < 1)
-        are_sound &= is_near.any() | ~labelled.any()
-        cells = nan_unless(are_sound, jnp.maximum((assigned >= 0).sum(), 1).astype(logits.dtype))
-        return KeypointLoss(_KEYPOINT_GAIN * misses / cells, _CONFIDENCE_GAIN * doubts / cells)
 
-    return replicated_result(terms, logits, keypoints, boxes, assigned, _checked_sigmas(op, sigmas, logits))
+@functools.partial(jax.jit, static_argnames="size")
+def _terms(
+    logits: jax.Array,
+    keypoints: jax.Array,
+    boxes: jax.Array,
+    assigned: jax.Array,
+    sigmas: jax.Array,
+    scale: jax.Array,
+    origin: jax.Array,
+    *,
+    size: tuple[int, ...],
+) -> KeypointLoss:
+    height, width = size
+    are_sound = is_sound_assignment(boxes, assigned).all()
+    keypoints, areas = jax.lax.stop_gradient((keypoints, area(boxes).astype(logits.dtype) * (height * width)))
+    wanted, areas = take_rows(keypoints, assigned), take_rows(areas, assigned)
+    labelled = wanted[..., 2] > 0
+    offsets = jnp.where(labelled[..., None], logits[..., :2] * scale + origin - wanted[..., :2], 0)
+    errors = _error(offsets * np.array([width, height], logits.dtype, ndmin=4), areas, sigmas)
+    misses = _labelled_mean(1 - jnp.exp(-errors), labelled).sum()
+    doubts = cross_entropy(logits[..., 2:], labelled[..., None].astype(logits.dtype))
+    doubts = jnp.where(assigned[..., None, None] >= 0, doubts, 0).sum() / logits.shape[2]
+    # Points may lie off the image, but in pixels they all lie far from it.
+    is_near = labelled & (jnp.abs(wanted[..., 0] - 0.5) < 1) & (jnp.abs(wanted[..., 1] - 0.5) < 1)
+    are_sound &= is_near.any() | ~labelled.any()
+    cells = nan_unless(are_sound, jnp.maximum((assigned >= 0).sum(), 1).astype(logits.dtype))
+    return KeypointLoss(_KEYPOINT_GAIN * misses / cells, _CONFIDENCE_GAIN * doubts / cells)
 
 
 def _checked_head(

@@ -148,7 +148,7 @@ def _select(
     if boxes.ndim > 2:
         options = (min_score, overlap, count, exponent, across_classes)
         return jax.vmap(lambda *arrays: _select(*arrays, *options))(boxes, scores, labels)
-    # A candidate that is never chosen, so that K = 0 needs no case of its own.
+    # Adds a candidate that is never chosen, so that K = 0 needs no special case.
     boxes = jnp.pad(boxes, ((0, 1), (0, 0)))
     scores = jnp.pad(scores, ((0, 1), (0, 0)), constant_values=-jnp.inf)
     if labels is not None:

@@ -40,6 +40,9 @@ def resize(
         "pytorch_align_corners"        i (n - 1) / (m - 1)     PyTorch has none
         "tensorflow1_align_corners"    i (n - 1) / (m - 1)     floor(p + 0.5)
 
+    "opencv" is INTER_NEAREST and INTER_LINEAR on floats, and PyTorch's "nearest-exact" is "tensorflow2". Cubic resizing
+    and ONNX's "tf_crop_and_resize" are not supported.
+
     Where p falls on the border of two pixels, floating-point rounding decides, so each rule repeats its framework's
     arithmetic. A nearest resize that repeats every pixel equally is `upsample`, and is fused like it.
 

@@ -150,43 +150,56 @@ def rotated_aligned_loss(
         0.0 0.5
     """
     op = "rotated_aligned_loss"
-    box_logits, class_logits, extent = checked_head(op, box_logits, class_logits, input_size, strides)
+    box_logits, class_logits, _ = checked_head(op, box_logits, class_logits, input_size, strides)
     angles = _checked_angles(op, angles, box_logits)
     boxes, labels = checked_truths(op, class_logits.shape[0], checked_rotated(op, "boxes", boxes), labels)
     top_k, keep = checked_counts(op, top_k, keep)
-    points, steps = (each.astype(angles.dtype) for each in grid_points(input_size, strides))
-    assign = functools.partial(_assign, points=points, top_k=top_k, keep=keep, min_size=strides[:2][-1])
-
-    def terms(
-        box_logits: jax.Array, class_logits: jax.Array, angles: jax.Array, boxes: jax.Array, labels: jax.Array
-    ) -> tuple[RotatedLoss, jax.Array]:
-        real = labels[..., None] >= 0
-        boxes = jnp.where(real, jax.lax.stop_gradient(boxes), 1).astype(angles.dtype)
-        every_box = _placed(decode_distribution(box_logits) * steps[None, :, None], angles, points[None])
-        every_box, scores = jax.lax.stop_gradient((every_box, jax.nn.sigmoid(class_logits)))
-        assignment = per_shard(jax.vmap(assign), every_box, scores, boxes, labels, batched=range(4))
-
-        positives = Positives.of(assignment, labels.shape[1] * top_k)
-        centres, step = jnp.asarray(points)[positives.cell], jnp.asarray(steps)[positives.cell][..., None]
-        box_logits, angles = positives.take(box_logits), positives.take(angles)
-        # A cell with no weight may point at a truth with no area, whose logarithm would make the gradient NaN.
-        wanted = jnp.where(positives.weight[..., None] > 0, positives.take_truths(boxes), 1)
-        predicted = _placed(decode_distribution(box_logits) * step, angles, centres)
-        squareness = jnp.exp(-(jnp.log(wanted[..., 2] / wanted[..., 3]) ** 2) / 9)
-        sums = (
-            positives.sum(1 - gaussian_iou(_in_strides(predicted, step), _in_strides(wanted, step))),
-            class_error(class_logits, assignment, labels),
-            positives.sum(side_error(box_logits, _distances(wanted, centres) / step, step / extent.astype(step.dtype))),
-            positives.sum(squareness * jnp.sin(2 * (angles - wanted[..., 4])) ** 2),
-        )
-        in_fractions = real.any() & (boxes[..., :4] <= 1.5).all()
-        are_sound = jnp.isfinite(boxes).all() & (boxes[..., 2:4] >= 0).all() & ~jnp.isnan(every_box).any()
-        total = nan_unless(are_sound & ~in_fractions, jnp.maximum(positives.weight.sum(), 1))
-        gains = (*GAINS, _ANGLE_GAIN)
-        return RotatedLoss(*(gain * each / total for gain, each in zip(gains, sums, strict=True))), assignment.truth
-
+    size = checks.per_axis(op, "input_size", input_size, 2)
+    terms = functools.partial(_terms, size=size, strides=tuple(strides), top_k=top_k, keep=keep)
     loss, assigned = replicated_result(terms, box_logits, class_logits, angles, boxes, labels)
     return (loss, assigned) if return_assignment else loss
+
+
+@functools.partial(jax.jit, static_argnames=("size", "strides", "top_k", "keep"))
+def _terms(
+    box_logits: jax.Array,
+    class_logits: jax.Array,
+    angles: jax.Array,
+    boxes: jax.Array,
+    labels: jax.Array,
+    *,
+    size: tuple[int, ...],
+    strides: tuple[int, ...],
+    top_k: int,
+    keep: int,
+) -> tuple[RotatedLoss, jax.Array]:
+    points, steps = (each.astype(angles.dtype) for each in grid_points(size, strides))
+    extent = np.array(size[::-1] * 2, angles.dtype, ndmin=3)
+    assign = functools.partial(_assign, points=points, top_k=top_k, keep=keep, min_size=strides[:2][-1])
+    real = labels[..., None] >= 0
+    boxes = jnp.where(real, jax.lax.stop_gradient(boxes), 1).astype(angles.dtype)
+    every_box = _placed(decode_distribution(box_logits) * steps[None, :, None], angles, points[None])
+    every_box, scores = jax.lax.stop_gradient((every_box, jax.nn.sigmoid(class_logits)))
+    assignment = per_shard(jax.vmap(assign), every_box, scores, boxes, labels, batched=range(4))
+
+    positives = Positives.of(assignment, labels.shape[1] * top_k)
+    centres, step = jnp.asarray(points)[positives.cell], jnp.asarray(steps)[positives.cell][..., None]
+    box_logits, angles = positives.take(box_logits), positives.take(angles)
+    # A cell with no weight may point at a truth with no area, whose logarithm would make the gradient NaN.
+    wanted = jnp.where(positives.weight[..., None] > 0, positives.take_truths(boxes), 1)
+    predicted = _placed(decode_distribution(box_logits) * step, angles, centres)
+    squareness = jnp.exp(-(jnp.log(wanted[..., 2] / wanted[..., 3]) ** 2) / 9)
+    sums = (
+        positives.sum(1 - gaussian_iou(_in_strides(predicted, step), _in_strides(wanted, step))),
+        class_error(class_logits, assignment, labels),
+        positives.sum(side_error(box_logits, _distances(wanted, centres) / step, step / extent)),
+        positives.sum(squareness * jnp.sin(2 * (angles - wanted[..., 4])) ** 2),
+    )
+    in_fractions = real.any() & (boxes[..., :4] <= 1.5).all()
+    are_sound = jnp.isfinite(boxes).all() & (boxes[..., 2:4] >= 0).all() & ~jnp.isnan(every_box).any()
+    total = nan_unless(are_sound & ~in_fractions, jnp.maximum(positives.weight.sum(), 1))
+    gains = (*GAINS, _ANGLE_GAIN)
+    return RotatedLoss(*(gain * each / total for gain, each in zip(gains, sums, strict=True))), assignment.truth
 
 
 def _checked_angles(op: str, angles: jax.Array, box_logits: jax.Array) -> jax.Array:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jdl._backend.dtypes import widen
 from jdl._backend.overlaps import generalized_iou, plain_iou, ratio
-from jdl._backend.sharding import replicated_result
+from jdl._backend.sharding import per_shard, replicated_result
 from jdl._base import checks
 from jdl._base.errors import ShapeError
 from jdl.ops._boxes import at_least_float32, convert_boxes
@@ -52,7 +52,7 @@ def hungarian_match(costs: jax.Array, real: jax.Array | None = None) -> jax.Arra
         )
     if not costs.size:
         return jnp.full((images, queries), -1)
-    return replicated_result(_match, jax.lax.stop_gradient(costs), real)
+    return per_shard(_match, jax.lax.stop_gradient(costs), real, batched=(0, 1), check_vma=False)
 
 
 @jax.jit
@@ -76,7 +76,7 @@ def _solve(costs: jax.Array) -> tuple[jax.Array, jax.Array]:
     axes = tuple(jax.typeof(costs).manual_axis_type.varying)
     if not axes:
         return hungarian_algorithm(costs)
-    # Under shard_map, Optax's loops refuse costs that differ between devices. So each device solves everyone's.
+    # In a caller's shard_map, Optax's loops refuse costs that differ between devices, so each device solves them all.
     own = jax.lax.axis_index(axes)
     shared = jax.lax.psum(jnp.zeros((jax.lax.axis_size(axes), *costs.shape), costs.dtype).at[own].set(costs), axes)
     rows, columns = jax.vmap(hungarian_algorithm)(shared)

@@ -205,7 +205,7 @@ def _class_loss(
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the class loss, and the number of classes whose score each anchor is taught to raise.
 
-    A slot's first truth sets the term of every class; each later one then sets that of its own class.
+    An anchor's first truth sets the target of every class. Each later truth overwrites only that of its own class.
     """
     first = -pairs.highest(-pairs.numbers, -len(truths.labels))
     first_class = jax.nn.one_hot(truths.labels.at[first].get(mode="clip"), scores.shape[-1], dtype=bool)

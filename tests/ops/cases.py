@@ -1,6 +1,7 @@
 """For each op, a strategy that draws its shapes and options and pairs it with its oracle."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -399,14 +400,14 @@ def rotated_bounds(draw):
 def corners_to_rotated(draw):
     def fit(corners):
         points, fits = corners[:, 0].astype(float) + 1j * corners[:, 1], []
-        for edge in np.roll(points, 1) - points:
-            for angle in np.angle(edge) + np.arange(-4, 5) * np.pi / 2:
+        for first, second in itertools.combinations(points, 2):
+            for angle in np.angle(second - first) + np.arange(-4, 5) * np.pi / 2:
                 turned = points * np.exp(-1j * angle)
                 low, high = (complex(end(turned.real), end(turned.imag)) for end in (min, max))
                 centre, size = (low + high) / 2 * np.exp(1j * angle), high - low
                 if size.real >= size.imag and -np.pi / 4 <= angle < 3 * np.pi / 4:
                     fits.append((size.real * size.imag, centre.real, centre.imag, size.real, size.imag, angle))
-        return min(fits)[1:]
+        return next(each[1:] for each in fits if each[0] < min(fits)[0] * 1.00001)
 
     corners = corners_of(*rotated_boxes(draw, 2)).astype(np.float32) + arrays(draw, (BATCH, 2, 4, 2))[0] / 4
     return Case(ops.corners_to_rotated, lambda c: np.array([list(map(fit, each)) for each in c]), (corners,))

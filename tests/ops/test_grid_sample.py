@@ -12,9 +12,10 @@ from tests.support import DATA, assert_close
 
 CASE = dict(np.load(DATA / "detr" / "grid-sample.npz"))
 MODES = ["bilinear", "nearest", pytest.param("bicubic", marks=pytest.mark.exhaustive)]
+PADDINGS = [*(pytest.param(each, marks=pytest.mark.exhaustive) for each in ("zeros", "border")), "reflection"]
 
 
-@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("padding", PADDINGS)
 @pytest.mark.parametrize("mode", MODES)
 def test_it_matches_pytorch(mode, padding):
     @functools.partial(jax.jit, static_argnums=2)

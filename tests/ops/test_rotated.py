@@ -12,14 +12,19 @@ PAIRS = dict(np.load(DATA / "tasks" / "rotated-iou.npz"))
 FIRST, SECOND = PAIRS["first"], PAIRS["second"]
 
 
-def test_the_exact_iou_in_float32_and_its_gradients_are_finite():
+def test_the_exact_iou_in_float32():
     for a, b in ((FIRST, SECOND), (SECOND, FIRST)):
         assert_close(ops.rotated_box_iou(a, b), PAIRS["iou"], 1e-4)
     assert not np.any(ops.rotated_box_iou(FIRST, SECOND)[PAIRS["kind"] == "apart"])
+
+
+@pytest.mark.exhaustive
+def test_gradients_are_finite_for_shared_edges_and_boxes_with_no_area():
     gradient = jax.jit(jax.grad(lambda a, b: (ops.rotated_box_iou(a, b) + ops.probabilistic_iou(a, b)).sum(), (0, 1)))
     assert np.isfinite(gradient(FIRST, SECOND)).all()
 
 
+@pytest.mark.exhaustive
 def test_parallel_boxes_have_the_gradient_of_upright_ones():
     a, b = np.float32([1, 2, 6, 4, 0]), np.float32([2, 3.5, 5, 3, 0])
     got = jax.jit(jax.grad(ops.rotated_box_iou, (0, 1)))(a, b)

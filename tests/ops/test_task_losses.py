@@ -22,11 +22,16 @@ INPUTS = {
     "angle_logits": "angle_gradient",
 }
 TRUTHS = ("boxes", "labels", "masks", "keypoints")
-QUICK = ("seg-degenerate", "pose-degenerate", "obb-degenerate")  # Each further shape is compiled anew.
+DEGENERATE = ("seg-degenerate", "pose-degenerate", "obb-degenerate")
+# Each of these has shapes of its own, and is compiled anew.
+SLOW = ("seg-plain", "pose-plain", "pose-crowded", "pose-no-visibility", "obb-one-to-one")
 
 
 def load(name):
     case = dict(np.load(DATA / "tasks" / f"{name}.npz"))
+    for key in set(TRUTHS) & set(case):  # With the same number of truths, cases share one compiled program.
+        widths = [(0, 0), (0, 9 - case[key].shape[1]), *[(0, 0)] * (case[key].ndim - 2)]
+        case[key] = np.pad(case[key], widths, constant_values=-1 if key == "labels" else 0)
     if name.startswith("obb"):
         case["boxes"] = case["boxes"] * np.float32([[[*SIZE[::-1], *SIZE[::-1], 1]]])
     return case
@@ -73,7 +78,7 @@ def assert_recorded(found, case):
 
 def names():
     for path in sorted((DATA / "tasks").glob("[sop]*.npz")):
-        yield pytest.param(path.stem, marks=[] if path.stem in QUICK else [pytest.mark.exhaustive])
+        yield pytest.param(path.stem, marks=[pytest.mark.exhaustive] * (path.stem in SLOW))
 
 
 @pytest.mark.parametrize("name", list(names()))
@@ -82,7 +87,7 @@ def test_the_recorded_cases(name):
     assert_recorded(run(case), case)
 
 
-@pytest.mark.parametrize("name", QUICK)
+@pytest.mark.parametrize("name", DEGENERATE)
 def test_padding_may_hold_anything(name):
     case = load(name)
     case["labels"][:, 0] = -1
@@ -137,10 +142,10 @@ def test_no_truths_at_all_give_zero(name):
 
 
 def test_mistaken_shapes_are_named():
-    seg, pose, obb = map(load, QUICK)
+    seg, pose, obb = map(load, DEGENERATE)
     with pytest.raises(jdl.ShapeError, match="with the channels last"):
         extra_term(seg | {"prototypes": seg["prototypes"].transpose(0, 3, 1, 2)}, seg, seg["assigned"], None)
-    with pytest.raises(jdl.ShapeError, match=r"need masks of shape \(2, \d, 24, 40\)"):
+    with pytest.raises(jdl.ShapeError, match=r"need masks of shape \(2, 9, 24, 40\)"):
         extra_term(seg, seg | {"masks": seg["masks"].repeat(4, 2)}, seg["assigned"], None)
     with pytest.raises(jdl.ShapeError, match="`assigned` as signed integers"):
         extra_term(seg, seg, seg["assigned"] >= 0, None)

@@ -15,20 +15,13 @@ from tests.support import assert_close, needs_kernels, normal
 
 PALLAS = {f"pallas-{family}": family for family in FAMILIES}  # whose kernels the CPU interprets
 IMPLEMENTED = {"conv2d": ["xla", "native", None, *PALLAS], "conv3d": ["xla"], "reorg": ["xla", *PALLAS]}
+# These have one example each. `make test` checks the values of the first set, and other files those of the second.
+VALUE_OPS = {"corners_to_rotated", "rotated_bounds", "decode_angles", "decode_rotated", "assemble_masks", "mask_iou"}
+VALUE_OPS |= {"decode_keypoints", "keypoint_similarity", "select_queries", "varifocal_loss"}
+RECORDED_OPS = {"rotated_box_iou", "probabilistic_iou", "rotated_nms", "rotated_to_corners", "grid_sample"}
+RECORDED_OPS |= {"mask_loss", "keypoint_loss", "deformable_attention", "set_loss"}
 SLOW_CHECKS = ("test_batch_sharding", "test_grad_of_grad")  # `make test` runs them for the core ops, CI for all
-SLOW_OPS = {"deform_conv2d", "roi_align", "grid_sample"}  # `make test` checks only their values.
-# Other files check these against recorded values, so `make test` leaves them out here.
-RECORDED_OPS = {
-    "rotated_box_iou",
-    "probabilistic_iou",
-    "rotated_nms",
-    "rotated_to_corners",
-    "mask_loss",
-    "keypoint_loss",
-}
-SLOW_OPS |= {"corners_to_rotated", "rotated_bounds", "decode_angles", "decode_rotated", "assemble_masks", "mask_iou"}
-SLOW_OPS |= {"decode_keypoints", "keypoint_similarity", "select_queries", "varifocal_loss"}
-RECORDED_OPS |= {"deformable_attention", "set_loss"}
+SLOW_OPS = ("deform_conv2d", "roi_align", *VALUE_OPS)  # `make test` checks only their values
 # Their gradients are Darknet's and not those of their values, so tests/training/test_losses.py has them.
 LOSSES = {"yolo_loss", "region_loss", "YoloOptions", "RegionOptions"}
 # These hold parts constant to the gradient, or take no array. test_aligned_loss.py has them.
@@ -44,7 +37,7 @@ def variants():
             continue
         case = getattr(cases, name)
         if name not in IMPLEMENTED:
-            yield pytest.param(st.composite(case)(), 1 if name in RECORDED_OPS else 2, None, id=name)
+            yield pytest.param(st.composite(case)(), 1 if name in VALUE_OPS | RECORDED_OPS else 2, None, id=name)
         for implementation in IMPLEMENTED.get(name, []):
             marks = [needs_kernels] if implementation in ("native", None) else []
             kernels = PALLAS.get(implementation)
