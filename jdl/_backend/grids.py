@@ -55,12 +55,3 @@ def flatten(centred_boxes: jax.Array, scores: jax.Array) -> tuple[jax.Array, jax
     corner = centred_boxes[..., :2] - size / 2
     boxes = jnp.concatenate([corner, corner + size], -1)
     return jax.lax.collapse(boxes, 1, 4), jax.lax.collapse(scores, 1, 4)
-
-
-def from_yolox(codes: jax.Array, objectness: jax.Array, classes: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns the distances from each cell's centre, and the logit of sigmoid(objectness) * sigmoid(classes)."""
-    offsets = codes[..., :2] - 0.5  # YOLOX counts from the cell's corner.
-    halves = jnp.exp(jnp.minimum(codes[..., 2:], 8.0)) / 2  # At 3,000 strides a wild box stops, and cannot overflow.
-    # logit(sigmoid(a) * sigmoid(b)) = -log(exp(-a) + exp(-b) * (1 + exp(-a)))
-    logits = -jnp.logaddexp(-objectness, jax.nn.softplus(-objectness) - classes)
-    return jnp.concatenate([halves - offsets, halves + offsets], -1), logits
