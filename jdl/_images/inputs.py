@@ -9,7 +9,7 @@ from jdl._base.ahead import in_parts
 from jdl._base.detector import DetectorSpec, InputSpec, Letterbox, normalized
 from jdl._base.errors import JdlError, ShapeError
 from jdl._images.reading import ImageLike, read_pixels, with_channels
-from jdl._images.resizing import View, placement, resized, taps
+from jdl._images.resizing import View, averaged, placement, resized, taps
 from jdl_kernels import cpu
 
 _MIN_PIXELS = 1 << 17  # that pay for waking a thread
@@ -86,6 +86,7 @@ def rendered(
     pixels: np.ndarray, view: View, spec: InputSpec, threads: int = 1, fill: np.ndarray | None = None
 ) -> np.ndarray:
     """Puts the image in its place, which may reach beyond the canvas. The rest is `fill`, or else the spec's grey."""
+    pixels = averaged(pixels, view.place[2:]) if spec.area else pixels
     x = cpu.aligned_empty((*view.canvas, spec.input_shape[2]))
     spans, tables = [], []
     for source, side, start, length in zip(pixels.shape, view.canvas, view.place[:2], view.place[2:], strict=False):

@@ -46,6 +46,17 @@ class View(NamedTuple):
         return (points - corner) / filled
 
 
+def averaged(pixels: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    """Shrinks the sides that are longer than `size`. Each new pixel is the mean of the area that it covers."""
+    result = pixels
+    for axis, (source, target) in enumerate(zip(pixels.shape, size, strict=False)):
+        if target < source:
+            covered = (np.linspace(0, source, target + 1)[:, None] - np.arange(source)).clip(0, 1)
+            shares = (np.diff(covered, axis=0) * target / source).astype(np.float32)
+            result = np.moveaxis(np.tensordot(shares, result, (1, axis)), 0, axis)
+    return np.ascontiguousarray(result if pixels.dtype.kind == "f" else result.round(), pixels.dtype)
+
+
 def resized(pixels: np.ndarray, rows: Taps, columns: Taps) -> np.ndarray:
     """Returns float32 in [0, 1]."""
     if rows[0].shape[1] == 4:  # A cubic overshoots at edges.

@@ -11,7 +11,6 @@ from jdl._modules.trainable import Loss, Refit
 
 Fields = Mapping[str, Any]  # of a DetectorSpec
 
-GREY = 114 / 255
 BYTES = {"mean": 0.0, "std": 1 / 255}  # pixels from 0 to 255
 IMAGENET_RGB = {"bgr": False, "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 IMAGENET_BGR = {"bgr": True, "mean": (0.406, 0.456, 0.485), "std": (0.225, 0.224, 0.229)}

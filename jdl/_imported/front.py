@@ -27,6 +27,8 @@ class Front:
         self.nodes = [
             node for node in graph.nodes if node.name in names and not isinstance(values[node.outputs[0]], np.ndarray)
         ]
+        if any(node.op in ("Gemm", "MatMul") for node in self.nodes):  # The network starts with other layers.
+            self.conv, self.nodes = None, []
 
     def own_size(self) -> tuple[int, int] | None:
         """The (height, width) to which the graph resizes whatever it is given."""
@@ -44,9 +46,9 @@ class Front:
         except JdlError:
             return None
 
-    def pixels(self, usual: Fields, takes_bytes: bool) -> Fields:
+    def pixels(self, usual: Fields) -> Fields:
         """The fields of a family's `usual` pixels that change, because the graph does that work itself."""
-        fields: dict[str, Any] = dict(BYTES) if takes_bytes else {}
+        fields: dict[str, Any] = {}
         if self.own_size():
             fields |= {"letterbox": False, "pad_to_multiple": None}
         channels = self.graph.input.shape[2]
@@ -60,7 +62,7 @@ class Front:
         offset, gains = middles[0], np.array(middles[1:]) - middles[0]
         gain = np.abs(gains).sum(0).mean()
         if abs(gain - 1) > 0.01 or np.abs(offset).max() > 0.01:
-            is_for_bytes = takes_bytes or gain < 0.1 or np.abs(offset).max() > 2 * gain
+            is_for_bytes = gain < 0.1 or np.abs(offset).max() > 2 * gain
             fields |= BYTES if is_for_bytes else {"mean": 0.0, "std": 1.0}
         if np.abs(gains).argmax(0).tolist() == [2, 1, 0]:
             fields = with_order({**usual, **fields}, not usual.get("bgr", False))

@@ -73,6 +73,8 @@ def _bound(node: OnnxNode, values: Mapping[str, Any], bounds: Mapping[str, float
             return math.prod(known)
         case "MatMul":
             return math.prod(known) * first.shape[-1]
+        case "CumSum" | "Einsum":
+            return math.prod(known) * math.prod(math.prod(values[name].shape) for name in node.inputs)
         case "ReduceSum":
             return known[0] * terms
         case "ReduceProd":

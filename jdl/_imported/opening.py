@@ -33,13 +33,14 @@ class Opening:
     names: Sequence[str] | None = None  # of the classes
     has_size: bool = True  # False if the graph's input size is only a default
     has_pixels: bool = False  # the convention's spec says all that there is to say of them
-    takes_bytes: bool = False
 
 
 def opened(kind: type[AnyModel], graph: Graph, found: Opening, user: UserConvention) -> AnyModel:
     evidence = sized_evidence(graph, found)
     graph = evidence.graph
     family = graph.convention.family if found.has_pixels else _family(evidence)
+    if user.is_bare:
+        return kind(graph, found.names, evidence)
     if family is None:
         model = kind(graph, found.names, evidence)
         if user.has_pixels or user.anchors:
@@ -49,7 +50,7 @@ def opened(kind: type[AnyModel], graph: Graph, found: Opening, user: UserConvent
     if user.anchors and not isinstance(reading.decode, RawMaps):
         raise JdlError(f"{graph.path}: its outputs are not raw maps, so it needs no anchors")
     front = Front(graph, evidence.values)
-    graph = with_family(front, family, reading, found, user)
+    graph = with_family(front, family, reading, user, found.has_pixels)
     model = kind(graph, found.names or reading.names, evidence)
     spec = model.detector_spec
     assert spec is not None
@@ -77,11 +78,11 @@ def sized_evidence(graph: Graph, found: Opening) -> Evidence:
     return evidence
 
 
-def with_family(front: Front, family: str, reading: Reading, found: Opening, user: UserConvention) -> Graph:
+def with_family(front: Front, family: str, reading: Reading, user: UserConvention, has_pixels: bool = False) -> Graph:
     """The family's pixels give way to what the graph does itself, those to the file's word, and that to the user's."""
     graph = front.graph
     fields = {**family_named(family).spec, **reading.spec}
-    fields |= {} if found.has_pixels else front.pixels(fields, found.takes_bytes)
+    fields |= {} if has_pixels else front.pixels(fields)
     fields |= {key: frozen(value) for key, value in graph.convention.spec.items()}
     fields = user.pixels(graph.path, fields, graph.input.shape[2])
     return graph.replace(convention=graph.convention.replace(family=family, spec=fields))

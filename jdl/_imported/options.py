@@ -20,7 +20,7 @@ RESIZES: dict[str, dict[str, Any]] = {
 
 
 class UserConvention(NamedTuple):
-    """The fields are arguments of `jdl.load`."""
+    """The fields are arguments of `jdl.load`, but for the last two."""
 
     family: str | None = None
     mean: Numbers | None = None
@@ -31,6 +31,8 @@ class UserConvention(NamedTuple):
     anchors: tuple[tuple[float, ...], ...] = ()
     size: tuple[int, int] | None = None
     keypoints: tuple[int, int] | None = None
+    build: str | None = None  # names a function that builds the user's own architecture
+    is_bare: bool = False  # leaves out even a family that the metadata names, so that all can be tried
 
     @property
     def has_scale(self) -> bool:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from jdl._base.detector import DetectorSpec
 from jdl._base.errors import JdlError
 from jdl._imported.convention import UnknownConventionError
@@ -17,7 +19,8 @@ _MAX_LISTED = 4
 
 def attempt(name: str, evidence: Evidence) -> Reading | MisfitError:
     try:
-        return family_named(name).read(evidence)
+        with np.errstate(all="ignore"):
+            return family_named(name).read(evidence)
     except MisfitError as error:
         return error
     except JdlError:  # Its last nodes do not run on made-up logits.

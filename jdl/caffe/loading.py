@@ -10,7 +10,7 @@ import numpy as np
 from jdl._base import checks
 from jdl._base.errors import JdlError, warn
 from jdl._graph.onnx_builder import OnnxNode
-from jdl._imported.convention import Convention, own_thresholds
+from jdl._imported.convention import Convention, UnknownConventionError, own_thresholds
 from jdl._imported.graph import Graph, Input, blaming
 from jdl._imported.model import ImportedModel
 from jdl._imported.opening import Opening, opened
@@ -56,7 +56,7 @@ def _of_ssd(graph: Graph, head: Any, user: UserConvention) -> Convention:
     if not user.has_pixels:
         return Convention(refusal=_NO_PIXELS)
     if user.bgr is None and graph.input.shape[2] == 3:
-        raise JdlError(
+        raise UnknownConventionError(
             f"{graph.path}: does not say whether it takes BGR, as most Caffe models do, or RGB. "
             "Give --bgr or --rgb (in Python, bgr)"
         )

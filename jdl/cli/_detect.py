@@ -106,9 +106,10 @@ def detect(
             raise jdl.JdlError(f"{videos[0]}: labels are saved only for images; --json has the boxes of a video")
         video.opencv()
 
-    from jdl.cli import _detector_cache
+    from jdl.cli import _detector_cache, _suggest
 
-    detector = _detector_cache.detector(model, names, dialect, size)
+    with _suggest.helping(model, inputs, names, dialect):
+        detector = _detector_cache.detector(model, names, dialect, size)
     if detector.spec.pad_to_multiple and size is None and detector.resized is None:  # It came from the cache.
         detector = detector._replace(
             resized=functools.cache(functools.partial(_detector_cache.detector, model, names, dialect))

@@ -12,7 +12,7 @@ from jdl._imported.convention import UnknownConventionError
 from jdl._imported.families import FAMILIES
 from jdl._imported.options import RESIZES, UserConvention
 from jdl.models.catalogue import NAMES
-from jdl.models.sources import WEIGHTS_SUFFIXES, Convention, Files, files_of, holds_weights
+from jdl.models.sources import WEIGHTS_SUFFIXES, Files, files_of, holds_weights
 
 NAMES_HELP = f"A NAME is one of {', '.join(NAMES)}."
 MODEL_HELP = (
@@ -26,7 +26,7 @@ class Model(NamedTuple):
 
     source: str
     weights: str | None
-    convention: Convention
+    convention: UserConvention
 
     def files(self) -> Files:
         return files_of(self.source, self.weights)
@@ -44,10 +44,12 @@ class Model(NamedTuple):
         return from_files(self.files(), dialect, names, self.convention)
 
     def detector(self, names: str | None, dialect: str) -> Any:
+        from jdl._base.detector import info_of
+
         model = self.named(names, dialect)
-        if reason := model.model_info().why_no_detector:
+        if reason := info_of(model).why_no_detector:
             raise UnknownConventionError(reason)
-        if model.detector_spec is None:
+        if info_of(model).spec is None:
             raise CfgError(f"{self.source}: has no [yolo], [region] or other detection head")
         return model
 
@@ -83,9 +85,16 @@ def _remember(context: click.Context, option: click.Parameter, value: Any) -> No
 def _convention_options(command: Any) -> Any:
     """They are eager, so that they are known when the arguments become a `Model`."""
     option = functools.partial(click.option, expose_value=False, is_eager=True, callback=_remember)
+    anchors = option("--anchors", type=_anchors, metavar="W,H,...", help="Of raw YOLO maps, the finest map's first.")
+    declared = {each.name for each in vars(command).get("__click_params__", ())}
     for declare in (
+        option(
+            "--build",
+            metavar="MODULE:FUNCTION",
+            help="Builds your own architecture, for a run's or a .safetensors file's weights.",
+        ),
         option("--keypoints", type=_keypoints, metavar="PxD", help="The points of a pose network's state dict."),
-        option("--anchors", type=_anchors, metavar="W,H,...", help="Those of raw YOLO maps, the finest map's first."),
+        *([] if "anchors" in declared else [anchors]),  # Training has its own.
         option("--pad", type=click.FloatRange(0, 255), metavar="GREY", help="The letterbox's grey, from 0 to 255."),
         option("--resize", type=click.Choice(list(RESIZES)), help="How an image is fitted to the input."),
         option("--bgr/--rgb", default=None, help="The order of the channels that the model takes."),
@@ -123,7 +132,7 @@ def model_and(rest: str = "", *, needs_weights: bool = True) -> Callable[[Any], 
         # Options come before arguments, so the command's own --size is known here, before the graph is traced.
         size = context.params.get("size") or context.params.get("input_size")
         said = {name: context.meta.get(f"jdl.{name}") for name in UserConvention._fields} | {"size": size}
-        convention = Convention(**{name: value for name, value in said.items() if value is not None})
+        convention = UserConvention(**{name: value for name, value in said.items() if value is not None})
         return Model(first, weights, convention), *others
 
     argument = click.argument("arguments", nargs=-1, required=True, metavar=usage, callback=split)

@@ -7,7 +7,7 @@ import numpy as np
 
 from jdl._base.detector import InputSpec
 from jdl._images.reading import as_bytes, to_fractions, with_channels
-from jdl._images.resizing import Size, placement, resized, taps
+from jdl._images.resizing import Size, averaged, placement, resized, taps
 from jdl.data._dataset import Dataset, pixels_of
 from jdl.data._example import Example
 
@@ -51,7 +51,7 @@ class ImageCache:
         if not self._is_cropped:  # This is then the only resize, as in `detect`.
             size = placement(image.size, spec.input_shape[:2], spec.letterbox)[2:]
         tables = (taps(*sides, spec.align_corners, spec.cubic) for sides in zip(image.size, size, strict=True))
-        pixels = resized(image.pixels, *tables)
+        pixels = averaged(image.pixels, size) if spec.area else resized(image.pixels, *tables)
         is_bytes = self._is_cropped and image.pixels.dtype == np.uint8
         return image._replace(pixels=as_bytes(pixels, pixels.shape[2]) if is_bytes else pixels)
 

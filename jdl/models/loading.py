@@ -23,6 +23,7 @@ from jdl._modules.model import Model
 from jdl._modules.wrapping import as_module
 from jdl.caffe.loading import load_caffe
 from jdl.models._rebuilding import from_tensors
+from jdl.models.own_architecture import built
 from jdl.models.sources import Files, check_options, files_of
 from jdl.onnx.loading import load_onnx
 
@@ -119,6 +120,8 @@ def from_files(
         model = load_onnx(str(files.weights), user._replace(family=user.family or files.family))
     elif files.format == "caffe":
         model = load_caffe(str(files.cfg), None if files.weights is None else str(files.weights), user, seed)
+    elif user.build:
+        model = _with_pixels(built(user.build, str(files.weights)), user, files.weights)
     elif files.cfg is None:
         model = _with_pixels(from_tensors(str(files.weights), user.keypoints), user, files.weights)
     else:

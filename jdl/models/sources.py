@@ -34,11 +34,6 @@ class Files(NamedTuple):
         return "caffe" if _suffix(self.cfg) in CAFFE_SUFFIXES or _suffix(self.weights) == ".caffemodel" else "darknet"
 
 
-class Convention(UserConvention):
-    def check(self, files: Files) -> None:
-        check_options(files, self)
-
-
 def check_options(files: Files, user: UserConvention) -> None:
     """Raises for anything that these files have no use for."""
     source = files.cfg or files.weights
@@ -46,6 +41,8 @@ def check_options(files: Files, user: UserConvention) -> None:
         raise JdlError(f"load: {source} needs no family, as its format says how its outputs become boxes")
     if user.anchors and files.format not in ("onnx", "caffe"):
         raise JdlError(f"load: anchors are for the raw maps of an ONNX or a Caffe file, and {source} is neither")
+    if user.build and files.format != "tensors":
+        raise JdlError(f"--build is for a run or a .safetensors file, and {source} is neither")
     if user.keypoints and files.format != "tensors":
         raise JdlError(f"load: keypoints is for the state dict of a pose network, and {source} is not one")
 

@@ -30,7 +30,8 @@ def without_nms(graph: Graph) -> Graph:
         outputs = [*dense, *_untouched_outputs(graph, suppressions or picks)]
     else:
         names = _last_of_fixed_size(graph, suppressions) if suppressions else []
-        outputs = [_before_selection(graph, name, from_pixels) for name in names]
+        earlier = [_before_selection(graph, name, from_pixels) for name in names]
+        outputs = earlier if {*earlier}.isdisjoint(names) else names  # Their rows must stay in step.
     if not outputs:
         return graph
     warn(

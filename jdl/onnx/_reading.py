@@ -12,6 +12,7 @@ from jdl._base.errors import JdlError, some
 from jdl._base.extras import require
 from jdl._graph.onnx_builder import TYPES, Names, OnnxNode
 from jdl._imported.convention import Convention
+from jdl._imported.family import BYTES
 from jdl._imported.graph import Graph, Input
 from jdl._imported.operators import CAFFE_ONLY, CONTEXT, OPERATORS, parameters_of
 from jdl.onnx._file import array_of
@@ -63,6 +64,8 @@ def graph_of(model: Any, path: str, size: Sequence[int] | None, convention: Conv
     sizes = {name: array for name, array in size_inputs(model, pixels).items() if name not in constants}
     if any(array.max() > 1 for array in sizes.values()):
         convention = convention.replace(original_size=max(pixels.shape[:2]))
+    if image.type.tensor_type.elem_type == TYPES["uint8"]:
+        convention = convention.replace(spec={**BYTES, **convention.spec})
     constants |= sizes
     return Graph(opset, ordered, constants, outputs, metadata, path=path, input=pixels, convention=convention).pruned()
 
@@ -80,12 +83,6 @@ def size_inputs(model: Any, image: Input) -> dict[str, np.ndarray]:
             value = 1 if word[0] == "scale" else max(image.shape[:2])
             arrays[name] = np.full((image.batch or 1, 2), value, _INTEGERS.get(tensor.elem_type, "float32"))
     return arrays
-
-
-def takes_bytes(model: Any, name: str) -> bool:
-    return any(
-        _text(each.name) == name and each.type.tensor_type.elem_type == TYPES["uint8"] for each in model.graph.input
-    )
 
 
 def _text(value: str | bytes) -> str:

@@ -12,7 +12,7 @@ from jdl.onnx._cutting import without_nms
 from jdl.onnx._file import read_model
 from jdl.onnx._metadata import facts_of
 from jdl.onnx._quantized import with_rounded_floats
-from jdl.onnx._reading import check_supported, graph_of, takes_bytes
+from jdl.onnx._reading import check_supported, graph_of
 from jdl.onnx._reference import OnnxNodes
 
 
@@ -38,5 +38,5 @@ def load_onnx(path: str, user: UserConvention) -> OnnxModel:
     )
     graph = without_nms(with_rounded_floats(without_compounds(graph)))
     check_supported(graph)
-    found = Opening(facts.names, size is not None, own.family is not None, takes_bytes(proto, graph.input.name))
+    found = Opening(facts.names, size is not None, own.family is not None)
     return opened(OnnxModel, with_usable_scores(simplified(graph)), found, user)

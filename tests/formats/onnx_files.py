@@ -15,6 +15,9 @@ class Builder:
     def __init__(self, shape=(1, 3, *SIZE), opset=13):
         self.shape = shape
         self.opset = opset
+        self.inputs = {}  # beside the image, with the values that ONNX Runtime is to be fed
+        self.image = "images"  # what the pyramid starts from
+        self.dtype = onnx.TensorProto.FLOAT
         self.nodes = []
         self.constants = []
         self.random = np.random.default_rng(0)
@@ -52,7 +55,7 @@ class Builder:
 
     def pyramid(self, gain=1.0):
         """Maps of 6 channels at each stride. The last goes through attention, with its size baked in."""
-        maps = [self.silu(self.conv("images", 3, 6, 3, 8, gain))]
+        maps = [self.silu(self.conv(self.image, 3, 6, 3, 8, gain))]
         for _ in STRIDES[1:]:
             maps.append(self.silu(self.conv(maps[-1], 6, 6, 3, 2)))
         rows = self.Reshape(maps[0], [1, 2, 3, 32])
@@ -60,9 +63,13 @@ class Builder:
         return [self.Add(maps[0], self.Reshape(self.MatMul(rows, attention), [1, 6, 4, 8])), *maps[1:]]
 
     def model(self, *outputs, **metadata):
-        image = helper.make_tensor_value_info("images", onnx.TensorProto.FLOAT, self.shape)
+        image = helper.make_tensor_value_info("images", self.dtype, self.shape)
+        others = [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+            for name, array in self.inputs.items()
+        ]
         results = [onnx.ValueInfoProto(name=name) for name in outputs]
-        graph = helper.make_graph(self.nodes, "test", [image], results, self.constants)
+        graph = helper.make_graph(self.nodes, "test", [image, *others], results, self.constants)
         opsets = {"": self.opset} | {node.domain: 1 for node in self.nodes if node.domain}
         model = helper.make_model(
             graph, opset_imports=[helper.make_opsetid(*each) for each in opsets.items()], ir_version=10
@@ -75,7 +82,7 @@ class Builder:
         return path
 
 
-def runtime(path, x, batch=1, channels_last=False, optimised=True):
+def runtime(path, x, batch=1, channels_last=False, optimised=True, others=None):
     """ONNX Runtime's outputs for NHWC images, which it gets `batch` at a time."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
@@ -84,7 +91,10 @@ def runtime(path, x, batch=1, channels_last=False, optimised=True):
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(str(path), options)
     x = np.asarray(x) if channels_last else np.asarray(x).transpose(0, 3, 1, 2)
-    runs = [session.run(None, {session.get_inputs()[0].name: x[at : at + batch]}) for at in range(0, len(x), batch)]
+    runs = [
+        session.run(None, {session.get_inputs()[0].name: x[at : at + batch], **(others or {})})
+        for at in range(0, len(x), batch)
+    ]
     return [np.concatenate(outputs) for outputs in zip(*runs, strict=True)]
 
 
@@ -189,8 +199,4 @@ def write_stand_ins(folder):
     b = Builder()
     b.save(folder / "yolox_s.onnx", yolox(b))
     b = Builder()
-    maps = b.pyramid(gain=1 / 255)
-    heads = [
-        b.Reshape(b.Transpose(b.conv(x, 6, n), perm=[0, 2, 3, 1]), [1, -1, n]) for n in (1, 1, 4, 10) for x in maps
-    ]
-    b.save(folder / "yunet.onnx", *map(b.Sigmoid, heads[:6]), *heads[6:])
+    b.save(folder / "fastestdet.onnx", b.Sigmoid(b.conv(b.pyramid()[1], 6, 85)))

@@ -40,8 +40,8 @@ def test_not_a_model(tmp_path, proto, change, message):
     ("build", "message"),
     [
         (
-            lambda b: b.Resize(b.LSTM(b.Einsum(b.Einsum("images"))), mode="cubic"),
-            r": use an export of .* support: Einsum \(2\), LSTM \(1\), Resize with mode=cubic \(1\)$",
+            lambda b: b.Resize(b.LSTM(b.Det(b.Det("images"))), mode="cubic"),
+            r": use an export of .* support: Det \(2\), LSTM \(1\), Resize with mode=cubic \(1\)$",
         ),
         (lambda b: b.Relu("images", leak=0.5), r"Relu with leak \(1\)"),
         (lambda b: b.Relu(b.Add("images", "Relu_1_output_0")), "has a cycle, through the nodes '"),

@@ -172,3 +172,23 @@ def test_each_version_of_a_saved_graph_opens(path):
     assert (model.class_names, model.detector_spec.mean[0]) == (("background", "cat", "dog"), 104 / 255)
     for got, want in zip(jax.jit(model.__call__)(X), forward(X), strict=True):
         assert_close(got, want)
+
+
+RAW_YOLO = """
+input: "data" input_dim: 1 input_dim: 3 input_dim: 16 input_dim: 24
+layer { name: "head" type: "Convolution" bottom: "data" top: "head"
+        convolution_param { num_output: 7 kernel_size: 8 stride: 8 } }
+layer { name: "up" type: "Upsample" bottom: "head" top: "up" upsample_param { scale: 2 } }
+layer { name: "fine" type: "Convolution" bottom: "up" top: "fine" convolution_param { num_output: 7 kernel_size: 1 } }
+"""
+
+
+def test_upsample_and_raw_yolo_maps(tmp_path):
+    (path := tmp_path / "yolo.prototxt").write_text(RAW_YOLO)
+    assert "--family darknet or --family yolov5, and their --anchors" in jdl.load(path).model_info().why_no_detector
+    model = jdl.load(path, family="darknet", anchors=[(5, 3)], size=(16, 32))
+    x = np.random.default_rng(0).random((1, 16, 32, 3), np.float32)
+    raw = model.layers["fine"](model.layers["head"](x).repeat(2, 1).repeat(2, 2))
+    got = jax.jit(lambda x: model.detector_spec.decode(model(x), (16, 32)))(x)
+    for ours, theirs in zip(got, jdl.ops.decode_yolo(raw, [(5, 3)], (16, 32)), strict=True):
+        assert_close(ours, theirs, 1e-5)

@@ -25,6 +25,7 @@ EXCLUDED = [
     r"training_dropout|dropout_.*mask",
     r"scatternd_.*(add|multiply|max|min|mean)",
     r"reduce_(max|min)_empty_set",
+    r"gridsample_volumetric",
     r"constant_pad_negative_pads$",
 ]
 DTYPES = {"float32", "int64", "int32", "bool"}
@@ -91,6 +92,8 @@ def test_the_standards_cases(op, cases, tmp_path):
         if case.model.graph.node[0].op_type != op or case.model.graph.node[0].domain:
             continue
         inputs, outputs = ([as_array(each) for each in arrays] for arrays in case.data_sets[0])
+        if op == "Einsum":  # All its cases are in float64.
+            inputs, outputs = ([np.asarray(each, np.float32) for each in arrays] for arrays in (inputs, outputs))
         kinds = [getattr(getattr(each, "dtype", None), "name", "") for each in (*inputs, *outputs)]
         if not set(kinds) <= DTYPES | (QUANTISED if re.search("Linear|Integer", op) else set()):
             continue

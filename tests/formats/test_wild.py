@@ -1,4 +1,4 @@
-"""Quantised files from public repositories, against ONNX Runtime's results."""
+"""Files from public repositories, from the command line, against other runtimes' results."""
 
 import json
 
@@ -7,43 +7,77 @@ import numpy as np
 import pytest
 
 import jdl
+from tests.cli.running import run
 from tests.support import REFERENCE, needs_reference
 
 pytestmark = [needs_reference, pytest.mark.exhaustive]
 
 WILD = REFERENCE / "wild"
+OLD_YOLOX = "--family yolox --mean 123.675,116.28,103.53 --std 58.395,57.12,57.375 --rgb"
+FLAGS = {
+    "fire-dynq": "",
+    "pothole-obb-w8": "",
+    "v8n-seg-dynq": "",
+    "v10n-dynq": "",
+    "v11n-face-qdq": "",
+    "v11n-pose-qdq": "",
+    "caffe-yoloface-50k": "--family darknet --anchors 7,12,12,19,22,29 --std 256 --resize area",
+    "deimv2-atto": "--family detr",
+    "hyperlpr-y5fu": "--family yolov5",
+    "mp-face-short": "--family blazeface",
+    "person-rpi": "--family yolox",
+    "retinaface-mnet": "--family retinaface --size 640x480",
+    "rtmdet-nano": "--family rtmdet --size 320",
+    "scrfd-500m-mmdet": "--family scrfd",
+    "v9n-wholebody-nms": "--family ultralytics",
+    "yolo5face-500m": "--family yolov5",
+    "yolox-nano-2021": OLD_YOLOX,
+    "yunet-dynamic": "--family yunet --size 640x480",
+}
 
 
-@pytest.mark.parametrize("name", ["fire-dynq", "v10n-dynq", "v11n-face-qdq"])
-def test_detections(name):
-    """Other runtimes differ from ONNX Runtime by up to 0.06 and 6 pixels on these."""
+def detect(name, flags):
     wanted = json.loads((WILD / name / "detections.json").read_text())
     image = WILD / name / wanted["image"]
-    predictor = jdl.for_inference(jdl.load(WILD / name / "model.onnx"))
-    found = jdl.detect(predictor, image if image.exists() else REFERENCE / "images" / image.name, score_threshold=0.44)
+    files = sorted((WILD / name).glob("model.*"), reverse=True)
+    return run("detect", *files, image if image.exists() else REFERENCE / "images" / image.name, *flags.split()), wanted
+
+
+@pytest.mark.parametrize("name", FLAGS)
+def test_detections(name):
+    """Other runtimes differ from ONNX Runtime by up to 0.06 and 6 pixels on the quantised files."""
+    score, pixels = (0.06, 6) if name.endswith("q") else (0.01, 1)
+    result, wanted = detect(name, f"{FLAGS[name]} --json --threshold {0.5 - score}")
+    assert result.exit_code == 0, result.output
+    found = json.loads(result.stdout)["detections"]
     assert 0 < len(wanted["detections"]) <= len(found) <= len(wanted["detections"]) + len(wanted["weaker"])
     for each in wanted["detections"]:
-        distances = np.abs(found.xyxy - each["box"]).max(1) + 1e3 * (found.class_id != each["class"])
-        assert distances.min() < 6
-        assert found.confidence[distances.argmin()] == pytest.approx(each["score"], abs=0.06)
+        rivals = [other for other in found if other["class_id"] == each["class"]]
+        ours = min(rivals, key=lambda other: np.abs(np.subtract(other["box"], each["box"])).max())
+        assert ours["score"] == pytest.approx(each["score"], abs=score)
+        assert ours["box"] == pytest.approx(each["box"], abs=pixels)
+        if "keypoints" in each:
+            assert np.abs(np.subtract(ours["keypoints"], each["keypoints"])).max() < pixels
 
 
-def outputs(model, name, std):
-    stored = np.load(WILD / name / "expected.npz")
-    results = jax.jit(lambda model, x: model(x))(model, np.float32(stored["pixels"][None]) / std)
-    return [(np.asarray(got), stored[f"output_{index}"]) for index, got in enumerate(results)]
+def test_masks():
+    predictor = jdl.for_inference(jdl.load(WILD / "v8n-seg-dynq" / "model.onnx"))
+    found = jdl.detect(predictor, REFERENCE / "images" / "dog.jpg", score_threshold=0.44)
+    for mask in np.load(WILD / "v8n-seg-dynq" / "masks.npz")["masks"]:
+        assert (found.mask != mask).sum((1, 2)).min() < 0.05 * mask.sum()
 
 
-@pytest.mark.parametrize(("name", "std"), [("lpd-yunet-qoperator", 1), ("v8n-seg-dynq", 255)])
-def test_raw_outputs(name, std):
-    for got, want in outputs(jdl.load(WILD / name / "model.onnx"), name, std):
+def test_old_yolox_is_refused_and_its_pixels_are_suggested_first():
+    result, _ = detect("yolox-nano-2021", "--family yolox")
+    assert result.exit_code == 2 and "Give its own --mean, --std and --bgr or --rgb" in result.stderr
+    assert (
+        next(line for line in result.stderr.splitlines() if line.strip().startswith("--")).strip().startswith(OLD_YOLOX)
+    )
+
+
+def test_raw_outputs():
+    stored = np.load(WILD / "lpd-yunet-qoperator" / "expected.npz")
+    model = jdl.load(WILD / "lpd-yunet-qoperator" / "model.onnx")
+    for index, got in enumerate(jax.jit(lambda model, x: model(x))(model, np.float32(stored["pixels"][None]))):
+        want = stored[f"output_{index}"]
         assert (np.abs(got - want) / (1 + np.abs(want))).mean() < 0.021
-
-
-def test_a_file_whose_scores_are_all_0_finds_what_its_weights_do_in_floats():
-    with pytest.warns(jdl.JdlWarning, match="multiples of 2.71"):
-        model = jdl.load(WILD / "v11n-pose-qdq" / "model.onnx")
-    [(got, want)] = outputs(model, "v11n-pose-qdq", 255)
-    ours, theirs = (y[0, :5, y[0, 4].argmax()] for y in (got, want))
-    assert np.abs(ours[:4] - theirs[:4]).max() < 6
-    assert ours[4] == pytest.approx(theirs[4], abs=0.06)

@@ -6,6 +6,7 @@ import re
 
 import jax
 import numpy as np
+import onnx
 import pytest
 
 import jdl
@@ -25,10 +26,11 @@ CONVENTIONS = {
     "nanodet-m-416": {"family": "nanodet"},
     "picodet-s-320": {"family": "picodet"},
     "ultraface-rfb-320": {"family": "ultraface"},
+    "yunet": {"family": "yunet"},
     "caffe-yuface-ssd": {"mean": (104, 117, 123), "bgr": True},
     "caffe-wechat-qr-ssd": {"std": 255},
 }
-OTHERS = ["fastestdet", "yunet", "yolo11n", "yolo11n-dynamic", "ssdlite320-mobilenet-v3"]
+OTHERS = ["fastestdet", "yolo11n", "yolo11n-dynamic", "ssdlite320-mobilenet-v3"]
 PRIORS = {
     "ssd300-voc": 8732,
     "ssd512-coco": 24564,
@@ -151,17 +153,48 @@ def test_yolox_nano_by_name(tmp_path, monkeypatch):
     assert (model.detector_spec.letterbox, model.class_names[79]) == ("top_left", "class 79")
 
 
-@pytest.mark.usefixtures("_among_the_zoos_files")
-def test_the_manuals_spec_for_yunet():
-    names = {}
-    for example in re.findall(r"^```python\n(.*?)^```", (ROOT / "docs" / "onnx.md").read_text("utf-8"), re.M | re.S):
-        if "yunet.onnx" in example:
-            exec(example, names)
-    check_detections("yunet", jdl.for_inference(names["model"]))
+def test_ultraface_without_its_decoding(tmp_path):
+    """Four of its author's files end so. Its decoded export holds the same priors."""
+    proto = onnx.load(folder_of("ultraface-rfb-320") / "model.onnx")
+    codes = [node for node in proto.graph.node if node.op_type == "Concat" and len(node.input) == 4][-1]
+    proto.graph.output[1].name = codes.output[0]
+    onnx.save(proto, tmp_path / "encoded.onnx")
+    models = jdl.load(tmp_path / "encoded.onnx", family="ultraface"), loaded("ultraface-rfb-320")
+    got, want = (jdl.detect(jdl.for_inference(each), REFERENCE / "images" / "faces.jpg") for each in models)
+    assert len(want) > 5
+    assert_close(got.xyxy, want.xyxy, 1e-4)
 
 
-@pytest.fixture
-def _among_the_zoos_files(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", [f"yolo{version}n-{task}" for version in (11, 26) for task in ("seg", "pose", "obb")])
+def test_the_other_tasks(name):
+    """These seeded networks are sensitive to resizing, so the results are decoded from the stored outputs."""
+    model = loaded(name)
+    stored = np.load(folder_of(name) / "expected.npz")
+    outputs = [stored[f"output_{index}"] for index in range(len(model.output_names))]
+    for got, want in zip(jdl.for_inference(model)(np.float32(stored["pixels"][None] / 255)), outputs, strict=True):
+        got = matched(np.asarray(got[0]), want[0])[None] if "26" in name and want.ndim == 3 else got
+        assert_close(got, want, 2e-3 if "pose" in name else 3e-4)
+    replay = jdl.for_inference(lambda x: [y + 0 * x.max() for y in outputs], detector_spec=model.detector_spec)
+    found = jdl.detect(replay, REFERENCE / "images" / "dog.jpg", iou_threshold=None if "26" in name else 0.7)
+    wanted = json.loads((folder_of(name) / "detections.json").read_text())["detections"]
+    assert len(found) == (30 if name == "yolo11n-obb" else len(wanted))  # Its rotated NMS is not greedy.
+    for each in wanted:
+        at = np.abs(found.confidence - each["score"]).argmin()
+        assert (found.class_id[at], found.confidence[at]) == (each["class"], pytest.approx(each["score"], abs=1e-5))
+        if "obb" in name:
+            assert found.xywhr[at] == pytest.approx(each["xywhr"], abs=0.01)
+        else:
+            assert found.xyxy[at].clip(0, [768, 576] * 2) == pytest.approx(each["box"], abs=0.01)
+        if "pose" in name:
+            assert np.abs(found.keypoints[at].clip(0, [768, 576, 1]) - each["keypoints"]).max() < 0.01
+    if "seg" in name:
+        assert (found.mask != np.load(folder_of(name) / "masks.npz")["masks"]).sum() < 50
+
+
+def test_the_manuals_spec_for_fastestdet(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "yunet.onnx").symlink_to(folder_of("yunet") / "model.onnx")
-    (tmp_path / "photo.jpg").symlink_to(REFERENCE / "images" / "faces.jpg")
+    (tmp_path / "fastestdet.onnx").symlink_to(folder_of("fastestdet") / "model.onnx")
+    (tmp_path / "photo.jpg").symlink_to(REFERENCE / "images" / "dog.jpg")
+    [example] = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs" / "onnx.md").read_text("utf-8"), re.M | re.S)
+    exec(example, names := {})
+    check_detections("fastestdet", jdl.for_inference(names["model"]))

@@ -16,12 +16,12 @@ from jdl._imported import heads
 from jdl._imported.branches import Branches, shared_input
 from jdl._imported.columns import Columns
 from jdl._imported.evidence import Evidence, MisfitError, Size, expect
-from jdl._imported.family import GREY, Family, Reading, Refitting
+from jdl._imported.family import Family, Reading, Refitting
 from jdl._imported.graph import Graph
 from jdl._imported.tables import BoxForm, Table, Unit, is_from_distances, table_of, with_extras, with_labels
 from jdl._imported.tails import CellGrid, HeadLevel, by_cell, with_tail
 from jdl._modules.trainable import RARE_OBJECT, Refit
-from jdl._tasks.anchor_free import AnchorFree
+from jdl._tasks.anchor_free import ULTRALYTICS_PIXELS, AnchorFree
 
 _PROTOTYPES = 32
 _END_TO_END_ROWS = 300
@@ -177,7 +177,7 @@ class InUltralyticsLayout(nnx.Module):
 FAMILY = Family(
     read,
     "[1, 4 + classes + extras, cells] or [1, rows, 6 + extras], with decoded boxes",
-    {"letterbox": "centred", "pad_value": GREY, "best_class": True},
+    ULTRALYTICS_PIXELS | {"best_class": True},
     is_named_by=lambda metadata: {"names", "stride"} <= metadata.keys(),
     deviation=(0.03, 100),
     refitting=Refitting(refitted, lambda evidence, table: _head(evidence, table).loss),

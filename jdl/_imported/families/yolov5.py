@@ -4,9 +4,10 @@ import re
 
 from jdl._imported.columns import Columns
 from jdl._imported.evidence import Evidence, MisfitError, expect
-from jdl._imported.family import GREY, Family, Reading
+from jdl._imported.family import Family, Reading
 from jdl._imported.raw_maps import raw_maps
 from jdl._imported.tables import table_of, with_extras
+from jdl._tasks.anchor_free import ULTRALYTICS_PIXELS
 
 
 def read(evidence: Evidence) -> Reading:
@@ -30,7 +31,7 @@ def read(evidence: Evidence) -> Reading:
 FAMILY = Family(
     read,
     "[1, anchors * cells, 5 + classes + extras] with decoded boxes, or raw maps",
-    {"letterbox": "centred", "pad_value": GREY, "best_class": True},
+    ULTRALYTICS_PIXELS | {"best_class": True},
     is_named_by=lambda metadata: {"names", "stride"} <= metadata.keys() and "task" not in metadata,
     deviation=(0.03, 100),
 )

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 
 from jdl._imported import heads
-from jdl._imported.columns import Columns, Decoded, Levels, Outputs, corners_in_fractions, find_levels
+from jdl._imported.columns import Columns, Decoded, Levels, Outputs, find_levels
 from jdl._imported.evidence import Evidence, Size, expect
-from jdl._imported.family import BYTES, GREY, Family, Reading, Refitting
+from jdl._imported.family import Family, Reading, Refitting
 from jdl._imported.graph import Graph
 from jdl._imported.tables import is_from_distances, table_of
 from jdl._imported.tails import CellGrid, by_cell, with_tail
 from jdl._modules.trainable import RARE_OBJECT, Refit
-from jdl._tasks.anchor_free import AnchorFree
+from jdl._tasks.anchor_free import YOLOX_PIXELS, AnchorFree
 
 _NEW_CLASS = -2.0  # the bias if all classes are new. The objectness, which is kept, already makes most scores small.
 
@@ -28,16 +28,15 @@ class Undecoded:
 
     def __call__(self, outputs: Outputs, size: Size) -> Decoded:
         y = self.rows(outputs, size)
-        cells, strides = self.rows.cells(size)
-        boxes = corners_in_fractions(cells + y[..., :2] * strides, jnp.exp(y[..., 2:4]) * strides, size)
-        return boxes, y[..., 4:5] * y[..., 5:]
+        head = AnchorFree(strides=tuple(level.stride for level in self.rows.grid), yolox=True)
+        return head.boxes(y[..., :4], size), y[..., 4:5] * y[..., 5:]
 
     def score_bounds(self, outputs: Outputs) -> jax.Array:
         return self.rows.parts[0](outputs)[..., 4]
 
 
 def read(evidence: Evidence) -> Reading:
-    expect([*map(len, evidence.shapes)] == [3])
+    expect([*map(len, evidence.shapes)] == [3] and evidence.sheets)
     [sheet] = evidence.sheets
     expect(re.fullmatch("....ss+", sheet.kinds) and {level.anchors for level in sheet.grid} == {1})
     if rows := find_levels(evidence, "llllss+"):
@@ -88,7 +87,7 @@ def refitted(evidence: Evidence, decode: object, refit: Refit, size: Size) -> Gr
 FAMILY = Family(
     read,
     "[1, cells, 5 + classes], with objectness",
-    {"letterbox": "top_left", "pad_value": GREY, "bgr": True, **BYTES, "best_class": True},
+    YOLOX_PIXELS | {"best_class": True},
     deviation=(0.03, 40),  # Weights from before August 2021 take ImageNet's pixels, and reach hundreds.
     refitting=Refitting(refitted, loss),
 )

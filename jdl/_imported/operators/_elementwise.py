@@ -53,6 +53,10 @@ def _dropout(x: Array, ratio: Array = None, training_mode: Array = None, *, seed
     return x
 
 
+def _is_infinite(x: Array, *, detect_negative: int = 1, detect_positive: int = 1, xp: Any) -> Array:
+    return xp.isinf(x) & xp.where(x < 0, bool(detect_negative), bool(detect_positive))
+
+
 def _selu(x: Array, *, alpha: float = 1.6732632, gamma: float = 1.050701) -> Array:
     return gamma * jax.nn.elu(x, alpha)
 
@@ -70,6 +74,7 @@ ELEMENTWISE: dict[str, Callable[..., Array]] = {
     "HardSigmoid": lambda x, *, alpha=0.2, beta=0.5: jnp.clip(alpha * x + beta, 0, 1),
     "HardSwish": lambda x: jax.nn.hard_swish(x),
     "Identity": lambda x: x,
+    "IsInf": _is_infinite,
     "LeakyRelu": lambda x, *, alpha=0.01: jnp.where(x > 0, x, alpha * x),
     "Mish": lambda x: jax.nn.mish(x),
     "Mod": lambda a, b, *, fmod=0, xp: xp.fmod(a, b) if fmod else xp.mod(a, b),

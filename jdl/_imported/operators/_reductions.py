@@ -1,5 +1,6 @@
 """Reductions, softmax, top-k and matrix products."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -49,6 +50,19 @@ def _top_k(x: Array, k: Array, *, axis: int = -1, largest: int = 1, sorted: int 
     return [jnp.moveaxis(each, -1, axis) for each in (values if largest else reverse(values), indices)]
 
 
+def _cumulative_sum(x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 0, xp: Any) -> Array:
+    [axis] = integers("axis", axis)
+    sums = xp.flip(xp.cumsum(xp.flip(x, axis), axis, x.dtype), axis) if reverse else xp.cumsum(x, axis, x.dtype)
+    return sums - x if exclusive else sums
+
+
+def _einsum(*xs: Array, equation: str, xp: Any) -> Array:
+    product = functools.partial(jnp.einsum, equation.replace(" ", ""))
+    if xp is np:
+        check_size(jax.eval_shape(product, *xs).shape)
+    return product(*xs)
+
+
 def _matrix_product(a: Array, b: Array, *, xp: Any) -> Array:
     if xp is np:
         check_size([math.prod(a.shape[:-1]), b.size // max(a.shape[-1], 1)])
@@ -90,6 +104,8 @@ ALONG_AXES: dict[str, Callable[..., Any]] = {
 IN_FILE_LAYOUT: dict[str, Callable[..., Any]] = {
     "ArgMax": _search("argmax"),
     "ArgMin": _search("argmin"),
+    "CumSum": _cumulative_sum,
+    "Einsum": _einsum,
     "Gemm": _gemm,
     "LayerNormalization": _layer_norm,
     "MatMul": _matrix_product,
