@@ -73,8 +73,14 @@ class Pytree(nnx.Module):
             return self.modules[value] if source == "modules" else value
 
         tree = jax.tree.unflatten(self.structure, [leaf(*each) for each in self.sources])
-        if self.deterministic and (equinox := sys.modules.get("equinox")) and isinstance(tree, equinox.Module):
-            tree = equinox.nn.inference_mode(tree)
+        if (equinox := sys.modules.get("equinox")) and isinstance(tree, equinox.Module):
+            tree = equinox.nn.inference_mode(tree) if self.deterministic else tree
+            nodes = jax.tree.leaves(tree, lambda node: isinstance(node, equinox.nn.BatchNorm))
+            if any(isinstance(node, equinox.nn.BatchNorm) and not node.inference for node in nodes):
+                raise JdlError(
+                    f"{type(tree).__name__}: equinox.nn.BatchNorm returns its statistics in a State, which jdl cannot "
+                    "carry from step to step. Use jdl.nn.BatchNorm in its place, or call eval()"
+                )
         return tree(*inputs, **options)
 
 

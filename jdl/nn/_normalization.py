@@ -1,6 +1,7 @@
 """Modules that normalise."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -92,6 +93,17 @@ class BatchNorm(nnx.Module):
 
     def _is_training(self) -> bool:
         return not (self.use_running_average or statistics_are_fixed())
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            # Equinox's inference_mode looks for this attribute, and would skip the norm in silence.
+            if name == "inference" and self._is_training():
+                raise JdlError(
+                    "BatchNorm: equinox.nn.inference_mode sets only leaves, and an NNX module's mode is not one. "
+                    "Call eval() on each jdl block first, or use jdl.for_inference"
+                )
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def set_view(self, use_running_average: bool | None = None) -> None:
         """Lets `nnx.view` choose the mode."""

@@ -118,16 +118,6 @@ def test_the_modules_train_inside_a_linen_model():
     assert_close(statistics["block"]["norm"]["mean"], twins["block"].norm.mean[...])
 
 
-def test_a_linen_model_uses_its_running_statistics_unless_they_are_mutable():
-    model, twin = nnx.bridge.to_linen(nn.ConvBlock, 4, 6, 3), ready(nn.ConvBlock(4, 6, 3, rngs=nnx.Rngs(0)))
-    kinds = {"params": nnx.Param, "batch_stats": nnx.BatchStat}
-    variables = {name: nnx.to_pure_dict(nnx.state(twin, kind)) for name, kind in kinds.items()}
-    assert_close(model.apply(variables, X), oracle(twin, X))
-    assert_close(jdl.for_inference(lambda x: model.apply(variables, x))(X), oracle(twin, X))
-    twin.train()
-    assert_close(model.apply(variables, X, mutable=["batch_stats"])[0], twin(X))
-
-
 @pytest.mark.parametrize(
     ("kind", "arguments"),
     [
@@ -208,6 +198,68 @@ def test_a_block_inside_equinox_has_its_modes_and_its_statistics():
     assert_close(model.block.norm.mean[...], 0.1 * z.mean((0, 1, 2)))
     # Earlier releases' files number all of its arrays in one list.
     assert [path for path, _ in nnx.to_flat_state(nnx.state(merge.paths[1]))] == [("arrays", i) for i in range(6)]
+
+
+def test_equinoxs_inference_mode_is_refused_until_the_blocks_are_in_eval_mode():
+    model = AroundABlock(randomised(nn.ConvBlock(4, 4, 3, rngs=nnx.Rngs(0))), jax.numpy.float32(2))
+    with pytest.raises(jdl.JdlError, match=r"Call eval\(\) on each jdl block first"):
+        equinox.nn.inference_mode(model)
+    model.block.eval()
+    assert_close(equinox.nn.inference_mode(model)(X), 2 * oracle(model.block, X))
+
+
+@pytest.mark.parametrize(("norm", "learns"), [(nn.BatchNorm, True), (nn.FrozenBatchNorm, False)])
+def test_equinoxs_gradient_leaves_stored_statistics_alone(norm, learns):
+    model = AroundABlock(ready(nn.ConvBlock(4, 4, 3, norm=norm, rngs=nnx.Rngs(0))), jax.numpy.float32(2))
+    gradient = equinox.filter_jit(equinox.filter_grad(lambda model: model(X).sum()))(model).block.norm
+    variables = gradient.mean, gradient.var, gradient.scale, gradient.bias
+    assert [np.any(each[...]) for each in variables] == [False, False, learns, learns]
+
+
+class WithEquinoxsNorm(equinox.Module):
+    norm: equinox.nn.BatchNorm
+    state: equinox.nn.State
+
+    def __call__(self, x):
+        return jax.vmap(lambda image: self.norm(image.T, self.state)[0].T, axis_name="batch")(x)
+
+
+def test_equinoxs_batch_norm_runs_but_does_not_train():
+    norm, state = equinox.nn.make_with_state(equinox.nn.BatchNorm)(4, "batch", mode="batch")
+    _, state = jax.vmap(lambda image: norm(image.T, state), out_axes=(0, None), axis_name="batch")(X)
+    model = WithEquinoxsNorm(norm, state)
+    want = equinox.nn.inference_mode(model)(X[:1])
+    assert_close(jdl.for_inference(model)(X[:1]), want)
+    with pytest.raises(jdl.JdlError, match=r"Use jdl\.nn\.BatchNorm in its place"):
+        nn.MergeSum([], model)(X)
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm, nnx.BatchNorm])
+def test_any_batch_norm_in_a_block_follows_linens_mode(norm):
+    model = nnx.bridge.to_linen(nn.ConvBlock, 4, 6, 3, norm=norm)
+    twin = ready(nn.ConvBlock(4, 6, 3, rngs=nnx.Rngs(0)))
+    kinds = {"params": nnx.Param, "batch_stats": nnx.BatchStat}
+    variables = {name: nnx.to_pure_dict(nnx.state(twin, kind)) for name, kind in kinds.items()}
+    assert_close(model.apply(variables, X), oracle(twin, X))
+    assert_close(jdl.for_inference(lambda x: model.apply(variables, x))(X), oracle(twin, X))
+    twin.train()
+    assert_close(model.apply(variables, X, mutable=["batch_stats"])[0], twin(X))
+
+
+class FromLinen(nnx.Module):
+    def __init__(self, rngs):
+        self.inner = nnx.bridge.ToNNX(linen.BatchNorm(momentum=0.5), rngs=rngs).lazy_init(X, True)
+        self.deterministic = False
+
+    def __call__(self, x):
+        return self.inner(x, self.deterministic, mutable=["batch_stats"])
+
+
+def test_a_linen_batch_norm_learns_inside_a_block_and_is_fixed_in_a_predictor():
+    model = nn.MergeSum([], FromLinen(nnx.Rngs(0)))
+    mean, variance = X.mean((0, 1, 2)), X.var((0, 1, 2))
+    assert_close(nnx.jit(lambda model: model(X))(model), X + (X - mean) / np.sqrt(variance + 1e-5))
+    assert_close(jdl.for_inference(model)(X), X + (X - mean / 2) / np.sqrt((1 + variance) / 2 + 1e-5))
 
 
 def test_a_heads_extra_outputs_come_apart_from_its_boxes():

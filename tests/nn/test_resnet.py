@@ -1,12 +1,17 @@
 """ResNet against timm's, and the patterns that map its names."""
 
+import os
+import re
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from flax import nnx
 
 import jdl
 from jdl import nn
-from tests.support import DATA, assert_close
+from tests.support import DATA, ROOT, assert_close
 
 FOLDER = DATA / "resnet"
 
@@ -54,3 +59,27 @@ def test_patterns_fill_their_stars_in_turn_and_yield_to_exact_names():
         jdl.load_state_dict(model, tensors, {"stage*.norm_*": "layers.*"})
     with pytest.raises(jdl.WeightsError, match=r"in names, nothing starts with \*_3$"):
         jdl.load_state_dict(model, tensors, names | {"*_3": None})
+
+
+@pytest.mark.exhaustive
+def test_the_manuals_detector_trains_reloads_in_a_new_process_and_exports(tmp_path):
+    """It gets the narrow weights. Its processes have one device, which lets them use the CPU kernels."""
+    example = re.search(r"```py\n(.*?)```", (ROOT / "docs" / "networks.md").read_text("utf-8"), re.S)[1]
+    example = example.replace("ResNet(18,", "ResNet(18, width=3,").replace("steps=300", "steps=100, validations=1")
+    example = example.replace('"model.safetensors"', repr(str(FOLDER / "resnet18.npz")))
+    jdl.demo.write_scenes(tmp_path / "scenes", 40)
+
+    def scores(program, *models):
+        start = "import jdl\nfrom flax import nnx\nfrom jdl import nn\n"
+        end = "".join(f"\nprint(jdl.evaluate({each}, jdl.data.load('scenes', split='val')).map50)" for each in models)
+        environment = os.environ | {"PYTHONPATH": str(ROOT), "XLA_FLAGS": ""}
+        output = subprocess.check_output([sys.executable, "-c", start + program + end], cwd=tmp_path, env=environment)
+        return list(map(float, output.split()))
+
+    (trained,) = scores(example, "result.model")
+    restore = 'jdl.training.restore(model, "resnet-run/best.safetensors")'
+    restored, exported = scores(
+        example.partition("jdl.load_state_dict")[0] + restore, "model", "jdl.load('resnet.onnx')"
+    )
+    assert restored == trained > 0.02
+    assert exported == pytest.approx(trained, abs=1e-3)
