@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from flax import nnx
+from flax.typing import PathParts
 
 from jdl._base.detector import info_of
 from jdl._base.errors import JdlError
@@ -20,7 +21,7 @@ class Layer(NamedTuple):
     number: int
     name: int | str  # Darknet's index, or a submodule's path
     kind: str
-    path: tuple[str | int, ...]  # of its module in the model
+    path: PathParts  # of its module in the model
     sources: tuple[int, ...]
     module: Any  # None if the layer only joins what its submodules returned
     call: Callable[..., Any]  # `call(module, *sources)` gives its output, also with a changed module

@@ -179,7 +179,7 @@ def _converted(array: np.ndarray, path: str, variable: nnx.Variable, owner: obje
         raise WeightsError(f"{where} must hold finite floats")
     if isinstance(variable, nnx.BatchStat) and path.rpartition(".")[2] == "var" and (array < 0).any():
         raise WeightsError(f"{where} is a variance, but has a negative value")
-    return array.astype(variable.dtype).transpose(np.argsort(axes))
+    return array.astype(variable.dtype).transpose(np.argsort(axes).tolist())
 
 
 def prefix_of(tensors: Tensors, name: str) -> str | None:

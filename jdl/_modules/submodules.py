@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from flax import nnx
+from flax.typing import PathParts
 from jax.extend.core import JaxprEqn, Literal, Var, get_opaque_trace_state
 
 from jdl._backend import dispatch
@@ -30,7 +31,7 @@ def layers_of(model: Any, input_shape: Shape) -> Layers:
 
 
 class _Call(NamedTuple):
-    path: tuple[str | int, ...]
+    path: PathParts
     # Rebuilds the call from its traced arguments and makes it. None if the module called other submodules.
     repeat: Callable[[Any, Sequence[Any]], Any] | None
     arguments: list[jax.Array]
@@ -52,7 +53,7 @@ class Submodules(Layers):
         self._jaxpr, self._constants = opened(traced)
         self._makers = {var: index for index, each in enumerate(self._jaxpr.eqns) for var in each.outvars}
         self._producers = {self._jaxpr.invars[0]: INPUT}
-        self._outputs: list[tuple[Atom, list[int]]] = []  # each layer's variable, and the equations behind it
+        self._outputs: list[tuple[Any, list[int]]] = []  # each layer's variable, and the equations behind it
         self._names = collections.Counter(["input"])
         self.layers = []
         atoms = iter(self._jaxpr.outvars)
@@ -137,7 +138,7 @@ def _calls(model: Any, x: jax.Array) -> list[_Call]:
     calls: list[_Call] = []
     top = get_opaque_trace_state()
 
-    def record(node: nnx.Module, path: tuple[str | int, ...]) -> None:
+    def record(node: nnx.Module, path: PathParts) -> None:
         plain: Any = type(node)
 
         def call(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -185,7 +186,7 @@ def _output(prepare: Callable[..., list[Any]], repeat: Any, index: int, module: 
 def _evaluated(
     equations: Sequence[JaxprEqn],
     constants: dict[Any, Any],
-    sources: Sequence[Var],
+    sources: Sequence[Any],
     wanted: Sequence[Atom],
     *arrays: jax.Array,
 ) -> list[jax.Array]:

@@ -12,15 +12,14 @@ from jdl import ops
 from jdl._backend.dtypes import widen
 from jdl._backend.sharding import reshape_images
 from jdl._base.errors import JdlError, ShapeError
-from jdl._base.skeleton import Skeleton
+from jdl._base.skeleton import Skeleton, oks_sigmas
 
 STRIDES = (8, 16, 32)
 COCO_KEYPOINTS = (17, 3)
-_COCO_SIGMAS = (0.026, *np.repeat([0.025, 0.035, 0.079, 0.072, 0.062, 0.107, 0.087, 0.089], 2).tolist())
 
 # How each family prepares its pixels, as fields of a `DetectorSpec`.
 ULTRALYTICS_PIXELS: dict[str, Any] = {"letterbox": "centred", "pad_value": 114 / 255, "align_corners": False}
-YOLOX_PIXELS = ULTRALYTICS_PIXELS | {"letterbox": "top_left", "bgr": True, "std": 1 / 255}
+YOLOX_PIXELS: dict[str, Any] = ULTRALYTICS_PIXELS | {"letterbox": "top_left", "bgr": True, "std": 1 / 255}
 
 Outputs = Sequence[jax.Array]
 Size = tuple[int, int]
@@ -174,7 +173,7 @@ class _KeypointPredictions(_BoxPredictions):
 
     def further_terms(self, boxes: jax.Array, assigned: jax.Array, *targets: jax.Array) -> Terms:
         points, values = self.head.keypoints
-        sigmas = self.head.sigmas or (_COCO_SIGMAS if (points, values) == COCO_KEYPOINTS else (1 / points,) * points)
+        sigmas = oks_sigmas(Skeleton(points, values == 3, sigmas=self.head.sigmas))
         arguments = self.values(points, values), targets[0], boxes, assigned, self.size
         return ops.keypoint_loss(*arguments, sigmas=sigmas, strides=self.head.strides, rule=self.rule)._asdict()
 

@@ -49,7 +49,7 @@ def _built(architecture: object, path: str) -> Model:
     )
 
 
-def _abstract(kind: str, options: dict[str, Any], path: str) -> Model:
+def _abstract(kind: str, options: dict[Any, Any], path: str) -> Model:
     """Builds the architecture with weights that are still to be filled."""
     try:
         return nnx.eval_shape(lambda: _KINDS[kind](**options, rngs=nnx.Rngs(0)))

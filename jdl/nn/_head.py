@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Unpack
 
 import jax
@@ -11,6 +11,7 @@ from flax import nnx
 from jdl._backend.activations import Activation
 from jdl._base import checks
 from jdl._base.choices import TASKS
+from jdl._base.errors import JdlError
 from jdl._modules.building import ConvOptions, cells_of, shared_options, without_norm
 from jdl._modules.trainable import Refit, refit_head, take_filters
 from jdl._tasks.anchor_free import COCO_KEYPOINTS, keypoints_of
@@ -96,19 +97,23 @@ class DecoupledHead(nnx.Module):
         self.class_layers = branches(self.class_features, separable_classes, num_classes, _prior(num_classes))
         # Refitting builds another task's head in the same style.
         self._style = nnx.static((prototypes, activation, tuple(options.items())))
+        if task != "pose" and keypoints != COCO_KEYPOINTS:
+            raise JdlError(f"DecoupledHead: keypoints is for task='pose', and not for {task!r}")
         self._set_task(task, keypoints, task_features, rngs)
 
     def _set_task(self, task: str, keypoints: tuple[int, int], features: int | None, rngs: nnx.Rngs) -> None:
         checks.choice("DecoupledHead", "task", task, TASKS)
         prototypes, activation, options = self._style
         is_direct = self._sides == 4
-        make = {
+        kinds: dict[str, Callable[..., TaskHead]] = {
             "segment": functools.partial(MaskHead, prototypes=prototypes),
             "pose": functools.partial(KeypointHead, keypoints=keypoints, direct=is_direct),
             "obb": functools.partial(AngleHead, direct=is_direct),
-        }.get(task)
-        head = make and make(self._in_features, features=features, activation=activation, rngs=rngs, **dict(options))
-        self.task_head: TaskHead | None = head and nnx.data(head)
+        }
+        self.task_head: TaskHead | None = None
+        if task in kinds:
+            head = kinds[task](self._in_features, features=features, activation=activation, rngs=rngs, **dict(options))
+            self.task_head = nnx.data(head)
         self.task = task
 
     def __call__(self, maps: Sequence[jax.Array]) -> tuple[jax.Array, ...]:

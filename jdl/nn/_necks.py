@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Unpack
+from typing import Unpack, cast
 
 import jax
 from flax import nnx
@@ -59,7 +59,7 @@ class FPN(nnx.Module):
         if not isinstance(extra_levels, int) or extra_levels < 0:
             raise JdlError(f"FPN: extra_levels must be an integer of at least 0, not {extra_levels!r}")
         in_features = checks.channel_counts("FPN", in_features)
-        conv = functools.partial(ConvBlock, **shared_options("FPN", options, activation, rngs))
+        conv = functools.partial(ConvBlock, **shared_options("FPN", cast(ConvOptions, options), activation, rngs))
         self.laterals = nnx.List(conv(each, features, 1) for each in in_features)
         self.outputs = nnx.List(conv(features, features, 3) for _ in in_features)
         self.extras = nnx.List(conv(features, features, 3, strides=2) for _ in range(extra_levels))

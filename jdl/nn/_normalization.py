@@ -74,8 +74,8 @@ class BatchNorm(nnx.Module):
         if fused and training and axis_name is None:
             bias = jnp.zeros_like(scale) if bias is None else bias
             y, mean, variance = normalize_batch(x, scale, bias, activation, self.epsilon, self.epsilon_outside)
-        elif fused and not training and has_frozen_kernel(x, vectors := (*stored, scale, bias), activation):
-            return normalize_frozen(x, vectors, activation, self.epsilon, self.epsilon_outside)
+        elif fused and not training and bias is not None and has_frozen_kernel(x, (*stored, scale, bias), activation):
+            return normalize_frozen(x, (*stored, scale, bias), activation, self.epsilon, self.epsilon_outside)
         else:
             mean, variance = ops.batch_statistics(x, axis_name=axis_name) if training else stored
             y = ops.batch_norm(

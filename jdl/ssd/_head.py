@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Unpack
+from typing import Any, Unpack
 
 import jax
 from flax import nnx
@@ -82,7 +82,7 @@ def _with_classes(head: MultiBoxHead, refit: Refit) -> None:
     entries = refit.classes + 1  # with the background
     if refit.changes(head.num_classes - 1):
         for layer in head.class_layers:
-            last = layer.layers[-1] if isinstance(layer, nnx.Sequential) else layer
+            last: Any = layer.layers[-1] if isinstance(layer, nnx.Sequential) else layer
             if refit.keeps_any:
                 take_filters(last, last, head.num_classes, refit.entries(1), RARE_OBJECT)
             else:

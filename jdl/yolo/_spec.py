@@ -50,10 +50,12 @@ def detector_spec(
     height, width, channels = checks.per_axis("detector_spec", "input_shape", input_shape, 3)
     ops.grid_points((height, width), strides)  # checks the strides
     keypoints = keypoint_shape("detector_spec", keypoints)
+    if task != "pose" and (keypoints != COCO_KEYPOINTS or sigmas is not None):
+        raise JdlError(f"detector_spec: keypoints and sigmas are for task='pose', and not for {task!r}")
     if sigmas is not None and (len(sigmas) != keypoints[0] or min(sigmas) <= 0):
         raise JdlError(f"detector_spec: sigmas must be {keypoints[0]} positive numbers, one for each keypoint")
     head = AnchorFree(task, tuple(strides), not nms, keypoints, None if sigmas is None else tuple(map(float, sigmas)))
-    fields = ULTRALYTICS_PIXELS | {"decode": head.decode, "loss": head.loss} | options
+    fields: dict[str, Any] = ULTRALYTICS_PIXELS | {"decode": head.decode, "loss": head.loss} | options
     return DetectorSpec(input_shape=(height, width, channels), task=task, nms=nms, **fields)
 
 

@@ -91,7 +91,7 @@ class YOLOX(Yolo):
         )
         self.scale = scale
         shape = input_shape("YOLOX", input_size or (416 if scale in ("nano", "tiny") else 640))
-        self.detector_spec = detector_spec(shape, **YOLOX_PIXELS)
+        self.detector_spec = detector_spec(shape, best_class=True, **YOLOX_PIXELS)
 
     def raw(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns the original's logits: [N, K, 5] of x, y, log width, log height and objectness, and the classes'."""

@@ -273,6 +273,8 @@ def test_a_block_is_one_native_call(name):
         (lambda rngs: nn.SPPF(4, 4, strides=2, rngs=rngs), "unknown option 'strides'"),
         (lambda rngs: nn.Bottleneck(4, batch_norm=nn.BatchNorm(4), rngs=rngs), "would share one module"),
         (lambda rngs: nn.DecoupledHead(8, 3, rngs=rngs), "must list the channels of each map"),
+        (lambda rngs: nn.DecoupledHead([4], 3, keypoints=(5, 3), rngs=rngs), "keypoints is for task='pose'"),
+        (lambda rngs: nn.KeypointHead([4], (5, 4), rngs=rngs), r"must be \(points, 3\), or \(points, 2\)"),
         (lambda rngs: nn.Focus(4, 4, rngs=rngs)(X[:, 1:]), r"must be even, but its shape is \(2, 5, 10, 4\)"),
         (lambda rngs: nn.FPN([4, 4], 4, rngs=rngs)([X[:, ::2, ::2], X]), "half the size of the one before"),
         (lambda rngs: nn.DecoupledHead([4, 4], 2, rngs=rngs)(X), "needs a list of 2 feature maps"),

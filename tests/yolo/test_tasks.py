@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 
 import jax
 import numpy as np
@@ -13,7 +14,6 @@ from jdl import nn, yolo
 from jdl._base.skeleton import Skeleton
 from jdl._modules.state_dicts import read_tensors
 from jdl._modules.trainable import Refit, trainable
-from jdl.models._rebuilding import from_tensors
 from tests.nn import test_blocks as blocks
 from tests.support import DATA, assert_close, needs_reference, normal, randomised
 from tests.yolo.test_networks import TOLERANCE, ZOO, numbered_state_dict, stored
@@ -89,6 +89,29 @@ def test_a_state_dict_gives_pytorchs_outputs(name, tmp_path):
         cells = np.concatenate([centred if task == "obb" else boxes, extras], 2)[0]
         rows = np.delete(expected["output_0"][0], [4, 5], 1)
         assert np.abs(cells[:, None] - rows).max(2).min(0).max() < 0.01
+    check_results(folder, model.detector_spec, want)
+
+
+def check_results(folder, spec, outputs):
+    """Starts from the stored logits, since these untrained networks magnify any difference between resizers."""
+    results = json.loads((folder / "detections.json").read_text())
+    want, rule = results["detections"], results["decode"]
+    spec = dataclasses.replace(spec, input_shape=(128, 160, 3))
+    predictor = jdl.for_inference(lambda x: [each + 0 * x.mean() for each in outputs], detector_spec=spec)
+    thresholds = {name: rule[name] for name in ("score_threshold", "iou_threshold") if name in rule}
+    found = jdl.detect(predictor, np.zeros((576, 768, 3), np.uint8), **thresholds)
+    if folder.name == "yolo11n-obb":  # jdl's NMS is greedy and exact, so it keeps Ultralytics' boxes and more.
+        assert len(found) == 30
+        found = found[np.abs(found.confidence[:, None] - [each["score"] for each in want]).argmin(0)]
+    assert found.class_id.tolist() == [each["class"] for each in want]
+    assert_close(found.confidence, [each["score"] for each in want])
+    limits = {"box": [768, 576] * 2, "keypoints": [768, 576, 1]}  # Ultralytics clips these, and jdl does not.
+    for key, got in {"box": found.xyxy, "keypoints": found.keypoints, "xywhr": found.xywhr}.items():
+        if key in want[0]:
+            got = got.clip(0, limits[key]) if key in limits else got
+            np.testing.assert_allclose(got, [each[key] for each in want], 0, 0.01)
+    if spec.task == "segment":
+        assert (found.mask != np.load(folder / "masks.npz")["masks"]).sum() <= 10
 
 
 @needs_reference
@@ -120,7 +143,7 @@ def test_a_state_dict_of_any_width_asks_only_for_what_it_cannot_tell(tmp_path):
     jdl.load_state_dict(linear := build(sppf_activation="linear"), path)
     jdl.save(linear, tmp_path / "linear.safetensors")
     for model, activation in (
-        (from_tensors(path, keypoints=(4, 3)), "swish"),
+        (jdl.load(path, keypoints=(4, 3)), "swish"),
         (jdl.load(tmp_path / "linear.safetensors"), "linear"),
     ):
         assert model.detector_spec == linear.detector_spec
