@@ -124,5 +124,12 @@ def _relative_error(got: np.ndarray, want: np.ndarray) -> float:
     if got.shape != want.shape:
         return np.inf
     size = np.abs(want.astype(float))
-    scale = max(np.clip(size.max(), 1e-3, 1), np.median(size))
+    scale = _scale(size)
+    if want.ndim == 3:  # A table may have scores beside pixels, which would hide any error in them.
+        is_small = np.broadcast_to(size.max((0, 1 + np.argmax(size.shape[1:])), keepdims=True) < 1, size.shape)
+        scale = np.where(is_small, _scale(size[is_small]) if is_small.any() else scale, scale)
     return float((np.abs(got.astype(float) - want) / (size + scale)).max())
+
+
+def _scale(size: np.ndarray) -> np.ndarray:
+    return np.maximum(np.clip(size.max(), 1e-3, 1), np.median(size))

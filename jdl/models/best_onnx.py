@@ -53,4 +53,5 @@ def _of_network(model: yolo.YOLOv8 | yolo.YOLO11 | yolo.YOLO26, decode: AnchorFr
     graph = translated(plan, ["output0", "output1"][: len(plan.outputs)], image="images")
     Verifier(module, random_images(1, spec.input_shape, spec)).check(graph)
     facts = conventions(spec) | {"family": "ultralytics"}
-    return graph.replace(metadata=filled_metadata(metadata_of(decode.head), facts, model.class_names))
+    metadata = metadata_of(decode.head) | {"channels": str(spec.input_shape[2]), "end2end": str(decode.head.one_to_one)}
+    return graph.replace(metadata=filled_metadata(metadata, facts, model.class_names))

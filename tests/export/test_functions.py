@@ -9,6 +9,7 @@ from jax import lax
 
 import jdl
 from jdl._graph.nodes import activate
+from jdl.export import _equations
 from tests.export.runtimes import in_onnx_runtime
 from tests.support import SMALL_CFG, assert_close, normal, randomised
 
@@ -97,6 +98,16 @@ def test_a_failure_says_why_and_leaves_the_old_file(tmp_path, function, options,
     with pytest.raises(jdl.JdlError, match=message):
         jdl.export_onnx(function, tmp_path / "a.onnx", **{"input_shape": SHAPE} | options)
     assert [each.read_bytes() for each in tmp_path.iterdir()] == [old]
+
+
+def test_pixels_do_not_hide_wrong_scores_in_one_table(tmp_path, monkeypatch):
+    def table(x):
+        rows = x.reshape(1, -1, x.shape[3])
+        return jnp.concatenate([100 * rows, 1e-4 * jnp.sin(rows)], 2)
+
+    monkeypatch.setitem(_equations.OPERATORS, "sin", _equations.OPERATORS["cos"])
+    with pytest.raises(jdl.JdlError, match="output_0 in ONNX Runtime differs"):
+        jdl.export_onnx(table, tmp_path / "a.onnx", input_shape=SHAPE)
 
 
 def test_a_wrong_translation_is_caught(tmp_path, monkeypatch):
