@@ -11,8 +11,8 @@ from jdl._backend.overlaps import plain_iou
 from jdl._base.detector import DetectorSpec
 from jdl.quantization._shapes import MEASURES, Objects
 
-_COUNTED = 0.1  # A box with a lower score need not have a counterpart,
-_KEPT = 0.02  # but it may be one.
+_COUNTED = 0.1  # Boxes above this score must have a counterpart in the other model.
+_KEPT = 0.02  # Boxes above this score can be such a counterpart.
 _MAX_BOXES = 1000
 _MAX_SHAPES = 32  # An image's masks, keypoints or angles are compared for so many of its best boxes.
 _MIN_TOTAL = 1  # of the counted scores in all images

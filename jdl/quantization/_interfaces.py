@@ -57,7 +57,7 @@ def _factored(model: Quantized) -> dict[int, Factored]:
     stored = {}
     for name, rounding in model.roundings.items():
         stored[id(kernels[name])] = kernel = rounding.integers(np.asarray(kernels[name][...]))
-        stored[id(rounding.steps)] = Factored(kernel.factors[0].ravel(), ())  # Training may have left them behind.
+        stored[id(rounding.steps)] = Factored(kernel.factors[0].ravel(), ())  # Training may have outdated them.
     return stored
 
 

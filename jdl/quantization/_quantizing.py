@@ -23,8 +23,8 @@ from jdl.quantization._model import Quantized
 from jdl.quantization._rounding import Rounding
 from jdl.quantization._tracing import kernels_of
 
-_SAVING_WITH_GAINS = 0.8  # the share that is left after their multiplication
-_FIRST_BUDGET = 0.5  # of the squared error: the estimate misses correlated errors, and what other images bring
+_SAVING_WITH_GAINS = 0.8  # the share of int8's saving that is left after multiplying the input by gains
+_FIRST_BUDGET = 0.5  # of the allowed squared error; the estimate ignores correlated errors and unseen images
 _OUTPUT_ERROR = 0.6  # the share of `max_error` that an export may add by rounding outputs
 _BFLOAT16_ERROR = 0.15  # and that one layer in floats may add by running in 16 bits
 _ATTEMPTS = 6

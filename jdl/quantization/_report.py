@@ -56,6 +56,6 @@ def _seconds(predictor: Predictor, x: jax.Array) -> float:
 def of_labels(original: Predictor, rounded: Predictor, dataset: Dataset) -> str:
     try:
         before, after = (evaluate(each, dataset).map50 for each in (original, rounded))
-    except DataError as error:  # The images served although their labels do not.
+    except DataError as error:  # Calibration needs no labels, so bad ones are no error here.
         return f"No mAP: {error}"
     return f"mAP@0.5 on {counted(len(dataset), 'image')}: {before:.4f} -> {after:.4f}"

@@ -12,12 +12,12 @@ from jdl import ops
 from jdl._backend.marks import marked
 from jdl._graph.plan import Order
 from jdl._modules.factored import Factored
-from jdl.quantization._tracing import Convolution, along
+from jdl.quantization._tracing import Array, Convolution, along
 
 LEVELS = 255  # steps from the lowest input to the highest
 LARGEST_WEIGHT = 127
 SMALLEST_STEP = 1e-12
-_HEADROOM = 1.8  # an output's range over what was seen of it: a filter may answer to something that the images lack
+_HEADROOM = 1.8  # An output's range is widened by this factor, for objects that the images lack.
 
 _INPUT_MOMENTUM = 0.9  # as batch norm's
 _OUTPUT_MOMENTUM = 0.99  # while the range narrows; it widens at once
@@ -27,7 +27,7 @@ class Calibration(nnx.Variable):
     """What was measured on images. It is saved, but no gradient changes it."""
 
 
-def filter_peaks(kernel: Any, xp: ModuleType = np) -> Any:
+def filter_peaks(kernel: Array, xp: ModuleType = np) -> Array:
     """Returns the largest weight of each filter of an HWIO kernel, or the largest sum of two neighbours.
 
     On x86 without VNNI, other runtimes add neighbouring products in 16 bits. Those sums saturate unless the two
@@ -37,7 +37,7 @@ def filter_peaks(kernel: Any, xp: ModuleType = np) -> Any:
     return xp.maximum(abs(rows).max(0), abs(rows[1:] + rows[:-1]).max(0, initial=0))
 
 
-def _filter_steps(kernel: Any, steps: Any, xp: ModuleType) -> Any:
+def _filter_steps(kernel: Array, steps: Array, xp: ModuleType) -> Array:
     """Keeps the steps that the weights still fit, so that a kernel on its grid stays as it is."""
     peaks = filter_peaks(kernel, xp)
     fits = (peaks < (LARGEST_WEIGHT + 1.001) * steps) & (abs(kernel).max((0, 1, 2)) < (LARGEST_WEIGHT + 0.5) * steps)
@@ -152,7 +152,7 @@ class Rounding(nnx.Module):
         return ops.fake_quantize((y - middle) / steps, 1.0, 128, low=0, high=LEVELS) * steps + middle
 
 
-def output_steps(low: Any, high: Any) -> Any:
+def output_steps(low: Array, high: Array) -> Array:
     """A filter that was constant gets a thousandth of the widest range."""
     widths = high - low
     return (widths + 1e-3 * widths.max() + 1e-20) * np.float32(_HEADROOM / LEVELS)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,8 @@ from jdl._backend.jax_internals import called_by, evaluate, opened
 from jdl._backend.rounding import widened_kernel
 from jdl._graph.plan import NHWC, Order, permuted
 from jdl_kernels.geometry import Geometry
+
+Array = TypeVar("Array", np.ndarray, jax.Array)
 
 _HIGHEST = jax.lax.Precision.HIGHEST
 
@@ -42,7 +44,7 @@ Visit = Callable[[Convolution], jax.Array]
 
 @dataclasses.dataclass(frozen=True)
 class _Kernel:
-    """A variable with four axes on its way through the equations, which so far have only transposed or cast it."""
+    """A variable with four axes that the trace has only transposed or cast so far."""
 
     name: str
     array: jax.Array
@@ -50,25 +52,25 @@ class _Kernel:
     axes: Order = NHWC
 
     def converted(self, array: jax.Array) -> jax.Array:
-        """Does to an array what the equations have done to the variable."""
+        """Applies the same transposition and cast to an array."""
         array = array if self.axes == NHWC else jnp.transpose(array, self.axes)
         return (widened_kernel(array) if array.dtype == np.int8 else array).astype(self.dtype)
 
 
-def name_of(path: Sequence[Any]) -> str:
+def name_of(path: Sequence[object]) -> str:
     return ".".join(map(str, path))
 
 
-def kernels_of(module: nnx.Module) -> dict[str, Any]:
+def kernels_of(module: nnx.Module) -> dict[str, nnx.Variable]:
     """Returns the variables that may be kernels, by their names."""
     return {name_of(path): each for path, each in nnx.to_flat_state(nnx.state(module)) if _may_be_kernel(each)}
 
 
-def _may_be_kernel(variable: Any) -> bool:
+def _may_be_kernel(variable: object) -> bool:
     return isinstance(variable, nnx.Variable) and getattr(variable.get_value(), "ndim", None) == 4
 
 
-def along(vector: Any, axis: int) -> Any:
+def along(vector: Array, axis: int) -> Array:
     """Lays a vector along one of four axes."""
     return vector.reshape([-1 if each == axis else 1 for each in range(4)])
 
