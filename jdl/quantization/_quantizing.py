@@ -140,7 +140,8 @@ def _judge(outputs: Sequence[Any], model: Quantized) -> OnDetections | OnOutputs
             "quantize: the model finds next to nothing in these images, so nothing would show what rounding does to "
             "its detections. Give images of what it is meant to find"
         )
-    return OnOutputs(outputs) if judge.finds_everything else judge
+    # A head without NMS may give only its best rows. Those change places, so its raw outputs cannot be compared.
+    return OnOutputs(outputs) if judge.finds_everything and model.detector_spec.nms else judge
 
 
 def _options(layers: Mapping[str, MeasuredLayer], grids: Mapping[str, tuple[Grid, Grid]]) -> dict[str, list[Option]]:
