@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import itertools
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -51,12 +52,12 @@ class _Header(NamedTuple):
 
 @functools.singledispatch
 def set_conventions(model: Any, fields: Mapping[str, Any]) -> None:
-    """Changes fields of the model's `detector_spec` in place. A model that derives its spec registers here."""
+    """Changes fields of the model's `detector_spec` in place. A wrapper of another model registers here."""
     now = conventions(model.detector_spec)
     changes = {name: frozen(value) for name, value in fields.items() if np.asarray(value).tolist() != now[name]}
     if not changes:
         return
-    if isinstance(getattr(type(model), "detector_spec", None), property):
+    if isinstance(found := inspect.getattr_static(model, "detector_spec"), property) and found.fset is None:
         raise JdlError(
             f"{type(model).__name__}: its detector_spec is a property, so it cannot take "
             f"{', '.join(f'{name}={value}' for name, value in changes.items())}. Make it an attribute"

@@ -94,6 +94,18 @@ def config_of(blocks: Sequence[CfgBlock], dialect: str, kinds: Mapping[str, type
     return Config(net, blocks[0], tuple(layers), dialect)
 
 
+def edited(config: Config, changes: Mapping[int, Mapping[str, str | None]]) -> Config:
+    """Sets keys of layers by index, -1 being [net]. None deletes a key. Errors name the lines of the old file."""
+    blocks = {-1: config.net_block} | {layer.number: layer.block for layer in config.layers}
+    for index, values in changes.items():
+        if index not in blocks:
+            raise CfgError(f"{config.path}: has no layer {index}")
+        blocks[index] = blocks[index].with_values(values)
+    kinds = {layer.name: type(layer.section) for layer in config.layers}
+    with warnings.catch_warnings(action="ignore", category=JdlWarning):  # they were given when the file was read
+        return config_of(list(blocks.values()), config.dialect, kinds)
+
+
 def _checked(custom: Mapping[str, type[Section]]) -> dict[str, type[Section]]:
     for name, kind in custom.items():
         if not (isinstance(kind, type) and issubclass(kind, Section) and "__dataclass_fields__" in vars(kind)):

@@ -1,28 +1,14 @@
-"""Changes a cfg's keys, and writes a cfg back."""
+"""Writes a cfg back."""
 
 import typing
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-from jdl._base.errors import CfgError, JdlWarning
 from jdl._base.files import PathLike, writing
-from jdl.darknet._config import Config, config_of
+from jdl.darknet._config import Config
 from jdl.darknet._network import Network, require_network
 from jdl.darknet._options import fields_by_key
 from jdl.darknet._section import Section
 from jdl.darknet._syntax import CfgBlock, darknet_spelling
-
-
-def edited(config: Config, changes: Mapping[int, Mapping[str, str | None]]) -> Config:
-    """Sets keys of layers by index, -1 being [net]. None deletes a key. Errors name the lines of the old file."""
-    blocks = {-1: config.net_block} | {layer.number: layer.block for layer in config.layers}
-    for index, values in changes.items():
-        if index not in blocks:
-            raise CfgError(f"{config.path}: has no layer {index}")
-        blocks[index] = blocks[index].with_values(values)
-    kinds = {layer.name: type(layer.section) for layer in config.layers}
-    with warnings.catch_warnings(action="ignore", category=JdlWarning):  # they were given when the file was read
-        return config_of(list(blocks.values()), config.dialect, kinds)
 
 
 def save_cfg(model: Network, path: PathLike) -> None:

@@ -14,8 +14,7 @@ from jdl._base.errors import DataError, ShapeError
 from jdl._modules.layers import Change, Cost, Layer, Layers, Shape, with_attributes
 from jdl._modules.mistakes import SAME_PADDING, with_epsilon, with_padding
 from jdl.darknet._building import size_advice
-from jdl.darknet._config import CfgLayer
-from jdl.darknet._editing import edited
+from jdl.darknet._config import CfgLayer, edited
 from jdl.darknet._loading import abstract_network
 from jdl.darknet._network import Network
 from jdl.darknet._weights import floats_by_layer

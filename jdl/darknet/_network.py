@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jdl._base import checks
-from jdl._base.detector import DetectorSpec, ModelInfo
+from jdl._base.detector import DetectorSpec, InputSpec, ModelInfo
 from jdl._base.errors import JdlError, ShapeError
 from jdl._modules.model import Model
-from jdl.darknet._building import build_layers, size_advice
-from jdl.darknet._config import Config
+from jdl.darknet._building import build_layers, rngs_for_shapes, size_advice
+from jdl.darknet._config import Config, edited
 from jdl.darknet._header import NEW_HEADER
 from jdl.darknet._loss import FineTuningLoss
 from jdl.darknet.sections.dense import Connected, Local
@@ -66,13 +66,24 @@ class Network(Model):
             return None
         alexeyab = self._config.dialect == "alexeyab"
         return DetectorSpec(
-            input_shape=self.input_shape,
+            **vars(self._config.net.input_spec(self._config.dialect)),
             decode=_HeadsDecoder(tuple(heads), self._config.dialect),
             loss=FineTuningLoss(self._config) if all(isinstance(head, Yolo | Region) for head in heads) else None,
-            letterbox=self._config.net.letter_box or not alexeyab,
-            stretch_contrast=self._config.net.stretch_contrast,
             distance_exponent=heads[-1].distance_exponent() if alexeyab else None,
         )
+
+    @detector_spec.setter
+    def detector_spec(self, spec: DetectorSpec) -> None:
+        """The spec comes from the cfg, so the keys of [net] change, and every file of the model keeps them."""
+        config, pixels = self._config, InputSpec.__annotations__
+        own = vars(self.detector_spec) if self.detector_spec else {}
+        if fixed := [name for name, value in vars(spec).items() if name not in pixels and value != own.get(name)]:
+            raise JdlError(f"{config.path}: only its input's size and pixels can change, not its {fixed[0]}")
+        config = edited(config, {-1: config.net.changes_for(spec, config.dialect)})
+        if config.net.shape != self.input_shape:
+            resized = nnx.eval_shape(lambda: Network(config, rngs=rngs_for_shapes()))
+            self._shapes, self._flops = resized._shapes, resized._flops
+        self._config = config
 
     def model_info(self) -> ModelInfo:
         """Returns what the rest of jdl asks of a model."""

@@ -13,8 +13,7 @@ from jdl._base.detector import require_spec
 from jdl._base.errors import CfgError
 from jdl._modules.trainable import RARE_OBJECT, Refit, set_bias, take_filters
 from jdl._modules.wrapping import variables_of
-from jdl.darknet._config import CfgLayer, Config
-from jdl.darknet._editing import edited
+from jdl.darknet._config import CfgLayer, Config, edited
 from jdl.darknet._loading import abstract_network
 from jdl.darknet._network import Network
 from jdl.darknet._training_keys import all_anchors, trainable_heads

@@ -7,10 +7,10 @@ from typing import Any
 from jdl._base.errors import JdlWarning, WeightsError
 from jdl._base.files import PathLike
 from jdl._modules.submodules import layers_of
-from jdl._modules.tensors import architecture_of, check_architecture, same_structure, set_conventions
+from jdl._modules.tensors import architecture_of, check_architecture, same_structure
 from jdl._modules.trainable import Trainable, trainable
 from jdl.darknet._config import Config, read_config
-from jdl.darknet._editing import cfg_text, edited
+from jdl.darknet._editing import cfg_text
 from jdl.darknet._layers import Sections
 from jdl.darknet._loading import abstract_network
 from jdl.darknet._network import Network
@@ -34,19 +34,6 @@ def _architecture(model: Network) -> dict[str, object] | None:
     if not is_built_in or not same_structure(model, abstract_network(config)):
         return None
     return {"kind": "Darknet", "cfg": cfg_text(config), "dialect": config.dialect}
-
-
-@set_conventions.register
-def _set_conventions(model: Network, fields: Mapping[str, Any]) -> None:
-    """The spec comes from the cfg, so the keys of [net] change."""
-    net = model._config.net
-    wanted = dict(zip(("height", "width"), fields.get("input_shape", ()), strict=False))
-    wanted["stretch_contrast"] = fields.get("stretch_contrast", net.stretch_contrast)
-    if model._config.dialect == "alexeyab":
-        wanted["letter_box"] = fields.get("letterbox", net.letter_box)
-    if changes := {key: str(int(value)) for key, value in wanted.items() if value != getattr(net, key)}:
-        changed = abstract_network(edited(model._config, {-1: changes}))
-        model._config, model._shapes, model._flops = changed._config, changed._shapes, changed._flops
 
 
 @check_architecture.register

@@ -45,6 +45,9 @@ def darknet_loss(model: Network, **changes: object) -> Loss:
         the batch, which is the scale that the cfg's learning rate expects. Train on their sum. The loss in the
         model's `detector_spec` is this one with the changes that suit fine-tuning.
 
+    The gradient is Darknet's `delta`. For the IoU losses that is tens of times the true derivative, which a cfg's
+    `iou_normalizer=0.07` makes up for. For the true one, pass `exact_box_gradient=True, iou_normalizer=3.0`.
+
     Example:
         >>> model = jdl.load("demo")
         >>> loss = jdl.training.darknet_loss(model)

@@ -19,8 +19,8 @@ from jdl.training._old_checkpoints import orbax_folders
 from jdl.training._plot import plot
 
 _RESULTS = "best.cfg best.weights last.weights best.safetensors last.safetensors metrics.json metrics.png".split()
-_REPORT = [f"report/{name}" for name in REPORT_FILES]
-_RESULTS += ["best.onnx", *_REPORT]
+_AT_THE_END = ["best.onnx", *(f"report/{name}" for name in REPORT_FILES)]
+_RESULTS += _AT_THE_END
 
 
 class Folder:
@@ -77,8 +77,9 @@ class Folder:
     def write_report(self, report: Report) -> None:
         write_report(report, self.path / "report")
 
-    def remove_report(self) -> None:
-        for name in _REPORT:
+    def remove_final_files(self) -> None:
+        """They are written only when a run ends, and would be stale once it goes on."""
+        for name in _AT_THE_END:
             (self.path / name).unlink(missing_ok=True)
 
     def write_metrics(self, history: list[Json], names: Sequence[str], protocol: str, facts: Json) -> None:

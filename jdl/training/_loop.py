@@ -18,6 +18,7 @@ from jdl._modules.trainable import trainable
 from jdl.data import Batch, Dataset, task_of
 from jdl.evaluation import Evaluation, Report, finder, from_rows, judged, protocol, report_on, to_rows
 from jdl.inference import Predictor, for_inference
+from jdl.models.best_onnx import write_best_onnx
 from jdl.training._checkpoints import read_checkpoint, write_checkpoint
 from jdl.training._engine import Engine, State, WeightVectors
 from jdl.training._familiarity import Knowledge
@@ -93,11 +94,17 @@ class Loop:
         """A checkpoint holds no report, so after resuming the best weights may have to be scored again."""
         return self._best_report or self._score(self._best)[0]
 
+    def write_onnx(self) -> None:
+        """The file is checked in ONNX Runtime, which is too slow for every checkpoint."""
+        if self.record.best_map50 is not None:
+            self.hosts.on_first(lambda: write_best_onnx(self.best_model(), self.folder.path / "best.onnx"))
+
     def run(self, stream: Iterator[Batch], callback: Callback) -> None:
         try:
             self._run(stream, callback)
         except DataError as error:  # an image has been damaged since it was checked
             self._save()
+            self.write_onnx()
             error.add_note(
                 f"The run is saved after step {self.record.step:,}. Put the image back and go on with --resume, "
                 "or go on without it with --resume --skip-bad."
@@ -112,7 +119,7 @@ class Loop:
                 self._validate(1.0)
             return
         self._state = self.hosts.replicate(self._state)
-        self.hosts.on_first(self.folder.remove_report)  # the best weights may now change
+        self.hosts.on_first(self.folder.remove_final_files)
         record.finished = None
         first_step = record.step + 1
         self._saved_at = record.seconds
@@ -139,6 +146,7 @@ class Loop:
                     self._save()
                 answer = callback(record.progress(share, terms, shown_rate, evaluation))
                 if interrupted and share < 1:
+                    self.write_onnx()
                     self.log(f"Stopped after step {record.step:,}, and saved. Go on with --resume")
                     raise KeyboardInterrupt
                 # A number is no answer, since a callback may return whatever its logger does.
@@ -153,6 +161,7 @@ class Loop:
         state, terms, finite = self.engine.step(self._state, parts, self.record.step + 1, rate, pace)
         if not finite:
             self._save()
+            self.write_onnx()
             bad = [f"the {name} loss is {value}" for name, value in terms.items() if not math.isfinite(value)]
             largest = float(np.abs(jax.device_get(self._state.weights.parameters)).max())
             rate_text = (

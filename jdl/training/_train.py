@@ -171,6 +171,7 @@ def train(
             shard=(hosts.index, hosts.count),
         )
         loop.run(stack.enter_context(contextlib.closing(parts)), notify)
+        loop.write_onnx()
         report = loop.best_report()
         hosts.on_first(lambda: folder.write_report(report))
 

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 import jdl
-from jdl.darknet._config import read_config
-from jdl.darknet._editing import edited
+from jdl.darknet._config import edited, read_config
 from jdl.darknet._loading import from_config
 from tests.support import DATA, normal, write_cfg
 

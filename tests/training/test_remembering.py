@@ -8,6 +8,7 @@ from flax import nnx
 from PIL import Image
 
 import jdl
+from jdl.models.best_onnx import write_best_onnx
 from tests.cli.running import run
 from tests.formats.test_fine_tuning import loaded
 from tests.support import assert_close
@@ -76,6 +77,21 @@ def test_a_darknet_network_takes_the_saved_size_and_refuses_other_anchors(tmp_pa
         jdl.training.restore(jdl.load(cfg), tmp_path / "a.safetensors")
 
 
+@pytest.mark.parametrize(("dialect", "letterbox"), [("alexeyab", "top_left"), ("pjreddie", False)])
+def test_a_darknet_network_keeps_other_pixels_through_refitting_and_in_every_file(tmp_path, dialect, letterbox):
+    model, plain = (jdl.load(write_cfg(tmp_path), dialect=dialect) for _ in range(2))
+    pixels = {"mean": (0.1, 0.2, 1 / 3), "std": 1e-5, "bgr": True, "letterbox": letterbox, "pad_value": 0.0}
+    model.detector_spec = dataclasses.replace(model.detector_spec, align_corners=False, **pixels)
+    for name in ("a.safetensors", "b.cfg"):
+        jdl.save(model, tmp_path / name)
+    jdl.training.restore(plain, tmp_path / "a.safetensors")
+    loaded = jdl.load(tmp_path / "a.safetensors"), jdl.load(tmp_path / "b.cfg", dialect=dialect)
+    for each in (model, plain, jdl.refit(model, scenes(2)), *loaded):
+        assert vars(each.detector_spec).items() >= {**pixels, "align_corners": False}.items()
+    with pytest.raises(jdl.JdlError, match="only its input's size and pixels can change, not its nms"):
+        model.detector_spec = dataclasses.replace(model.detector_spec, nms=False)
+
+
 def test_a_model_that_was_trained_with_stretched_contrast_stretches_it_unasked(tmp_path):
     examples = []
     for seed in range(3):
@@ -95,6 +111,7 @@ def test_a_model_that_was_trained_with_stretched_contrast_stretches_it_unasked(t
 def test_an_onnx_file_keeps_the_stretching_too(tmp_path):
     data = dataclasses.replace(scenes(2), stretch_contrast=True)
     model = jdl.refit(loaded("ultralytics", tmp_path), data)
-    jdl._modules.trainable.trainable(model).write(tmp_path, "best", 0)
+    jdl.save(model, tmp_path / "best.safetensors")
+    write_best_onnx(model, tmp_path / "best.onnx")
     for name in ("best.onnx", "best.safetensors"):
         assert jdl.load(tmp_path / name).detector_spec.stretch_contrast

@@ -26,9 +26,8 @@ def labelled(task, count, seed=0):
     return jdl.data.Dataset(examples, ["red", "blue"])
 
 
-@pytest.mark.parametrize(
-    "task", ["pose", *(pytest.param(task, marks=pytest.mark.exhaustive) for task in ("segment", "obb"))]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("task", ["segment", "pose", "obb"])
 def test_a_plain_detector_gets_a_new_head_and_learns_it_at_the_full_rate(tmp_path, task):
     start, lines = Tiny(classes=2), []
     start.class_names = ("red", "blue")
