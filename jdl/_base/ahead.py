@@ -29,7 +29,10 @@ def ahead(
                 yield waiting.popleft()
         yield from waiting
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)  # The garbage collector may run this in one of those threads.
+        # The garbage collector may run this in one of those threads, or at exit, when `cancel_futures` fails.
+        for future in waiting:
+            future.cancel()
+        pool.shutdown(wait=False)
 
 
 def _submitted(pool: ThreadPoolExecutor, work: Callable[[T], R], items: Iterable[T]) -> Iterator[Future[R]]:

@@ -153,8 +153,9 @@ class RunLengths:
         if not (isinstance(size, list) and len(size) == 2 and all(type(side) is int and side > 0 for side in size)):
             raise DataError("a run-length mask needs a size [height, width]")
         numbers = _from_text(counts) if isinstance(counts, str) else counts
-        is_sound = isinstance(numbers, list) and all(type(each) is int and each >= 0 for each in numbers)
-        if not is_sound or sum(numbers) != size[0] * size[1] or size[0] * size[1] >= 1 << 31:  # type: ignore[arg-type]
+        if not isinstance(numbers, list) or not all(type(each) is int and each >= 0 for each in numbers):
+            raise DataError("the counts of a run-length mask must be whole numbers, or COCO's text")
+        if not sum(numbers) == size[0] * size[1] < 1 << 31:
             raise DataError(f"the counts of a run-length mask do not add up to its size, {size}")
         return cls(np.array(numbers, np.int32), (size[0], size[1]))
 

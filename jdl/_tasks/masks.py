@@ -78,8 +78,8 @@ class Segmentation(Task):
         for target, mask in zip(cells, objects.shapes, strict=True):
             mask = mask.rendered(size)
             pixels = np.pad(mask.pixels, [(span.start % _STRIDE, -span.stop % _STRIDE) for span in mask.window])
-            rows = sum(pixels[at::_STRIDE].view(np.uint8) for at in range(_STRIDE))
-            counts = sum(rows[:, at::_STRIDE] for at in range(_STRIDE))  # type: ignore[index]
+            blocks = pixels.reshape(len(pixels) // _STRIDE, _STRIDE, pixels.shape[1] // _STRIDE, _STRIDE)
+            counts = blocks.sum(1, np.uint8).sum(2)
             window = tuple(slice(span.start // _STRIDE, -(-span.stop // _STRIDE)) for span in mask.window)
             target[window] = 2 * counts >= _STRIDE**2
         return cells
@@ -95,8 +95,8 @@ class Segmentation(Task):
         for i, j in np.argwhere(touching > 0).tolist():
             spans = zip(ours[i].window, theirs[j].window, strict=True)
             window = [slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in spans]
-            shared = np.count_nonzero(ours[i].within(*window) & theirs[j].within(*window))
-            result[i, j] = shared / max(our_areas[i] + their_areas[j] - shared, 1)
+            shared = int(np.count_nonzero(ours[i].within(*window) & theirs[j].within(*window)))
+            result[i, j] = shared / max(int(our_areas[i] + their_areas[j]) - shared, 1)
         return result
 
     def coco_stand_in(self, entry: Mapping[str, Any]) -> dict[str, Any]:

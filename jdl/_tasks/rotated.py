@@ -82,8 +82,8 @@ class RotatedBoxes(Task):
         return fit_rectangle(corners_of(objects.shapes)).astype(np.float32)  # in the range of angles that heads give
 
     def overlaps(self, found: Instances, truths: Instances, size: Size) -> np.ndarray:
-        pairs = np.broadcast_arrays(found.shapes.astype(float)[:, None], truths.shapes[None])
-        return _iou_above(*(each.reshape(-1, 5) for each in pairs), 0).reshape(len(found), len(truths))
+        ours, theirs = np.broadcast_arrays(found.shapes.astype(float)[:, None], truths.shapes[None])
+        return _iou_above(ours.reshape(-1, 5), theirs.reshape(-1, 5), 0).reshape(len(found), len(truths))
 
     def draw(self, canvas: Image.Image, objects: Instances, labels: Sequence[str], colours: Sequence[Colour]) -> None:
         pen = ImageDraw.Draw(canvas)

@@ -38,7 +38,7 @@ class Detections:
         class_id: [D], the class of each box.
         names: the names of all the model's classes, if it knows them.
         mask: bool [D, H, W], or None. It is built when it is first read, so for a large image choose objects first.
-        keypoints: [D, P, 2] in pixels, or [D, P, 3] with a confidence; or None.
+        keypoints: [D, P, 2] in pixels, or [D, P, 3] with a confidence; or None. They are not clipped either.
         xywhr: [D, 5], or None: each rotated box's centre and size in pixels, and its angle in radians, clockwise on
             screen. `xyxy` then holds the upright boxes around them.
         cropped_masks: the masks as they are held, each with its `pixels` and their `left` and `top` in the image.
