@@ -79,16 +79,6 @@ def rotated_iou(a: Array, b: Array) -> Array:
     return ratio(shared, rotated_area(a) + rotated_area(b) - shared)
 
 
-def quadrilateral_iou(boxes: Array, corners: Array) -> Array:
-    """Returns the IoU of boxes [..., 5] and polygons [..., P, 2], which may be concave but not self-crossing."""
-    xp = namespace(boxes, corners)
-    x, y = (xp.moveaxis(corners[..., i] - boxes[..., i, None], -1, 0) for i in (0, 1))
-    x, y = turned(x, y, -boxes[None, ..., 4])
-    shared = _area_within(x, y, *_size(boxes))
-    polygon = abs(((xp.roll(x, -1, 0) - x) * (xp.roll(y, -1, 0) + y)).sum(0)) / 2
-    return ratio(shared, rotated_area(boxes) + polygon - shared)
-
-
 def gaussian_iou(a: Array, b: Array) -> Array:
     """Returns ProbIoU. Each term is a sum of positive parts, since the usual determinants cancel for thin boxes."""
     xp = namespace(a, b)

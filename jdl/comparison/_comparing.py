@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from jdl._base import checks
+from jdl._base.detector import info_of
 from jdl._base.errors import DataError, JdlError, ShapeError
-from jdl._modules.layers import Layers, own_input_shape
+from jdl._modules.layers import Layers
 from jdl._modules.submodules import layers_of
 from jdl.comparison._dump import Dump, DumpLike, Stored, opened
 from jdl.comparison._layouts import LAYOUTS, arranged, input_shapes
@@ -93,7 +94,7 @@ def compare(
     if layout is not None:
         checks.choice("compare", "layout", layout, LAYOUTS)
     if dump is None:
-        dump = layers_of(model, (1, *own)).reference() if (own := own_input_shape(model)) else Layers().reference()
+        dump = layers_of(model, (1, *own)).reference() if (own := info_of(model).input_shape) else Layers().reference()
         layout = "NHWC"
     with opened(dump) as found:
         reading = _likeliest(_readings(model, found, layout or found.layout), tolerance)
@@ -127,7 +128,7 @@ def _readings(model: Any, dump: Dump, layout: str | None) -> list[_Reading]:
     x = dump.input.read().astype(np.float32, copy=False)
     if not np.isfinite(x).all():
         raise DataError(f"{dump.input.name}: holds NaN or infinity")
-    shapes = input_shapes(dump, x, own_input_shape(model))
+    shapes = input_shapes(dump, x, info_of(model).input_shape)
     readings = list[_Reading]()
     refusals = []
     for each in [layout] if layout else shapes:

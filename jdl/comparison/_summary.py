@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jdl._base import checks
+from jdl._base.detector import info_of
 from jdl._base.errors import JdlError
-from jdl._modules.layers import own_input_shape
 from jdl._modules.submodules import layers_of
 from jdl._modules.summary import Summary, summary_of
 
@@ -33,7 +33,7 @@ def summarize(model: Callable[..., Any], input_shape: Sequence[int] | None = Non
         [('reduce', (-1,), 1536), ('expand', (0,), 13824), ('output', (-1, 1), 0)]
     """
     checks.model("summarize", model)
-    if (given := own_input_shape(model) if input_shape is None else input_shape) is None:
+    if (given := info_of(model).input_shape if input_shape is None else input_shape) is None:
         raise JdlError("summarize: the model has no input shape of its own; give input_shape=(height, width, channels)")
     shape = checks.per_axis("summarize", "input_shape", given, 3)
     return summary_of(layers_of(model, (1, *shape)), shape)

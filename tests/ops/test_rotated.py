@@ -38,14 +38,8 @@ def test_the_host_computes_in_numpy_and_float64():
     overlaps = rotated.rotated_iou(first[:, None], second[None])
     assert isinstance(overlaps, np.ndarray)
     assert_close(overlaps.diagonal(), PAIRS["iou"], 1e-9)
-    assert_close(rotated.quadrilateral_iou(second, PAIRS["first_corners"]), PAIRS["iou"], 1e-8)
     has_area = PAIRS["kind"] != "zero-area"  # For the others, the recorded determinants are only rounding errors.
     assert_close(rotated.gaussian_iou(first, second)[has_area], PAIRS["probiou"][has_area], 1e-6)
-
-
-def test_a_concave_quadrilateral():
-    dart = np.array([[0.0, 0], [4, 0], [1, 1], [0, 4]])  # Its area is 4, and the unit square lies inside it.
-    assert_close(rotated.quadrilateral_iou(np.array([0.5, 0.5, 1, 1, 0]), dart), 1 / 4)
 
 
 def test_probiou_in_float32_holds_for_thin_boxes_too():
