@@ -23,9 +23,9 @@ from plans import convolution_flops
 
 import jdl
 from jdl._backend.dispatch import IMPLEMENTATIONS, plain_convolutions
+from jdl._base.detector import info_of
 from jdl._base.dialects import DIALECTS
 from jdl._base.files import writing
-from jdl._modules.layers import own_input_shape
 from jdl.cli._terminal import table
 from jdl.inference import plain_jax
 
@@ -195,7 +195,7 @@ def cases(suites: Sequence[str], models: dict[str, nnx.Module], workload: Worklo
     for name in NETWORKS if "networks" in suites else ():
         yield network_case(name, DETECTORS[name].load(), square, workload)
     for source, model in models.items():
-        yield network_case(Path(source).name, model, own_input_shape(model) or square, workload)
+        yield network_case(Path(source).name, model, info_of(model).input_shape or square, workload)
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})

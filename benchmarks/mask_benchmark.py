@@ -39,7 +39,8 @@ def masks_with_numpy(network: with_runtimes.Runner, image: str, spec: jdl.Detect
     top, left, tall, wide = placement((height, width), spec.input_shape[:2], spec.letterbox)
     stride = spec.input_shape[0] / prototypes.shape[1]
     rows, columns = (slice(round(a / stride), round((a + b) / stride)) for a, b in ((top, tall), (left, wide)))
-    logits = np.tensordot(cells[list(kept), -count:], prototypes, 1)[:, rows, columns]
+    # This favours the peer: after the usual matrix product, BLAS's threads would spin and slow its next run.
+    logits = np.einsum("dm,mhw->dhw", cells[list(kept), -count:], prototypes[:, rows, columns])
     corners = np.c_[boxes[:, :2], boxes[:, :2] + boxes[:, 2:]][list(kept)] - [left, top] * 2
     masks = np.zeros((len(kept), height, width), bool)
     for mask, each, box in zip(masks, logits, corners * ([width / wide, height / tall] * 2), strict=True):

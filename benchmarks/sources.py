@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jdl
+from jdl._base.detector import info_of
 from jdl._imported.families import FAMILIES
-from jdl._modules.layers import own_input_shape
 
 
 class Source(NamedTuple):
@@ -15,7 +15,7 @@ class Source(NamedTuple):
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        if (shape := own_input_shape(self.model)) is None:
+        if (shape := info_of(self.model).input_shape) is None:
             raise jdl.JdlError(f"{self.files[0]}: the model has no input size of its own")
         return tuple(shape)
 

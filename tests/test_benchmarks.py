@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import jdl
-from tests.support import ROOT, SMALL_CFG, needs_kernels
+from tests.support import REFERENCE, ROOT, SMALL_CFG, needs_kernels, needs_reference
 
 
 def run(script, *arguments):
@@ -57,6 +57,16 @@ def test_job_benchmark(tmp_path):
     Image.fromarray(np.asarray(jdl.demo.scene(3).image)).save(image := tmp_path / "scene.jpg")
     name, *cells = run("job_benchmark.py", image, "demo", "--rounds", 1, "--seconds", 0).splitlines()[-1].split()
     assert name == "demo" and len(cells) == 7 and all(float(cell) > 0 for cell in cells)
+
+
+@needs_kernels
+@needs_reference
+@pytest.mark.exhaustive
+def test_mask_benchmark(tmp_path):
+    Image.fromarray(np.asarray(jdl.demo.scene(3).image)).resize((160, 128)).save(image := tmp_path / "scene.jpg")
+    model = REFERENCE / "zoo" / "tasks" / "yolo11n-seg" / "model.onnx"
+    setting, _, ours, theirs, *_ = run("mask_benchmark.py", image, model, "--rounds", 1, "--seconds", 0).splitlines()
+    assert int(setting.split()[-1]) > 0 and ours.split()[::2] == ["jdl", "1.00"] and theirs.startswith("ONNX Runtime")
 
 
 @needs_kernels

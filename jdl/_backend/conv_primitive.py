@@ -36,7 +36,7 @@ class Call(NamedTuple):
     precision: lax.PrecisionLike
     required: bool  # the caller named the implementation, so XLA may not stand in
     role: int = OUTPUT
-    shape: Shape = ()  # of a gradient, without the batch: a stride leaves it ambiguous
+    shape: Shape = ()  # The gradient's shape, without the batch. With a stride, the operands do not determine it.
     implementation: str = "native"  # or "pallas", which alone takes a residual and the two options below
     interpreted: str | None = None  # the value of `pallas.interpreted`
     packing: families.Packing | None = None
@@ -122,7 +122,7 @@ def _lower(
     return mlir.lower_fun(function, multiple_results=False)(context, *operands)
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
+def _jvp(primals: Sequence[jax.Array], tangents: Sequence[jax.Array], *, call: Call) -> tuple[jax.Array, jax.Array]:
     if call.packing:  # A predictor takes its derivatives from the model, and so never gets here.
         raise JdlError("conv2d: a convolution with packed weights cannot be differentiated")
     product = functools.partial(conv_p.bind, call=call._replace(activation="linear"))
@@ -140,7 +140,7 @@ def _any_zero(values: Sequence[object]) -> bool:
     return any(isinstance(value, ad.Zero) for value in values)
 
 
-def _transpose(cotangent: Any, *operands: Any, call: Call) -> list[Any]:
+def _transpose(cotangent: jax.Array | ad.Zero, *operands: Any, call: Call) -> list[jax.Array | None]:
     if len(operands) > 2 or call.activation != "linear":
         raise JdlError("conv2d: only a convolution with no bias and no activation can be transposed")
     if isinstance(cotangent, ad.Zero):

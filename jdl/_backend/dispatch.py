@@ -3,8 +3,7 @@
 import functools
 import os
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -51,11 +50,11 @@ def must_be_portable(context: mlir.LoweringRuleContext) -> bool:
     return jax_internals.device_count(context) > 1 or jax_internals.is_for_export(context)
 
 
-def eager_rule(primitive: Primitive, *parameters: str) -> Callable[..., Any]:
+def eager_rule(primitive: Primitive, *parameters: str) -> Callable[..., object]:
     """Runs a primitive outside jit by compiling it alone."""
     compiled = jax.jit(lambda *arrays, **values: primitive.bind(*arrays, **values), static_argnames=parameters)
 
-    def rule(*arrays: jax.Array, **values: Any) -> Any:
+    def rule(*arrays: jax.Array, **values: Hashable) -> object:
         # Each of these would run the primitive eagerly again, without end.
         with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
             return compiled(*arrays, **values)
@@ -63,7 +62,7 @@ def eager_rule(primitive: Primitive, *parameters: str) -> Callable[..., Any]:
     return rule
 
 
-def register_lowerings(primitive: Primitive, rule: Callable[..., Any]) -> None:
+def register_lowerings(primitive: Primitive, rule: Callable[..., Sequence[mlir.ir.Value]]) -> None:
     """The rule's first argument is the platform: "cpu", "cuda", "tpu" or "other"."""
     for platform in (None, "cpu", "cuda", "tpu"):
         mlir.register_lowering(primitive, functools.partial(rule, platform or "other"), platform=platform)

@@ -8,7 +8,7 @@ _DEFAULTS = (None, lax.Precision.DEFAULT, "default", "fastest", "bfloat16")
 
 
 def widen(x: jax.Array) -> jax.Array:
-    """To float32, from the 16-bit floats."""
+    """Converts 16-bit floats to float32."""
     return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
 
 

@@ -81,7 +81,9 @@ def _abstract(*avals: jax.core.ShapedArray, op: TrainableOp, mode: int) -> list[
     return [jax.core.ShapedArray(shape, jnp.float32) for shape in (shapes[:1] if mode == TANGENT else shapes)]
 
 
-def _jvp(primals: Arrays, tangents: Arrays, *, op: TrainableOp, mode: int) -> tuple[Arrays, Sequence[Any]]:
+def _jvp(
+    primals: Arrays, tangents: Arrays, *, op: TrainableOp, mode: int
+) -> tuple[Arrays, Sequence[jax.Array | ad.Zero]]:
     tangents = [ad.instantiate_zeros(tangent) for tangent in tangents]
     if mode != VALUE:
         return jax.jvp(functools.partial(by_formula, op=op, mode=mode), tuple(primals), tuple(tangents))
@@ -90,7 +92,7 @@ def _jvp(primals: Arrays, tangents: Arrays, *, op: TrainableOp, mode: int) -> tu
     return [y, *statistics], [y_dot, *(ad.Zero(jax.typeof(each)) for each in statistics)]
 
 
-def _transpose(cotangents: Arrays, *arrays: Any, op: TrainableOp, mode: int) -> list[Any]:
+def _transpose(cotangents: Arrays, *arrays: Any, op: TrainableOp, mode: int) -> list[jax.Array | None]:
     fixed = arrays[: -op.arity if mode == TANGENT else -1]
     other = COTANGENT if mode == TANGENT else TANGENT
     results = fused_p.bind(*fixed, *map(ad.instantiate_zeros, cotangents), op=op, mode=other)
@@ -98,8 +100,8 @@ def _transpose(cotangents: Arrays, *arrays: Any, op: TrainableOp, mode: int) -> 
     return [None] * len(fixed) + [result if ad.is_undefined_primal(array) else None for array, result in pairs]
 
 
-def _batch(arrays: Arrays, axes: Sequence[int | None], **params: Any) -> tuple[Arrays, list[int]]:
-    results = jax.vmap(functools.partial(by_formula, **params), tuple(axes))(*arrays)
+def _batch(arrays: Arrays, axes: Sequence[int | None], op: TrainableOp, mode: int) -> tuple[Arrays, list[int]]:
+    results = jax.vmap(functools.partial(by_formula, op=op, mode=mode), tuple(axes))(*arrays)
     return results, [0] * len(results)
 
 

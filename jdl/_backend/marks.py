@@ -12,7 +12,7 @@ _PREFIX = "jdl."  # not an identifier, so no user's function is mistaken for one
 
 
 def marked(name: str, function: Callable[..., jax.Array], **jit_options: Any) -> Callable[..., jax.Array]:
-    def call(*args: Any) -> jax.Array:
+    def call(*args: object) -> jax.Array:
         return function(*args)
 
     call.__name__ = call.__qualname__ = _PREFIX + name

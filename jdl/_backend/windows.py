@@ -48,7 +48,7 @@ def check_crop(op: str, size: object, offset: object, margins: object) -> None:
 
 
 def assert_output_shape(y: jax.Array, shape: Shape) -> None:
-    """Symbolic sizes are left out: JAX writes them in a form of its own, as max(h - 2, 0) for h - 2."""
+    """Skips symbolic sizes, which JAX may write differently, as max(h - 2, 0) for h - 2."""
     chex.assert_shape(y, [None if jax.export.is_symbolic_dim(length) else length for length in shape])
 
 

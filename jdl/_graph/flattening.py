@@ -136,7 +136,7 @@ def _evaluate(equation: JaxprEqn, arrays: Sequence[np.ndarray]) -> list[np.ndarr
         return [on_host(array) for array in jax_internals.evaluate(equation, arrays)]
 
 
-def on_host(array: Any) -> Any:
+def on_host(array: Any) -> np.ndarray:
     """Returns a NumPy view, which costs no copy on a CPU and outlives a training step that donates the array."""
     is_key = hasattr(array, "dtype") and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
     return array if is_key else np.asarray(array)

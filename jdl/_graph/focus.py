@@ -44,7 +44,7 @@ def _folded(node: Node, makers: dict[Value, Node]) -> Node | None:
 
 
 def _moves_before(value: Value, makers: dict[Value, Node]) -> tuple[Value, list[Node]] | None:
-    """Returns the one array whose cells were only moved to make `value`, and the nodes that did it, in order."""
+    """If `value` only rearranges one array, returns that array and the rearranging nodes, in order."""
     moves: dict[Value, Node] = {}
     sources = set()
     waiting = [value]
@@ -64,7 +64,7 @@ def _moves_before(value: Value, makers: dict[Value, Node]) -> tuple[Value, list[
 def _places_in_a_block(source: Value, moves: list[Node], blocks: Value) -> np.ndarray | None:
     """If each pixel of `blocks` is a square block of `source`, returns where in its block each channel lay.
 
-    Exporters spell this in many ways, so the moves are run on the cells' own numbers.
+    Exporters spell this in many ways, so the nodes are run on an array of indices to see what they do.
     """
     images, height, width, channels = blocks.shape
     side = source.shape[1] // height if len(source.shape) == 4 else 0

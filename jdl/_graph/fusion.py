@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 import numpy as np
 
 from jdl._graph.nodes import OPS, Activate, Add, Conv, MaxPool, NativeEquation, SliceChannels
-from jdl._graph.plan import ARITHMETIC, Node, Opaque, Plan, Value, is_per_channel
+from jdl._graph.plan import ARITHMETIC, Node, Opaque, Plan, Value, constant, is_per_channel
 from jdl._graph.recognition import recognise_arrays
 from jdl_kernels.cpu import ACTIVATIONS, CACHE_LINE
 
@@ -27,7 +27,7 @@ def fuse(plan: Plan) -> Plan:
 
 def fuse_arrays(plan: Plan) -> Plan:
     """Finds the ops of any rank that the CPU kernels have, and then the single equations that they can run."""
-    plan = recognise_arrays(plan, [op for op in OPS if op.on_arrays])
+    plan = recognise_arrays(fuse_shifts(plan), [op for op in OPS if op.on_arrays])
     return recognise_arrays(fuse_residuals(fuse_activations(fold_batch_norm(plan))), [NativeEquation])
 
 
@@ -90,6 +90,22 @@ def fuse_residuals(plan: Plan) -> Plan:
     )
 
 
+def fuse_shifts(plan: Plan) -> Plan:
+    """Makes a per-channel constant that is added after an activation the convolution's residual."""
+    uses = plan.uses()
+    makers = {node.outputs[0]: node for node in plan.nodes if isinstance(node.op, Conv) and len(node.inputs) == 1}
+
+    def fused(node: Node) -> Node:
+        if not isinstance(node.op, Opaque) or node.op.name != "add":
+            return node
+        y, shift = sorted(node.inputs, key=is_per_channel)
+        if y not in makers or uses[y] > 1 or not is_per_channel(shift) or y.shape != node.outputs[0].shape:
+            return node
+        return Node(makers[y].op, (*makers[y].inputs, constant(np.broadcast_to(shift.constant, y.shape))), node.outputs)
+
+    return plan.with_nodes([*map(fused, plan.nodes)]).without_dead_nodes()
+
+
 def merge_siblings(plan: Plan) -> Plan:
     """Makes one convolution of the narrow ones that read the same map, as a head's often do.
 
@@ -99,7 +115,8 @@ def merge_siblings(plan: Plan) -> Plan:
     for node in plan.nodes:
         conv = node.op
         is_plain = isinstance(conv, Conv) and len(node.inputs) == 1 and conv.geometry.groups == 1
-        if isinstance(conv, Conv) and is_plain and len(conv.bias) < CACHE_LINE:
+        # Those with a window also share the work of transforming or gathering their input.
+        if isinstance(conv, Conv) and is_plain and len(conv.bias) < CACHE_LINE * min(len(conv.kernel), 2):
             settings = conv.kernel.shape[:2], conv.geometry, conv.precision, conv.activation, conv.pooled
             families[node.inputs[0], *settings].append(node)
     replaced: dict[Value, list[Node]] = {}

@@ -1,4 +1,4 @@
-"""The view of a traced model that a pattern gets, and the answers that it can give."""
+"""What a pattern sees of a traced model, and what it returns."""
 
 import dataclasses
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""A model's forward pass for one input shape, as a list of nodes that rewrites can reason about."""
+"""A model's forward pass for one input shape, as a flat list of nodes."""
 
 import collections
 import dataclasses
@@ -48,7 +48,7 @@ class Opaque:
 
 
 class Node(NamedTuple):
-    op: Callable[..., Any]  # takes arrays, and returns an array or a list of them
+    op: Callable[..., jax.Array | Sequence[jax.Array]]
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
 

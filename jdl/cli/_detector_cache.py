@@ -55,8 +55,10 @@ def detector(model: Model, names: str | None, dialect: str, size: tuple[int, int
 
 
 def _entry(model: Model, names: str | None, dialect: str, size: tuple[int, int] | None) -> Path | None:
-    """Returns None for a model that cannot be kept. If that is for a fault, loading will report it."""
+    """Returns the model's file in the cache, or None if it cannot be cached. Loading reports any bad file."""
     if default_platform() != "cpu" or cpu.unavailable() or not jax.config.values["jax_enable_compilation_cache"]:
+        return None
+    if model.convention.build:  # The user's own code builds it, and that may change at any time.
         return None
     files = model.files()
     settings = sorted(item for item in os.environ.items() if item[0].startswith(("JAX_", "XLA_")))

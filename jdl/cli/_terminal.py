@@ -1,4 +1,4 @@
-"""Printing that leaves users' text as text."""
+"""Prints to the terminal, without interpreting markup or control characters in users' text."""
 
 import contextlib
 import re

@@ -22,7 +22,7 @@ class Group(NamedTuple):
 def schedule(plan: Plan, implementation: str) -> list[Group]:
     """Gathers the nodes that have CPU kernels into as few calls as their order allows."""
     results = _native_results(plan) if implementation == "native" else set()
-    turns: dict[int, list[Node]] = collections.defaultdict(list)  # XLA has the even turns, and the kernels the odd
+    turns: dict[int, list[Node]] = collections.defaultdict(list)  # Even turns run on XLA, and odd ones natively.
     ready_at: dict[Value, int] = {}
     last_call = 0
     for node in plan.nodes:

@@ -20,7 +20,7 @@ def worth_chaining(first: StepSpec, second: StepSpec) -> bool:
 
 
 def _is_thin(layer: StepSpec) -> bool:
-    """Such a layer spends its time moving its maps, as those of an inverted residual do."""
+    """Whether a layer is bound by memory traffic, as those of an inverted residual are."""
     narrow, wide = sorted((layer.input_shape[3], layer.output_shape[3]))
     return layer.kind != Algorithm.DIRECT or narrow <= 16 or 3 * narrow <= wide
 
@@ -33,7 +33,7 @@ def _is_light(layer: StepSpec) -> bool:
 
 
 def breaks(layers: Sequence[StepSpec]) -> set[int]:
-    """Returns the layers of a chain whose outputs should go to memory after all: the smallest, as far as needed."""
+    """Splits a chain at its smallest maps until each part fits in cache. Returns the indices of the splits."""
     if len(layers) <= 3 or _window_floats(layers) <= _MAX_WINDOWS:
         return set()
     at = min(range(len(layers) - 1), key=lambda at: (math.prod(layers[at].output_shape), abs(2 * at + 2 - len(layers))))

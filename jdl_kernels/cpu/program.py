@@ -20,7 +20,7 @@ class _BoundStep(NamedTuple):
     layer: StepSpec
     x: Tensor
     out: Tensor
-    residual: Tensor | None = None
+    residual: Tensor | Place | None = None  # A place holds one vector for all pixels.
     kernel: Place | Array = ABSENT  # packed weights, or an array that an earlier step computed
     bias: Place = ABSENT
     slopes: Place = ABSENT
@@ -65,7 +65,9 @@ class ProgramBuilder:
         """Declares a flat argument of any dtype, which holds weights."""
         return Place(self._new_buffer())
 
-    def conv(self, layer: StepSpec, x: Tensor, kernel: Place, floats: Place, residual: Tensor | None = None) -> Tensor:
+    def conv(
+        self, layer: StepSpec, x: Tensor, kernel: Place, floats: Place, residual: Tensor | Place | None = None
+    ) -> Tensor:
         """Appends a convolution. The two places hold the arrays from `pack`."""
         scales = floats._replace(offset=floats.offset + layer.output_shape[3])
         return self.step(layer, x, residual, kernel=kernel, bias=floats, scales=scales)
@@ -74,7 +76,7 @@ class ProgramBuilder:
         self,
         layer: StepSpec,
         x: Tensor,
-        residual: Tensor | None = None,
+        residual: Tensor | Place | None = None,
         *,
         kernel: Place | Array = ABSENT,
         bias: Place = ABSENT,
@@ -122,7 +124,7 @@ class ProgramBuilder:
         return out
 
     def activated(self, x: Array) -> Array:
-        """Applies the activation that x still waits for, if any."""
+        """Applies x's deferred activation, if it has one."""
         return x if x.activation == "linear" else self.copy(x, Array.new(x.shape, x.innermost))
 
     def reshape(self, x: Array, shape: Shape) -> Array:
@@ -194,7 +196,9 @@ class ProgramBuilder:
                 return Place(storage.buffer, offset)
             return ABSENT if storage in links else Place(self._buffers, offsets[storage] + offset)
 
-        def view(tensor: Tensor) -> View:
+        def view(tensor: Tensor | Place) -> View:
+            if isinstance(tensor, Place):
+                return View(tensor, 0)
             return View(place(tensor), tensor.resolved().storage.stride)
 
         code = []
@@ -217,7 +221,7 @@ class ProgramBuilder:
         return collections.Counter(located(array)[0] for step in self._steps for array in step.arrays[1:])
 
     def _merge_epilogues(self) -> None:
-        """Drops the elementwise steps whose work the step before them can do on its way to memory."""
+        """Merges elementwise steps into the epilogue of the step before them, where it can do their work."""
         reads = self._reads()
         for at in reversed(range(len(self._steps) - 1)):
             step, after = self._steps[at : at + 2]

@@ -9,7 +9,7 @@ from jdl_kernels.cpu.tensors import Storage
 
 @dataclasses.dataclass
 class _Block:
-    tenants: list[Storage]
+    storages: list[Storage]
     size: int = 0
     last_use: int = -1
 
@@ -25,17 +25,17 @@ def lay_out(lives: Mapping[Storage, list[int]]) -> tuple[dict[Storage, int], int
         size = storage.size
 
         def misfit(block: _Block, size: int = size) -> tuple[int, ...]:
-            return max(size - block.size, 0), block.tenants[-1].size != size, -block.last_use
+            return max(size - block.size, 0), block.storages[-1].size != size, -block.last_use
 
         block = min((block for block in blocks if block.last_use < birth), key=misfit, default=None)
         if block is None:
             blocks.append(block := _Block([]))
-        block.tenants.append(storage)
+        block.storages.append(storage)
         block.size = max(block.size, size + -size % CACHE_LINE)
         block.last_use = death
     offsets: dict[Storage, int] = {}
     total = 0
     for block in blocks:
-        offsets |= {each: total + (block.size - each.size) // (2 * CACHE_LINE) * CACHE_LINE for each in block.tenants}
+        offsets |= {each: total + (block.size - each.size) // (2 * CACHE_LINE) * CACHE_LINE for each in block.storages}
         total += block.size
     return offsets, total

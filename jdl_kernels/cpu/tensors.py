@@ -11,13 +11,13 @@ from jdl_kernels.geometry import Shape
 
 @dataclasses.dataclass(eq=False)
 class Storage:
-    """Memory for one NHWC array: an argument or result of the call, a part of another storage, or scratch."""
+    """Memory for one float32 NHWC array: an argument or result of the call, a part of another storage, or scratch."""
 
     shape: Shape
     buffer: int | None = None
     slot: "Tensor | None" = None  # the channels of a concatenation that it is
     within: "tuple[Storage, int] | None" = None  # another storage, and the offset in it
-    fixed_stride: int | None = None  # is set once an `Array` depends on it
+    fixed_stride: int | None = None  # Set once an `Array` depends on the stride.
 
     @property
     def stride(self) -> int:
@@ -55,7 +55,7 @@ class Tensor(NamedTuple):
 
     @property
     def movable(self) -> bool:
-        """Whether its producer can still be told to write somewhere else, at another stride."""
+        """Whether its storage has no place or stride yet, so that it can become part of a concat."""
         storage = self.storage
         return not storage.is_placed and not storage.fixed_stride and self.channels == storage.shape[3]
 

@@ -116,6 +116,15 @@ def test_onnx_weights_in_another_file_are_never_kept(files, tmp_path):
     assert not (tmp_path / "cache" / "detectors").exists()
 
 
+def test_a_model_that_the_users_code_builds_is_never_kept(files, tmp_path):
+    (tmp_path / "built_demo.py").write_text("import jdl\nbuild = lambda: jdl.load('demo')\n")
+    jdl.save(jdl.load("demo"), path := tmp_path / "demo.safetensors")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(tmp_path)
+        assert run("detect", path, files[3], "--build", "built_demo:build").exit_code == 0
+    assert not (tmp_path / "cache" / "detectors").exists()
+
+
 def test_nothing_is_kept_if_jax_is_told_to_keep_nothing(files, tmp_path):
     jax.config.update("jax_enable_compilation_cache", False)
     try:

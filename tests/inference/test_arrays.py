@@ -106,6 +106,9 @@ BLOCKS = {
     "prelu": lambda f, y: f.conv(f.xp.where(y > 0, y, SLOPES * y), MIX),
     "a slope of 0.2": lambda f, y: f.xp.where(y > 0, y, 0.2 * y) + y,
     "a relu that is scaled and shifted": lambda f, y: f.conv(f.xp.maximum(y, 0) * abs(SLOPES) + 0.3, MIX),
+    "a shift after a Winograd layer": lambda f, y: (
+        f.sigmoid(f.conv(y, normal(11, 3, 3, 24, 24) / np.float32(15))) + SLOPES
+    ),
     "a relu that changes its sign": lambda f, y: f.xp.maximum(y, 0) * SLOPES - SLOPES,
     "a relu after the residual": lambda f, y: f.xp.maximum(f.conv(y, MIX) + y[..., :7], 0),
     "padded channels": lambda f, y: y + f.xp.pad(y[..., :9], [(0, 0)] * 3 + [(4, 11)], constant_values=2),

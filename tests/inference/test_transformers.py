@@ -104,6 +104,7 @@ def tanh_gelu(x):
     ("gelu", "want"),
     [
         (jax.nn.gelu, tanh_gelu),
+        (lambda x: ops.activate(x, "gelu"), tanh_gelu),
         (lambda x: jax.nn.gelu(x, approximate=False), exact_gelu),
         (lambda x: x * (jax.lax.erf(x / np.float32(2**0.5)) + 1) * 0.5, exact_gelu),
     ],
@@ -172,7 +173,7 @@ def test_other_kinds_of_sampling_stay_with_xla(options):
     assert found == ["XLA:", "grid_sample"]
 
 
-@pytest.mark.parametrize("axes", [(0,), (1, 3), (0, 2), (3,), (2, 3, 4)])
+@pytest.mark.parametrize("axes", [(0,), (1, 3), (0, 2), (3,), (2, 3, 4), (0, 1, 2, 3, 4)])
 @pytest.mark.parametrize("name", ["sum", "max"])
 def test_a_reduction_over_any_axes(name, axes):
     def reduced(x):

@@ -105,7 +105,7 @@ Step random_step(Kind kind) {
   s.residual = s.out = {{2, 0}, filters, batch, outputs[0], outputs[1], filters};
   s.kernel = {1, 0}, s.bias = {forward && !pool ? 3 : -1, 0};
   s.slopes = {forward && !pool && between(0, 2) == 0 ? 5 : -1, 0};
-  s.scales = {6, 0};
+  s.scales = {6, 0}, s.residual.stride *= one_of({0, 1, 1});
   s.residual.place.buffer = forward && between(0, 1) ? 4 : -1;
   return s;
 }
@@ -144,7 +144,7 @@ Doubles by_loops(const Step& s, const Layer& l, const std::vector<Floats>& array
     if (pool && s.role == Role::kInput) result[winner] += cotangent[at];
     if (s.role != Role::kOutput) continue;
     result[at] = activate(l.activation, best + (pool ? 0 : arrays[3][f]));
-    if (s.residual.place.buffer >= 0) result[at] += arrays[4][at];
+    if (s.residual.place.buffer >= 0) result[at] += arrays[4][s.residual.stride ? at : f];
     if (s.slopes.buffer >= 0 && result[at] < 0) result[at] *= arrays[5][f];
   }
   return result;

@@ -15,6 +15,7 @@ from jdl._backend.marks import mark_of
 from jdl._graph.formulas import Formula
 from jdl._graph.matching import Answer, Match, MatchSite
 from jdl._graph.native_call import NativeCall
+from jdl._graph.nodes.gelu import Gelu
 from jdl._graph.onnx_graph import Translation
 from jdl._graph.op import Op
 from jdl._graph.plan import NHWC, Node, Value
@@ -36,7 +37,7 @@ _SPELLINGS: dict[str, list[Callable[[jax.Array], jax.Array]]] = {
     "hard_swish": [nn.hard_swish, lambda x: x * nn.relu6(x + 3) / 6],
     "hard_sigmoid": [nn.hard_sigmoid],
 }
-_EXACT = ("relu", "relu6")  # these never round; in 16 bits the others differ from jdl's, which compute in float32
+_EXACT = ("relu", "relu6")  # In 16 bits the others round differently from jdl's, which compute in float32.
 
 _IN_ONNX: dict[str, Callable[[Translation, str], str]] = {
     "linear": lambda graph, x: x,
@@ -82,9 +83,11 @@ class Activate(Op):
         return ops.activate(x, self.name)
 
     def why_not_native(self, x: Value) -> str | None:
-        return super().why_not_native(x) if self.name in cpu.ACTIVATIONS else "it has no CPU kernel"
+        return super().why_not_native(x) if self.name in (*cpu.ACTIVATIONS, "gelu") else "it has no CPU kernel"
 
     def lower(self, call: NativeCall, node: Node) -> cpu.Tensor | cpu.Array:
+        if self.name == "gelu":  # Darknet's is the one with tanh. No convolution absorbs it.
+            return Gelu(approximate=True).lower(call, node)
         if not call.are_maps(node.inputs):
             return call.activated(call.array(node.inputs[0]))._replace(activation=self.name)
         x = call.read(node.inputs[0])

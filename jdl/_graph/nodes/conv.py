@@ -107,9 +107,11 @@ class Conv(Op):
         return True
 
     def lower(self, call: NativeCall, node: Node) -> cpu.Tensor | cpu.Array:
-        return self.append_to(call, *map(call.read, node.inputs))
+        x, *residual = node.inputs
+        shifts = [call.table(each.constant[0, 0, 0]) for each in residual if each.constant is not None]
+        return self.append_to(call, call.read(x), *(shifts or map(call.read, residual)))
 
-    def append_to(self, call: NativeCall, x: cpu.Tensor, residual: cpu.Tensor | None = None) -> cpu.Tensor:
+    def append_to(self, call: NativeCall, x: cpu.Tensor, residual: cpu.Tensor | cpu.Place | None = None) -> cpu.Tensor:
         allowed = cpu.Allowed(not is_above_default(self.precision), self.sixteen_bits, self.has_integers)
         layer = cpu.convolution_layer(
             x.shape,

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import erf
 
+from jdl._backend.dtypes import widen
 from jdl._graph.formulas import Formula
 from jdl._graph.matching import Answer, Match, MatchSite
 from jdl._graph.native_call import NativeCall
@@ -56,7 +57,8 @@ class Gelu(Op):
         return None
 
     def __call__(self, x: jax.Array, *_: jax.Array) -> jax.Array:
-        return x * _GATES[2 * self.approximate][1](x) * 0.5
+        gate = next(gate for approximate, gate in _GATES if approximate == self.approximate)
+        return (widen(x) * gate(widen(x)) * 0.5).astype(x.dtype)
 
     def lower(self, call: NativeCall, node: Node) -> cpu.Array:
         x = call.activated(call.array(node.inputs[0]))

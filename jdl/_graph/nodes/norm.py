@@ -31,11 +31,14 @@ class Norm(Op):
     on_arrays = True
 
     @classmethod
-    def match(cls, site: MatchSite) -> Match | None:
+    def match(cls, site: MatchSite, reach: int = 3) -> Match | None:
+        """`reach` is the number of scales and shifts that may lie between the norm and the site."""
         if site.op.name not in ("add", "mul", "div") or not site.output.shape or site.output.shape[-1] < 2:
             return None
         for y, other in (site.inputs, site.inputs[::-1])[: 1 if site.op.name == "div" else 2]:
-            if y.shape == site.output.shape and (match := _affine(site, y, other) or _normalised(site, y, other)):
+            if y.shape == site.output.shape and (
+                match := _affine(site, y, other, reach) or _normalised(site, y, other)
+            ):
                 return match
         return None
 
@@ -52,10 +55,15 @@ class Norm(Op):
         return "layer norm" if self.is_centred else "RMS norm"
 
 
-def _affine(site: MatchSite, y: Value, vector: Value) -> Match | None:
+def _affine(site: MatchSite, y: Value, vector: Value, reach: int) -> Match | None:
     """Matches a norm y, times or plus a constant for each channel."""
     before = site.maker(y) if site.op.name != "div" and is_per_channel(vector) and site.wiring.uses[y] == 1 else None
-    if not before or not (match := Norm.match(before)) or not isinstance(norm := match.op, Norm):
+    if (
+        not before
+        or not reach
+        or not (match := Norm.match(before, reach - 1))
+        or not isinstance(norm := match.op, Norm)
+    ):
         return None
     values = vector.constant.reshape(-1).astype(float)
     scale, bias = (

@@ -75,7 +75,10 @@ inline Layer shapes_of(const Step& step) {
   Layer l{o, tensor(step.in), tensor(step.out), {}, nullptr, nullptr, nullptr, nullptr};
   require(l.in.batch == l.out.batch, "batches differ");
   if (step.residual.place.buffer >= 0) {
-    l.residual = tensor(step.residual);
+    // With a stride of 0 it is one vector for all pixels: a shift after the activation.
+    View residual = step.residual;
+    if (!residual.stride) residual.stride = residual.channels;
+    l.residual = tensor(residual), l.residual.stride = step.residual.stride;
     require(l.residual.pixels() == l.out.pixels() && l.residual.channels == l.out.channels,
             "the residual does not have the output's shape");
   }
