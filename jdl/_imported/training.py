@@ -1,5 +1,7 @@
 """How an imported detector is fitted to a data set."""
 
+import dataclasses
+
 from jdl._base.detector import conventions, count_classes, require_spec
 from jdl._base.errors import JdlError, counted
 from jdl._base.extras import require
@@ -43,12 +45,20 @@ class TrainableGraph(Trainable):
             refit.log("The file's rounding to integers is left out, so the model trains and is saved in float32")
         fields = conventions(spec)
         height, width = refit.input_size or spec.input_shape[:2]
-        size = height, width
         del fields["input_shape"]
         graph = graph.replace(convention=graph.convention.replace(spec=fields))
         evidence = Evidence(graph, traced_values(graph))
-        graph = folded(refitting.refitted(evidence, reading_of(family, evidence).decode, refit, size))
-        graph, count = with_batch_norm(graph, refit.inputs(spec, size))
+        decode = reading_of(family, evidence).decode
+        has_own_loss = spec.loss is not None and spec.loss != refitting.loss(evidence, decode)
+        if has_own_loss and refit.task != spec.task:
+            raise JdlError(
+                f"train: the model's own loss is for the task {spec.task!r}; refit it first, and then set it"
+            )
+        graph = folded(refitting.refitted(evidence, decode, refit, (height, width)))
+        graph, count = with_batch_norm(graph, refit.inputs(spec, (height, width)))
         if count:
             refit.log(f"Put batch norm back into {counted(count, 'convolution')}")
-        return ImportedModel(graph)
+        model = ImportedModel(graph)
+        if has_own_loss:
+            model.detector_spec = dataclasses.replace(require_spec("train", model), loss=spec.loss)
+        return model

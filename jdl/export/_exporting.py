@@ -7,16 +7,15 @@ import jax
 from flax import nnx
 
 from jdl._base import checks
-from jdl._base.detector import DetectorSpec, conventions, info_of
+from jdl._base.detector import DetectorSpec, conventions, info_of, require_spec
 from jdl._base.errors import JdlError
 from jdl._base.extras import require
 from jdl._base.files import PathLike, writing
 from jdl._graph.tracing import Model, Snapshot, trace
 from jdl._modules.wrapping import as_module
-from jdl.export._destination import check_destination
 from jdl.export._half_precision import in_float16
 from jdl.export._suppression import with_nms
-from jdl.export.file import own_metadata, serialize
+from jdl.export.file import check_destination, own_metadata, serialize
 from jdl.export.translation import primes_beside, translated
 from jdl.export.verification import FLOAT16_TOLERANCE, Verifier, check_form, random_images
 from jdl.inference import Predictor
@@ -80,8 +79,7 @@ def export_onnx(
     outputs = ("boxes" if spec or nms else "raw") if outputs is None else outputs
     checks.choice("export_onnx", "outputs", outputs, ("boxes", "raw"))
     if outputs == "boxes" and spec is None:
-        reason = info.why_no_detector
-        raise JdlError(reason or "export_onnx: this model has no detection head, so its outputs can only be raw")
+        require_spec("export_onnx", model)
     if nms and spec:
         spec = _with_thresholds(spec, score_threshold, iou_threshold)
     if nms and outputs != "boxes":
@@ -100,7 +98,13 @@ def export_onnx(
     with writing(path) as file:
         snapshot = Snapshot(module)
         plan = trace(snapshot, (1, *shape))
-        names = _output_names(decoded, len(plan.outputs))
+        names = (
+            ["boxes", "scores", *_EXTRAS[decoded.task]]
+            if decoded
+            else [f"output_{n}" for n in range(len(plan.outputs))]
+        )
+        if len(names) != len(plan.outputs):
+            raise JdlError(f"export_onnx: decode gives {len(plan.outputs)} arrays, but its task has {', '.join(names)}")
         if dynamic_batch:
             plan = trace(snapshot, (next(primes_beside(plan.uses())), *shape))
         x = random_images(2 if dynamic_batch else 1, shape, spec)
@@ -129,16 +133,6 @@ class _Outputs(nnx.Module):
     def __call__(self, x: jax.Array) -> list[jax.Array]:
         raw = self.model(x)
         return jax.tree.leaves(raw if self.decode is None else self.decode(raw, x.shape[1:3]))
-
-
-def _output_names(spec: DetectorSpec | None, count: int) -> list[str]:
-    if spec is None:
-        return [f"output_{n}" for n in range(count)]
-    if len(names := ["boxes", "scores", *_EXTRAS[spec.task]]) != count:
-        raise JdlError(
-            f"export_onnx: for the task {spec.task!r}, decode must give {', '.join(names)}, not {count} arrays"
-        )
-    return names
 
 
 def _with_thresholds(spec: DetectorSpec, score: float | None, iou: float | None) -> DetectorSpec:

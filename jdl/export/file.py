@@ -1,6 +1,7 @@
 """The one writer of ONNX files, and jdl's entry in their metadata."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,8 @@ import numpy as np
 from jdl._base.detector import METADATA_VERSION
 from jdl._base.errors import JdlError
 from jdl._base.extras import require
+from jdl._base.files import PathLike, reading
+from jdl._base.formats import foreign_format
 from jdl._graph.onnx_builder import OnnxGraph
 
 if TYPE_CHECKING:
@@ -22,6 +25,19 @@ def own_metadata(outputs: str, facts: Mapping[str, object], names: Sequence[str]
     """`facts` say how to prepare images and to read the outputs, so that the file opens again as a detector."""
     entry = {"version": METADATA_VERSION, "outputs": outputs, **facts}
     return {METADATA_KEY: json.dumps(entry | ({"names": [*map(str, names)]} if names else {}))}
+
+
+def check_destination(path: PathLike) -> None:
+    if name := foreign_format(path):
+        raise JdlError(f"{path}: jdl does not write the {name} format; export a .onnx file, and convert that")
+    if not os.path.isfile(path):  # noqa: PTH113, as pathlib's raises for a name that is too long
+        return
+    # Protobuf writes fields in order, so a file begins with its one-byte IR version and its producer.
+    mark = require("onnx", "export").ModelProto(ir_version=1, producer_name="jdl").SerializeToString()
+    with reading(path, JdlError) as file:
+        start = file.read(len(mark))
+    if start and start[2:] != mark[2:]:
+        raise JdlError(f"{path}: is there already, and is not an ONNX file that jdl wrote; choose another name")
 
 
 def serialize(graph: OnnxGraph) -> bytes:

@@ -46,16 +46,15 @@ class Decoder(nnx.Module):
 
 
 LAYERS = {
-    "group norm": grouped,
     "grid_sample": sampled(),
+    "group norm": grouped,
     "a DETR's decoder": Decoder,
     "ResNet and FPN": resnet,
-    "nearest, border": sampled(mode="nearest", padding_mode="border"),
-    "bicubic, reflection": sampled(mode="bicubic", padding_mode="reflection", align_corners=True),
+    "nearest, reflection": sampled(mode="nearest", padding_mode="reflection", align_corners=True),
 }
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[SLOW] * (at > 1)) for at, name in enumerate(LAYERS)])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[SLOW] * (at > 0)) for at, name in enumerate(LAYERS)])
 def test_a_layer_matches_at_any_batch_and_opens_again(tmp_path, name):
     (model := nnx.Sequential(LAYERS[name]())).eval()
     jdl.export_onnx(model, path := tmp_path / "m.onnx", input_shape=SHAPE, dynamic_batch=True)

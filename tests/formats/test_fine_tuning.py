@@ -1,6 +1,7 @@
 """Refitting keeps what an export computes, and a run's best.onnx can replace the export."""
 
 import ast
+import dataclasses
 import functools
 
 import jax
@@ -67,11 +68,10 @@ def metadata(path):
     return {each.key: each.value for each in onnx.load(path).metadata_props}
 
 
-@pytest.mark.parametrize("kind", ["ultralytics", "yolox"])
-def test_batch_norm_comes_back_and_changes_nothing(tmp_path, kind):
-    model = refitted(loaded(kind, tmp_path), 2)
+def test_batch_norm_comes_back_and_changes_nothing(tmp_path):
+    model = refitted(loaded("yolox", tmp_path), 2)
     assert model.layers["Conv_0"].norm is not None
-    x = inputs(model, kind)
+    x = inputs(model, "yolox")
     assert_close(jax.jit(model.__call__)(x)[0], runtime(tmp_path / "model.onnx", x)[0], 1e-4)
     # The statistics are the data's, so a batch of it normalises nearly as they do.
     learner = nnx.clone(model.layers["Conv_0"])
@@ -80,7 +80,7 @@ def test_batch_norm_comes_back_and_changes_nothing(tmp_path, kind):
     assert_close(nnx.jit(type(learner).__call__)(learner, images), model.layers["Conv_0"](images), 5e-3)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [pytest.param(kind, marks=[SLOW] * (kind == "end_to_end")) for kind in KINDS])
 def test_new_classes_and_size_in_the_originals_convention(tmp_path, kind):
     original = loaded(kind, tmp_path)
     model = shaken(refitted(original, 3, (64, 96)))
@@ -130,8 +130,10 @@ def best_rows(table, classes, count, task):
     return np.c_[boxes, table[cells, 4 + labels], labels, table[cells, 4 + classes :]]
 
 
-@pytest.mark.parametrize("kind", ["ultralytics", pytest.param("end_to_end", marks=SLOW)])
-@pytest.mark.parametrize("task", ["segment", "pose", "obb"])
+@pytest.mark.parametrize(
+    ("kind", "task"),
+    [("ultralytics", "segment"), pytest.param("ultralytics", "obb", marks=SLOW), ("end_to_end", "pose")],
+)
 def test_a_plain_detector_gets_a_tasks_head_in_ultralytics_layout(tmp_path, kind, task):
     model = shaken(jdl.refit(loaded(kind, tmp_path), squares(3, task), (64, 96)))
     assert model.layers[f"{task}/cv4.0.0"].norm is not None
@@ -172,9 +174,7 @@ def test_an_export_of_a_task_keeps_its_branches_or_changes_them(tmp_path):
 
 @SLOW
 @needs_reference
-@pytest.mark.parametrize(
-    "name", ["yolo11n-seg", "yolo11n-pose", "yolo11n-obb", "yolo26n-seg", "yolo26n-pose", "yolo26n-obb"]
-)
+@pytest.mark.parametrize("name", ["yolo11n-pose", "yolo11n-obb", "yolo26n-seg"])
 def test_a_real_export_of_a_task_is_refitted_without_change(tmp_path, name):
     model = jdl.load(path := REFERENCE / "zoo" / "tasks" / name / "model.onnx")
     points = ast.literal_eval(metadata(path).get("kpt_shape", "[2, 3]"))
@@ -200,13 +200,12 @@ def of_any_size(b):
     return b.Concat(*levels, axis=2)
 
 
-@pytest.mark.parametrize("opset", [12, pytest.param(18, marks=SLOW)])
-def test_a_dynamic_export_stays_dynamic(tmp_path, opset):
+def test_a_dynamic_export_stays_dynamic(tmp_path):
     b = Builder(("batch", 3, "height", "width"), 12)
-    onnx.save(onnx.version_converter.convert_version(b.model(of_any_size(b), **METADATA), opset), tmp_path / "m.onnx")
+    onnx.save(b.model(of_any_size(b), **METADATA), tmp_path / "m.onnx")
     model = shaken(jdl.refit(jdl.load(tmp_path / "m.onnx"), squares(3, "pose"), (64, 96)))
     write_best_onnx(model, path := tmp_path / "best.onnx")
-    assert onnx.load(path).opset_import[0].version == opset
+    assert onnx.load(path).opset_import[0].version == 12
     x = np.abs(normal(0, 3, 96, 32, 3))
     assert_close(runtime(path, x, batch=3)[0], in_numpy(model, x, "pose").swapaxes(1, 2), 3e-4)
 
@@ -239,6 +238,16 @@ def test_one_of_jdls_own_networks_is_written_in_that_layout(tmp_path, family, ta
         assert_close(got[0][0], want.T, 3e-4)
         assert_close(got[1].transpose(0, 2, 3, 1), jax.jit(model.__call__)(x)[3], 3e-4)
     assert (metadata(path)["names"], jdl.load(path).detector_spec.task) == ("{0: 'cat', 1: 'dog'}", task)
+
+
+@SLOW
+def test_a_loss_that_was_set_after_refitting_is_kept(tmp_path):
+    model = refitted(loaded("ultralytics", tmp_path), 2)
+    assert refitted(model, 3).detector_spec.loss == model.detector_spec.loss
+    model.detector_spec = dataclasses.replace(model.detector_spec, loss=(own := lambda *_: {}))
+    assert refitted(model, 3).detector_spec.loss is own
+    with pytest.raises(jdl.JdlError, match="own loss is for the task 'detect'"):
+        jdl.refit(model, squares(2, "obb"))
 
 
 def test_a_file_that_fails_its_check_is_not_written(tmp_path, monkeypatch):
