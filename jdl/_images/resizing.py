@@ -51,9 +51,11 @@ def averaged(pixels: np.ndarray, size: Sequence[int]) -> np.ndarray:
     result = pixels
     for axis, (source, target) in enumerate(zip(pixels.shape, size, strict=False)):
         if target < source:
-            covered = (np.linspace(0, source, target + 1)[:, None] - np.arange(source)).clip(0, 1)
-            shares = (np.diff(covered, axis=0) * target / source).astype(np.float32)
-            result = np.moveaxis(np.tensordot(shares, result, (1, axis)), 0, axis)
+            whole, rest = np.divmod(np.arange(target + 1) * source, target)  # each edge's pixel, and how far into it
+            shares = (rest / target).astype(np.float32).reshape(-1, *[1] * (2 - axis))
+            parts = result.take(np.minimum(whole, source - 1), axis) * shares
+            sums = np.add.reduceat(result, whole[:-1], axis, np.float32)
+            result = (sums + np.diff(parts, axis=axis)) * np.float32(target / source)
     return np.ascontiguousarray(result if pixels.dtype.kind == "f" else result.round(), pixels.dtype)
 
 
@@ -112,7 +114,9 @@ def taps(source: int, target: int, align_corners: bool, cubic: bool) -> Taps:
 
 def _neighbours(source: int, target: int, align_corners: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     if align_corners:
-        position = np.arange(target, dtype=np.float32) * (np.float32(source - 1) / np.float32(max(target - 1, 1)))
+        position: np.ndarray = np.arange(target, dtype=np.float32) * (
+            np.float32(source - 1) / np.float32(max(target - 1, 1))
+        )
         position[-1] = source - 1
     else:
         position = np.maximum((np.arange(target) + 0.5) * source / target - 0.5, 0)

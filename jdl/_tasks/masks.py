@@ -49,11 +49,11 @@ class Segmentation(Task):
         windows = np.ceil(found.boxes).clip(0, view.image[::-1] * 2).astype(int).tolist()
         masks = []
         for (left, top, right, bottom), coefficients in zip(windows, found.shapes, strict=True):
-            rows, by_row = down.part(top, bottom)
-            columns, by_column = across.part(left, right)
-            if not np.isfinite(logits := prototypes[rows, columns] @ coefficients).all():
+            # After a matrix product, BLAS's threads would spin, and halve the speed of the next image's network.
+            logits = np.einsum("hwm,m->wh", prototypes[down.span(top, bottom), across.span(left, right)], coefficients)
+            if not np.isfinite(logits).all():
                 raise NotFiniteError
-            masks.append(Bitmap(by_row @ logits @ by_column.T > 0, left, top))
+            masks.append(Bitmap(down.resized(across.resized(logits, left, right).T, top, bottom) > 0, left, top))
         return found.replace(shapes=as_shapes(masks)).take(np.array([each.pixels.any() for each in masks], bool))
 
     def joined(self, pieces: Instances) -> np.ndarray:
@@ -192,15 +192,21 @@ def _checked_outline(given: Any) -> np.ndarray:
 
 
 class _Resizer(NamedTuple):
-    """The weights [pixels, cells] that resize one axis of the prototypes, and each pixel's first and last cell."""
+    """Resizes one axis of the prototypes. Each pixel is a weighted sum of a few neighbouring cells."""
 
+    cells: np.ndarray  # [taps, pixels]
     weights: np.ndarray
-    first: list[int]
-    last: list[int]
 
-    def part(self, start: int, end: int) -> tuple[slice, np.ndarray]:
-        cells = slice(self.first[start], self.last[end - 1] + 1) if end > start else slice(0, 0)
-        return cells, self.weights[start:end, cells]
+    def span(self, start: int, end: int) -> slice:
+        """Returns the cells that the pixels [start, end) read."""
+        return slice(self.cells[0, start], self.cells[-1, end - 1] + 1) if end > start else slice(0, 0)
+
+    def resized(self, rows: np.ndarray, start: int, end: int) -> np.ndarray:
+        """Takes a row for each cell of `span`, and returns one for each pixel."""
+        rows = np.ascontiguousarray(rows)
+        cells = self.cells[:, start:end] - self.span(start, end).start
+        terms = (rows[at] * by[:, None] for at, by in zip(cells, self.weights[:, start:end], strict=True))
+        return functools.reduce(np.add, terms)
 
 
 @functools.lru_cache(8)
@@ -214,10 +220,10 @@ def _resizers(cells: tuple[int, ...], view: View) -> list[_Resizer]:
         enlarged = count * factor if factor else side
         weights = _blended(np.eye(count, dtype=np.float32), enlarged)
         weights = _blended(weights[start * enlarged // side : (start + length) * enlarged // side], pixels)
-        is_used = weights > 0
-        resizers.append(
-            _Resizer(weights, is_used.argmax(1).tolist(), (count - 1 - is_used[:, ::-1].argmax(1)).tolist())
-        )
+        first, last = (weights > 0).argmax(1), count - 1 - (weights[:, ::-1] > 0).argmax(1)
+        used = first + np.arange((last - first).max() + 1)[:, None]
+        clipped = np.minimum(used, last)
+        resizers.append(_Resizer(clipped, weights[np.arange(pixels), clipped] * (used <= last)))
     return resizers
 
 
