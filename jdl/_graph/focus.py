@@ -1,6 +1,7 @@
 """Folds the space-to-depth at the start of YOLOX and of early YOLOv5s into the convolution that follows it."""
 
 import dataclasses
+import functools
 import math
 
 import jax
@@ -17,11 +18,10 @@ _MAX_NODES = 32
 
 def fold_focus(plan: Plan) -> Plan:
     """A convolution of blocks of pixels is a larger, strided one of the pixels themselves, which needs no copy."""
-    makers = {value: node for node in plan.nodes for value in node.outputs}
-    return plan.with_nodes([_folded(node, makers) or node for node in plan.nodes]).without_dead_nodes()
+    return plan.rewritten(functools.partial(_folded, makers=plan.makers()))
 
 
-def _folded(node: Node, makers: dict[Value, Node]) -> Node | None:
+def _folded(node: Node, makers: dict[Value, Node]) -> list[Node] | None:
     conv = node.op
     if not isinstance(conv, Conv) or (conv.geometry.groups, conv.geometry.dilation) != (1, (1, 1)):
         return None
@@ -40,7 +40,7 @@ def _folded(node: Node, makers: dict[Value, Node]) -> Node | None:
         (1, 1),
     )
     kernel = np.ascontiguousarray(kernel).reshape(side * height, side * width, -1, filters)
-    return Node(dataclasses.replace(conv, kernel=kernel, geometry=geometry), (source, *node.inputs[1:]), node.outputs)
+    return [Node(dataclasses.replace(conv, kernel=kernel, geometry=geometry), (source, *node.inputs[1:]), node.outputs)]
 
 
 def _moves_before(value: Value, makers: dict[Value, Node]) -> tuple[Value, list[Node]] | None:

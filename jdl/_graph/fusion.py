@@ -95,15 +95,16 @@ def fuse_shifts(plan: Plan) -> Plan:
     uses = plan.uses()
     makers = {node.outputs[0]: node for node in plan.nodes if isinstance(node.op, Conv) and len(node.inputs) == 1}
 
-    def fused(node: Node) -> Node:
+    def fused(node: Node) -> list[Node] | None:
         if not isinstance(node.op, Opaque) or node.op.name != "add":
-            return node
+            return None
         y, shift = sorted(node.inputs, key=is_per_channel)
         if y not in makers or uses[y] > 1 or not is_per_channel(shift) or y.shape != node.outputs[0].shape:
-            return node
-        return Node(makers[y].op, (*makers[y].inputs, constant(np.broadcast_to(shift.constant, y.shape))), node.outputs)
+            return None
+        conv, [x], _ = makers[y]
+        return [Node(conv, (x, constant(np.broadcast_to(shift.constant, y.shape))), node.outputs)]
 
-    return plan.with_nodes([*map(fused, plan.nodes)]).without_dead_nodes()
+    return plan.rewritten(fused)
 
 
 def merge_siblings(plan: Plan) -> Plan:
@@ -114,19 +115,15 @@ def merge_siblings(plan: Plan) -> Plan:
     families: dict[Hashable, list[Node]] = collections.defaultdict(list)
     for node in plan.nodes:
         conv = node.op
-        is_plain = isinstance(conv, Conv) and len(node.inputs) == 1 and conv.geometry.groups == 1
+        if not isinstance(conv, Conv) or len(node.inputs) > 1 or conv.geometry.groups > 1:
+            continue
         # Those with a window also share the work of transforming or gathering their input.
-        if isinstance(conv, Conv) and is_plain and len(conv.bias) < CACHE_LINE * min(len(conv.kernel), 2):
+        if len(conv.bias) < CACHE_LINE * min(len(conv.kernel), 2):
             settings = conv.kernel.shape[:2], conv.geometry, conv.precision, conv.activation, conv.pooled
             families[node.inputs[0], *settings].append(node)
-    replaced: dict[Value, list[Node]] = {}
-    for siblings in families.values():
-        if len(siblings) > 1:
-            replaced |= {node.outputs[0]: [] for node in siblings}
-            replaced[siblings[0].outputs[0]] = _merged(siblings)
-    return plan.with_nodes(
-        [new for node in plan.nodes for new in (replaced.get(node.outputs[0], [node]) if node.outputs else [node])]
-    )
+    merged = {siblings[0].outputs: _merged(siblings) for siblings in families.values() if len(siblings) > 1}
+    slices = {node.outputs: [node] for nodes in merged.values() for node in nodes[2:]}
+    return plan.rewritten(lambda node: merged.get(node.outputs, [])[:2] or slices.get(node.outputs))
 
 
 def _merged(siblings: list[Node]) -> list[Node]:

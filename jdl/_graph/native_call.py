@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jdl._graph.plan import Node, Value, constant
-from jdl._graph.weights import WeightCache, derived
+from jdl._graph.weights import WeightCache
 from jdl_kernels import cpu
 from jdl_kernels.geometry import round_up
 
@@ -28,7 +28,7 @@ class _Bundle(NamedTuple):
         array[:] = 0
         for part, offset in zip(self.parts, self.offsets, strict=False):
             array[offset : offset + part.shape[0]] = part.constant
-        return derived(array, self.parts)
+        return Value(array.shape, array.dtype, array, self.parts)
 
 
 class NativeCall(cpu.ProgramBuilder):
@@ -55,9 +55,11 @@ class NativeCall(cpu.ProgramBuilder):
     def read(self, value: Value) -> cpu.Tensor:
         """Returns an NHWC value as a tensor."""
         view = self._view(value)
-        if isinstance(view, cpu.Array) and not self.are_maps([value]):
-            view = self.views[value] = self.tensor(view)
-        return view if isinstance(view, cpu.Tensor) else self.tensor(view)
+        if isinstance(view, cpu.Tensor):
+            return view
+        if (tensor := view.as_tensor()) is None:
+            tensor = self.views[value] = self.tensor(view)
+        return tensor
 
     def array(self, value: Value) -> cpu.Array:
         """Returns a value of any rank, in the layout that it has."""

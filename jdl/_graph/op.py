@@ -1,4 +1,4 @@
-"""The interface that each file in nodes/ implements."""
+"""The interface that each file in nodes/ implements, with the types that it takes."""
 
 import abc
 from typing import ClassVar
@@ -6,12 +6,14 @@ from typing import ClassVar
 import jax
 import numpy as np
 
-from jdl._graph.matching import Answer, MatchSite
+from jdl._graph.matching import Answer, Match, MatchSite
 from jdl._graph.native_call import NativeCall
 from jdl._graph.onnx_graph import Translation
 from jdl._graph.plan import Node, Value
 from jdl._graph.weights import WeightCache
 from jdl_kernels import cpu
+
+__all__ = ["Answer", "Match", "MatchSite", "NativeCall", "Node", "Op", "Translation", "Value", "WeightCache"]
 
 
 class Op(abc.ABC):

@@ -27,6 +27,7 @@ class Value:
     shape: tuple[int, ...]
     dtype: np.dtype
     constant: Any = None  # a NumPy array, or a JAX array for PRNG keys and packed weights
+    source: object = None  # what a packed constant was made from, which it keeps alive
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -70,6 +71,13 @@ class Plan(NamedTuple):
                 needed.update(node.inputs)
                 kept.append(node)
         return self.with_nodes(kept[::-1])
+
+    def makers(self) -> dict[Value, Node]:
+        return {value: node for node in self.nodes for value in node.outputs}
+
+    def rewritten(self, rewrite: Callable[[Node], Sequence[Node] | None]) -> "Plan":
+        """Replaces each node for which `rewrite` returns others, and drops those that are then dead."""
+        return self.with_nodes([new for node in self.nodes for new in rewrite(node) or [node]]).without_dead_nodes()
 
     def uses(self) -> collections.Counter[Value]:
         return collections.Counter([*(value for node in self.nodes for value in node.inputs), *self.outputs])

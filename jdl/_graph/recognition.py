@@ -21,7 +21,7 @@ _ON_MAPS = [op for op in OPS if op.on_maps]
 def recognise(plan: Plan) -> Plan:
     """Replaces the last equation of each pattern on maps with its op, and drops the equations that are then dead."""
     orders: dict[Value, Order] = {}
-    wiring = Wiring({value: node for node in plan.nodes for value in node.outputs}, plan.uses(), orders)
+    wiring = Wiring(plan.makers(), plan.uses(), orders)
     result = _Transposer()
     for node in plan.nodes:
         if not isinstance(node.op, Opaque) or [len(value.shape) for value in node.outputs] != [4]:
@@ -44,17 +44,17 @@ def recognise(plan: Plan) -> Plan:
 
 def recognise_arrays(plan: Plan, ops: Sequence[type[Op]]) -> Plan:
     """Does the same for these ops on arrays of any rank that the CPU kernels can hold. Nothing is transposed."""
-    wiring = Wiring({value: node for node in plan.nodes for value in node.outputs}, plan.uses(), {})
+    wiring = Wiring(plan.makers(), plan.uses(), {})
 
-    def recognised(node: Node) -> Node:
-        if not isinstance(node.op, Opaque) or len(node.outputs) != 1:
-            return node
-        answer = _match(MatchSite(node.op, node.inputs, node.outputs[0], wiring), ops)
-        fits = isinstance(answer, Match) and all(map(_is_native_array, (*answer.inputs, *node.outputs)))
-        return Node(answer.op, answer.inputs, node.outputs) if isinstance(answer, Match) and fits else node
+    def recognised(node: Node) -> list[Node] | None:
+        if isinstance(node.op, Opaque) and len(node.outputs) == 1:
+            answer = _match(MatchSite(node.op, node.inputs, node.outputs[0], wiring), ops)
+            if isinstance(answer, Match) and all(map(_is_native_array, (*answer.inputs, *node.outputs))):
+                return [Node(answer.op, answer.inputs, node.outputs)]
+        return None
 
     with dispatch.plain_convolutions(True):  # `trace` does so too, and a marked call is known by jit's cached trace.
-        return plan.with_nodes([*map(recognised, plan.nodes)]).without_dead_nodes()
+        return plan.rewritten(recognised)
 
 
 def _is_native_array(value: Value) -> bool:

@@ -14,21 +14,21 @@ _MIN_CHANNELS = 64  # With fewer upsampled channels, the products saved do not p
 
 def convolve_before_upsampling(plan: Plan) -> Plan:
     """Rewrites conv(concat(upsample(a), b)) as upsample(conv(a)) + conv(b), which multiplies fewer pixels of a."""
-    makers = {value: node for node in plan.nodes for value in node.outputs}
+    makers = plan.makers()
     uses = plan.uses()
     reads = collections.Counter(node.inputs[0] for node in plan.nodes if _is_pointwise(node))
 
-    def rewritten(node: Node) -> list[Node]:
+    def moved(node: Node) -> list[Node] | None:
         concat = makers.get(node.inputs[0]) if _is_pointwise(node) else None
         if not concat or not isinstance(concat.op, Concat) or len(concat.inputs) != 2:
-            return [node]
+            return None
         for at, part in enumerate(concat.inputs):
             is_upsampled = part in makers and isinstance(makers[part].op, Upsample) and uses[part] == 1
             if is_upsampled and part.shape[3] >= _MIN_CHANNELS and reads[node.inputs[0]] == uses[node.inputs[0]]:
                 return _split(node, concat, makers[part], at)
-        return [node]
+        return None
 
-    return plan.with_nodes([new for node in plan.nodes for new in rewritten(node)]).without_dead_nodes()
+    return plan.rewritten(moved)
 
 
 def _is_pointwise(node: Node) -> bool:

@@ -1,6 +1,5 @@
 """Folded and packed weights, made once and shared by the plans of all input shapes."""
 
-import dataclasses
 import hashlib
 import weakref
 from collections.abc import Callable, Hashable
@@ -9,16 +8,6 @@ import jax
 import numpy as np
 
 from jdl._graph.plan import Value
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Derived(Value):
-    source: object = None
-
-
-def derived(array: np.ndarray | jax.Array, source: object) -> Value:
-    """Returns a constant that keeps its source alive."""
-    return _Derived(array.shape, array.dtype, array, source)
 
 
 class WeightCache:
@@ -35,6 +24,6 @@ class WeightCache:
         key = identity, source.shape, source.strides, source.dtype, recipe
         if (value := self._entries.get(key)) is None:
             with jax.core.eval_context():
-                value = derived(jax.device_put(make()), source)
-            self._entries[key] = value
+                array = jax.device_put(make())
+            value = self._entries[key] = Value(array.shape, array.dtype, array, source)
         return value

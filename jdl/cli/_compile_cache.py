@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -37,15 +38,10 @@ def turn_off() -> None:
 @contextlib.contextmanager
 def bounded() -> Iterator[None]:
     """Trims the cache if the command added to it. JAX's own limit lists the whole folder at every write."""
-    before = _last_change()
+    start = time.time()
     try:
         yield
     finally:
-        if (folder := _own_folder()) and _last_change() != before:
-            trim(folder, _ENTRY_NAME, _MAX_BYTES)
-
-
-def _last_change() -> int | None:
-    with contextlib.suppress(OSError):
-        return folder.stat().st_mtime_ns if (folder := _own_folder()) else None
-    return None
+        with contextlib.suppress(OSError):
+            if (folder := _own_folder()) and folder.stat().st_mtime > start - 2:  # Some disks round times to 2 s.
+                trim(folder, _ENTRY_NAME, _MAX_BYTES)

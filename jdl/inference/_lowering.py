@@ -16,7 +16,7 @@ from jdl._graph.nodes import Conv
 from jdl._graph.nodes.equations import RESHAPES
 from jdl._graph.op import Op
 from jdl._graph.plan import Node, Opaque, Plan, Value, run_nodes
-from jdl._graph.precision import allow_sixteen_bits, fuse_rounding, has_integers
+from jdl._graph.precision import allow_sixteen_bits, fuse_rounding
 from jdl._graph.upsampling import convolve_before_upsampling
 from jdl._graph.weights import WeightCache
 from jdl.inference._scheduling import schedule
@@ -50,10 +50,7 @@ def compute_in(plan: Plan, dtype: np.dtype) -> Plan:
 
 def for_cpu_kernels(plan: Plan, dtype: np.dtype | None) -> Plan:
     """Applies the rewrites that only the CPU kernels gain by. `dtype` is the precision that the user asked for."""
-    plan = convolve_before_upsampling(fold_focus(fuse_rounding(plan)))
-    if has_integers(plan) if dtype is None else dtype.name == "bfloat16":
-        plan = allow_sixteen_bits(plan)
-    return fuse_arrays(plan)
+    return fuse_arrays(allow_sixteen_bits(convolve_before_upsampling(fold_focus(fuse_rounding(plan))), dtype))
 
 
 def lower(plan: Plan, implementation: str, named: str | None, weights: WeightCache) -> Plan:

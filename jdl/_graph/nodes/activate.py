@@ -13,12 +13,9 @@ from jdl import ops
 from jdl._backend.activations import FUNCTIONS
 from jdl._backend.marks import mark_of
 from jdl._graph.formulas import Formula
-from jdl._graph.matching import Answer, Match, MatchSite
-from jdl._graph.native_call import NativeCall
 from jdl._graph.nodes.gelu import Gelu
-from jdl._graph.onnx_graph import Translation
-from jdl._graph.op import Op
-from jdl._graph.plan import NHWC, Node, Value
+from jdl._graph.op import Answer, Match, MatchSite, NativeCall, Node, Op, Translation, Value
+from jdl._graph.plan import NHWC
 from jdl_kernels import cpu
 
 # The installed JAX traces these, so they follow it when it changes how a function is written.

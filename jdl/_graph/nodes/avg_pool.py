@@ -7,11 +7,9 @@ import numpy as np
 
 from jdl import ops
 from jdl._graph.flattening import Flattener
-from jdl._graph.matching import Answer, Match, MatchSite
-from jdl._graph.native_call import NativeCall
 from jdl._graph.nodes.max_pool import pool_window
-from jdl._graph.op import Op
-from jdl._graph.plan import Node, Value, constant
+from jdl._graph.op import Answer, Match, MatchSite, NativeCall, Node, Op, Value
+from jdl._graph.plan import constant
 from jdl_kernels import cpu
 from jdl_kernels.geometry import Geometry, Shape
 

@@ -3,10 +3,7 @@
 import jax
 
 from jdl import ops
-from jdl._graph.matching import Answer, Match, MatchSite
-from jdl._graph.native_call import NativeCall
-from jdl._graph.op import Op
-from jdl._graph.plan import Node
+from jdl._graph.op import Answer, Match, MatchSite, NativeCall, Node, Op
 from jdl_kernels import cpu
 
 

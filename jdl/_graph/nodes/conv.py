@@ -13,15 +13,12 @@ from jdl._backend import conv_pallas, conv_primitive
 from jdl._backend.convolution import convolve
 from jdl._backend.dtypes import is_above_default, precision_in_force
 from jdl._backend.rounding import WIDENING_MARK
-from jdl._graph.matching import Answer, Match, MatchSite
-from jdl._graph.native_call import NativeCall
 from jdl._graph.nodes.activate import Activate
 from jdl._graph.nodes.max_pool import MaxPool
 from jdl._graph.nodes.quantize import Quantize
-from jdl._graph.onnx_graph import Translation, window_attributes
-from jdl._graph.op import Op
-from jdl._graph.plan import NCHW, NHWC, Node, Order, Value, permuted
-from jdl._graph.weights import WeightCache
+from jdl._graph.onnx_graph import window_attributes
+from jdl._graph.op import Answer, Match, MatchSite, NativeCall, Node, Op, Translation, Value, WeightCache
+from jdl._graph.plan import NCHW, NHWC, Order, permuted
 from jdl_kernels import cpu
 from jdl_kernels.geometry import Geometry
 

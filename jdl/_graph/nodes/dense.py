@@ -7,12 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jdl import ops
-from jdl._graph.matching import Answer, Match, MatchSite
-from jdl._graph.native_call import NativeCall
 from jdl._graph.nodes.conv import Conv
-from jdl._graph.op import Op
-from jdl._graph.plan import Node, Value
-from jdl._graph.weights import WeightCache
+from jdl._graph.op import Answer, Match, MatchSite, NativeCall, Node, Op, Value, WeightCache
 from jdl_kernels import cpu
 
 LARGE_PRODUCT = 1 << 18  # multiplications, above which a product is worth a native call of its own

@@ -5,13 +5,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jdl._graph.matching import Answer, Match, MatchSite
-from jdl._graph.native_call import NativeCall
 from jdl._graph.nodes.conv import Conv
 from jdl._graph.nodes.dense import LARGE_PRODUCT
 from jdl._graph.nodes.max_pool import pool_window
-from jdl._graph.op import Op
-from jdl._graph.plan import ARITHMETIC, Node, Opaque, Value, permuted
+from jdl._graph.op import Answer, Match, MatchSite, NativeCall, Node, Op, Value
+from jdl._graph.plan import ARITHMETIC, Opaque, permuted
 from jdl_kernels import cpu
 from jdl_kernels.geometry import Geometry
 

@@ -12,10 +12,8 @@ from jax.lax import erf
 
 from jdl._backend.dtypes import widen
 from jdl._graph.formulas import Formula
-from jdl._graph.matching import Answer, Match, MatchSite
-from jdl._graph.native_call import NativeCall
-from jdl._graph.op import Op
-from jdl._graph.plan import NHWC, Node
+from jdl._graph.op import Answer, Match, MatchSite, NativeCall, Node, Op
+from jdl._graph.plan import NHWC
 from jdl_kernels import cpu
 
 # Exporters scale x in either way, and multiply the three factors in any order.

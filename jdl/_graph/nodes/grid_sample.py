@@ -7,10 +7,7 @@ import numpy as np
 
 from jdl._backend.marks import mark_of
 from jdl._backend.sampling import GRID_SAMPLE_MARK, grid_sampler
-from jdl._graph.matching import Answer, Match, MatchSite
-from jdl._graph.native_call import NativeCall
-from jdl._graph.op import Op
-from jdl._graph.plan import Node
+from jdl._graph.op import Answer, Match, MatchSite, NativeCall, Node, Op
 from jdl_kernels import cpu
 
 

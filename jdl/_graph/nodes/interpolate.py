@@ -6,11 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jdl._graph.matching import Answer, Match, MatchSite
-from jdl._graph.native_call import NativeCall
 from jdl._graph.nodes.upsample import gathered_axis
-from jdl._graph.op import Op
-from jdl._graph.plan import Node, Value
+from jdl._graph.op import Answer, Match, MatchSite, NativeCall, Node, Op, Value
 from jdl_kernels import cpu
 
 

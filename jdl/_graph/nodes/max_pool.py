@@ -5,11 +5,9 @@ import dataclasses
 import jax
 
 from jdl._backend import pooling
-from jdl._graph.matching import Answer, Match, MatchSite
-from jdl._graph.native_call import NativeCall
-from jdl._graph.onnx_graph import Translation, window_attributes
-from jdl._graph.op import Op
-from jdl._graph.plan import NCHW, Node, Value, permuted
+from jdl._graph.onnx_graph import window_attributes
+from jdl._graph.op import Answer, Match, MatchSite, NativeCall, Node, Op, Translation, Value
+from jdl._graph.plan import NCHW, permuted
 from jdl_kernels import cpu
 from jdl_kernels.geometry import Geometry, Shape
 

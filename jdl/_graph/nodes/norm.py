@@ -6,10 +6,8 @@ import math
 import jax
 import numpy as np
 
-from jdl._graph.matching import Match, MatchSite
-from jdl._graph.native_call import NativeCall
-from jdl._graph.op import Op
-from jdl._graph.plan import Node, Value, is_per_channel
+from jdl._graph.op import Match, MatchSite, NativeCall, Node, Op, Value
+from jdl._graph.plan import is_per_channel
 from jdl_kernels import cpu
 
 # These are written as `_spelling` writes them.

@@ -8,10 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jdl._graph.formulas import Formula
-from jdl._graph.matching import Answer, Match, MatchSite
-from jdl._graph.native_call import NativeCall
-from jdl._graph.op import Op
-from jdl._graph.plan import NHWC, Node, permuted
+from jdl._graph.op import Answer, Match, MatchSite, NativeCall, Node, Op
+from jdl._graph.plan import NHWC, permuted
 from jdl_kernels import cpu
 
 _SLOPE = 0.5  # stands for the model's own in the formulas

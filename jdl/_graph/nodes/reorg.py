@@ -6,14 +6,11 @@ import functools
 import jax
 
 from jdl import ops
-from jdl._backend import reorg_primitive
-from jdl._backend.reorg_xla import LAYOUTS
-from jdl._graph.matching import Answer, Match, MatchSite
-from jdl._graph.native_call import NativeCall
-from jdl._graph.onnx_graph import Translation
-from jdl._graph.op import Op
-from jdl._graph.plan import NCHW, NHWC, Node, permuted
-from jdl._graph.weights import WeightCache
+from jdl._backend import reorg_primitive, reorg_xla
+from jdl._graph.flattening import Flattener
+from jdl._graph.nodes.equations import NativeEquation
+from jdl._graph.op import Answer, Match, MatchSite, NativeCall, Node, Op, Translation, WeightCache
+from jdl._graph.plan import NCHW, NHWC, Opaque, permuted
 from jdl_kernels import cpu
 
 
@@ -28,7 +25,7 @@ class Reorg(Op):
         if site.op.name == reorg_primitive.reorg_p.name:
             call = site.params["call"]
             return Match(cls(call.stride, call.layout, call.inverse), site.inputs, NHWC)
-        if site.mark is None or site.mark not in LAYOUTS:
+        if site.mark is None or site.mark not in reorg_xla.LAYOUTS:
             return None
         before = site.inputs[0].shape[1]
         after = site.output.shape[1]
@@ -38,20 +35,12 @@ class Reorg(Op):
         return ops.reorg(x, self.stride, layout=self.layout, inverse=self.inverse, implementation=implementation)
 
     def lower(self, call: NativeCall, node: Node) -> cpu.Tensor:
-        x = call.read(node.inputs[0])
-        s = self.stride
-        n, height, width, channels = x.shape
-        h, w, c = (height, width, channels // s**2) if self.inverse else (height // s, width // s, channels)
-        fine, coarse = (n, h * s, w * s, c), (n, h, w, c * s**2)
-        if self.layout == "reorg":  # YOLOv2's layout moves the same blocks, of the NCHW buffer seen in another shape
-            blocks = (n, s, s, c // s**2, h * s, w * s) if self.inverse else (n, c // s**2, h * s, s, w * s, s)
-            order = (0, 3, 4, 1, 5, 2) if self.inverse else (0, 3, 5, 1, 2, 4)
-            moved = call.reshape(x.as_array().transposed(NCHW), blocks).transposed(order)
-            planes = call.reshape(moved, permuted(fine if self.inverse else coarse, NCHW))
-            return call.tensor(planes.transposed((0, 2, 3, 1)))
-        blocks = (n, h, w, s, s, c) if self.inverse else (n, h, s, w, s, c)
-        moved = call.reshape(x.as_array(), blocks).transposed((0, 1, 3, 2, 4, 5))
-        return call.tensor(call.reshape(moved, fine if self.inverse else coarse))
+        flattener = Flattener()
+        [y] = flattener.call(lambda x: reorg_xla.reorg(x, self.stride, self.layout, self.inverse), node.inputs)
+        for move in flattener.nodes:
+            assert isinstance(move.op, Opaque)
+            call.views[move.outputs[0]] = NativeEquation(move.op.equation).lower(call, move)
+        return call.read(y)
 
     def lower_alone(self, node: Node, implementation: str | None, weights: WeightCache) -> Node:
         if implementation == "native":

@@ -5,10 +5,7 @@ import dataclasses
 import jax
 import numpy as np
 
-from jdl._graph.matching import Answer, Match, MatchSite
-from jdl._graph.native_call import NativeCall
-from jdl._graph.op import Op
-from jdl._graph.plan import Node, Value
+from jdl._graph.op import Answer, Match, MatchSite, NativeCall, Node, Op, Value
 from jdl_kernels import cpu
 
 

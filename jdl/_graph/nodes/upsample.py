@@ -8,11 +8,8 @@ import jax
 import numpy as np
 
 from jdl import ops
-from jdl._graph.matching import Answer, Match, MatchSite
-from jdl._graph.native_call import NativeCall
-from jdl._graph.onnx_graph import Translation
-from jdl._graph.op import Op
-from jdl._graph.plan import NCHW, NHWC, Node, Order, Value, permuted
+from jdl._graph.op import Answer, Match, MatchSite, NativeCall, Node, Op, Translation, Value
+from jdl._graph.plan import NCHW, NHWC, Order, permuted
 from jdl_kernels import cpu
 from jdl_kernels.geometry import Shape
 
