@@ -20,8 +20,8 @@ from jdl.darknet._network import Network
 from jdl.darknet._weights import floats_by_layer
 from jdl.darknet.sections import ALIASES, BUILT_IN
 from jdl.darknet.sections.merging import ShortcutSum
-from jdl.darknet.sections.pooling import LocalAvgPool, MaxPool
-from jdl.darknet.sections.reshaping import Reorg, Reorg3d
+from jdl.darknet.sections.pooling import LocalAvgPool, MaxPoolSection
+from jdl.darknet.sections.reshaping import Reorg3d, ReorgSection
 from jdl.darknet.sections.stateless import StatelessLayer
 
 _KINDS = "|".join(["out", "output", *BUILT_IN, *ALIASES])
@@ -86,10 +86,10 @@ class Sections(Layers):
         return f"layer{layer.number}_out" if in_folder else f"layer_{layer.number}"
 
     def mistakes(self) -> Iterator[tuple[str, Change]]:
-        for own, other in ((Reorg, Reorg3d), (Reorg3d, Reorg)):
-            names = other.__name__.lower(), own.__name__.lower()
-            cause = "the other layout matches: the dump was made with [{}], and the cfg has [{}]".format(*names)
-            yield cause, functools.partial(_other_reorg, own, other)
+        layouts = {"reorg": ReorgSection, "reorg3d": Reorg3d}
+        for own, other in (layouts, reversed(layouts)):
+            cause = f"the other layout matches: the dump was made with [{other}], and the cfg has [{own}]"
+            yield cause, functools.partial(_other_reorg, layouts[own], layouts[other])
         for form, text in _EPSILONS.items():
             yield (
                 f"another batch norm epsilon matches: the dump divides by {text}",
@@ -109,16 +109,18 @@ def _unflattened(stored: np.ndarray) -> np.ndarray:
     return stored.transpose(0, 3, 1, 2).reshape(stored.shape)
 
 
-def _other_reorg(own: type[Reorg | Reorg3d], other: type[Reorg | Reorg3d], layer: Layer) -> StatelessLayer | None:
+def _other_reorg(
+    own: type[ReorgSection | Reorg3d], other: type[ReorgSection | Reorg3d], layer: Layer
+) -> StatelessLayer | None:
     section = layer.module.section if isinstance(layer.module, StatelessLayer) else None
-    if not isinstance(section, Reorg | Reorg3d) or type(section) is not own:
+    if not isinstance(section, ReorgSection | Reorg3d) or type(section) is not own:
         return None
     return StatelessLayer(other(section.stride, section.reverse), layer.module.dialect)
 
 
 def _same_padding(layer: Layer) -> nnx.Module | None:
     section = layer.module.section if isinstance(layer.module, StatelessLayer) else None
-    if isinstance(section, MaxPool | LocalAvgPool):
-        kind = nn.MaxPool if isinstance(section, MaxPool) else nn.AvgPool
+    if isinstance(section, MaxPoolSection | LocalAvgPool):
+        kind = nn.MaxPool if isinstance(section, MaxPoolSection) else nn.AvgPool
         return kind(section.window, strides=section.strides, padding="SAME")
     return with_padding("SAME", layer)

@@ -11,7 +11,7 @@ from jdl._base.errors import ShapeError
 from jdl._modules.trainable import Loss
 from jdl.darknet._config import Config, blame
 from jdl.darknet._training_keys import RegionKeys, YoloKeys, all_anchors, read_keys, trainable_heads
-from jdl.darknet.sections.heads import Yolo
+from jdl.darknet.sections.heads import YoloSection
 
 _FINE_TUNING = {
     "iou_loss": "ciou",
@@ -29,7 +29,7 @@ def heads_loss(config: Config, changes: Mapping[str, object]) -> Loss:
     """Builds the loss that the cfg describes. `changes` replace the options of the heads that have them."""
     heads = []
     for layer, head in trainable_heads(config).items():
-        options = read_keys(YoloKeys if isinstance(head, Yolo) else RegionKeys, layer.block, config.dialect)
+        options = read_keys(YoloKeys if isinstance(head, YoloSection) else RegionKeys, layer.block, config.dialect)
         wanted = {
             name: value for name, value in {"dialect": config.dialect, **changes}.items() if name in vars(options)
         }

@@ -1,9 +1,8 @@
 """Class names, one to a line."""
 
 import re
-import warnings
 
-from jdl._base.errors import DataError, JdlWarning, quoted
+from jdl._base.errors import DataError, quoted, warn
 from jdl._base.files import PathLike, checked_name, read_lines
 
 _NO_NAME = re.compile(r'#\s*\w.*|```.*|sep=.|""|"[^"]+')  # a comment, or what a spreadsheet or a web page adds
@@ -41,9 +40,9 @@ def read_names(path: PathLike, classes: int | None = None) -> list[str]:
     if classes is None:
         raise DataError(f"{where}: is blank, so the numbers of the classes after it are unclear; delete it or name it")
     if classes == len(lines):
-        warnings.warn(f"{where}: blank names are replaced by their class numbers", JdlWarning, stacklevel=2)
+        warn(where, "blank names are replaced by their class numbers")
         return [line or str(index) for index, line in enumerate(lines)]
-    warnings.warn(f"{where}: blank lines are skipped; Darknet would count them as names", JdlWarning, stacklevel=2)
+    warn(where, "blank lines are skipped; Darknet would count them as names")
     return names
 
 

@@ -16,7 +16,7 @@ from jdl.darknet._config import Config, edited
 from jdl.darknet._header import NEW_HEADER
 from jdl.darknet._loss import FineTuningLoss
 from jdl.darknet.sections.dense import Connected, Local
-from jdl.darknet.sections.heads import Head, Region, Yolo
+from jdl.darknet.sections.heads import Head, Region, YoloSection
 
 
 class Network(Model):
@@ -68,7 +68,9 @@ class Network(Model):
         return DetectorSpec(
             **vars(self._config.net.input_spec(self._config.dialect)),
             decode=_HeadsDecoder(tuple(heads), self._config.dialect),
-            loss=FineTuningLoss(self._config) if all(isinstance(head, Yolo | Region) for head in heads) else None,
+            loss=FineTuningLoss(self._config)
+            if all(isinstance(head, YoloSection | Region) for head in heads)
+            else None,
             distance_exponent=heads[-1].distance_exponent() if alexeyab else None,
         )
 

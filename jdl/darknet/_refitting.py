@@ -19,7 +19,7 @@ from jdl.darknet._network import Network
 from jdl.darknet._training_keys import all_anchors, trainable_heads
 from jdl.darknet._weights import stored_weights
 from jdl.darknet.sections.convolutional import Convolutional, bias_weight
-from jdl.darknet.sections.heads import Region, Yolo
+from jdl.darknet.sections.heads import Region, YoloSection
 
 
 def refitted(model: Network, refit: Refit) -> Network:
@@ -35,7 +35,7 @@ def refitted(model: Network, refit: Refit) -> Network:
         changes[layer.number] = {"classes": str(classes), "counters_per_class": None, "map": None}
         changes[_feeder(config, layer)] = {"filters": str(len(head.slots()) * (5 + classes))}
     for layer, head in heads.items():
-        if isinstance(head, Yolo) and head.mask is None:  # OpenCV needs it spelt out
+        if isinstance(head, YoloSection) and head.mask is None:  # OpenCV needs it spelt out
             changes[layer.number]["mask"] = ",".join(map(str, head.slots()))
     if refit.input_size is not None:
         height, width = refit.input_size
@@ -110,7 +110,7 @@ def _copy(old: nnx.Module, new: nnx.Module, layer: CfgLayer) -> None:
         variable.set_value(values[path].get_value())
 
 
-def _anchor_keys(model: Network, heads: Mapping[CfgLayer, Yolo | Region], refit: Refit) -> dict[int, str]:
+def _anchor_keys(model: Network, heads: Mapping[CfgLayer, YoloSection | Region], refit: Refit) -> dict[int, str]:
     """New anchors take the places of the old in order of area, so that each head keeps its range of sizes."""
     height, width, _ = model.input_shape
     keys = {}

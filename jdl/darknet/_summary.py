@@ -1,5 +1,6 @@
 """What a cfg amounts to, without drawing or keeping any weights."""
 
+import collections
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from jdl.darknet._config import read_config
 from jdl.darknet._layers import Sections
 from jdl.darknet._loading import abstract_network
 from jdl.darknet._section import Section
-from jdl.darknet._weights import check_weights
+from jdl.darknet._weights import checked_arrays
 
 
 class CfgSummary(NamedTuple):
@@ -55,7 +56,7 @@ def summarize(
     fault = None
     if weights_path is not None:
         try:
-            check_weights(model, weights_path)
+            collections.deque(checked_arrays(model, weights_path, partial=False), maxlen=0)
         except WeightsError as error:
             fault = str(error)
     return CfgSummary(model.input_shape, rows, summary.weights_floats, summary.flops, fault)

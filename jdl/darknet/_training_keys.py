@@ -11,7 +11,7 @@ from jdl.darknet._config import CfgLayer, Config
 from jdl.darknet._options import fields_by_key, read_section
 from jdl.darknet._section import Section, key
 from jdl.darknet._syntax import CfgBlock
-from jdl.darknet.sections.heads import Head, Region, Yolo
+from jdl.darknet.sections.heads import Head, Region, YoloSection
 
 S = TypeVar("S", bound=Section)
 
@@ -69,10 +69,10 @@ def read_keys(kind: type[S], block: CfgBlock, dialect: str) -> S:
     return read_section(kind, block._replace(entries=entries), dialect)
 
 
-def trainable_heads(config: Config) -> dict[CfgLayer, Yolo | Region]:
+def trainable_heads(config: Config) -> dict[CfgLayer, YoloSection | Region]:
     heads = {}
     for layer in config.layers:
-        if isinstance(layer.section, Yolo | Region):
+        if isinstance(layer.section, YoloSection | Region):
             heads[layer] = layer.section
         elif isinstance(layer.section, Head):
             raise layer.block.line.error(f"jdl trains [yolo] and [region] heads, not [{layer.name}]")
@@ -111,7 +111,7 @@ def unfollowed_keys(config: Config) -> Collection[str]:
     return found
 
 
-def all_anchors(head: Yolo | Region) -> np.ndarray:
+def all_anchors(head: YoloSection | Region) -> np.ndarray:
     """[num, 2]. Those that the cfg leaves out are 0.5, as in Darknet."""
     given = np.array(head.anchors or (), np.float32)
     return np.pad(given, (0, 2 * head.num - len(given)), constant_values=0.5).reshape(-1, 2)

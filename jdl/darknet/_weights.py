@@ -42,19 +42,13 @@ def count_floats(model: Network) -> int:
 
 def read_weights(model: Network, path: PathLike, partial: bool = False) -> None:
     """Fills the model's variables from the file. If `partial`, it may end after any layer."""
-    for weight, values in _arrays(model, path, partial):
+    for weight, values in checked_arrays(model, path, partial):
         if weight.axes is not None:
             values = values.transpose(np.argsort(weight.axes))
         weight.variable.set_value(jax.device_put(values.astype(weight.variable.dtype, copy=False)))
 
 
-def check_weights(model: Network, path: PathLike) -> None:
-    """Raises what `read_weights` would, and keeps no values."""
-    for _ in _arrays(model, path, partial=False):
-        pass
-
-
-def _arrays(model: Network, path: PathLike, partial: bool) -> Iterator[tuple[Weight, np.ndarray]]:
+def checked_arrays(model: Network, path: PathLike, partial: bool) -> Iterator[tuple[Weight, np.ndarray]]:
     """Yields the file's arrays, and gives the model the file's header."""
     with reading(path, WeightsError) as opened:
         file = opened if opened.seekable() else io.BytesIO(opened.read(4 * count_floats(model) + 1024))

@@ -25,9 +25,8 @@ from jdl.training._familiarity import Knowledge
 from jdl.training._folder import Folder
 from jdl.training._hosts import Hosts
 from jdl.training._inputs import Inputs
-from jdl.training._progress import Callback
 from jdl.training._recipes import Pace, Recipe
-from jdl.training._record import RunRecord
+from jdl.training._record import Progress, RunRecord
 from jdl.training._settings import Settings
 
 CHECKPOINT_SECONDS = 60
@@ -99,7 +98,7 @@ class Loop:
         if self.record.best_map50 is not None:
             self.hosts.on_first(lambda: write_best_onnx(self.best_model(), self.folder.path / "best.onnx"))
 
-    def run(self, stream: Iterator[Batch], callback: Callback) -> None:
+    def run(self, stream: Iterator[Batch], callback: Callable[[Progress], object]) -> None:
         try:
             self._run(stream, callback)
         except DataError as error:  # an image has been damaged since it was checked
@@ -111,7 +110,7 @@ class Loop:
             )
             raise
 
-    def _run(self, stream: Iterator[Batch], callback: Callback) -> None:
+    def _run(self, stream: Iterator[Batch], callback: Callable[[Progress], object]) -> None:
         record = self.record
         length = [self.recipe.steps, self.settings.minutes]
         if record.finished == length or (record.best_map50 is not None and record.step >= (length[0] or math.inf)):
@@ -144,7 +143,8 @@ class Loop:
                 evaluation = self._validate(share) if validate else None
                 if not validate and (interrupted or record.seconds - self._saved_at > CHECKPOINT_SECONDS):
                     self._save()
-                answer = callback(record.progress(share, terms, shown_rate, evaluation))
+                best = record.best_map50, record.best_step
+                answer = callback(Progress(record.step, share, record.seconds, terms, shown_rate, evaluation, *best))
                 if interrupted and share < 1:
                     self.write_onnx()
                     self.log(f"Stopped after step {record.step:,}, and saved. Go on with --resume")

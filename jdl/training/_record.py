@@ -1,7 +1,8 @@
-"""All that a run must remember besides its arrays."""
+"""What a run remembers besides its arrays, and what it tells its callback."""
 
 import dataclasses
 import hashlib
+from typing import NamedTuple
 
 from flax import nnx
 
@@ -11,9 +12,36 @@ from jdl._base.migrations import Json
 from jdl._modules.trainable import trainable
 from jdl.data import Augmentation, Dataset
 from jdl.evaluation import Evaluation
-from jdl.training._progress import Progress
 from jdl.training._recipes import Recipe
 from jdl.training._settings import Settings
+
+
+class Progress(NamedTuple):
+    """What the `callback` of `train` gets after each update. If the callback returns True, the run stops.
+
+    Attributes:
+        step: the number of the update, from 1.
+        share: how much of the run is done, from 0 to 1.
+        seconds: the time since the run began.
+        loss: each term of the loss, on this update's batch.
+        rate: this update's learning rate, or None with an optimiser of your own.
+        evaluation: the validation scores, if the model was validated after this update, or else None.
+        best_map50: the best validation mAP@0.5 so far, the starting model's included, or None.
+        best_step: the update that reached it.
+
+    Example:
+        >>> def no_gain_in_500_steps(progress: jdl.training.Progress) -> bool:
+        ...     return progress.evaluation is not None and progress.step - progress.best_step >= 500
+    """
+
+    step: int
+    share: float
+    seconds: float
+    loss: dict[str, float]
+    rate: float | None
+    evaluation: Evaluation | None
+    best_map50: float | None
+    best_step: int
 
 
 @dataclasses.dataclass
@@ -44,18 +72,6 @@ class RunRecord:
         loss = {name: total / count for name, total in self.unlogged.items()}
         self.history.append({"step": self.step, "seconds": round(self.seconds, 2), "rate": rate, "loss": loss})
         self.unlogged = {}
-
-    def progress(self, share: float, loss: dict[str, float], rate: float | None, scores: Evaluation | None) -> Progress:
-        return Progress(
-            step=self.step,
-            share=share,
-            seconds=self.seconds,
-            loss=loss,
-            rate=rate,
-            evaluation=scores,
-            best_map50=self.best_map50,
-            best_step=self.best_step,
-        )
 
     def require_same(self, identity: dict[str, str], where: object) -> None:
         for name, value in identity.items():

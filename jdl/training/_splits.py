@@ -3,14 +3,14 @@
 import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol, TypeGuard, runtime_checkable
+from typing import NamedTuple, Protocol, TypeGuard, runtime_checkable
 
 from jdl._base.errors import DataError, JdlError, counted, some
 from jdl._base.files import PathLike
 from jdl._images.reading import ImageLike
 from jdl.data import Dataset, Example, Labels, are_numbers, describe, shared_images, splits, task_of
 from jdl.evaluation import require_objects
-from jdl.training._inputs import HELD_OUT, Inputs, Sets, held_out
+from jdl.training._inputs import Inputs, Sets, held_out
 
 
 @runtime_checkable
@@ -22,8 +22,7 @@ class LazySource(Protocol):
 Data = PathLike | Dataset | LazySource
 
 
-@dataclasses.dataclass(frozen=True)
-class Sources:
+class Sources(NamedTuple):
     """The arguments of `train` that say where its data is, and how to read it."""
 
     data: Data
@@ -56,8 +55,7 @@ def training_and_validation(sources: Sources, log: Callable[[str], None], earlie
     if earlier:
         training, validation = earlier.same_sets(training, validation, sources.skip_bad)
     elif validation is not None and (training.is_lazy or validation.is_lazy):
-        if validation.source != HELD_OUT:
-            log("A lazy data set is not read whole, so nothing checks that the validation images are not trained on")
+        log("A lazy data set is not read whole, so nothing checks it for copies of the validation images")
     else:
         training, validation = held_out(training) if validation is None else (training, validation)
         others = {"the validation set": _images(validation), **(labels.other_images("val") if labels else {})}

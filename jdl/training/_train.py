@@ -5,7 +5,6 @@ import dataclasses
 import json
 import sys
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, cast
@@ -15,7 +14,7 @@ from flax import nnx
 from PIL import Image
 
 from jdl._base.detector import info_of, require_spec
-from jdl._base.errors import JdlError, JdlWarning, counted, warn
+from jdl._base.errors import JdlError, counted, warn
 from jdl._base.files import PathLike
 from jdl._base.migrations import Json
 from jdl._modules.model import Model
@@ -29,9 +28,8 @@ from jdl.training._hosts import Hosts
 from jdl.training._inputs import Inputs, Sets
 from jdl.training._loop import Loop
 from jdl.training._old_checkpoints import inputs_of
-from jdl.training._progress import Callback, Progress
 from jdl.training._recipes import Recipe, recipe_for
-from jdl.training._record import RunRecord, identity_of
+from jdl.training._record import Progress, RunRecord, identity_of
 from jdl.training._refitting import M, fitted, has_new_head, kept_classes, silent, task_of_model
 from jdl.training._settings import Settings, with_changes
 from jdl.training._splits import Data, Sources, training_and_validation
@@ -86,7 +84,7 @@ def train(
     resume: bool = False,
     overwrite: bool = False,
     log: Callable[[str], None] | None = _to_stderr,
-    callback: Callback | None = None,
+    callback: Callable[[Progress], object] | None = None,
     on_step: Callable[[int, float, float], None] | None = None,
     **settings: Any,
 ) -> Result:
@@ -177,8 +175,7 @@ def train(
 
     record = loop.record
     if chosen.minutes and record.setup_seconds > 30 * chosen.minutes:
-        message = f"setting up and compiling took {record.setup_seconds:.0f} s, over half of the time; allow more"
-        warnings.warn(message, JdlWarning, stacklevel=2)
+        warn("train", f"setting up and compiling took {record.setup_seconds:.0f} s, over half of the time; allow more")
     return Result(
         model=cast(Model, loop.best_model()),
         names=sets.training.names,
@@ -236,9 +233,9 @@ def _prepare(
 ) -> tuple[M, Sets, list[bool], Recipe]:
     """Loads the data and refits the model. The list says of each class whether the model can find it already."""
     log("Checking the data")
-    sources = dataclasses.replace(sources, task=settings.task, model_task=task_of_model(model))
-    if (spec := info_of(model).spec) and spec.stretch_contrast:
-        sources = dataclasses.replace(sources, stretch_contrast=True)
+    spec = info_of(model).spec
+    stretches = sources.stretch_contrast or bool(spec and spec.stretch_contrast)
+    sources = sources._replace(stretch_contrast=stretches, task=settings.task, model_task=task_of_model(model))
     sets = training_and_validation(sources, log, earlier)
     kept = kept_classes(model, sets.training.names, sets.listed, log)
     result = fitted(model, sets.training, settings, log, earlier.anchors if earlier else None, kept)

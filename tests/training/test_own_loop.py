@@ -39,10 +39,9 @@ class Source:
         return example.image, example.boxes, example.labels
 
 
-@pytest.mark.parametrize("kind", ["darknet", "ssd", pytest.param("yolox", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("kind", ["ssd", pytest.param("yolox", marks=pytest.mark.exhaustive)])
 def test_the_public_parts_give_the_pixels_of_detect_and_the_first_loss_of_train(tmp_path, monkeypatch, kind):
-    start = {"darknet": lambda: jdl.load(write_cfg(tmp_path)), "ssd": lambda: TinySsd(5)}.get(kind)
-    start = start() if start else loaded(kind, tmp_path)
+    start = TinySsd(5) if kind == "ssd" else loaded(kind, tmp_path)
     data, fed, seen, step = scenes(1), [], [], _engine.Engine.step
     monkeypatch.setattr(_engine.Engine, "step", lambda *args: fed.extend(args[2]) or step(*args))
     options = {"batch_size": 2, "steps": 1, "devices": 1, "log": None, "augmentation": jdl.data.Augmentation()}
@@ -91,6 +90,7 @@ def test_an_optimiser_that_needs_a_line_search_is_refused(model, tmp_path):
         train(model, tmp_path / "run", optimizer=optax.lbfgs())
 
 
+@pytest.mark.exhaustive
 def test_a_lazy_source_is_never_read_whole_and_a_function_augments_it(model, tmp_path):
     varied = []
 

@@ -94,7 +94,7 @@ class MaskedHead(AnchorHead):
 
 
 @dataclasses.dataclass(frozen=True)
-class Yolo(MaskedHead):
+class YoloSection(MaskedHead):
     new_coords: bool = key(False, dialect="alexeyab")
 
     def apply(self, inputs: tuple[jax.Array, ...], dialect: str) -> jax.Array:

@@ -44,7 +44,7 @@ class Activation(Stateless):
 
 
 @dataclasses.dataclass(frozen=True)
-class BatchNorm(Section):
+class BatchNormSection(Section):
     def build(self, site: Site, rngs: nnx.Rngs) -> nn.BatchNorm:
         return batch_norm_for(site, site.channels, use_bias=site.dialect == "alexeyab")
 
@@ -53,7 +53,7 @@ class BatchNorm(Section):
 
 
 @dataclasses.dataclass(frozen=True)
-class Softmax(Stateless):
+class SoftmaxSection(Stateless):
     """Over equal runs of the whole C, H, W buffer, and not pixel by pixel."""
 
     groups: int = key(1, minimum=1)

@@ -15,7 +15,7 @@ _MAX_WINDOW = 1024
 
 
 @dataclasses.dataclass(frozen=True)
-class _Pool(Stateless):
+class _PoolSection(Stateless):
     stride: int = key(1, minimum=1, maximum=_MAX_WINDOW)
     stride_x: int | None = key(None, minimum=1, dialect="alexeyab")
     stride_y: int | None = key(None, minimum=1, dialect="alexeyab")
@@ -38,7 +38,7 @@ class _Pool(Stateless):
 
 
 @dataclasses.dataclass(frozen=True)
-class MaxPool(_Pool):
+class MaxPoolSection(_PoolSection):
     maxpool_depth: bool = key(False, dialect="alexeyab")
     out_channels: int = key(1, minimum=1, dialect="alexeyab")
     antialiasing: int = key(0, minimum=0, dialect="alexeyab")
@@ -60,12 +60,12 @@ class MaxPool(_Pool):
 
 
 @dataclasses.dataclass(frozen=True)
-class LocalAvgPool(_Pool):
+class LocalAvgPool(_PoolSection):
     def apply(self, inputs: tuple[jax.Array, ...], dialect: str) -> jax.Array:
         return ops.avg_pool(inputs[0], self.window, strides=self.strides, padding=self.pairs)
 
 
 @dataclasses.dataclass(frozen=True)
-class AvgPool(Stateless):
+class AvgPoolSection(Stateless):
     def apply(self, inputs: tuple[jax.Array, ...], dialect: str) -> jax.Array:
         return inputs[0].mean((1, 2), keepdims=True)

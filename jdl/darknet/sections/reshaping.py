@@ -23,7 +23,7 @@ class Reorg3d(Stateless):
 
 
 @dataclasses.dataclass(frozen=True)
-class Reorg(Stateless):
+class ReorgSection(Stateless):
     stride: int = key(1, minimum=1)
     reverse: bool = False
     flatten: bool = key(False, dialect="pjreddie")
@@ -64,7 +64,7 @@ def _reorg_of_indivisible_channels(x: jax.Array, s: int) -> jax.Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class Upsample(Stateless):
+class UpsampleSection(Stateless):
     stride: int = 2
     scale: float = 1.0
 
@@ -82,7 +82,7 @@ class Upsample(Stateless):
 
 
 @dataclasses.dataclass(frozen=True)
-class Crop(Stateless):
+class CropSection(Stateless):
     crop_height: int = key(1, minimum=1)
     crop_width: int = key(1, minimum=1)
     noadjust: bool = False
