@@ -11,6 +11,7 @@ from flax import nnx
 import jdl
 from jdl import nn, ops
 from tests.export.runtimes import in_onnx_runtime
+from tests.formats.onnx_files import Builder, runtime
 from tests.support import assert_close, normal
 
 SHAPE = (8, 12, 4)
@@ -64,6 +65,12 @@ def test_a_layer_matches_at_any_batch_and_opens_again(tmp_path, name):
     for got, reopened, want in zip(in_onnx_runtime(path, x), again, wanted, strict=True):
         assert_close(got, want, 1e-4)
         assert_close(reopened, want, 1e-4)
+
+
+def test_the_raw_maps_of_an_imported_model_keep_their_layout(tmp_path):
+    b = Builder((1, 4, *SHAPE[:2]))
+    jdl.export_onnx(jdl.load(first := b.save(tmp_path / "a.onnx", b.conv("images", 4, 3))), tmp_path / "b.onnx")
+    assert_close(runtime(tmp_path / "b.onnx", IMAGES)[0], runtime(first, IMAGES)[0])
 
 
 def decode(task, x, size):

@@ -69,10 +69,16 @@ def metadata(path):
 
 
 def test_batch_norm_comes_back_and_changes_nothing(tmp_path):
-    model = refitted(loaded("yolox", tmp_path), 2)
+    """The file is a YOLOX with its decoding inside, in an opset whose operators take their axes as attributes."""
+    b = Builder(opset=11)
+    offsets, sizes, scores = b.Split(onnx_files.yolox(b), split=[2, 2, 3], axis=2, outputs=3)
+    cells, strides = onnx_files.cells()
+    y = b.Concat(b.Mul(b.Add(offsets, cells), strides), b.Mul(b.Exp(sizes), strides), scores, axis=2)
+    model = refitted(jdl.load(b.save(tmp_path / "model.onnx", y), family="yolox"), 2)
     assert model.layers["Conv_0"].norm is not None
     x = inputs(model, "yolox")
-    assert_close(jax.jit(model.__call__)(x)[0], runtime(tmp_path / "model.onnx", x)[0], 1e-4)
+    write_best_onnx(model, tmp_path / "best.onnx")
+    assert_close(runtime(tmp_path / "best.onnx", x)[0], runtime(tmp_path / "model.onnx", x)[0], 1e-4)
     # The statistics are the data's, so a batch of it normalises nearly as they do.
     learner = nnx.clone(model.layers["Conv_0"])
     learner.train()
