@@ -1,18 +1,19 @@
-"""What jdl's modules share: the initial kernel, checks of their arguments, and the layout of a head's cells."""
+"""What jdl's modules share: the initial kernel, their arguments, their mode in linen, and the layout of cells."""
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Required, TypedDict
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.nnx.bridge.wrappers import current_linen_module
 
 from jdl._backend.activations import Activation
 from jdl._backend.sharding import reshape_images
 from jdl._base import checks
-from jdl._base.errors import JdlError
+from jdl._base.errors import JdlError, ShapeError
 
 Norm = Callable[..., Callable[[jax.Array], jax.Array]]  # `norm(features, rngs=rngs)` makes a module
 
@@ -55,6 +56,14 @@ def _scaled(values: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return values[: math.prod(shape)].reshape(shape) * math.sqrt(2 / math.prod(shape[:-1]))
 
 
+def kernel_shape(op: str, window: tuple[int, ...], in_features: int, out_features: int, groups: int) -> tuple[int, ...]:
+    checks.positive(op, "feature_group_count", groups)
+    for name, count in {"in_features": in_features, "out_features": out_features}.items():
+        if checks.positive(op, name, count) % groups:
+            raise ShapeError(f"{op}: feature_group_count={groups} must divide {name}={count}")
+    return *window, in_features // groups, out_features
+
+
 def frozen(option: Any) -> Any:
     """Lists become tuples, since jit hashes a module's options."""
     return tuple(map(frozen, option)) if isinstance(option, list | tuple) else option
@@ -71,23 +80,28 @@ def keypoint_shape(op: str, keypoints: Sequence[int]) -> tuple[int, int]:
     return checks.positive(op, "the number of keypoints", keypoints[0]), int(keypoints[1])
 
 
+def statistics_are_fixed() -> bool:
+    """Whether a linen model runs this module for inference, in an `apply` that may not change "batch_stats".
+
+    The bridge builds its module afresh for every call, so `eval()` cannot reach it.
+    """
+    parent = current_linen_module()
+    return parent is not None and not parent.is_mutable_collection("batch_stats")
+
+
 def cells_of(maps: Sequence[jax.Array], entries: int) -> jax.Array:
     """Lays a head's maps out as [N, K, entries], ordered by map, row and column."""
     return jnp.concatenate([reshape_images(y, math.prod(y.shape[1:]) // entries, entries) for y in maps], 1)
 
 
-def check_options(op: str, options: Mapping[str, object], *others: str) -> None:
-    for name in options:
-        checks.choice(op, "option", name, (*ConvOptions.__annotations__, *others))
-    if callable(options.get("batch_norm")):
-        raise JdlError(
-            f"{op}: batch_norm must be True or False, as all its convolutions would share one module. Use norm"
-        )
-
-
 def shared_options(op: str, options: ConvOptions, activation: Activation, rngs: nnx.Rngs) -> BlockOptions:
     """Checks a block's options, and returns the arguments of each of its parts."""
-    check_options(op, options)
+    for name in options:
+        checks.choice(op, "option", name, ConvOptions.__annotations__)
+    if callable(options.get("batch_norm")):
+        raise JdlError(
+            f"{op}: its convolutions would share one module as batch_norm. Use norm, which makes one for each"
+        )
     return {**options, "activation": activation, "rngs": rngs}
 
 

@@ -6,6 +6,7 @@ import re
 import zipfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +18,11 @@ from jdl._base.errors import JdlError, WeightsError, closest, some
 from jdl._base.files import PathLike, describe_impostor, reading
 from jdl._modules.protocols import Transposed
 from jdl._modules.tensors import stored_facts
-from jdl._modules.wrapping import variables_of
 
 MAX_BYTES = 2 << 30
 
 Tensors = Mapping[str, np.ndarray]
+Node = TypeVar("Node")
 
 # PyTorch's name for a variable, and those that jdl and Flax have for it.
 _VARIABLES = {"weight": ("kernel", "scale"), "running_mean": ("mean",), "running_var": ("var",)}
@@ -78,7 +79,7 @@ def load_state_dict(
         raise WeightsError(f"{source}: jdl saved this file, so use jdl.load or jdl.training.restore")
     else:
         tensors = read_tensors(where := source)
-    for kind, starts, paths in (("names", names or {}, tensors), ("fresh", fresh, _variables(model))):
+    for kind, starts, paths in (("names", names or {}, tensors), ("fresh", fresh, by_path(model, nnx.Variable))):
         if unused := [start for start in starts if all(_renamed(path, {start: None}) is not None for path in paths)]:
             raise WeightsError(f"{where}: in {kind}, nothing starts with {some(unused)}")
     for theirs, ours in (names or {}).items():
@@ -100,15 +101,14 @@ def _as_array(name: str, value: object) -> np.ndarray:
         raise WeightsError(f"the state dict: {name} is no NumPy array ({error}); use .detach().float().cpu()") from None
 
 
-def _variables(model: nnx.Module) -> dict[str, nnx.Variable]:
-    return {".".join(map(str, path)): variable for path, variable in variables_of(model).items()}
+def by_path(model: nnx.Module, kind: type[Node]) -> dict[str, Node]:
+    return {".".join(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, kind)}
 
 
 def fill(
     model: nnx.Module, tensors: Tensors, names: Mapping[str, str | None], where: object, fresh: Collection[str] = ()
 ) -> None:
-    variables = _variables(model)
-    owners = {".".join(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Module)}
+    variables, owners = by_path(model, nnx.Variable), by_path(model, nnx.Module)
     sources: dict[str, str] = {}
     unknown = []
     for name in tensors:

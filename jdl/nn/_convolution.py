@@ -10,8 +10,8 @@ from jdl import ops
 from jdl._backend.activations import Activation, resolve_activation
 from jdl._backend.windows import Padding, Size
 from jdl._base import checks
-from jdl._base.errors import JdlError, ShapeError
-from jdl._modules.building import Norm, check_rngs, darknet_uniform, frozen
+from jdl._base.errors import JdlError
+from jdl._modules.building import Norm, check_rngs, darknet_uniform, frozen, kernel_shape
 from jdl.nn._normalization import BatchNorm, check_no_settings, made_norm, normalized
 
 
@@ -79,15 +79,10 @@ class ConvBlock(nnx.Module):
         implementation: str | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        counts = {"in_features": in_features, "out_features": out_features}
-        groups = checks.positive("ConvBlock", "feature_group_count", feature_group_count)
-        for name, count in counts.items():
-            if checks.positive("ConvBlock", name, count) % groups:
-                raise ShapeError(f"ConvBlock: feature_group_count={groups} must divide {name}={count}")
-        activation = resolve_activation("ConvBlock", activation)
         check_rngs("ConvBlock", rngs)
         rank = 3 if isinstance(kernel_size, list | tuple) and len(kernel_size) == 3 else 2
-        shape = (*checks.per_axis("ConvBlock", "kernel_size", kernel_size, rank), in_features // groups, out_features)
+        window = checks.per_axis("ConvBlock", "kernel_size", kernel_size, rank)
+        shape = kernel_shape("ConvBlock", window, in_features, out_features, feature_group_count)
         key = rngs.params()
         self.kernel = nnx.Param(kernel_init(key, shape, param_dtype))
         if norm not in (BatchNorm, None) and batch_norm is not True:
@@ -103,8 +98,8 @@ class ConvBlock(nnx.Module):
         self.bias = nnx.Param(bias_init(key, (out_features,), param_dtype)) if has_bias else None
         self.dtype = None if dtype is None else jnp.dtype(dtype).name
         self.strides, self.padding, self.kernel_dilation = frozen((strides, padding, kernel_dilation))
-        self.feature_group_count = groups
-        self.activation = activation
+        self.feature_group_count = int(feature_group_count)
+        self.activation = resolve_activation("ConvBlock", activation)
         self.precision = precision
         self.implementation = implementation
 

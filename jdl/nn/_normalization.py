@@ -1,7 +1,7 @@
 """Modules that normalise."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NoReturn, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,7 @@ from jdl._backend.activations import Activation
 from jdl._backend.normalization import has_frozen_kernel, normalize_batch, normalize_frozen
 from jdl._base import checks
 from jdl._base.errors import JdlError
-from jdl._modules.building import Norm
-from jdl._modules.linen import statistics_are_fixed
+from jdl._modules.building import Norm, statistics_are_fixed
 from jdl._modules.wrapping import as_trainable_module
 
 
@@ -174,9 +173,14 @@ def check_no_settings(op: str, epsilon: float, momentum: float) -> None:
         raise JdlError(f"{op}: epsilon and momentum are for its own batch norm; give them to the one you pass")
 
 
+def _is_plain(norm: object) -> TypeGuard[BatchNorm]:
+    """A subclass may do something else when it is called."""
+    return isinstance(norm, BatchNorm) and type(norm).__call__ is BatchNorm.__call__
+
+
 def normalized(norm: Callable[..., jax.Array], x: jax.Array, activation: Activation, fused: bool) -> jax.Array:
     """Returns activation(norm(x)), in x's dtype."""
-    if isinstance(norm, BatchNorm) and type(norm).__call__ is BatchNorm.__call__:
+    if _is_plain(norm):
         return norm._activated(x, activation, fused)
     # Flax's batch norm cannot tell that a linen model runs it for inference.
     y = norm(x, use_running_average=True) if isinstance(norm, nnx.BatchNorm) and statistics_are_fixed() else norm(x)
@@ -185,9 +189,7 @@ def normalized(norm: Callable[..., jax.Array], x: jax.Array, activation: Activat
 
 def folding(norm: object) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array | float, float] | None:
     """Returns the mean, variance, scale, bias and epsilon of a plain batch norm that uses its running statistics."""
-    if not isinstance(norm, BatchNorm) or type(norm).__call__ is not BatchNorm.__call__:
-        return None
-    if norm._is_training() or norm.epsilon_outside:
+    if not _is_plain(norm) or norm._is_training() or norm.epsilon_outside:
         return None
     scale, bias = norm._affine()
     mean, variance = jax.lax.stop_gradient((norm.mean[...], norm.var[...]))

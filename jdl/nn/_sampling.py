@@ -12,8 +12,7 @@ from jdl._backend.activations import Activation, resolve_activation
 from jdl._backend.resize_rules import check_rule
 from jdl._backend.windows import Padding, Size
 from jdl._base import checks
-from jdl._base.errors import ShapeError
-from jdl._modules.building import check_rngs, darknet_uniform, frozen
+from jdl._modules.building import check_rngs, darknet_uniform, frozen, kernel_shape
 
 
 class Resize(nnx.Module):
@@ -55,36 +54,30 @@ class Resize(nnx.Module):
 
 
 class _Convolution(nnx.Module):
-    """A kernel, a bias, and the options that both kinds of convolution take."""
-
     def __init__(
         self,
         in_features: int,
         out_features: int,
         kernel_size: Size,
-        strides: Size,
-        padding: Padding,
-        kernel_dilation: Size,
-        feature_group_count: int,
-        use_bias: bool,
-        activation: Activation,
-        kernel_init: nnx.Initializer,
-        precision: jax.lax.PrecisionLike,
+        *,
+        strides: Size = 1,
+        padding: Padding = "HALF",
+        kernel_dilation: Size = 1,
+        feature_group_count: int = 1,
+        use_bias: bool = True,
+        activation: Activation = "linear",
+        kernel_init: nnx.Initializer = darknet_uniform,
+        precision: jax.lax.PrecisionLike = None,
         rngs: nnx.Rngs,
     ) -> None:
         kind = type(self).__name__
-        groups = checks.positive(kind, "feature_group_count", feature_group_count)
-        for name, count in {"in_features": in_features, "out_features": out_features}.items():
-            if checks.positive(kind, name, count) % groups:
-                raise ShapeError(f"{kind}: feature_group_count={groups} must divide {name}={count}")
         check_rngs(kind, rngs)
-        shape = (*checks.per_axis(kind, "kernel_size", kernel_size, 2), in_features // groups, out_features)
+        window = checks.per_axis(kind, "kernel_size", kernel_size, 2)
+        shape = kernel_shape(kind, window, in_features, out_features, feature_group_count)
         self.kernel = nnx.Param(kernel_init(rngs.params(), shape, jnp.float32))
         self.bias = nnx.Param(jnp.zeros(out_features, jnp.float32)) if use_bias else None
-        self.strides = frozen(strides)
-        self.padding = frozen(padding)
-        self.kernel_dilation = frozen(kernel_dilation)
-        self.feature_group_count = groups
+        self.strides, self.padding, self.kernel_dilation = frozen((strides, padding, kernel_dilation))
+        self.feature_group_count = int(feature_group_count)
         self.activation = resolve_activation(kind, activation)
         self.precision = precision
 
@@ -148,8 +141,11 @@ class ConvTranspose(_Convolution):
         implementation: str | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        geometry = (kernel_size, strides, padding, kernel_dilation, feature_group_count)
-        super().__init__(in_features, out_features, *geometry, use_bias, activation, kernel_init, precision, rngs)
+        super().__init__(
+            in_features, out_features, kernel_size, strides=strides, padding=padding, kernel_dilation=kernel_dilation,
+            feature_group_count=feature_group_count, use_bias=use_bias, activation=activation, kernel_init=kernel_init,
+            precision=precision, rngs=rngs,
+        )  # fmt: skip
         self.output_padding = frozen(output_padding)
         self.implementation = implementation
 
@@ -188,25 +184,6 @@ class DeformConv(_Convolution):
         >>> jdl.nn.DeformConv(4, 8, 3, rngs=nnx.Rngs(1))(x, offsets(x)).shape
         (1, 3, 5, 8)
     """
-
-    def __init__(
-        self,
-        in_features: int,
-        out_features: int,
-        kernel_size: Size,
-        *,
-        strides: Size = 1,
-        padding: Padding = "HALF",
-        kernel_dilation: Size = 1,
-        feature_group_count: int = 1,
-        use_bias: bool = True,
-        activation: Activation = "linear",
-        kernel_init: nnx.Initializer = darknet_uniform,
-        precision: jax.lax.PrecisionLike = None,
-        rngs: nnx.Rngs,
-    ) -> None:
-        geometry = (kernel_size, strides, padding, kernel_dilation, feature_group_count)
-        super().__init__(in_features, out_features, *geometry, use_bias, activation, kernel_init, precision, rngs)
 
     def __call__(self, x: jax.Array, offset: jax.Array, mask: jax.Array | None = None) -> jax.Array:
         return ops.deform_conv2d(x, offset, **self._arguments(), mask=mask)

@@ -141,7 +141,7 @@ class C3(nnx.Module):
         self.enter = ConvBlock(in_features, hidden, 1, **shared)
         self.bypass = ConvBlock(in_features, hidden, 1, **shared)
         usual = functools.partial(Bottleneck, kernel_sizes=(1, 3), shortcut=shortcut, **shared)
-        self.blocks = _blocks("C3", _either("C3", block, usual, shortcut), hidden, depth)
+        self.blocks = _blocks("C3", block, usual, shortcut, hidden, depth)
         self.join = ConvBlock(2 * hidden, out_features, 1, **shared)
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -196,7 +196,7 @@ class C2f(nnx.Module):
         hidden = max(1, out_features // 2) if hidden_features is None else hidden_features
         self.enter = ConvBlock(in_features, 2 * hidden, 1, **shared)
         usual = functools.partial(Bottleneck, shortcut=shortcut, **shared)
-        self.blocks = _blocks("C2f", _either("C2f", block, usual, shortcut), hidden, depth)
+        self.blocks = _blocks("C2f", block, usual, shortcut, hidden, depth)
         self.join = ConvBlock((2 + depth if dense else 2) * hidden, out_features, 1, **shared)
         self.dense = dense
 
@@ -209,13 +209,12 @@ class C2f(nnx.Module):
         return self.join(ops.concat(y, *parts[2:]) if self.dense else ops.concat(parts[0], parts[-1]))
 
 
-def _either(op: str, block: BlockFactory | None, usual: BlockFactory, shortcut: bool) -> BlockFactory:
-    if block is not None and not shortcut:
+def _blocks(
+    op: str, own: BlockFactory | None, usual: BlockFactory, shortcut: bool, features: int, depth: int
+) -> nnx.List:
+    if own is not None and not shortcut:
         raise JdlError(f"{op}: shortcut is for the default block; give it to your own block instead")
-    return usual if block is None else block
-
-
-def _blocks(op: str, block: BlockFactory, features: int, depth: int) -> nnx.List:
+    block = usual if own is None else own
     return nnx.List(made_by(op, block, features) for _ in range(checks.positive(op, "depth", depth)))
 
 

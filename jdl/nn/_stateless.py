@@ -36,7 +36,7 @@ class Reorg(nnx.Module):
         return ops.reorg(x, self.stride, layout=self.layout, inverse=self.inverse)
 
 
-class _Pool(nnx.Module):
+class _PoolModule(nnx.Module):
     def __init__(
         self,
         window_shape: Size,
@@ -50,7 +50,7 @@ class _Pool(nnx.Module):
         self.ceil_mode = ceil_mode
 
 
-class MaxPool(_Pool):
+class MaxPool(_PoolModule):
     """`jdl.ops.max_pool`: [N, H, W, C] to [N, H', W', C].
 
     Args:
@@ -70,7 +70,7 @@ class MaxPool(_Pool):
         return ops.max_pool(x, self.window_shape, strides=self.strides, padding=self.padding, ceil_mode=self.ceil_mode)
 
 
-class AvgPool(_Pool):
+class AvgPool(_PoolModule):
     """`jdl.ops.avg_pool`: [N, H, W, C] to [N, H', W', C].
 
     Args:

@@ -7,7 +7,7 @@ from flax import nnx
 
 from jdl import nn
 from jdl._base.errors import WeightsError
-from jdl._modules.state_dicts import Tensors, fill, without_prefix
+from jdl._modules.state_dicts import Tensors, by_path, fill, without_prefix
 from jdl.ssd._ssd300 import SSD300
 from jdl.ssd._ssdlite import SSDLite, mobilenet_blocks
 
@@ -39,12 +39,7 @@ def _ssd300(stored: Tensors, where: object) -> SSD300 | None:
         tensors = without_prefix(stored, scale) or {}
         if (bias := tensors.get(f"{classes}.0.bias")) is not None and bias.size >= 8:
             model = nnx.eval_shape(lambda: SSD300(bias.size // 4, variant=variant, rngs=nnx.Rngs(0)))  # noqa: B023
-            layers = (
-                (f"stages.{i}.layers.{j}", each)
-                for i, stage in enumerate(model.stages)
-                for j, each in enumerate(stage.layers)
-            )
-            names = dict(zip(trunk, (path for path, each in layers if isinstance(each, nn.ConvBlock)), strict=True))
+            names = dict(zip(trunk, (f"stages.{path}" for path in by_path(model.stages, nn.ConvBlock)), strict=True))
             names |= {scale: "normalize.scale", codes: "head.code_layers", classes: "head.class_layers"}
             fill(model, tensors, names, where)
             return model

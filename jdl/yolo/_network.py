@@ -69,7 +69,7 @@ class Backbone(nnx.Module):
         return [results[index] for index in (*self.taps, -1)]
 
 
-class Yolo(Model):
+class YoloModel(Model):
     backbone: Backbone
     neck: nn.PAN
     head: nn.DecoupledHead
@@ -79,10 +79,11 @@ class Yolo(Model):
     _changes: tuple[tuple[str, object], ...] = ()  # the arguments with which it departs from its scale
 
 
-class NumberedYolo(Yolo):
+class NumberedYolo(YoloModel):
     """YOLOv8 or a successor. Their originals number the layers in one list."""
 
-    scales: ClassVar[dict[str, Scale]]
+    scales: ClassVar = SCALES["YOLO11"]
+    head_number: ClassVar = 23
 
     def __init__(
         self,
@@ -109,9 +110,9 @@ class NumberedYolo(Yolo):
         if depth is not None and not 0 < depth <= 100:
             raise JdlError(f"{op}: depth is a factor above 0, such as 0.5, not {depth!r}")
         shape = input_shape(op, input_size)
-        is_end_to_end = self.one_to_one
+        nms = not self.one_to_one
         self.detector_spec = detector_spec(
-            shape, task=task, keypoints=keypoints, sigmas=sigmas, nms=not is_end_to_end, best_class=not is_end_to_end
+            shape, task=task, keypoints=keypoints, sigmas=sigmas, nms=nms, best_class=nms
         )
         self.scale = scale
         changes = {"features": features, "depth": depth, "sppf_activation": sppf_activation}
@@ -136,20 +137,14 @@ class NumberedYolo(Yolo):
         """The path of the submodule that a dump's "layer_<i>" stands for, where i is the original's number."""
         first = len(self.backbone.layers)
         # The numbers in between belong to upsampling and concatenation.
-        neck = {
-            2: "top_down.1",
-            5: "top_down.0",
-            6: "downsamples.0",
-            8: "bottom_up.0",
-            9: "downsamples.1",
-            11: "bottom_up.1",
-        }
+        neck = {2: "top_down.1", 5: "top_down.0", 6: "downsamples.0", 8: "bottom_up.0"}
+        neck |= {9: "downsamples.1", 11: "bottom_up.1"}
         aliases = {f"layer_{index}": f"backbone.layers.{index}" for index in range(first)}
         return aliases | {f"layer_{first + index}": f"neck.{path}" for index, path in neck.items()}
 
 
 @architecture_of.register
-def _architecture(model: Yolo) -> dict[str, Any] | None:
+def _architecture(model: YoloModel) -> dict[str, Any] | None:
     spec, head = model.detector_spec, model.head
     # A file cannot hold a user's subclass, decoder or loss.
     if not type(model).__module__.startswith("jdl.") or not isinstance(spec.decode, AnchorFreeDecoder):

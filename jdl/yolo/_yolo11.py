@@ -8,9 +8,8 @@ import jax
 from flax import nnx
 
 from jdl import nn
-from jdl._modules.building import BlockOptions
-from jdl._modules.linen import statistics_are_fixed
-from jdl.yolo._network import SCALES, Backbone, HeadFactory, NumberedYolo, repeats
+from jdl._modules.building import BlockOptions, statistics_are_fixed
+from jdl.yolo._network import Backbone, HeadFactory, NumberedYolo, repeats
 
 
 class _Yolo11Parts:
@@ -78,8 +77,6 @@ class YOLO11(NumberedYolo):
         [(1, 42, 64), (1, 42, 2), (1, 42, 32), (1, 8, 16, 32)]
     """
 
-    scales = SCALES["YOLO11"]
-
     def _build(
         self, features: Sequence[int], depth: float, pooling: str | None, head: HeadFactory, options: BlockOptions
     ) -> None:
@@ -114,7 +111,6 @@ class YOLO26(NumberedYolo):
     """
 
     one_to_one = True
-    scales = SCALES["YOLO11"]
 
     def _build(
         self, features: Sequence[int], depth: float, pooling: str | None, head: HeadFactory, options: BlockOptions

@@ -41,6 +41,7 @@ class YOLOv8(NumberedYolo):
     """
 
     scales = SCALES["YOLOv8"]
+    head_number = 22
 
     def _build(
         self, features: Sequence[int], depth: float, pooling: str | None, head: HeadFactory, options: BlockOptions

@@ -15,11 +15,11 @@ from jdl._base.errors import JdlError
 from jdl._modules.building import Norm
 from jdl._modules.trainable import Refit, refit_head
 from jdl._tasks.anchor_free import YOLOX_PIXELS, from_yolox
-from jdl.yolo._network import SCALES, Backbone, Yolo, conv_options, input_shape, repeats
+from jdl.yolo._network import SCALES, Backbone, YoloModel, conv_options, input_shape, repeats
 from jdl.yolo._spec import detector_spec
 
 
-class YOLOX(Yolo):
+class YOLOX(YoloModel):
     """YOLOX (Ge et al., 2021, arXiv:2107.08430): `Focus`, `C3` blocks, a `PAN` neck and a head with an objectness.
 
     It takes BGR from 0 to 255, at any even size. It returns what the other anchor-free networks do: distances to the

@@ -9,7 +9,7 @@ from flax import nnx
 from jdl import nn
 from jdl._base.errors import JdlError, WeightsError
 from jdl._modules.building import keypoint_shape
-from jdl._modules.state_dicts import Tensors, fill, original_names, prefix_of, without_prefix
+from jdl._modules.state_dicts import Tensors, by_path, fill, original_names, prefix_of, without_prefix
 from jdl.yolo._network import NumberedYolo, repeats
 from jdl.yolo._yolo11 import YOLO11, YOLO26
 from jdl.yolo._yolov8 import YOLOv8
@@ -46,7 +46,7 @@ def from_state_dict(stored: Tensors, where: object, keypoints: tuple[int, int] |
     """Returns None if the tensors are not those of a YOLO that jdl has."""
     tensors = without_prefix(stored, _FIRST_BLOCK) or {}
     kind = YOLOv8 if "22.cv3.0.2.weight" in tensors else YOLO26 if "23.one2one_cv3.0.2.weight" in tensors else YOLO11
-    head = {YOLOv8: "22.", YOLO11: "23.", YOLO26: "23.one2one_"}[kind]
+    head = f"{kind.head_number}.{'one2one_' * kind.one_to_one}"
     last = tensors.get(f"{head}cv3.0.2.weight")
     downsamples = [tensors.get(f"{layer}.conv.weight", np.empty(0)) for layer in (0, 1, 3, 5, 7)]
     if last is None or any(each.ndim != 4 for each in (last, *downsamples)):
@@ -106,7 +106,7 @@ def _task(tensors: Tensors, head: str, keypoints: tuple[int, int] | None, where:
 def _ultralytics_names(model: NumberedYolo, tensors: Tensors) -> Mapping[str, str | None]:
     if (prefix := prefix_of(tensors, _FIRST_BLOCK)) is None:
         return {}
-    head = prefix + str(_head_number(model))
+    head = prefix + str(model.head_number)
     names: dict[str, str | None] = {prefix + theirs: ours for theirs, ours in layer_names(model).items()}
     # This convolution takes the mean bin. jdl computes that, so the tensor may only hold the bins' numbers.
     if np.array_equal(np.ravel(tensors.get(f"{head}.dfl.conv.weight", [])), np.arange(16)):
@@ -118,22 +118,18 @@ def _ultralytics_names(model: NumberedYolo, tensors: Tensors) -> Mapping[str, st
     return names
 
 
-def _head_number(model: NumberedYolo) -> int:
-    return 22 if isinstance(model, YOLOv8) else 23
-
-
 def _heads(model: NumberedYolo) -> dict[str, str]:
     return {"one2one_": "head", "": "one_to_many_head"} if isinstance(model, YOLO26) else {"": "head"}
 
 
 def layer_names(model: NumberedYolo) -> dict[str, str]:
     """Maps the path of each convolution and batch norm in a state dict to its path in the model."""
-    modules = {".".join(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Module)}
+    modules = by_path(model, nnx.Module)
     parts = [(alias.removeprefix("layer_"), path) for alias, path in model.layer_aliases.items()]
     for prefix, head in _heads(model).items():
         branches = {"cv2": "box_layers", "cv3": "class_layers", "cv4": "task_head.layers"}
-        parts += [(f"{_head_number(model)}.{prefix}{theirs}", f"{head}.{ours}") for theirs, ours in branches.items()]
-        parts.append((f"{_head_number(model)}.proto", f"{head}.task_head.prototypes"))
+        parts += [(f"{model.head_number}.{prefix}{theirs}", f"{head}.{ours}") for theirs, ours in branches.items()]
+        parts.append((f"{model.head_number}.proto", f"{head}.task_head.prototypes"))
     return dict(pair for theirs, ours in parts for pair in _names(theirs, ours, modules.get(ours)))
 
 

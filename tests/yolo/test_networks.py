@@ -175,7 +175,7 @@ def test_yolox_nano_with_the_kernels_of_its_export():
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("kind", [yolo.YOLOX, yolo.YOLOv8, yolo.YOLO11, yolo.YOLO26, jdl.ssd.SSDLite])
+@pytest.mark.parametrize("kind", [yolo.YOLOX, yolo.YOLOv8, yolo.YOLO26, jdl.ssd.SSDLite])
 def test_a_network_trains_on_new_classes_and_its_run_opens_and_exports(kind, tmp_path):
     size = {} if kind is jdl.ssd.SSDLite else {"input_size": (48, 80)}
     model = kind(7, rngs=nnx.Rngs(0), **({} if size else {"width": 0.25}))

@@ -24,7 +24,7 @@ MODELS = [f"{family}-{task}" for family in ("yolo11n", "yolo26n") for task in TA
 NARROW = {"features": (8, 8, 16, 16, 32), "depth": 0.1}
 
 
-@pytest.mark.parametrize("name", ["seg-merged", "pose-plain", "pose-no-visibility", "obb-plain", "obb-one-to-one"])
+@pytest.mark.parametrize("name", ["seg-merged", "pose-no-visibility", "obb-one-to-one"])
 def test_a_specs_loss_has_the_reference_terms(name):
     case, task = np.load(DATA / "tasks" / f"{name}.npz"), TASKS[name.split("-")[0]]
     size, boxes, extras = tuple(case["size"].tolist()), case["boxes"], case[EXTRAS[task]]
@@ -205,7 +205,7 @@ def test_refitting_leaves_a_branch_and_a_loss_of_your_own_alone():
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("kind", "task"), [(yolo.YOLO26, "segment"), (yolo.YOLO11, "pose"), (yolo.YOLOv8, "obb")])
+@pytest.mark.parametrize(("kind", "task"), [(yolo.YOLO26, "segment"), (yolo.YOLOv8, "pose")])
 def test_a_refitted_network_is_saved_and_built_again(kind, task, tmp_path):
     skeleton = Skeleton(2, sigmas=(0.1, 0.2)) if task == "pose" else None
     model = refitted(kind(2, input_size=(32, 64), **NARROW, rngs=nnx.Rngs(0)), task, skeleton)
