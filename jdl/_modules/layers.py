@@ -8,7 +8,6 @@ import numpy as np
 from flax import nnx
 from flax.typing import PathParts
 
-from jdl._base.detector import info_of
 from jdl._base.errors import JdlError
 from jdl._modules.protocols import HasActivation
 
@@ -82,8 +81,3 @@ def with_attributes(module: Any, **attributes: object) -> Any:
     for name, value in attributes.items():
         setattr(module, name, value)
     return module
-
-
-def own_input_shape(model: object) -> Shape | None:
-    """The (height, width, channels) that the model is made for, if it says."""
-    return info_of(model).input_shape
