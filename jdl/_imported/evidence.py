@@ -148,7 +148,7 @@ class Evidence:
         expect(heads and graph.input.name not in (*graph.outputs, *(name for node in nodes for name in node.inputs)))
         expect(min(sizes) > 0 and sum(sizes) <= 4 * MAX_COMPUTED_VALUES)
         generator = np.random.default_rng(0)
-        maps = list(self.maps())
+        maps: list[tuple[int, ...]] = list(self.maps())
         starts = np.cumsum([0, *map(math.prod, maps)])
 
         def ramp(shape: tuple[int, ...]) -> Any:

@@ -1,6 +1,5 @@
 """From the graph of an ONNX or a Caffe file to its model: settles its size, its family and its pixels."""
 
-import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
@@ -26,32 +25,38 @@ from jdl._modules.building import frozen
 AnyModel = TypeVar("AnyModel", bound=ImportedModel)
 
 
-@dataclasses.dataclass(frozen=True)
-class Opening:
-    """What a reader has found, beside the graph."""
-
-    names: Sequence[str] | None = None  # of the classes
-    has_size: bool = True  # False if the graph's input size is only a default
-    has_pixels: bool = False  # the convention's spec says all that there is to say of them
-
-
-def opened(kind: type[AnyModel], graph: Graph, found: Opening, user: UserConvention) -> AnyModel:
-    evidence = sized_evidence(graph, found)
+def opened(
+    kind: type[AnyModel],
+    graph: Graph,
+    user: UserConvention,
+    names: Sequence[str] | None = None,
+    *,
+    has_size: bool = True,
+    is_settled: bool = False,
+) -> AnyModel:
+    """`has_size` is False if the input's size is only a default. `is_settled` says that the format gives the family."""
+    evidence = _traced(graph, has_size)
+    size = None if is_settled else Front(evidence.graph, evidence.values).own_size()
+    if size and (graph.input.any_size or (size != evidence.size and user.family)):
+        evidence = _traced(_at_size(graph, size), has_size=True)
     graph = evidence.graph
-    family = graph.convention.family if found.has_pixels else _family(evidence)
-    if user.is_bare:
-        return kind(graph, found.names, evidence)
-    if family is None:
-        model = kind(graph, found.names, evidence)
-        if user.has_pixels or user.anchors:
+    proven = (name for name in named_by_metadata(graph) if isinstance(attempt(name, evidence), Reading))
+    own = graph.convention.family if is_settled else next(proven, None)
+    if own and user.family not in (None, own):
+        raise JdlError(
+            f"{graph.path}: says that its convention is {own!r}, and not {user.family!r}; leave the family out"
+        )
+    if user.is_bare or not (family := own or user.family):
+        model = kind(graph, names, evidence)
+        if user.has_pixels or (user.anchors and not user.is_bare):
             raise UnknownConventionError(model.why_no_detector)
         return model
     reading = reading_of(family, evidence)
     if user.anchors and not isinstance(reading.decode, RawMaps):
         raise JdlError(f"{graph.path}: its outputs are not raw maps, so it needs no anchors")
     front = Front(graph, evidence.values)
-    graph = with_family(front, family, reading, user, found.has_pixels)
-    model = kind(graph, found.names or reading.names, evidence)
+    graph = with_family(front, family, reading, user, is_settled)
+    model = kind(graph, names or reading.names, evidence)
     spec = model.detector_spec
     assert spec is not None
     for each in (spec.mean, spec.std):
@@ -59,9 +64,9 @@ def opened(kind: type[AnyModel], graph: Graph, found: Opening, user: UserConvent
             raise JdlError(
                 f"{graph.path}: its input has {spec.input_shape[2]} channels, and its convention is for {len(each)}"
             )
-    if found.names is not None and len(found.names) != (classes := count_classes(model, spec) + spec.background):
-        raise JdlError(f"{graph.path}: its metadata has {len(found.names)} names, but it has {classes} classes")
-    if not (found.has_pixels or user.has_scale or is_rightly_fed(front, family, spec)):
+    if names is not None and len(names) != (classes := count_classes(model, spec) + spec.background):
+        raise JdlError(f"{graph.path}: its metadata has {len(names)} names, but it has {classes} classes")
+    if not (is_settled or user.std is not None or is_rightly_fed(front, family, spec)):
         raise UnknownConventionError(
             f"{graph.path}: its first convolution was trained on pixels of another scale than the family {family!r} "
             "has. Give its own --mean, --std and --bgr or --rgb"
@@ -69,35 +74,14 @@ def opened(kind: type[AnyModel], graph: Graph, found: Opening, user: UserConvent
     return model
 
 
-def sized_evidence(graph: Graph, found: Opening) -> Evidence:
-    """A graph that resizes its own input is given images of the size that it would make."""
-    evidence = _traced(graph, found.has_size)
-    size = None if found.has_pixels else Front(evidence.graph, evidence.values).own_size()
-    if size and (graph.input.any_size or (size != evidence.size and graph.convention.family)):
-        return _traced(_at_size(graph, size), has_size=True)
-    return evidence
-
-
-def with_family(front: Front, family: str, reading: Reading, user: UserConvention, has_pixels: bool = False) -> Graph:
+def with_family(front: Front, family: str, reading: Reading, user: UserConvention, is_settled: bool = False) -> Graph:
     """The family's pixels give way to what the graph does itself, those to the file's word, and that to the user's."""
     graph = front.graph
     fields = {**family_named(family).spec, **reading.spec}
-    fields |= {} if has_pixels else front.pixels(fields)
+    fields |= {} if is_settled else front.pixels(fields)
     fields |= {key: frozen(value) for key, value in graph.convention.spec.items()}
     fields = user.pixels(graph.path, fields, graph.input.shape[2])
     return graph.replace(convention=graph.convention.replace(family=family, spec=fields))
-
-
-def _family(evidence: Evidence) -> str | None:
-    """The one that the metadata names and the graph proves, or else the user's."""
-    graph = evidence.graph
-    given = graph.convention.family
-    own = next((name for name in named_by_metadata(graph) if isinstance(attempt(name, evidence), Reading)), None)
-    if own and given not in (None, own):
-        raise JdlError(
-            f"{graph.path}: its metadata says that its convention is {own!r}, and not {given!r}; leave the family out"
-        )
-    return own or given
 
 
 def _traced(graph: Graph, has_size: bool) -> Evidence:

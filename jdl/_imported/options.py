@@ -35,12 +35,8 @@ class UserConvention(NamedTuple):
     is_bare: bool = False  # leaves out even a family that the metadata names, so that all can be tried
 
     @property
-    def has_scale(self) -> bool:
-        return self.mean is not None or self.std is not None
-
-    @property
     def has_pixels(self) -> bool:
-        return self.has_scale or any(each is not None for each in (self.bgr, self.resize, self.pad))
+        return any(each is not None for each in (self.mean, self.std, self.bgr, self.resize, self.pad))
 
     def pixels(self, source: object, usual: Mapping[str, Any], channels: int) -> dict[str, Any]:
         """The `usual` fields of a DetectorSpec, changed as the user says. The user's numbers go from 0 to 255."""
@@ -53,6 +49,16 @@ class UserConvention(NamedTuple):
                 raise JdlError(f"{source}: pad must be a grey from 0 to 255, not {self.pad!r}")
             fields["pad_value"] = self.pad / 255
         return fields | (RESIZES[self.resize] if self.resize else {})
+
+
+def anchor_pairs(anchors: object) -> tuple[tuple[float, ...], ...]:
+    try:
+        array = np.array(anchors, float).reshape(-1, 2)
+    except (TypeError, ValueError):
+        array = np.empty(0)
+    if not len(array) or not ((array > 0) & np.isfinite(array)).all():
+        raise JdlError("anchors must be pairs of a positive width and height in pixels, such as 10,14,23,27")
+    return tuple(map(tuple, array.tolist()))
 
 
 def with_order(fields: Mapping[str, Any], bgr: bool) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from jdl._graph.onnx_builder import Editor, OnnxNode
 from jdl._imported.graph import Graph
 from jdl._imported.operators import DYNAMIC_FAKE_QUANTIZE, FAKE_QUANTIZE
 from jdl._imported.probing import is_layer
+from jdl._imported.recognition import named_by_metadata
 from jdl._imported.simplifying import simplified
 
 # Every value in the result of one of these is a value of its first input, or for Concat of any. So is Resize's, unless
@@ -72,7 +73,7 @@ def _without(graph: Graph, names: Collection[str]) -> Graph:
     """Leaves out those of these nodes that round."""
     editor = Editor(graph)
     # A head ends in plain convolutions, whose outputs may just happen to have been positive.
-    linear = _decoding(graph) if graph.convention.family else ()
+    linear = _decoding(graph) if graph.convention.family or named_by_metadata(graph) else ()
     aliases: dict[str, str] = {}
     for original in graph.nodes:
         node = original._replace(inputs=tuple(aliases.get(name, name) for name in original.inputs))

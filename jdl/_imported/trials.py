@@ -104,7 +104,7 @@ def _candidates(model: ImportedModel, user: UserConvention) -> Iterator[_Candida
         choices = dict.fromkeys(_RARE_PIXELS, _RARE) | dict.fromkeys(_COMMON_PIXELS, _COMMON) | choices
         tried: list[np.ndarray] = []
         for pixels, weight in sorted(choices.items(), key=lambda item: -item[1]):
-            if not is_colour and np.size(pixels.mean) > 1:
+            if not is_colour and isinstance(pixels.mean, tuple):
                 continue
             spec = detector_spec(with_family(front, family, reading, pixels), evidence)
             assert spec is not None

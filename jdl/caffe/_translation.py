@@ -38,9 +38,8 @@ class Translation:
 
     def add_several(self, op: str, count: int, inputs: Sequence[Any], attributes: dict[str, Any]) -> list[str]:
         editor = self.editor
-        first = editor.add(op, *inputs, name=self.layer.name or self.layer.type, **attributes)
-        outputs = [first, *(editor.names.new(first) for _ in range(count - 1))]
-        editor.nodes[-1] = node = editor.nodes[-1]._replace(outputs=tuple(outputs))
+        outputs = [*editor.add_with_outputs(count, op, *inputs, name=self.layer.name or self.layer.type, **attributes)]
+        node = editor.nodes[-1]
         values = [editor.constants[name] if name in editor.constants else self._values[name] for name in node.inputs]
         self._values |= zip(outputs, run_node(editor.graph, node, values, 1), strict=True)
         return outputs

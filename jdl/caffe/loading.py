@@ -13,7 +13,7 @@ from jdl._graph.onnx_builder import OnnxNode
 from jdl._imported.convention import Convention, UnknownConventionError, own_thresholds
 from jdl._imported.graph import Graph, Input, blaming
 from jdl._imported.model import ImportedModel
-from jdl._imported.opening import Opening, opened
+from jdl._imported.opening import opened
 from jdl._imported.options import UserConvention
 from jdl._imported.simplifying import simplified
 from jdl.caffe._blobs import Blobs
@@ -47,12 +47,10 @@ def load_caffe(prototxt: str, caffemodel: str | None, user: UserConvention, seed
         convention = Convention(refusal=misfit)
     given = graph.input._replace(shape=(*user.size, graph.input.shape[2])) if user.size else graph.input
     graph = simplified(graphs[0].replace(convention=convention, input=given))
-    return opened(ImportedModel, graph, Opening(has_pixels=bool(heads)), user)
+    return opened(ImportedModel, graph, user, is_settled=bool(heads))
 
 
 def _of_ssd(graph: Graph, head: Any, user: UserConvention) -> Convention:
-    if user.family:
-        raise JdlError(f"{graph.path}: needs no family, as its DetectionOutput says how its outputs become boxes")
     if not user.has_pixels:
         return Convention(refusal=_NO_PIXELS)
     if user.bgr is None and graph.input.shape[2] == 3:

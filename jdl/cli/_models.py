@@ -10,7 +10,7 @@ import click
 from jdl._base.errors import CfgError, JdlError
 from jdl._imported.convention import UnknownConventionError
 from jdl._imported.families import FAMILIES
-from jdl._imported.options import RESIZES, UserConvention
+from jdl._imported.options import RESIZES, UserConvention, anchor_pairs
 from jdl.models.catalogue import NAMES
 from jdl.models.sources import WEIGHTS_SUFFIXES, Files, files_of, holds_weights
 
@@ -61,15 +61,8 @@ def _numbers(text: str) -> tuple[float, ...]:
         raise click.BadParameter("write one number, or three with commas between them") from None
 
 
-def _anchors(text: str) -> tuple[tuple[float, ...], ...]:
-    numbers = text.replace(",", " ").split()
-    if (
-        not numbers
-        or len(numbers) % 2
-        or not all(re.fullmatch(r"\d{1,9}(\.\d*)?", each) and float(each) for each in numbers)
-    ):
-        raise click.BadParameter("write each anchor's width and height in pixels, as in 10,14,23,27")
-    return tuple(zip(map(float, numbers[::2]), map(float, numbers[1::2]), strict=True))
+def _pairs(text: str) -> tuple[tuple[float, ...], ...]:
+    return anchor_pairs(text.replace(",", " ").split())
 
 
 def _keypoints(text: str) -> tuple[int, int]:
@@ -85,7 +78,7 @@ def _remember(context: click.Context, option: click.Parameter, value: Any) -> No
 def _convention_options(command: Any) -> Any:
     """They are eager, so that they are known when the arguments become a `Model`."""
     option = functools.partial(click.option, expose_value=False, is_eager=True, callback=_remember)
-    anchors = option("--anchors", type=_anchors, metavar="W,H,...", help="Of raw YOLO maps, the finest map's first.")
+    anchors = option("--anchors", type=_pairs, metavar="W,H,...", help="Of raw YOLO maps, the finest map's first.")
     declared = {each.name for each in vars(command).get("__click_params__", ())}
     for declare in (
         option(

@@ -6,18 +6,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from flax import nnx
 
 from jdl import darknet
 from jdl._backend.forks import refuse_after_fork
 from jdl._base import checks
-from jdl._base.detector import count_classes
+from jdl._base.detector import count_classes, info_of
 from jdl._base.dialects import DIALECTS
 from jdl._base.errors import DataError, JdlError
 from jdl._base.files import PathLike
 from jdl._imported.families import FAMILIES
-from jdl._imported.options import RESIZES, UserConvention
+from jdl._imported.options import RESIZES, UserConvention, anchor_pairs
 from jdl._modules import tensors
 from jdl._modules.model import Model
 from jdl._modules.wrapping import as_module
@@ -84,23 +83,12 @@ def load(
     if resize is not None:
         checks.choice("load", "resize", resize, tuple(RESIZES))
     sides: Any = None if size is None else checks.per_axis("load", "size", size, 2)
-    user = UserConvention(family, mean, std, bgr, resize, pad, _anchors(anchors), sides, keypoints)
+    pairs = () if anchors is None else anchor_pairs(anchors)
+    user = UserConvention(family, mean, std, bgr, resize, pad, pairs, sides, keypoints)
     model = from_files(files_of(source, weights), dialect, names, user)
     if sides is not None and tuple(sides) != (model.model_info().input_shape or ())[:2]:
         raise JdlError(f"load: {source} has a size of its own; size is for an ONNX or a Caffe network that takes any")
     return model
-
-
-def _anchors(anchors: Sequence[Sequence[float]] | None) -> tuple[tuple[float, ...], ...]:
-    if anchors is None:
-        return ()
-    try:
-        array = np.array(anchors, float).reshape(-1, 2)
-    except (TypeError, ValueError):
-        array = np.zeros((1, 2))
-    if not len(array) or not ((array > 0) & np.isfinite(array)).all():
-        raise JdlError("load: anchors must be pairs of a positive width and height")
-    return tuple(map(tuple, array.tolist()))
 
 
 def from_files(
@@ -133,16 +121,17 @@ def from_files(
     return model
 
 
-def _with_pixels(model: Model, user: UserConvention, source: PathLike | None) -> Model:
+def _with_pixels(model: Any, user: UserConvention, source: PathLike | None) -> Model:
+    """The model may be of the user's own architecture."""
     if user.has_pixels:
-        if (spec := model.detector_spec) is None:
+        if (spec := info_of(model).spec) is None:
             raise JdlError(f"{source}: has no detection head, so jdl has no use for a convention of pixels")
         model.detector_spec = dataclasses.replace(spec, **user.pixels(source, vars(spec), spec.input_shape[2]))
     return model
 
 
 def _class_names(model: Model, names: Sequence[str] | PathLike) -> tuple[str, ...]:
-    spec = model.detector_spec
+    spec = info_of(model).spec
     count = (
         None if spec is None else (model.classes if isinstance(model, darknet.Network) else count_classes(model, spec))
     )

@@ -126,9 +126,7 @@ def _matmul_to_float(
 
 
 def _dynamic_matmul(p: _Parts, a: str, b: str, b_scale: str, b_zero: str = "", bias: str = "") -> str:
-    integers = p.add("DynamicQuantizeLinear", a)
-    scale, zero = (p.editor.names.new(f"{integers}/{part}") for part in ("scale", "zero"))
-    p.editor.nodes[-1] = p.editor.nodes[-1]._replace(outputs=(integers, scale, zero))
+    integers, scale, zero = p.editor.add_with_outputs(3, "DynamicQuantizeLinear", a)
     return _matmul_to_float(p, integers, b, scale, b_scale, zero, b_zero, bias)
 
 

@@ -22,24 +22,24 @@ def without_nms(graph: Graph) -> Graph:
         suppressions += [node for node in graph.nodes if node.op == "Loop"]  # its DIoU and rotated NMS
     # Ultralytics spells rotated NMS out, and starts it by picking the boxes above a threshold.
     picks = [node for node in graph.nodes if node.op == "NonZero" and node.inputs[0] in from_pixels][:1]
-    if not suppressions and not picks:
+    if not (ends := suppressions or picks):
         return graph
     if is_own and all(name in graph.makers for name in _OWN_OUTPUTS[:2]):
         outputs = [name for name in _OWN_OUTPUTS if name in graph.makers]
-    elif dense := _dense_output(graph, suppressions or picks):
-        outputs = [*dense, *_untouched_outputs(graph, suppressions or picks)]
+    elif dense := _dense_output(graph, ends, from_pixels):
+        outputs = [*dense, *_untouched_outputs(graph, ends)]
     else:
-        names = _last_of_fixed_size(graph, suppressions) if suppressions else []
+        names = _last_of_fixed_size(graph, suppressions, from_pixels) if suppressions else []
         earlier = [_before_selection(graph, name, from_pixels) for name in names]
         outputs = earlier if {*earlier}.isdisjoint(names) else names  # Their rows must stay in step.
     if not outputs:
         return graph
     warn(
         graph.path,
-        f"is cut before its NMS (node {(suppressions or picks)[0].name!r}), so the model returns "
+        f"is cut before its NMS (node {ends[0].name!r}), so the model returns "
         f"{some([*map(repr, outputs)], 6)} in place of the file's outputs; jdl's own NMS takes over",
     )
-    rules = _rules(graph, (suppressions or picks)[0], outputs)
+    rules = _rules(graph, ends[0], outputs)
     spec = {**rules, **graph.convention.spec} if is_own else {**graph.convention.spec, **rules}
     return graph.replace(outputs=tuple(outputs), convention=graph.convention.replace(is_cut=True, spec=spec)).pruned()
 
@@ -95,9 +95,8 @@ def _from_pixels(graph: Graph) -> set[str]:
     return found
 
 
-def _dense_output(graph: Graph, suppressions: Sequence[OnnxNode]) -> list[str]:
+def _dense_output(graph: Graph, suppressions: Sequence[OnnxNode], from_pixels: set[str]) -> list[str]:
     """The head's own output: the last Concat after the scores through which all that NMS sees has passed."""
-    from_pixels = _from_pixels(graph)
     needed = {node.name for node in graph.behind(name for node in suppressions for name in node.inputs)}
     live = {name for node in suppressions for name in node.inputs} & from_pixels
     narrows: list[OnnxNode] = []
@@ -116,9 +115,8 @@ def _dense_output(graph: Graph, suppressions: Sequence[OnnxNode]) -> list[str]:
     return []
 
 
-def _last_of_fixed_size(graph: Graph, suppressions: Sequence[OnnxNode]) -> list[str]:
+def _last_of_fixed_size(graph: Graph, suppressions: Sequence[OnnxNode], from_pixels: set[str]) -> list[str]:
     """What NMS reads, or else what the selection before it reads."""
-    from_pixels = _from_pixels(graph)
     unsized = set[str]()
     found = []
     for node in graph.nodes:

@@ -17,19 +17,19 @@ from jdl.export.file import METADATA_KEY
 MAX_LITERAL_LENGTH = 2**20
 
 
-class Facts(NamedTuple):
+class MetadataFacts(NamedTuple):
     convention: Convention = Convention()
     names: tuple[str, ...] | None = None
     size: tuple[int, int] | None = None
 
 
-def facts_of(path: str, metadata: Mapping[str, str]) -> Facts:
+def facts_of(path: str, metadata: Mapping[str, str]) -> MetadataFacts:
     """Only jdl's own entry names a family. Which family wrote other entries is for the graph to prove."""
     if METADATA_KEY in metadata:
         return _of_jdl(path, metadata[METADATA_KEY])
     if not any(family_named(name).is_named_by(metadata) for name in FAMILIES):
-        return Facts()
-    return Facts(
+        return MetadataFacts()
+    return MetadataFacts(
         names=_names(path, _literal(path, metadata, "names")) if "names" in metadata else None,
         size=_size(path, _literal(path, metadata, "imgsz")) if "imgsz" in metadata else None,
     )
@@ -87,7 +87,7 @@ _SPEC = {
 }
 
 
-def _of_jdl(path: str, text: str) -> Facts:
+def _of_jdl(path: str, text: str) -> MetadataFacts:
     try:
         facts = json.loads(text)
         version = facts["version"]
@@ -105,7 +105,7 @@ def _of_jdl(path: str, text: str) -> Facts:
         convention = Convention.from_json(facts | {"family": family, "spec": spec} if family else {})
     except (ValueError, TypeError, OverflowError):
         raise JdlError(f"{path}: jdl's entry in its metadata is damaged") from None
-    return Facts(
+    return MetadataFacts(
         convention,
         None if facts.get("names") is None else _names(path, facts["names"]),
         None if size is None else _size(path, size),

@@ -205,7 +205,7 @@ class _Rewriter:
         if zero and constants[zero].ndim > 1:
             return None
         flat = constants[scale].ravel()
-        return self.editor.add("DequantizeLinear", *[name, flat, zero][: 2 + bool(zero)], axis=axis)
+        return self.editor.add("DequantizeLinear", name, flat, *filter(None, [zero]), axis=axis)
 
 
 def _data_of(node: OnnxNode) -> list[str]:

@@ -1,8 +1,7 @@
 """From an ONNX file to a model."""
 
-from jdl._base.errors import JdlError
 from jdl._imported.model import ImportedModel
-from jdl._imported.opening import Opening, opened
+from jdl._imported.opening import opened
 from jdl._imported.options import UserConvention
 from jdl._imported.rounding import with_usable_scores
 from jdl._imported.simplifying import simplified
@@ -27,16 +26,10 @@ def load_onnx(path: str, user: UserConvention) -> OnnxModel:
     proto = read_model(path)
     facts = facts_of(path, {each.key: each.value for each in proto.metadata_props if isinstance(each.value, str)})
     own = facts.convention
-    if own.family and user.family not in (None, own.family):
-        raise JdlError(
-            f"{path}: its metadata says that its convention is {own.family!r}, and not {user.family!r}; "
-            "leave the family out"
-        )
     size = user.size or facts.size
-    graph = graph_of(
-        proto, path, size, own.replace(family=own.family or user.family, anchors=user.anchors or own.anchors)
-    )
+    convention = own.replace(family=own.family or user.family, anchors=user.anchors or own.anchors)
+    graph = graph_of(proto, path, size, convention)
     graph = without_nms(with_rounded_floats(without_compounds(graph)))
     check_supported(graph)
-    found = Opening(facts.names, size is not None, own.family is not None)
-    return opened(OnnxModel, with_usable_scores(simplified(graph)), found, user)
+    graph = with_usable_scores(simplified(graph))
+    return opened(OnnxModel, graph, user, facts.names, has_size=size is not None, is_settled=own.family is not None)

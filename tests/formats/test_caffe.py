@@ -185,7 +185,7 @@ layer { name: "fine" type: "Convolution" bottom: "up" top: "fine" convolution_pa
 
 def test_upsample_and_raw_yolo_maps(tmp_path):
     (path := tmp_path / "yolo.prototxt").write_text(RAW_YOLO)
-    assert "--family darknet or --family yolov5, and their --anchors" in jdl.load(path).model_info().why_no_detector
+    assert "give --family darknet, and their --anchors" in jdl.load(path).model_info().why_no_detector
     model = jdl.load(path, family="darknet", anchors=[(5, 3)], size=(16, 32))
     x = np.random.default_rng(0).random((1, 16, 32, 3), np.float32)
     raw = model.layers["fine"](model.layers["head"](x).repeat(2, 1).repeat(2, 2))

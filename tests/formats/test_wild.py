@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jdl
+from jdl._tasks.bitmaps import RunLengths
 from tests.cli.running import run
 from tests.support import REFERENCE, needs_reference
 
@@ -58,13 +59,10 @@ def test_detections(name):
         assert ours["box"] == pytest.approx(each["box"], abs=pixels)
         if "keypoints" in each:
             assert np.abs(np.subtract(ours["keypoints"], each["keypoints"])).max() < pixels
-
-
-def test_masks():
-    predictor = jdl.for_inference(jdl.load(WILD / "v8n-seg-dynq" / "model.onnx"))
-    found = jdl.detect(predictor, REFERENCE / "images" / "dog.jpg", score_threshold=0.44)
-    for mask in np.load(WILD / "v8n-seg-dynq" / "masks.npz")["masks"]:
-        assert (found.mask != mask).sum((1, 2)).min() < 0.05 * mask.sum()
+        if "mask_area" in each:
+            mask = RunLengths.parsed(ours["mask"]["counts"], ours["mask"]["size"]).pixels()
+            errors = (np.load(WILD / name / "masks.npz")["masks"] != mask).sum((1, 2))
+            assert errors.min() < 0.05 * each["mask_area"]
 
 
 def test_old_yolox_is_refused_and_its_pixels_are_suggested_first():

@@ -35,7 +35,7 @@ def _table(evidence: Evidence) -> Table:
     expect(
         "s" in others or evidence.has("GridSample"), "the first DETRs' logits need a softmax, which jdl does not add"
     )
-    return table_of(evidence, boxes, 0, Columns.of(*others.values()), has_logits="l" in others)
+    return table_of(evidence, boxes, 0, Columns.of(others.get("s") or others["l"]), has_logits="l" in others)
 
 
 def read(evidence: Evidence) -> Reading:

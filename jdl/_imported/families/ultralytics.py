@@ -168,7 +168,7 @@ class InUltralyticsLayout(nnx.Module):
 
     def __call__(self, x: jax.Array) -> list[jax.Array]:
         head, outputs = self.head, self.network(x)
-        grid = CellGrid.of(x.shape[1:3], head.strides)
+        grid = CellGrid.of((x.shape[1], x.shape[2]), head.strides)
         rows = min(_END_TO_END_ROWS, grid.cells.shape[1]) if head.one_to_one else 0
         tail = UltralyticsTail(head, BoxForm(corners=head.one_to_one and head.task != "obb"), rows)
         return [tail(outputs[: 2 + (head.task != "detect")], grid), *outputs[3 : 3 + (head.task == "segment")]]

@@ -11,7 +11,7 @@ from jdl._tasks.anchor_free import ULTRALYTICS_PIXELS
 
 
 def read(evidence: Evidence) -> Reading:
-    if all(len(shape) > 3 for shape in evidence.shapes):
+    if len(evidence.shapes) > 1 and all(len(shape) > 3 for shape in evidence.shapes):
         return Reading(raw_maps(evidence, new_coords=True))
     expect(len(evidence.sheets) == 1)  # Older exports also return the raw maps.
     [sheet] = evidence.sheets
