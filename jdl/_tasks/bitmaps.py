@@ -159,8 +159,12 @@ class RunLengths:
             raise DataError(f"the counts of a run-length mask do not add up to its size, {size}")
         return cls(np.array(numbers, np.int32), (size[0], size[1]))
 
-    def pixels(self) -> np.ndarray:
-        return np.repeat(np.arange(len(self.counts)) % 2 == 1, self.counts).reshape(self.size[::-1]).T
+    def pixels(self, size: Size) -> np.ndarray:
+        """Returns the mask at an image's size. Its own is never built, since a file may state any."""
+        if size == self.size:
+            return np.repeat(np.arange(len(self.counts)) % 2 == 1, self.counts).reshape(size[::-1]).T
+        rows, columns = ((2 * np.arange(new) + 1) * own // (2 * new) for own, new in zip(self.size, size, strict=True))
+        return np.searchsorted(self.counts.cumsum(), columns[:, None] * self.size[0] + rows, "right").T % 2 == 1
 
     def text(self) -> str:
         """From the fourth on, a count is stored less the one two before it, in signed groups of five bits."""

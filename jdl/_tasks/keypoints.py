@@ -53,10 +53,10 @@ class Pose(Task):
         points[..., :2] = view.to_fractions(points[..., :2]) * np.float32(view.image[::-1])
         return found.replace(shapes=points)
 
-    def joined(self, pieces: Instances) -> np.ndarray:
+    def joined(self, pieces: Instances) -> Instances:
         """Each point comes from the piece that is surest of it."""
         surest = _with_flags(pieces.shapes)[..., 2].argmax(0)
-        return pieces.shapes[surest, np.arange(len(surest))][None]
+        return super().joined(pieces).replace(shapes=pieces.shapes[surest, np.arange(len(surest))][None])
 
     def moved(self, shapes: np.ndarray, scale: np.ndarray, offset: np.ndarray) -> np.ndarray:
         points = shapes[:, list(self.skeleton.flip or ())] if scale.prod() < 0 else shapes
@@ -139,7 +139,11 @@ class Pose(Task):
         return np.nan_to_num(points, posinf=0, neginf=0)
 
     def from_example(self, shapes: Any, size: Size) -> np.ndarray:
-        return _with_flags(shapes) * (*size[::-1], 1) if len(shapes) else np.zeros((0, self.skeleton.points, 3))
+        if not len(shapes):
+            return np.zeros((0, self.skeleton.points, 3))
+        if shapes.shape[2] == 2:  # With no visibility, labels mark a missing point by a place outside, such as -1.
+            shapes = np.concatenate([shapes, (np.abs(shapes - 0.5) <= 0.5).all(2, keepdims=True)], 2)
+        return shapes * (*size[::-1], 1)
 
     def to_lines(self, found: Instances, size: Size) -> list[np.ndarray]:
         points = self.in_view(found, size).shapes.astype(float)

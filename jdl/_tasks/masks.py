@@ -56,8 +56,8 @@ class Segmentation(Task):
             masks.append(Bitmap(down.resized(across.resized(logits, left, right).T, top, bottom) > 0, left, top))
         return found.replace(shapes=as_shapes(masks)).take(np.array([each.pixels.any() for each in masks], bool))
 
-    def joined(self, pieces: Instances) -> np.ndarray:
-        return as_shapes([union(list(pieces.shapes))])
+    def joined(self, pieces: Instances) -> Instances:
+        return super().joined(pieces).replace(shapes=as_shapes([union(list(pieces.shapes))]))
 
     def moved(self, shapes: np.ndarray, scale: np.ndarray, offset: np.ndarray) -> np.ndarray:
         return as_shapes(each.moved(scale, offset) for each in shapes)
@@ -142,7 +142,7 @@ class Segmentation(Task):
 
     def from_example(self, shapes: Any, size: Size) -> np.ndarray:
         def in_pixels(shape: Any) -> Bitmap | Outlines:
-            shape = shape.pixels() if isinstance(shape, RunLengths) else shape
+            shape = shape.pixels(size) if isinstance(shape, RunLengths) else shape
             if isinstance(shape, np.ndarray) and shape.dtype == bool:
                 return Bitmap(shape, step=(size[1] / shape.shape[1], size[0] / shape.shape[0])).trimmed()
             return Outlines([part * size[::-1] for part in (shape if isinstance(shape, list) else [shape])])
@@ -154,9 +154,8 @@ class Segmentation(Task):
         return [(points / size[::-1]).ravel() for points in masks]
 
     def to_coco(self, shape: Any, size: Size) -> dict[str, Any]:
-        if isinstance(
-            shape, Outlines
-        ):  # COCO rounds polygons to fifths of a pixel, so their own digits must come back.
+        if isinstance(shape, Outlines):
+            # COCO snaps a polygon to fifths of a pixel, so the error of our division by the size must be rounded off.
             return {"segmentation": [part.round(8).ravel().tolist() for part in shape.parts]}
         return {"segmentation": {"size": list(size), "counts": RunLengths.of(shape.rendered(size), size).text()}}
 

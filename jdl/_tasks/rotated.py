@@ -55,8 +55,14 @@ class RotatedBoxes(Task):
         xywhr = self.moved(found.shapes, (end - origin) / view.canvas[::-1], origin).astype(np.float32)
         return found.replace(boxes=bounds_of(xywhr), shapes=xywhr)
 
-    def joined(self, pieces: Instances) -> np.ndarray:
-        return fit_rectangle(corners_of(pieces.shapes).reshape(1, -1, 2))
+    def joined(self, pieces: Instances) -> Instances:
+        xywhr = fit_rectangle(corners_of(pieces.shapes).reshape(1, -1, 2))
+        return pieces.take(slice(1)).replace(boxes=bounds_of(xywhr), shapes=xywhr)
+
+    def shared_and_united(self, one: Instances, others: Instances) -> tuple[np.ndarray, np.ndarray]:
+        [iou] = self.overlaps(one, others, (0, 0))
+        united = (one.shapes[:, 2:4].prod(1) + others.shapes[:, 2:4].prod(1)) / (1 + iou)
+        return iou * united, united
 
     def moved(self, shapes: np.ndarray, scale: np.ndarray, offset: np.ndarray) -> np.ndarray:
         """An unequal stretch makes a parallelogram, around which the box is fitted again."""

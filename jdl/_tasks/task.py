@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from PIL import Image
 
-from jdl._backend.overlaps import area, plain_iou
+from jdl._backend.overlaps import area, intersection_and_union, plain_iou
 from jdl._images.drawing import Colour, draw_boxes
 from jdl._images.resizing import Size, View
 from jdl._tasks.nms import nms_on_host
@@ -93,9 +93,13 @@ class Task:
         """Turns the decoder's rows in `found.shapes`, and its further arrays, into shapes in the image's pixels."""
         return found
 
-    def joined(self, pieces: Instances) -> np.ndarray:
-        """Returns the one shape [1, ...] of an object that several tiles saw parts of. The best piece comes first."""
-        return pieces.shapes[:1]
+    def joined(self, pieces: Instances) -> Instances:
+        """Returns the one object that several tiles saw parts of. The best piece comes first."""
+        return pieces.take(slice(1)).replace(boxes=np.array([extent(pieces.boxes.reshape(-1, 2))]))
+
+    def shared_and_united(self, one: Instances, others: Instances) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the areas of the intersection and the union of one object's box with each other's."""
+        return intersection_and_union(one.boxes, others.boxes)
 
     # Geometry
 

@@ -19,9 +19,8 @@ from jdl.cli._terminal import say
 if TYPE_CHECKING:
     from jdl.inference import CompiledDetector
 
-Saver = Callable[
-    [Input, tuple[int, int], "jdl.Detections"], None
-]  # takes an image, its (height, width), and its objects
+# Takes an image, its (height, width), and its objects.
+Saver = Callable[[Input, tuple[int, int], "jdl.Detections"], None]
 
 _NOTICE = "These labels are a model's detections, written by jdl detect. Nobody has checked them.\n"
 

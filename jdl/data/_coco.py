@@ -137,6 +137,9 @@ def _object(entry: dict[str, Any], where: str, labels: dict[Any, int], task: Tas
     else:
         x, y, width, height = values
         attributes = entry["attributes"] if isinstance(entry.get("attributes"), dict) else entry  # CVAT's
+        if crowd and _is_brushed(entry, attributes):
+            crowd = False
+            report.remark(where.rpartition(", ")[0], "CVAT marks every mask as a crowd; each is read as one object")
         upright, degrees = (x, y, x + width, y + height), number(str(attributes.get("rotation")))
         found = Object(where, labels[_id(entry["category_id"])], turned_bounds(upright, degrees), crowd, crowd)
         if not task.example_field:
@@ -145,6 +148,12 @@ def _object(entry: dict[str, Any], where: str, labels: dict[Any, int], task: Tas
         shape = functools.partial(task.from_coco, entry, turned_corners(upright, degrees)) if has_shape else None
         return found._replace(shape=shape, area=max(number(str(entry.get("area"))) or 0, 0))
     return UNREADABLE
+
+
+def _is_brushed(entry: dict[str, Any], attributes: dict[str, Any]) -> bool:
+    """CVAT sets iscrowd on any mask that it writes as run lengths. It gives every object the attribute `occluded`."""
+    is_cvat = attributes is not entry and "occluded" in attributes
+    return is_cvat and isinstance(entry.get("segmentation"), dict) and not flag(str(attributes.get("is_crowd")))
 
 
 def looks_like_coco(path: Path) -> bool:

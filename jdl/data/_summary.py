@@ -37,8 +37,8 @@ def objects_per_class(dataset: Dataset) -> list[int]:
 
 def report_overlap(dataset: Dataset, others: Mapping[str, Sequence[ImageLike]], log: Callable[[str], None]) -> None:
     """Says which images of the data set are also among the `others`, as the same file or as a copy."""
-    images = [example.image for example in dataset.examples]
     for name, theirs in others.items():
+        images = [example.image for example in dataset.examples]  # With no others, a lazy data set stays unread.
         shared = shared_images(images, theirs)
         files = [image for image in shared if _is_path(image)]
         finding = f"{len(shared):,} of its {counted(len(images), 'image')} can also be found in {name}"

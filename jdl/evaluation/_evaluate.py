@@ -16,6 +16,7 @@ from jdl._tasks import Instances, Task, task_named
 from jdl.data import (
     Alphabetical,
     Dataset,
+    Example,
     Labels,
     Unnamed,
     are_numbers,
@@ -31,13 +32,7 @@ from jdl.evaluation import _coco, _darknet
 from jdl.evaluation._folder import check_folder, write_report
 from jdl.evaluation._judging import as_scored, candidates, finder, report_on
 from jdl.evaluation._report import Evaluation
-from jdl.inference import (
-    Detections,
-    Predictor,
-    compiled_detector,
-    for_inference,
-    instances_of,
-)
+from jdl.inference import Detections, Predictor, compiled_detector, for_inference, instances_of
 
 
 def evaluate(
@@ -181,7 +176,7 @@ def score(
     images = []
     for position in range(len(dataset)):
         example, found = dataset.examples[position], above(position)
-        height, width = given[position].image_size or pixels_of(example, dataset).shape[:2]
+        height, width = _size_of(given[position], example, dataset, position)
         images.append(_darknet.judge(position, found, example, task, (height, width)))
         if scorer:
             scorer.add(example, above(position, _coco.MIN_SCORE), (height, width))
@@ -189,6 +184,19 @@ def score(
     if out is not None:
         write_report(report, Path(out))
     return report.evaluation
+
+
+def _size_of(found: Detections, example: Example, dataset: Dataset, position: int) -> tuple[int, ...]:
+    """Masks bring their own size, and other libraries give them at that of the network's input."""
+    if found.image_size and found.cropped_masks is None:
+        return found.image_size
+    height, width = size = pixels_of(example, dataset).shape[:2]
+    if len(found) and found.image_size and tuple(found.image_size) != size:
+        raise DataError(
+            f"score: image {position} is {width}x{height}, but its masks are "
+            f"{found.image_size[1]}x{found.image_size[0]}. They must be in the image's own pixels"
+        )
+    return size
 
 
 def _in_classes_of(dataset: Dataset, given: Detections, task: Task) -> Instances:

@@ -7,7 +7,7 @@ import json
 import os
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,9 @@ from jdl._tasks import ALL, Instances, no_shapes
 from jdl._tasks.bitmaps import Bitmap
 from jdl._tasks.masks import as_shapes
 from jdl._tasks.task import short
+
+# For each array: how the docs write it, its number of axes, and the lengths that the last may have.
+_LAYOUTS = {"xyxy": ("[D, 4]", 2, (4,)), "keypoints": ("[D, P, 2 or 3]", 3, (2, 3)), "xywhr": ("[D, 5]", 2, (5,))}
 
 _images: "weakref.WeakKeyDictionary[Detections, Callable[[], ImageLike | None]]" = weakref.WeakKeyDictionary()
 
@@ -64,7 +67,7 @@ class Detections:
         xyxy: np.ndarray,
         confidence: np.ndarray,
         class_id: np.ndarray,
-        names: Sequence[str] | None = None,
+        names: Sequence[str] | Mapping[int, str] | None = None,
         *,
         mask: np.ndarray | None = None,
         keypoints: np.ndarray | None = None,
@@ -83,6 +86,16 @@ class Detections:
         if len({each.shape[:1] for each in given.values()}) > 1 or len(given) > len(arrays) + 1:
             found = ", ".join(f"{name} {list(each.shape)}" for name, each in given.items())
             raise ShapeError(f"Detections: takes arrays of one length, and one of mask, keypoints and xywhr: {found}")
+        for name, each in given.items():
+            layout, axes, lengths = _LAYOUTS.get(name, ("[D]", 1, each.shape))
+            if each.size and (each.ndim != axes or each.shape[-1] not in lengths):
+                raise ShapeError(f"Detections: {name} must be {layout}, not {list(each.shape)}")
+        if (labels := given["class_id"]).dtype.kind == "f":  # as in the rows of most detectors' outputs
+            if (labels != labels.round()).any():
+                raise DataError("Detections: class_id must hold whole numbers; it comes after confidence")
+            given["class_id"] = labels.astype(int)
+        if isinstance(names, Mapping):  # as Ultralytics and transformers have them
+            names = [names.get(at, str(at)) for at in range(max(names, default=-1) + 1)]
         vars(self).update(shapes | given, names=names, image_size=image_size)
 
     @functools.cached_property

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from jdl._backend.overlaps import intersection_and_union, plain_iou
+from jdl._backend.overlaps import intersection_and_union
 from jdl._base.errors import DataError
 from jdl._tasks import Instances
 
@@ -53,7 +53,7 @@ def with_tiles(
 
     uncut = Instances.concatenate(parts)
     joined = _joined(Instances.concatenate(pieces), np.array(tiles))
-    new = [each for each in joined if not _is_inside(each.boxes[0], uncut.boxes[uncut.labels == each.labels[0]])]
+    new = [each for each in joined if not _is_inside(each, uncut.take(uncut.labels == each.labels[0]))]
     found = Instances.concatenate([uncut, *new])
     found = found.replace(boxes=found.boxes.astype(np.float32), shapes=found.shapes.astype(whole.shapes.dtype))
     return found.take(np.lexsort((found.labels, -found.scores)))
@@ -78,22 +78,25 @@ def _at_seams(spans: np.ndarray, starts: np.ndarray, at: int, side: int) -> np.n
 
 def _joined(pieces: Instances, tiles: np.ndarray) -> Iterator[Instances]:
     """Joins the pieces of one class that agree where their tiles overlap."""
-    boxes = pieces.boxes
     groups = np.arange(len(pieces))
     for at, tile in enumerate(tiles):
-        seen_by_both = _clipped(_clipped(boxes[at], tiles), tile), _clipped(_clipped(boxes, tile), tiles)
-        is_same = (plain_iou(*seen_by_both) > _SAME) & (pieces.labels == pieces.labels[at])
-        groups[np.isin(groups, groups[is_same])] = groups[at]
+        touches = intersection_and_union(pieces.boxes[at], pieces.boxes)[0] > 0
+        for other in at + np.flatnonzero((touches & (pieces.labels == pieces.labels[at]))[at:]):
+            window = tile.clip(tiles[other, [0, 1, 0, 1]], tiles[other, [2, 3, 2, 3]])
+            if groups[other] != groups[at] and _agree(pieces.take(np.array([at, other])), window):
+                groups[groups == groups[other]] = groups[at]
     for members in (np.flatnonzero(groups == each) for each in np.unique(groups)):
-        group = pieces.take(members[np.argsort(-pieces.scores[members], kind="stable")])
-        box = np.r_[group.boxes[:, :2].min(0), group.boxes[:, 2:].max(0)]
-        yield group.take(slice(1)).replace(boxes=box[None], shapes=group.task.joined(group))
+        yield pieces.task.joined(pieces.take(members[np.argsort(-pieces.scores[members], kind="stable")]))
 
 
-def _clipped(boxes: np.ndarray, tiles: np.ndarray) -> np.ndarray:
-    return np.clip(boxes, tiles[..., [0, 1, 0, 1]], tiles[..., [2, 3, 2, 3]])
+def _agree(pair: Instances, window: np.ndarray) -> bool:
+    """Compares the parts of two pieces inside a window. Cutting their boxes would not do for a slanted object."""
+    width, height = (window[2:] - window[:2]).tolist()
+    pair = pair.task.in_view(pair.transform(offset=-window[:2]), (height, width))
+    shared, united = pair.task.shared_and_united(pair.take(slice(1)), pair)
+    return bool(shared[1] > _SAME * united[1])
 
 
-def _is_inside(box: np.ndarray, others: np.ndarray) -> bool:
-    shared, _ = intersection_and_union(box, others)
-    return bool((shared > _INSIDE * np.prod(box[2:] - box[:2])).any())
+def _is_inside(one: Instances, others: Instances) -> bool:
+    (shared, _), (own, _) = (one.task.shared_and_united(one, each) for each in (others, one))
+    return bool((shared > _INSIDE * own).any())

@@ -25,7 +25,7 @@ def whole(bitmap, size):
 
 @pytest.mark.parametrize("case", COCO_MASKS, ids=lambda case: case["name"])
 def test_run_lengths_are_those_of_pycocotools(case):
-    pixels = RunLengths.parsed(case["string"], case["size"]).pixels()
+    pixels = RunLengths.parsed(case["string"], case["size"]).pixels(tuple(case["size"]))
     assert pixels.sum() == case["area"]
     for bitmap in (Bitmap(pixels), Bitmap(pixels).trimmed()):
         runs = RunLengths.of(bitmap, pixels.shape)
