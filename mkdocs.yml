@@ -38,6 +38,8 @@ nav:
       - notebooks/5-kernels.md
       - notebooks/6-your-own-detector.md
       - notebooks/7-porting.md
+      - notebooks/8-a-small-detr.md
+      - notebooks/9-three-heads.md
   - Reference:
       - docs/api/README.md
       - jdl: docs/api/jdl.md
