@@ -15,11 +15,11 @@ from tests.docs.test_examples import DEPLOYS, commands, examples, run_examples
 pytestmark = pytest.mark.usefixtures("among_a_users_files")
 
 
-def assert_the_script_agrees(predictor):
+def assert_the_script_agrees(predictor, sizes=((413, 187), (250, 333))):
     """On a wide image and a tall one. OpenCV rounds the resized pixels to bytes, and jdl does not."""
     detect = run_examples(DEPLOYS)["detect"]
     scene = Image.fromarray(jdl.demo.scene(3).image)
-    for size in [(413, 187), (250, 333)]:
+    for size in sizes:
         scene.resize(size).save("scene.png")
         boxes, scores, labels = detect("scene.png")
         wanted = jdl.detect(predictor, "scene.png")
@@ -55,7 +55,11 @@ def test_the_script_follows_the_files_convention(convention):
     model = jdl.load("demo")
     spec = dataclasses.replace(model.detector_spec, align_corners=False, **convention)
     jdl.export_onnx(model, "deploy.onnx", nms=True, detector_spec=spec)
-    assert_the_script_agrees(jdl.for_inference(model, detector_spec=spec))
+    predictor = jdl.for_inference(model, detector_spec=spec)
+    if spec.area:  # jdl and OpenCV average alike only when they shrink an image, as the page says.
+        assert_the_script_agrees(predictor, [(413, 207), (270, 333)])
+    else:
+        assert_the_script_agrees(predictor)
 
 
 @pytest.mark.exhaustive

@@ -86,7 +86,7 @@ def test_links_lead_somewhere(page):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
-            headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M)
+            headings = re.findall(r"^#+ (.*?)(?:\]\(.*)?$", path.read_text("utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 

@@ -7,7 +7,8 @@ import pytest
 
 from jdl.cli import main
 from tests.docs import reference
-from tests.docs.test_examples import commands, examples, run_commands, run_examples
+from tests.docs.test_examples import PAGES, commands, examples, run_commands, run_examples
+from tests.formats.onnx_files import Builder
 from tests.support import DATA, ROOT
 
 RELEASE = DATA / "releases" / "ebd2823"
@@ -23,8 +24,6 @@ BREAKS = {
     "jdl.export_onnx: score_threshold has changed": "export_onnx score_threshold",
     "jdl.export_onnx: iou_threshold has changed": "export_onnx iou_threshold",
 }
-# The same steps, as they apply to the examples.
-UPGRADES = {"jdl.pretrained(": "jdl.load("}
 
 
 def signatures(page):
@@ -104,24 +103,25 @@ def test_the_commands_page_has_every_flag_and_no_released_one_is_gone():
     assert flags(reference.commands()) == now
 
 
-def test_every_upgrade_is_needed():
-    text = "".join(page.read_text("utf-8") for page in EXAMPLES)
-    assert [old for old in UPGRADES if old not in text] == []
+def changed(parts_of):
+    """The released pages with an example that today's page of that name lacks. test_examples.py runs the others."""
+    today = {page.name: parts_of(page) for page in PAGES}
+    return [page for page in EXAMPLES if any(part not in today.get(page.name, ()) for part in parts_of(page))]
 
 
 @pytest.mark.exhaustive
 @pytest.mark.usefixtures("among_a_users_files")
-@pytest.mark.parametrize("page", [*filter(examples, EXAMPLES)], ids=lambda page: page.stem)
-def test_the_python_of_the_release_runs_after_the_upgrade_steps(page, tmp_path):
-    text = page.read_text("utf-8").replace("steps=800", "steps=2")  # Today's pages check that a detector learns.
-    for old, new in UPGRADES.items():
-        text = text.replace(old, new)
-    (tmp_path / page.name).write_text(text, "utf-8")
-    run_examples(tmp_path / page.name)
+@pytest.mark.parametrize("page", changed(lambda page: [each[1] for each in examples(page)]), ids=lambda page: page.stem)
+def test_the_python_of_the_release_runs_unchanged(page):
+    b = Builder()
+    maps = b.pyramid(gain=1 / 255)
+    heads = [b.rows(b.conv(x, 6, width), width) for width in (1, 1, 4, 10) for x in maps]
+    b.save("yunet.onnx", *map(b.Sigmoid, heads[:6]), *heads[6:])
+    run_examples(page)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.usefixtures("among_a_users_files")
-@pytest.mark.parametrize("page", [*filter(commands, EXAMPLES)], ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", changed(commands), ids=lambda page: page.stem)
 def test_the_commands_of_the_release_run_unchanged(page):
     run_commands(page)
