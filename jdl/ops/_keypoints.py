@@ -109,7 +109,7 @@ def keypoint_loss(
     Args:
         keypoint_logits: [N, K, P, 2 or 3], as `decode_keypoints` takes them.
         keypoints: the truths' points, [N, T, P, 3]: x and y in fractions of the input, and a visibility that is 0 for
-            an unlabelled point.
+            an unlabelled point. With [N, T, P, 2] all points are labelled.
         boxes: the truths' boxes, [N, T, 4], as (x1, y1, x2, y2) in fractions of the input.
         assigned: [N, K], each cell's truth or -1, from `task_aligned_loss(..., return_assignment=True)`.
         input_size: (height, width) of the network's input.
@@ -127,6 +127,8 @@ def keypoint_loss(
     logits, scale, origin = _checked_head(op, keypoint_logits, input_size, strides, rule)
     keypoints = checks.array(op, "keypoints", keypoints).astype(logits.dtype)
     boxes, assigned = checked_assignment(op, logits.shape[:2], boxes, assigned)
+    if keypoints.shape == (*boxes.shape[:2], logits.shape[2], 2):
+        keypoints = jnp.concatenate([keypoints, jnp.ones_like(keypoints[..., :1])], -1)
     if keypoints.shape != (*boxes.shape[:2], logits.shape[2], 3):
         raise ShapeError(
             f"{op}: boxes of shape {boxes.shape} and logits of shape {logits.shape} need keypoints of shape "

@@ -67,14 +67,15 @@ def mask_iou(a: jax.Array, b: jax.Array) -> jax.Array:
     For all pairs, pass `a[:, None]` and `b[None]`: that is one matrix product, and the pairs' pixels are never held.
 
     Args:
-        a: [..., H, W], as booleans, or as probabilities for a differentiable IoU: sum(a b) / sum(a + b - a b).
+        a: [..., H, W], as booleans, as integers that are 0 outside the mask, or as probabilities for a differentiable
+            IoU: sum(a b) / sum(a + b - a b).
         b: [..., H, W]. Its leading axes broadcast against those of `a`.
 
     Example:
         >>> print(jdl.ops.mask_iou(jnp.array([[True, True, False]]), jnp.array([[True, False, False]])))
         0.5
     """
-    a, b = checks.array("mask_iou", "a", a), checks.array("mask_iou", "b", b)
+    a, b = _checked_masks("mask_iou", "a", a), _checked_masks("mask_iou", "b", b)
     if min(a.ndim, b.ndim) < 2 or a.shape[-2:] != b.shape[-2:]:
         raise ShapeError(f"mask_iou: masks must be [..., H, W] with the same H and W, not {a.shape} and {b.shape}")
     dtype = jnp.float64 if jnp.float64 in (a.dtype, b.dtype) else jnp.float32
@@ -96,7 +97,7 @@ def mask_loss(
     Args:
         coefficients: [N, K, M].
         prototypes: [N, h, w, M], which cover the whole input.
-        masks: the truths' masks at the prototypes' size, [N, T, h, w], as booleans or from 0 to 1.
+        masks: the truths' masks at the prototypes' size, [N, T, h, w], as `mask_iou` takes them.
         boxes: the truths' boxes, [N, T, 4], as (x1, y1, x2, y2) in fractions of the input.
         assigned: [N, K], each cell's truth or -1, from `task_aligned_loss(..., return_assignment=True)`.
 
@@ -108,7 +109,7 @@ def mask_loss(
     """
     op = "mask_loss"
     coefficients, prototypes = _checked_head(op, coefficients, prototypes)
-    masks = checks.array(op, "masks", masks, "NTHW")
+    masks = _checked_masks(op, "masks", masks, "NTHW")
     boxes, assigned = checked_assignment(op, coefficients.shape[:2], boxes, assigned)
     if masks.shape != (*boxes.shape[:2], *prototypes.shape[1:3]):
         raise ShapeError(
@@ -120,6 +121,12 @@ def mask_loss(
     masks, boxes = lax.stop_gradient((masks, boxes.astype(prototypes.dtype)))
     sums = per_shard(_sum_each_image, coefficients, prototypes, masks, boxes, assigned, batched=range(5))
     return _GAIN * sums.sum() / jnp.maximum((assigned >= 0).sum(), 1).astype(sums.dtype)
+
+
+def _checked_masks(op: str, name: str, masks: jax.Array, axes: str | None = None) -> jax.Array:
+    """A mask that was read from an image holds 255 where others hold 1."""
+    masks = checks.array(op, name, masks, axes)
+    return masks != 0 if jnp.issubdtype(masks.dtype, jnp.integer) else masks
 
 
 def _checked_head(op: str, coefficients: jax.Array, prototypes: jax.Array) -> tuple[jax.Array, jax.Array]:

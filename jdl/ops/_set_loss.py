@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jdl._backend.dtypes import widen
-from jdl._backend.overlaps import generalized_iou, plain_iou, ratio
+from jdl._backend.overlaps import generalized_iou, plain_iou
 from jdl._backend.sharding import per_shard, replicated_result
 from jdl._base import checks
 from jdl._base.errors import ShapeError
@@ -61,12 +61,14 @@ def _match(costs: jax.Array, real: jax.Array) -> jax.Array:
     queries, truths = costs.shape
     allowed = real[:, None] & jnp.isfinite(costs.T)
     costs = jnp.where(allowed, costs.T, 0)
-    costs = ratio(costs, jnp.abs(costs).max(keepdims=True))
+    costs /= jnp.maximum(jnp.abs(costs).max() * 2.0**-64, 1)  # This leaves the penalties room below infinity.
     # Each truth gets a further column that means "unmatched". Padding takes it in one step of the solver. For a real
-    # truth it costs more than any pairs can save, since those now cost from -1 to 1.
-    unmatched, forbidden = 2.0 * truths, 4.0 * truths
-    spare = jnp.where(jnp.eye(truths, dtype=bool), jnp.where(real, unmatched, 0)[:, None], forbidden)
-    rows, columns = _solve(jnp.hstack([jnp.where(allowed, costs, forbidden), spare.astype(costs.dtype)]))
+    # truth it costs more than any pairs can save.
+    unmatched = 2 * truths * jnp.where(costs.any(), jnp.abs(costs).max(), 1)
+    spare = jnp.where(jnp.eye(truths, dtype=bool), jnp.where(real, unmatched, 0)[:, None], 2 * unmatched)
+    # Truths beyond the number of queries go unmatched for free, since that penalty would round small costs away.
+    surplus = jnp.where(real[:, None] & (jnp.arange(queries, truths)[None] < real.sum()), 0, 2 * unmatched)
+    rows, columns = _solve(jnp.hstack([jnp.where(allowed, costs, 2 * unmatched), spare, surplus]))
     return jnp.full(queries, -1, rows.dtype).at[columns].set(rows, mode="drop")
 
 

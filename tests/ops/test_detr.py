@@ -110,3 +110,13 @@ def test_matching_inside_shard_map():
 def test_mistakes_are_named(call, message):
     with pytest.raises(jdl.JdlError, match=message):
         call()
+
+
+@pytest.mark.parametrize("huge", [1e5, np.finfo(np.float32).max])
+def test_a_huge_cost_does_not_hide_the_small_ones(huge):
+    random = np.random.default_rng(0)
+    costs = np.where(random.random((20, 7, 12)) < 0.2, huge, random.random((20, 7, 12))).astype(np.float32)
+    real = np.arange(12) < random.choice([4, 9, 12], (20, 1))
+    for table, is_real, assigned in zip(costs, real, np.asarray(ops.hungarian_match(costs, real)), strict=True):
+        best = table[:, is_real][linear_sum_assignment(table[:, is_real])]
+        assert_close(np.sort(table[assigned >= 0, assigned[assigned >= 0]]), np.sort(best))

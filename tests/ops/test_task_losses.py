@@ -156,3 +156,17 @@ def test_mistaken_shapes_are_named():
     with pytest.raises(jdl.ShapeError, match=r"boxes must have shape \[..., 5\]"):
         arrays = [obb[key] for key in ("box_logits", "class_logits", "angle_logits")]
         ops.rotated_aligned_loss(*arrays, obb["boxes"][..., :4], obb["labels"], SIZE)
+
+
+def test_masks_may_hold_255():
+    masks = np.uint8([[[255, 255, 0]], [[255, 0, 0]]])
+    assert ops.mask_iou(*masks) == 0.5
+    head = np.ones((1, 1, 1), "f4"), np.ones((1, 1, 3, 1), "f4")
+    loss = ops.mask_loss(*head, masks[None, :1], np.float32([[[0, 0, 1, 1]]]), [[0]])
+    assert_close(loss, 7.5 * np.logaddexp(0, [-1, -1, 1]).mean())
+
+
+def test_keypoints_without_a_visibility_are_all_labelled():
+    truths = np.float32([[[[0.5, 0.25]]]]), np.float32([[[0, 0, 1, 1]]])
+    loss = ops.keypoint_loss(np.zeros((1, 1, 1, 2), "f4"), *truths, [[0]], 8, sigmas=[0.2], strides=[8])
+    assert_close(loss.keypoints, 12 * (1 - np.exp(-(4**2 + 2**2) / (8 * 0.2**2 * 64))))
