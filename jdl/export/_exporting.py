@@ -1,7 +1,7 @@
 """Writes a model as a checked ONNX file."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 from flax import nnx
@@ -58,7 +58,7 @@ def export_onnx(
             "prototypes" stays. ONNX has no NMS of rotated boxes.
         score_threshold: with `nms`, keep only the boxes with a higher score than this; by default the model's, or 0.25.
         iou_threshold: with `nms`, drop a box that overlaps a better one of its class by more than this; by default the
-            model's, or 0.45.
+            model's, or 0.45. A head that needs no NMS suppresses boxes only if this is given.
         dtype: float32 or float16, for the network's weights and maps. The input, the decoding, NMS and the outputs are
             always float32.
 
@@ -139,11 +139,12 @@ def _with_thresholds(spec: DetectorSpec, score: float | None, iou: float | None)
     """The file's metadata keeps them, so that jdl finds with it what its own NMS does."""
     if spec.task == "obb":
         raise JdlError("export_onnx: ONNX has no NMS of rotated boxes; export this model without NMS")
+    suppresses = spec.nms or iou is not None
     score = next(each for each in (score, spec.score_threshold, 0.25) if each is not None)
     iou = next(each for each in (iou, spec.iou_threshold, 0.45) if each is not None)
-    if not (0 <= score <= 1 and 0 <= iou <= 1):
-        raise JdlError("export_onnx: NMS needs thresholds from 0 to 1")
-    return dataclasses.replace(spec, score_threshold=score, iou_threshold=iou)
+    if isinstance(score, Mapping) or not (0 <= score <= 1 and 0 <= iou <= 1):
+        raise JdlError("export_onnx: NMS needs thresholds from 0 to 1, which all classes share")
+    return dataclasses.replace(spec, nms=suppresses, score_threshold=score, iou_threshold=iou)
 
 
 def _input_shape(given: Sequence[int] | None, own: Sequence[int] | None) -> tuple[int, ...]:

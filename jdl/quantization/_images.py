@@ -1,7 +1,8 @@
 """Turns whatever images the user has into a model's inputs."""
 
+import io
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import jax
@@ -12,31 +13,50 @@ from jdl._base.detector import ModelInfo
 from jdl._base.errors import DataError, JdlError, ShapeError
 from jdl._base.files import PathLike
 from jdl._images.inputs import network_input, preprocess
-from jdl._images.reading import SUFFIXES, ImageLike, read_pixels
+from jdl._images.reading import SUFFIXES, ImageLike, read_pixels, snapshot
 from jdl.data import Dataset
 
 Images = ImageLike | Iterable[ImageLike] | Dataset
 
+_ONE_IMAGE = (Image.Image, bytes, bytearray, memoryview, io.IOBase)
 
-def listed(images: Images) -> list[ImageLike]:
-    """Returns the single images, none of which has been read yet."""
+
+def chosen_images(images: Images, count: int, stretch_contrast: bool) -> tuple[list[ImageLike], int]:
+    """Returns at most `count` images at even intervals, and the number of all. Few more are ever held in memory."""
     if isinstance(images, Dataset):
-        return [example.image for example in images.examples]
-    if isinstance(images, str | os.PathLike):
-        return _in_folder(images) if Path(images).is_dir() else [images]
-    if isinstance(images, Image.Image) or getattr(images, "ndim", None) in (2, 3):
-        return [images]
-    if not isinstance(images, Iterable):
-        raise JdlError(f"quantize: images must be paths, arrays, a folder or a Dataset, not {type(images).__name__}")
-    # A camera may write each frame to the same array.
-    each_once = images if isinstance(images, Sequence) else map(_copied, images)
-    if not (found := [image for each in each_once for image in listed(each)]):
+        return [images.examples[at].image for at in _spread(len(images), count)], len(images)
+    is_stream = not isinstance(images, Sequence | os.PathLike | np.ndarray)
+    kept: list[ImageLike] = []
+    step, total = 1, 0
+    for image in _single_images(images):
+        if not is_stream:
+            kept.append(image)
+        elif total % step == 0:  # A camera may write each frame to the same array, PIL image or file.
+            kept.append(read_pixels(image, stretch_contrast) if isinstance(image, Image.Image) else snapshot(image))
+            if len(kept) > 2 * count:
+                kept, step = kept[::2], 2 * step
+        total += 1
+    if not total:
         raise DataError("quantize: there are no images to calibrate on")
-    return found
+    return [kept[at] for at in _spread(len(kept), count)], total
 
 
-def _copied(image: ImageLike) -> ImageLike:
-    return image.copy() if isinstance(image, np.ndarray) else image
+def _spread(total: int, count: int) -> Sequence[int]:
+    return [index * total // count for index in range(count)] if total > count else range(total)
+
+
+def _single_images(images: Images) -> Iterator[ImageLike]:
+    if isinstance(images, Dataset):
+        yield from (example.image for example in images.examples)
+    elif isinstance(images, str | os.PathLike):
+        yield from _in_folder(images) if Path(images).is_dir() else [images]
+    elif isinstance(images, _ONE_IMAGE) or getattr(images, "ndim", None) in (2, 3):
+        yield images
+    elif isinstance(images, Iterable):
+        for each in images:
+            yield from _single_images(each)
+    else:
+        raise JdlError(f"quantize: images must be paths, arrays, a folder or a Dataset, not {type(images).__name__}")
 
 
 def _in_folder(folder: PathLike) -> list[Path]:
@@ -69,7 +89,7 @@ def _both_inputs(info: ModelInfo, image: ImageLike, stretch_contrast: bool) -> l
         return [np.asarray(image), np.asarray(image)[:, ::-1]]
     if spec is None and (reason := info.why_no_detector):
         raise JdlError(f"{reason}. Or give jdl.quantize float arrays [H, W, C] that are the model's inputs already")
-    pixels = read_pixels(image, stretch_contrast or bool(spec and spec.stretch_contrast))
+    pixels = read_pixels(image, stretch_contrast)
     sides = pixels, np.ascontiguousarray(pixels[:, ::-1])
     if spec is None:
         shape = info.input_shape or (*pixels.shape[:2], 3 if pixels.shape[2] > 2 else 1)

@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 
 from jdl._base import checks
+from jdl._base.detector import DetectorSpec
 from jdl._base.errors import DataError, JdlError, counted
 from jdl.data import Dataset
 from jdl.inference import Predictor, for_inference
@@ -17,7 +18,7 @@ from jdl.quantization import _report
 from jdl.quantization._agreement import OnDetections, OnOutputs
 from jdl.quantization._choosing import Option, choose
 from jdl.quantization._fitting import Grid, best_grids, bfloat16_cost, fitted, output_cost
-from jdl.quantization._images import Images, inputs_of, listed
+from jdl.quantization._images import Images, chosen_images, inputs_of
 from jdl.quantization._measuring import MeasuredLayer, Meter
 from jdl.quantization._model import Quantized
 from jdl.quantization._rounding import Rounding
@@ -46,8 +47,7 @@ def quantize(
 
     It measures what rounding each convolution costs, and leaves in floats those that cost too much or would gain no
     time. It then checks the copy against the original on the images' mirror images, and rounds less until they agree.
-    A detector is judged by its boxes, scores and any masks, keypoints or angles, and any
-    other model by its raw outputs.
+    A detector is judged by its boxes, scores and any masks, keypoints or angles, and any other model by its outputs.
 
     Args:
         model: what `jdl.load` returned, or any NNX or Equinox module of one NHWC array. It is not changed.
@@ -80,9 +80,12 @@ def quantize(
     if any(isinstance(node, Rounding) for _, node in nnx.iter_modules(original)):
         raise JdlError("quantize: the model is quantised already. To calibrate it again, pass its `model` attribute")
 
-    given = listed(images)
-    taken = [given[index * len(given) // max_images] for index in range(max_images)] if given[max_images:] else given
-    inputs, mirrored = inputs_of(original.model_info(), taken, isinstance(images, Dataset) and images.stretch_contrast)
+    info = original.model_info()
+    stretch_contrast = any(
+        each.stretch_contrast for each in (images, info.spec) if isinstance(each, Dataset | DetectorSpec)
+    )
+    taken, total = chosen_images(images, max_images, stretch_contrast)
+    inputs, mirrored = inputs_of(info, taken, stretch_contrast)
     if all((x == x[0, 0]).all() for x in inputs):
         raise DataError("quantize: the images are blank; give some like those that the model will see")
     meter = Meter(original.model, inputs[0].shape)
@@ -93,7 +96,7 @@ def quantize(
             "neither thin nor grouped, and whose kernels are the model's own variables"
         )
     say = log or (lambda _: None)
-    say(f"Calibrating on {f'{len(taken)} of ' if len(taken) < len(given) else ''}{counted(len(given), 'image')}")
+    say(f"Calibrating on {f'{len(taken)} of ' if len(taken) < total else ''}{counted(total, 'image')}")
     reference = for_inference(original.model)
     judge = _judge(_outputs(reference, mirrored), original)
     meter.measure(inputs, judge.errors)

@@ -1,4 +1,4 @@
-"""DIoU NMS, for which ONNX has no operator, against `jdl.ops.nms`."""
+"""The NMS in an export, against `jdl.ops.nms`."""
 
 import numpy as np
 import pytest
@@ -26,3 +26,16 @@ def test_diou_nms(tmp_path):
     assert in_onnx_runtime(path, 0 * x)[0].shape == (0, 7)
     with pytest.warns(jdl.JdlWarning, match="is cut before its NMS"):
         assert jdl.load(path).detector_spec.distance_exponent == 0.6
+
+
+def test_a_given_threshold_suppresses_also_where_the_head_needs_no_nms(tmp_path):
+    spec = jdl.DetectorSpec(input_shape=(8, 10, 3), decode=decode, nms=False)
+    x = np.random.default_rng(1).random((1, 8, 10, 3), np.float32)
+    for given, used in ((None, 1.0), (0.1, 0.1)):
+        jdl.export_onnx(lambda x: x, path := tmp_path / "m.onnx", detector_spec=spec, nms=True, iou_threshold=given)
+        want = jdl.ops.nms(*decode(x, None), max_detections=80, iou_threshold=used)
+        assert_close(
+            np.sort(in_onnx_runtime(path, x)[0][:, 2]), np.sort(np.asarray(want.scores)[np.asarray(want.valid)])
+        )
+    with pytest.raises(jdl.JdlError, match="which all classes share"):
+        jdl.export_onnx(lambda x: x, path, detector_spec=spec, nms=True, score_threshold={0: 0.1})
