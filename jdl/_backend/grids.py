@@ -12,7 +12,6 @@ from jdl._base.errors import ShapeError
 
 Anchors = jax.Array | np.ndarray | Sequence[Sequence[float]]
 
-
 CLASS_ACTIVATIONS = {"softmax": jax.nn.softmax, "logistic": jax.nn.sigmoid, "linear": lambda x: x}
 
 

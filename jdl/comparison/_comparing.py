@@ -116,20 +116,20 @@ def compare(
     return Comparison(tuple(rows), reading.layout)
 
 
-class _Reading(NamedTuple):
+class _DumpInLayout(NamedTuple):
     layers: Layers
     arrays: dict[int, Stored]
     x: np.ndarray  # NHWC
     layout: str
 
 
-def _readings(model: Any, dump: Dump, layout: str | None) -> list[_Reading]:
+def _readings(model: Any, dump: Dump, layout: str | None) -> list[_DumpInLayout]:
     """Reads the dump in each layout that it may have, and in which the model accepts its input."""
     x = dump.input.read().astype(np.float32, copy=False)
     if not np.isfinite(x).all():
         raise DataError(f"{dump.input.name}: holds NaN or infinity")
     shapes = input_shapes(dump, x, info_of(model).input_shape)
-    readings = list[_Reading]()
+    readings = list[_DumpInLayout]()
     refusals = []
     for each in [layout] if layout else shapes:
         shape = shapes.get(each, next(iter(shapes.values())))
@@ -139,13 +139,13 @@ def _readings(model: Any, dump: Dump, layout: str | None) -> list[_Reading]:
             refusals.append(f"as {each}, {error}")
             continue
         arrays = readings[0].arrays if readings else dump.by_layer(layers)
-        readings.append(_Reading(layers, arrays, cast(np.ndarray, arranged(x, shape, each)), each))
+        readings.append(_DumpInLayout(layers, arrays, cast(np.ndarray, arranged(x, shape, each)), each))
     if not readings:
         raise ShapeError(f"{dump.input.name}: the model does not take its shape {list(x.shape)}: {'; '.join(refusals)}")
     return readings
 
 
-def _likeliest(readings: list[_Reading], tolerance: float) -> _Reading:
+def _likeliest(readings: list[_DumpInLayout], tolerance: float) -> _DumpInLayout:
     """Misread numbers are far off, so the layout with more layers that are nearly right is the dump's."""
     scores = [0] * len(readings)
     for index, reading in enumerate(readings if len(readings) > 1 else ()):

@@ -18,7 +18,7 @@ from jdl._graph.tracing import Snapshot, trace
 from jdl._graph.weights import WeightCache
 from jdl.export._integers import fits_a_byte
 
-OPERATORS = ("TopK", "ArgMax", "ArgMin")
+CHOOSING_OPERATORS = ("TopK", "ArgMax", "ArgMin")
 _EQUATIONS = ("top_k", "argmax", "argmin")
 
 Pair = tuple[np.ndarray, np.ndarray]  # the values at the given indices, and those at the model's own

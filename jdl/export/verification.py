@@ -15,7 +15,7 @@ from jdl._base.extras import require
 from jdl._graph.onnx_builder import OnnxGraph
 from jdl._graph.plan import NCHW
 from jdl._graph.tracing import Snapshot
-from jdl.export._choices import OPERATORS, run_with_choices
+from jdl.export._choices import CHOOSING_OPERATORS, run_with_choices
 from jdl.export.file import serialize
 
 TOLERANCE = 1e-3
@@ -82,7 +82,7 @@ class Verifier:
         self, graph: OnnxGraph, tolerance: float
     ) -> tuple[list[np.ndarray], list[np.ndarray]] | None:
         """Returns both sides' outputs with ONNX Runtime's choices, if each is as good as the model's own."""
-        indices = [node.outputs[-1] for node in graph.nodes if node.op in OPERATORS]
+        indices = [node.outputs[-1] for node in graph.nodes if node.op in CHOOSING_OPERATORS]
         levels = [node.outputs[0] for node in graph.nodes if node.op == "QuantizeLinear"]
         if not indices and not levels:
             return None

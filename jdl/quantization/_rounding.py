@@ -10,9 +10,10 @@ from flax import nnx
 
 from jdl import ops
 from jdl._backend.marks import marked
+from jdl._backend.overlaps import Array
 from jdl._graph.plan import Order
 from jdl._modules.factored import Factored
-from jdl.quantization._tracing import Array, Convolution, along
+from jdl.quantization._tracing import Convolution, along
 
 LEVELS = 255  # steps from the lowest input to the highest
 LARGEST_WEIGHT = 127

@@ -20,7 +20,7 @@ class Objects(NamedTuple):
 
     def areas(self) -> jax.Array:
         """In the input's pixels."""
-        return jnp.maximum((self.boxes[:, 2:] - self.boxes[:, :2]).clip(0).prod(1) * self.size[0] * self.size[1], 1)
+        return jnp.maximum(ops.box_area(self.boxes) * self.size[0] * self.size[1], 1)
 
 
 class Measure(NamedTuple):

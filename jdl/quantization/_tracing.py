@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,10 @@ from jdl._backend import conv_primitive, dispatch
 from jdl._backend.activations import apply_activation
 from jdl._backend.equations import interpret
 from jdl._backend.jax_internals import called_by, evaluate, opened
+from jdl._backend.overlaps import Array
 from jdl._backend.rounding import widened_kernel
 from jdl._graph.plan import NHWC, Order, permuted
 from jdl_kernels.geometry import Geometry
-
-Array = TypeVar("Array", np.ndarray, jax.Array)
 
 _HIGHEST = jax.lax.Precision.HIGHEST
 
