@@ -68,7 +68,8 @@ def ranked_trials(model: ImportedModel, pixels: np.ndarray, user: UserConvention
         views = [_decoded(spec.decode, spec.input_shape[:2], predictor(each)) for each in (x, x[:, :, ::-1].copy())]
         found, support = jax.device_get(_selected(*views[0], *views[1], 0.45 if spec.nms else 1))
         classes = [names[each] if names else int(each) for each in found.class_id[found.valid]]
-        merit = weight * float((found.scores * support)[:_BEST].sum())
+        margins = (np.array([found.scores, support]) - SCORE_THRESHOLD).clip(0)  # A weak object adds little.
+        merit = weight * float(margins.prod(0)[:_BEST].sum())
         trials.append(Trial(options, classes, found.scores[found.valid].tolist(), merit))
     return sorted(trials, key=lambda each: -each.merit)
 
