@@ -26,6 +26,7 @@ from jdl.cli._terminal import working
 from jdl_kernels import cpu
 
 _MAX_BYTES = 2 << 30  # of all entries; those used longest ago go first
+_CODE = (".py", ".json", ".so")
 _LIBRARIES = ("jax", "jaxlib", "flax", "numpy", "onnx", "protobuf", "safetensors")  # that read or compile a model
 
 
@@ -64,12 +65,10 @@ def _entry(model: Model, names: str | None, dialect: str, size: tuple[int, int] 
     settings = sorted(item for item in os.environ.items() if item[0].startswith(("JAX_", "XLA_")))
     versions = *map(_version, _LIBRARIES), cpu.build_name(), cpu.offered_products(), cpu.thread_count()
     key = hashlib.sha256(repr((files, model.convention, names, dialect, size, settings, versions)).encode())
-    packages = [Path(each.__file__ or "").parent for each in (jdl, jdl_kernels)]
-    code = [
-        path for folder in packages for pattern in ("*.py", "*.json", "*.so") for path in sorted(folder.rglob(pattern))
-    ]
+    folders = (each for package in (jdl, jdl_kernels) for each in os.walk(Path(package.__file__ or "").parent))
+    code = sorted(f"{folder}/{name}" for folder, _, listed in folders for name in listed if name.endswith(_CODE))
     try:
-        for path in [*code, *map(Path, filter(None, [files.cfg, files.weights, files.names, names]))]:
+        for path in map(Path, filter(None, [*code, files.cfg, files.weights, files.names, names])):
             if not path.is_file():  # A pipe can be read only once.
                 return None
             if path.stat().st_size >= _MAX_BYTES:  # It would not fit, and may be refused without being read.
