@@ -14,7 +14,7 @@ XLA_FLAGS ?= --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_pas
 BIN := $(VENV)/bin
 # The packages that pip installs only to build jdl need no bytecode, which takes a minute to write.
 INSTALL := PIP_COMPILE=0 $(BIN)/pip install --compile --quiet --editable
-BUILD_INPUTS := pyproject.toml hatch_build.py $(wildcard jdl_kernels/cpu/src/*)
+BUILD_INPUTS := pyproject.toml hatch_build.py jdl_kernels/cpu/instruction_sets.py $(wildcard jdl_kernels/cpu/src/*)
 
 .PHONY: demo test lint benchmark demo-weights notebooks reference docs wheel clean
 

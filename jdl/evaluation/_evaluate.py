@@ -62,7 +62,7 @@ def evaluate(
             boxes of any model.
         coco: also score by COCO's protocol, as Darknet does for its published figures. This needs the `train` extra.
         out: a folder for report.json and three figures: the precision-recall curves, the confusion matrix, and the
-            images with the most errors. An earlier report there is replaced. This needs the `train` extra.
+            images with the most errors. An earlier report there is replaced.
         skip_bad: leave out the images that have a fault, with a warning, instead of raising.
         skip_unknown: leave out the objects of classes that the model lacks, with a warning, and keep their images.
         on_picture: is called with the number of images done and their total.

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from jdl._base.errors import JdlError
-from jdl._base.extras import require
 from jdl._base.files import make_folder, read_bytes, write_together
 from jdl.evaluation._plots import plot_confusion, plot_curves
 from jdl.evaluation._report import Report, as_json
@@ -16,7 +15,6 @@ _MAX_JSON_BYTES = 256 << 20
 
 def check_folder(folder: Path, log: Callable[[str], None]) -> None:
     """Raises, before any work, unless a report can go there and would replace nothing but an earlier one."""
-    require("matplotlib", "train")
     if blocked := next((path for path in (folder, *folder.parents) if path.is_file()), None):
         raise JdlError(f"{blocked}: is a file, and the report needs a folder")
     found = [name for name in REPORT_FILES if (folder / name).exists()]

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from jdl._base.extras import require
 from jdl._images import fonts
 from jdl.evaluation._darknet import by_class
 from jdl.evaluation._report import Report
@@ -140,13 +139,16 @@ def _as_text(text: str) -> dict[str, Any]:
 @functools.cache
 def _family(font: Path) -> str:
     """Matplotlib's own list of fonts is cached, and lacks those that were installed since."""
-    manager = require("matplotlib.font_manager", "train")
-    manager.fontManager.addfont(font)
-    return manager.get_font(font).family_name
+    from matplotlib import font_manager
+
+    font_manager.fontManager.addfont(font)
+    return font_manager.get_font(font).family_name
 
 
 def _figure(width: float, height: float) -> Any:
-    return require("matplotlib.figure", "train").Figure(figsize=(width, height), layout="none")
+    from matplotlib.figure import Figure  # It is slow to import.
+
+    return Figure(figsize=(width, height), layout="none")
 
 
 def _axes(figure: Any, left: float, top: float, width: float, height: float) -> Any:

@@ -10,7 +10,6 @@ import filelock
 from PIL import Image
 
 from jdl._base.errors import JdlError
-from jdl._base.extras import require
 from jdl._base.files import make_folder, name_lines, writing
 from jdl._base.migrations import METRICS, Json
 from jdl.evaluation import REPORT_FILES, Report, write_report
@@ -25,7 +24,6 @@ _RESULTS += _AT_THE_END
 
 class Folder:
     def __init__(self, path: Path) -> None:
-        require("matplotlib", "train")
         self.path = path
         self.checkpoints = path / "checkpoints"
 

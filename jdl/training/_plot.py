@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from jdl._base.extras import require
 from jdl._base.migrations import Json
 
 if TYPE_CHECKING:
@@ -10,7 +9,9 @@ if TYPE_CHECKING:
 
 
 def plot(history: list[Json], start_map50: float | None) -> "Figure":
-    figure = require("matplotlib.figure", "train").Figure(figsize=(10, 3.8))
+    from matplotlib.figure import Figure  # It is slow to import.
+
+    figure = Figure(figsize=(10, 3.8))
     figure.subplots_adjust(left=0.07, right=0.98, bottom=0.13, top=0.91)
     losses, scores = figure.subplots(1, 2, sharex=True)
     for term in history[0]["loss"]:

@@ -90,7 +90,7 @@ def train(
 ) -> Result:
     """Trains a copy of a detector, with its heads fitted to the data set's classes, on all of JAX's devices.
 
-    For several hosts, call `jax.distributed.initialize` and then this on each. It needs the `train` extra.
+    For several hosts, call `jax.distributed.initialize` and then this on each.
 
     Args:
         model: a detector that `jdl.load` returned, or any NNX module whose `detector_spec` has a `loss`.
