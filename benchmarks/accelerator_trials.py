@@ -17,7 +17,7 @@ from plans import plan_of
 
 import jdl
 from jdl._backend import pallas
-from jdl._graph.tracing import Model
+from jdl._graph.tracing import AnyModel
 from jdl_kernels import families
 from jdl_kernels.families import Choice
 from jdl_kernels.geometry import Shape
@@ -228,7 +228,7 @@ class NetworkTrial:
     """The time from a call to its results, for a float32 batch that is on the device already."""
 
     name: str
-    model: Model
+    model: AnyModel
     shape: Shape
     dtype: str
     weights: dict[Name, Sequence[object]] = dataclasses.field(default_factory=dict)

@@ -6,21 +6,21 @@ from collections.abc import Sequence
 from jdl._graph import nodes
 from jdl._graph.fusion import fuse, fuse_activations
 from jdl._graph.plan import Plan
-from jdl._graph.tracing import Model, trace
+from jdl._graph.tracing import AnyModel, trace
 from jdl_kernels.layers import Convolution, PallasLayer, Reorg
 
 
-def plan_of(model: Model, shape: Sequence[int]) -> Plan:
+def plan_of(model: AnyModel, shape: Sequence[int]) -> Plan:
     """Returns the plan as `for_inference` fuses it."""
     return fuse(trace(model, shape))
 
 
-def plan_for_peers(model: Model, shape: Sequence[int]) -> Plan:
+def plan_for_peers(model: AnyModel, shape: Sequence[int]) -> Plan:
     """Returns the plan with only batch norm folded and activations fused, as the peers' own converters do."""
     return fuse_activations(trace(model, shape))
 
 
-def convolution_flops(model: Model, shape: Sequence[int]) -> int:
+def convolution_flops(model: AnyModel, shape: Sequence[int]) -> int:
     """Counts two for each multiply-add of a direct convolution, whatever algorithm then does the work."""
     steps = trace(model, shape).nodes
     return sum(2 * math.prod(y[0].shape[:3]) * op.kernel.size for op, _, y in steps if isinstance(op, nodes.Conv))

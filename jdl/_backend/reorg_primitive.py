@@ -14,7 +14,7 @@ from jdl._backend.jax_internals import operand_types
 from jdl_kernels.layers import Reorg
 
 
-class Call(NamedTuple):
+class ReorgCall(NamedTuple):
     stride: int
     layout: str
     inverse: bool
@@ -30,16 +30,16 @@ reorg_p = Primitive("jdl_reorg")
 
 def reorg(x: jax.Array, layer: Reorg, required: bool) -> jax.Array:
     """Computes the layer, on each device's share of the batch."""
-    call = Call(layer.stride, layer.layout, layer.inverse, required, pallas.interpreted.value)
+    call = ReorgCall(layer.stride, layer.layout, layer.inverse, required, pallas.interpreted.value)
     return sharding.per_shard(functools.partial(reorg_p.bind, call=call), x)
 
 
-def _abstract(x: ShapedArray, *, call: Call) -> ShapedArray:
+def _abstract(x: ShapedArray, *, call: ReorgCall) -> ShapedArray:
     return x.update(shape=call.layer(x).output, weak_type=False)
 
 
 def _lower(
-    platform: str, context: mlir.LoweringRuleContext, x: mlir.ir.Value, *, call: Call
+    platform: str, context: mlir.LoweringRuleContext, x: mlir.ir.Value, *, call: ReorgCall
 ) -> Sequence[mlir.ir.Value]:
     layer = call.layer(*operand_types(context))
     kernel = pallas.kernel_for("reorg", layer, platform, context, call.required, call.interpreted)
@@ -47,11 +47,11 @@ def _lower(
     return pallas.lower(kernel or with_xla, context, x)
 
 
-def _transpose(cotangent: jax.Array, x: object, *, call: Call) -> list[jax.Array]:
+def _transpose(cotangent: jax.Array, x: object, *, call: ReorgCall) -> list[jax.Array]:
     return [reorg_p.bind(cotangent, call=call._replace(inverse=not call.inverse))]
 
 
-def _batch(operands: Sequence[jax.Array], axes: Sequence[int | None], *, call: Call) -> tuple[jax.Array, int]:
+def _batch(operands: Sequence[jax.Array], axes: Sequence[int | None], *, call: ReorgCall) -> tuple[jax.Array, int]:
     return dispatch.batch(functools.partial(reorg_p.bind, call=call), [0], operands, axes)
 
 

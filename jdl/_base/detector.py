@@ -50,7 +50,7 @@ class DetectorSpec(InputSpec):
         bgr: the model takes blue, green and red. `mean` and `std` are then in that order too.
         align_corners: True resizes as Darknet does, and False as OpenCV and PyTorch do.
         cubic: with `align_corners=False`, resize as OpenCV's INTER_CUBIC does, instead of bilinearly.
-        area: shrink an image by averaging, as OpenCV's INTER_AREA does.
+        area: shrink an image by averaging, as OpenCV's INTER_AREA does. It is still enlarged bilinearly.
         mean: is subtracted from pixels in [0, 1]: one number, or one per channel.
         std: then divides them: one number, or one per channel.
         stretch_contrast: spread a 16-bit image's values, from its lowest to its highest, over [0, 1] first.

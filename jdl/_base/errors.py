@@ -1,6 +1,7 @@
 """What jdl raises and warns about, and the wording that its messages share."""
 
 import difflib
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 
@@ -35,6 +36,10 @@ Remark = Callable[[object, str], None]
 
 def warn(where: object, what: str) -> None:
     warnings.warn(f"{where}: {what}", JdlWarning, stacklevel=2)
+
+
+def to_stderr(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
 
 
 def closest(word: str, choices: Iterable[str], cutoff: float = 0.7) -> str | None:

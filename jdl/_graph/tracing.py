@@ -17,10 +17,10 @@ from jdl._graph.plan import Plan, Value, constant
 from jdl._graph.recognition import recognise
 from jdl._modules.wrapping import as_module
 
-Model = Callable[[jax.Array], Any]  # it returns any tree of arrays
+AnyModel = Callable[[jax.Array], Any]  # it returns any tree of arrays
 
 
-def trace(model: Model, shape: Sequence[int], dtype: jax.typing.DTypeLike = np.float32) -> Plan:
+def trace(model: AnyModel, shape: Sequence[int], dtype: jax.typing.DTypeLike = np.float32) -> Plan:
     """Returns the plan of a model in eval mode for this input, with its layers recognised and batch norm folded."""
     snapshot = model if isinstance(model, Snapshot) else Snapshot(model)
     with dispatch.plain_convolutions(True):
@@ -28,7 +28,7 @@ def trace(model: Model, shape: Sequence[int], dtype: jax.typing.DTypeLike = np.f
 
 
 @functools.singledispatch
-def compact(model: Model) -> Model:
+def compact(model: AnyModel) -> AnyModel:
     """Returns a model with the same results in eval mode. A kind that can then be smaller registers here."""
     return model
 
@@ -36,7 +36,7 @@ def compact(model: Model) -> Model:
 class Snapshot:
     """A model's structure and weights as they are now, in eval mode."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: AnyModel) -> None:
         module = nnx.clone(as_module(model))
         module.eval()
         self._graph, state = nnx.split(module)

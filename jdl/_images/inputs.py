@@ -9,7 +9,7 @@ from jdl._base.ahead import in_parts
 from jdl._base.detector import DetectorSpec, InputSpec, Letterbox, normalized
 from jdl._base.errors import JdlError, ShapeError
 from jdl._images.reading import ImageLike, read_pixels, with_channels
-from jdl._images.resizing import View, averaged, placement, resized, taps
+from jdl._images.resizing import Framing, averaged, placement, resized, taps
 from jdl_kernels import cpu
 
 _MIN_PIXELS = 1 << 17  # that pay for waking a thread
@@ -79,11 +79,11 @@ def check_spec(op: str, spec: InputSpec) -> None:
 def network_input(pixels: np.ndarray, spec: InputSpec, threads: int = 1) -> np.ndarray:
     """Resizes, pads and normalises an image's `pixels`."""
     check_spec("preprocess", spec)
-    return rendered(pixels, View.of(pixels.shape, spec.input_shape, spec.letterbox), spec, threads)
+    return rendered(pixels, Framing.of(pixels.shape, spec.input_shape, spec.letterbox), spec, threads)
 
 
 def rendered(
-    pixels: np.ndarray, view: View, spec: InputSpec, threads: int = 1, fill: np.ndarray | None = None
+    pixels: np.ndarray, view: Framing, spec: InputSpec, threads: int = 1, fill: np.ndarray | None = None
 ) -> np.ndarray:
     """Puts the image in its place, which may reach beyond the canvas. The rest is `fill`, or else the spec's grey."""
     pixels = averaged(pixels, view.place[2:]) if spec.area else pixels

@@ -15,7 +15,7 @@ Place = tuple[int, int, int, int]  # the top, left, height and width that an ima
 Taps = tuple[np.ndarray, np.ndarray]
 
 
-class View(NamedTuple):
+class Framing(NamedTuple):
     """Where an image lies in a model's input."""
 
     image: Size
@@ -26,7 +26,7 @@ class View(NamedTuple):
     @classmethod
     def of(
         cls, image: Sequence[int], canvas: Sequence[int], letterbox: bool | str, multiple: int | None = None
-    ) -> "View":
+    ) -> "Framing":
         """With a `multiple`, the canvas shrinks to the least that holds the image, in steps of that."""
         top, left, height, width = placement(image[:2], canvas[:2], letterbox)
         if multiple and letterbox:

@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 from jdl._base.errors import DataError
 from jdl._base.skeleton import Skeleton, oks_sigmas
 from jdl._images.drawing import Colour, class_colour
-from jdl._images.resizing import Size, View
+from jdl._images.resizing import Framing, Size
 from jdl._tasks.task import Box, Instances, Pair, Task, short
 
 _FILLED = 0.53  # the share of its box that a person covers, which Ultralytics takes where labels state no area
@@ -48,7 +48,7 @@ class Pose(Task):
     def fits(self, extras: Sequence[tuple[int, ...]]) -> bool:
         return [*map(len, extras)] == [2] and extras[0][1] in (2, 3)
 
-    def decoded(self, found: Instances, shared: Sequence[np.ndarray], view: View) -> Instances:
+    def decoded(self, found: Instances, shared: Sequence[np.ndarray], view: Framing) -> Instances:
         points = found.shapes.copy()
         points[..., :2] = view.to_fractions(points[..., :2]) * np.float32(view.image[::-1])
         return found.replace(shapes=points)

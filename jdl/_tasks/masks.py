@@ -10,7 +10,7 @@ from PIL import Image
 from jdl._backend.overlaps import intersection_and_union
 from jdl._base.errors import DataError, NotFiniteError
 from jdl._images.drawing import Colour
-from jdl._images.resizing import Size, View, taps
+from jdl._images.resizing import Framing, Size, taps
 from jdl._tasks.bitmaps import Bitmap, Outlines, RunLengths, outline_of, union
 from jdl._tasks.task import Box, Instances, Pair, Task, extent
 
@@ -42,7 +42,7 @@ class Segmentation(Task):
     def fits(self, extras: Sequence[tuple[int, ...]]) -> bool:
         return [*map(len, extras)] == [1, 3] and extras[0][0] == extras[1][2]
 
-    def decoded(self, found: Instances, shared: Sequence[np.ndarray], view: View) -> Instances:
+    def decoded(self, found: Instances, shared: Sequence[np.ndarray], view: Framing) -> Instances:
         """Resizes the logits inside each box to the image's pixels. An object whose mask is empty is dropped."""
         [prototypes] = shared
         down, across = _resizers(prototypes.shape[:2], view)
@@ -209,7 +209,7 @@ class _Resizer(NamedTuple):
 
 
 @functools.lru_cache(8)
-def _resizers(cells: tuple[int, ...], view: View) -> list[_Resizer]:
+def _resizers(cells: tuple[int, ...], view: Framing) -> list[_Resizer]:
     """As in Ultralytics, logits are first enlarged just enough for the padding to be whole cells."""
     axes = list(zip(cells, view.canvas, view.place[:2], view.place[2:], view.image, strict=True))
     edges = [(edge * count, side) for count, side, start, length, _ in axes for edge in (start, start + length)]

@@ -10,7 +10,7 @@ from jdl._backend.overlaps import intersection_and_union
 from jdl._backend.rotated import bounds_of, corners_of, fit_rectangle, rotated_iou
 from jdl._base.errors import DataError
 from jdl._images.drawing import Colour, draw_labels, line_width
-from jdl._images.resizing import Size, View
+from jdl._images.resizing import Framing, Size
 from jdl._tasks.nms import greedy
 from jdl._tasks.task import Box, Instances, Pair, Task, extent, short
 
@@ -50,7 +50,7 @@ class RotatedBoxes(Task):
         rotated = shapes.astype(float)
         return greedy(bounds_of(rotated), index, group, lambda a, b: _iou_above(rotated[a], rotated[b], threshold) > 0)
 
-    def decoded(self, found: Instances, shared: Sequence[np.ndarray], view: View) -> Instances:
+    def decoded(self, found: Instances, shared: Sequence[np.ndarray], view: Framing) -> Instances:
         origin, end = view.to_fractions(np.float32([[0, 0], [1, 1]])) * view.image[::-1]
         xywhr = self.moved(found.shapes, (end - origin) / view.canvas[::-1], origin).astype(np.float32)
         return found.replace(boxes=bounds_of(xywhr), shapes=xywhr)

@@ -9,7 +9,7 @@ from PIL import Image
 
 from jdl._backend.overlaps import area, intersection_and_union, plain_iou
 from jdl._images.drawing import Colour, draw_boxes
-from jdl._images.resizing import Size, View
+from jdl._images.resizing import Framing, Size
 from jdl._tasks.nms import nms_on_host
 
 Box = tuple[float, ...]  # (x1, y1, x2, y2)
@@ -89,7 +89,7 @@ class Task:
         """Says which candidates NMS keeps. Each is an `index` into the boxes and a `group`, best first."""
         return nms_on_host(boxes, index, group, threshold, exponent)
 
-    def decoded(self, found: Instances, shared: Sequence[np.ndarray], view: View) -> Instances:
+    def decoded(self, found: Instances, shared: Sequence[np.ndarray], view: Framing) -> Instances:
         """Turns the decoder's rows in `found.shapes`, and its further arrays, into shapes in the image's pixels."""
         return found
 

@@ -10,7 +10,7 @@ import numpy as np
 from jdl._base.errors import JdlError
 from jdl.caffe._blobs import Wanted, start_value
 from jdl.caffe._schema import label_of
-from jdl.caffe._translation import Translation
+from jdl.caffe._translation import CaffeTranslation
 
 
 def _require(condition: object, what: str) -> None:
@@ -39,7 +39,7 @@ def _window(parameters: Any) -> dict[str, list[int]]:
     return {"kernel_shape": size, "strides": strides, "pads": _pair(parameters, "pad", "pad", 0) * 2}
 
 
-def _convolution(net: Translation, x: str, op: str = "Conv") -> str:
+def _convolution(net: CaffeTranslation, x: str, op: str = "Conv") -> str:
     options = net.layer.convolution_param
     _require(options.axis == 1, "an axis other than 1")
     window = _window(options)
@@ -54,7 +54,7 @@ def _convolution(net: Translation, x: str, op: str = "Conv") -> str:
     return net.add(op, x, *weights, group=options.group, dilations=_twice(options.dilation, 1), **window)
 
 
-def _inner_product(net: Translation, x: str) -> str:
+def _inner_product(net: CaffeTranslation, x: str) -> str:
     options = net.layer.inner_product_param
     _require(options.axis == 1, "an axis other than 1")
     shape = (options.num_output, math.prod(net.shape(x)[1:]))
@@ -63,7 +63,7 @@ def _inner_product(net: Translation, x: str) -> str:
     return net.add("Gemm", net.add("Flatten", x, axis=1), *weights, transB=int(not options.transpose))
 
 
-def _pooling(net: Translation, x: str) -> str:
+def _pooling(net: CaffeTranslation, x: str) -> str:
     options = net.layer.pooling_param
     method = label_of(options, "pool")
     _require(method != "STOCHASTIC", "stochastic pooling")
@@ -87,12 +87,12 @@ def _is_training(layer: Any) -> bool:
     return layer.HasField("phase") and label_of(layer, "phase") == "TRAIN"
 
 
-def _dropout(net: Translation, x: str) -> str:
+def _dropout(net: CaffeTranslation, x: str) -> str:
     _require(not _is_training(net.layer), "dropout with phase: TRAIN")
     return x
 
 
-def batch_norm(net: Translation, x: str, scaling: Any = None) -> str:
+def batch_norm(net: CaffeTranslation, x: str, scaling: Any = None) -> str:
     """`scaling` is the Scale layer that follows it, if the two are one batch norm."""
     options = net.layer.batch_norm_param
     _require(options.use_global_stats, "use_global_stats: false, which normalises by each batch's own statistics")
@@ -106,7 +106,9 @@ def batch_norm(net: Translation, x: str, scaling: Any = None) -> str:
     return net.add("BatchNormalization", x, scale, bias, mean * factor, variance * factor, epsilon=options.eps)
 
 
-def _scale_weights(net: Translation, layer: Any, shape: tuple[int, ...], has_scale: bool = True) -> list[np.ndarray]:
+def _scale_weights(
+    net: CaffeTranslation, layer: Any, shape: tuple[int, ...], has_scale: bool = True
+) -> list[np.ndarray]:
     options = layer.scale_param
     scale = Wanted(shape, start_value(options, "filler", 1))
     bias = Wanted(shape, start_value(options, "bias_filler", 0))
@@ -114,7 +116,7 @@ def _scale_weights(net: Translation, layer: Any, shape: tuple[int, ...], has_sca
     return net.blobs.take(layer, *wanted) if wanted else []
 
 
-def _scale(net: Translation, x: str, factor: str | None = None) -> str:
+def _scale(net: CaffeTranslation, x: str, factor: str | None = None) -> str:
     options = net.layer.scale_param
     rest = net.shape(x)[options.axis :]
     shape = net.shape(factor) if factor else rest if options.num_axes < 0 else rest[: options.num_axes]
@@ -124,38 +126,38 @@ def _scale(net: Translation, x: str, factor: str | None = None) -> str:
     return net.add("Add", y, *weights) if weights else y
 
 
-def _normalize(net: Translation, x: str) -> str:
+def _normalize(net: CaffeTranslation, x: str) -> str:
     options = net.layer.norm_param
     shape = () if options.channel_shared else net.shape(x)[1:2]
     [scale] = net.blobs.take(net.layer, Wanted(shape, start_value(options, "scale_filler", 1)))
     return net.add("Normalize", x, scale, across_spatial=int(options.across_spatial), epsilon=options.eps)
 
 
-def _relu(net: Translation, x: str) -> str:
+def _relu(net: CaffeTranslation, x: str) -> str:
     slope = net.layer.relu_param.negative_slope
     return net.add("LeakyRelu", x, alpha=slope) if slope else net.add("Relu", x)
 
 
-def _relu6(net: Translation, x: str) -> str:
+def _relu6(net: CaffeTranslation, x: str) -> str:
     _require(not net.layer.relu_param.negative_slope, "a negative_slope here")
     return net.add("Clip", x, np.float32(0), np.float32(6))
 
 
-def _prelu(net: Translation, x: str) -> str:
+def _prelu(net: CaffeTranslation, x: str) -> str:
     options = net.layer.prelu_param
     shape = (1,) if options.channel_shared else net.shape(x)[1:2]
     [slope] = net.blobs.take(net.layer, Wanted(shape, start_value(options, "filler", 0.25)))
     return net.add("PRelu", x, net.along_channels(x, slope))
 
 
-def _power(net: Translation, x: str) -> str:
+def _power(net: CaffeTranslation, x: str) -> str:
     options = net.layer.power_param
     for op, value, neutral in (("Mul", options.scale, 1), ("Add", options.shift, 0), ("Pow", options.power, 1)):
         x = x if value == neutral else net.add(op, x, np.float32(value))
     return x
 
 
-def _eltwise(net: Translation, *xs: str) -> str:
+def _eltwise(net: CaffeTranslation, *xs: str) -> str:
     options = net.layer.eltwise_param
     op = {"SUM": "Add", "PROD": "Mul", "MAX": "Max"}[label_of(options, "operation")]
     if len({net.shape(x) for x in xs}) != 1 or len(xs) < 2:
@@ -167,12 +169,12 @@ def _eltwise(net: Translation, *xs: str) -> str:
     return functools.reduce(lambda a, b: net.add(op, a, b), terms)
 
 
-def _concat(net: Translation, *xs: str) -> str:
+def _concat(net: CaffeTranslation, *xs: str) -> str:
     options = net.layer.concat_param
     return net.add("Concat", *xs, axis=options.concat_dim if options.HasField("concat_dim") else options.axis)
 
 
-def _slice(net: Translation, x: str) -> list[str]:
+def _slice(net: CaffeTranslation, x: str) -> list[str]:
     options = net.layer.slice_param
     axis = options.slice_dim if options.HasField("slice_dim") else options.axis
     count = len(net.layer.top)
@@ -186,13 +188,13 @@ def _slice(net: Translation, x: str) -> list[str]:
     return [net.add("Slice", x, [points[at]], [points[at + 1]], [axis]) for at in range(count)]
 
 
-def _flatten(net: Translation, x: str) -> str:
+def _flatten(net: CaffeTranslation, x: str) -> str:
     options = net.layer.flatten_param
     axes = range(len(net.shape(x)))
     return net.add("Reshape", x, [0] * axes[options.axis] + [-1, *net.shape(x)[axes[options.end_axis] + 1 :]])
 
 
-def _reshape(net: Translation, x: str) -> str:
+def _reshape(net: CaffeTranslation, x: str) -> str:
     options = net.layer.reshape_param
     shape = net.shape(x)
     start = options.axis if options.axis >= 0 else len(shape) + options.axis + 1
@@ -200,12 +202,12 @@ def _reshape(net: Translation, x: str) -> str:
     return net.add("Reshape", x, np.array([*[0] * min(start, len(shape)), *options.shape.dim, *kept], np.int64))
 
 
-def _permute(net: Translation, x: str) -> str:
+def _permute(net: CaffeTranslation, x: str) -> str:
     order = list(net.layer.permute_param.order)
     return net.add("Transpose", x, perm=order + [axis for axis in range(len(net.shape(x))) if axis not in order])
 
 
-def _upsample(net: Translation, x: str) -> str:
+def _upsample(net: CaffeTranslation, x: str) -> str:
     """The layer of the converters from Darknet, which repeats each value."""
     options = net.layer.upsample_param
     scale = options.stride or options.scale
@@ -215,7 +217,7 @@ def _upsample(net: Translation, x: str) -> str:
     return net.add("Resize", x, "", np.array([1, 1, scale, scale], np.float32), **rule)
 
 
-def _prior_box(net: Translation, x: str, image: str) -> str:
+def _prior_box(net: CaffeTranslation, x: str, image: str) -> str:
     options = net.layer.prior_box_param
     if len(options.variance) not in (0, 1, 4):
         raise JdlError(f"it needs 1 variance or 4, not {len(options.variance)}")
@@ -236,7 +238,7 @@ def _prior_box(net: Translation, x: str, image: str) -> str:
     )
 
 
-def _detection_output(net: Translation, codes: str, scores: str, priors: str, image: str = "") -> list[str]:
+def _detection_output(net: CaffeTranslation, codes: str, scores: str, priors: str, image: str = "") -> list[str]:
     """Only checks the layer. Its bottoms become the model's outputs, and `jdl.detect` does its work."""
     options = net.layer.detection_output_param
     _require(label_of(options, "code_type") == "CENTER_SIZE", "a code_type other than CENTER_SIZE")

@@ -14,7 +14,7 @@ from jdl._imported.values import Value
 from jdl.caffe._blobs import Blobs
 
 
-class Translation:
+class CaffeTranslation:
     """It is used while JAX traces the image `x`, so each node is checked as it is added, and nothing is computed."""
 
     def __init__(self, graph: Graph, blobs: Blobs, x: jax.Array) -> None:

@@ -19,7 +19,7 @@ from jdl._imported.simplifying import simplified
 from jdl.caffe._blobs import Blobs
 from jdl.caffe._files import read_caffemodel, read_prototxt
 from jdl.caffe._layers import LAYERS, batch_norm
-from jdl.caffe._translation import Translation
+from jdl.caffe._translation import CaffeTranslation
 
 _OPSET = 13
 _NO_PIXELS = (
@@ -38,7 +38,7 @@ def load_caffe(prototxt: str, caffemodel: str | None, user: UserConvention, seed
     blobs = Blobs(caffemodel, [] if caffemodel is None else read_caffemodel(caffemodel), seed)
     graphs = []
     image = jax.ShapeDtypeStruct((1, *graph.input.shape), np.float32)
-    jax.eval_shape(lambda x: graphs.append(_translated(Translation(graph, blobs, x), list(net.layer))), image)
+    jax.eval_shape(lambda x: graphs.append(_translated(CaffeTranslation(graph, blobs, x), list(net.layer))), image)
     blobs.check_unused()
     if misfit := graphs[0].convention.refusal:
         if user.has_pixels:
@@ -78,7 +78,7 @@ def _input(path: str, net: Any) -> Input:
     return Input(names[0], (height, width, channels), any_size=True)
 
 
-def _translated(net: Translation, layers: list[Any]) -> Graph:
+def _translated(net: CaffeTranslation, layers: list[Any]) -> Graph:
     path = net.editor.graph.path
     unread: dict[str, None] = {}
     outputs: dict[str, str] = {}
@@ -121,7 +121,7 @@ def _is_followed_by_its_scale(layers: Sequence[Any], index: int) -> bool:
     return is_private and (rest[0].scale_param.axis, rest[0].scale_param.num_axes, len(norm.top)) == (1, 1, 1)
 
 
-def _with_outputs(net: Translation, outputs: dict[str, str]) -> Graph:
+def _with_outputs(net: CaffeTranslation, outputs: dict[str, str]) -> Graph:
     """Values are named after their layers, but an output takes the name of its top where that is free."""
     editor = net.editor
     taken = {editor.graph.input.name, *editor.constants, *(name for node in editor.nodes for name in node.outputs)}

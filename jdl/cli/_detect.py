@@ -18,7 +18,7 @@ from jdl._base.ahead import ahead
 from jdl._images import video
 from jdl.cli import _detections, _images, _labels
 from jdl.cli._exits import BAD_INPUT
-from jdl.cli._images import Input
+from jdl.cli._images import InputFile
 from jdl.cli._models import MODEL_HELP, model_and
 from jdl.cli._options import dialect_option, height_and_width, stretch_contrast_option
 from jdl.cli._terminal import errors, report
@@ -176,7 +176,7 @@ def _progress_bar(wanted: bool) -> Progress:
 
 
 def _each_frame(
-    file: Input, find: Finder, describe: Callable[..., str], target: Path | None, progress: Progress
+    file: InputFile, find: Finder, describe: Callable[..., str], target: Path | None, progress: Progress
 ) -> None:
     from jdl._images.recording import recording
 

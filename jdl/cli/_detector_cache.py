@@ -21,7 +21,7 @@ from jdl._backend.dispatch import default_platform
 from jdl._base.cache import cache_folder, trim
 from jdl._base.errors import JdlError, JdlWarning
 from jdl._base.extras import require
-from jdl.cli._models import Model
+from jdl.cli._models import GivenModel
 from jdl.cli._terminal import working
 from jdl_kernels import cpu
 
@@ -30,7 +30,9 @@ _CODE = (".py", ".json", ".so")
 _LIBRARIES = ("jax", "jaxlib", "flax", "numpy", "onnx", "protobuf", "safetensors")  # that read or compile a model
 
 
-def detector(model: Model, names: str | None, dialect: str, size: tuple[int, int] | None) -> inference.CompiledDetector:
+def detector(
+    model: GivenModel, names: str | None, dialect: str, size: tuple[int, int] | None
+) -> inference.CompiledDetector:
     entry = _entry(model, names, dialect, size)
     if entry and (stored := inference.restore(entry)):
         with contextlib.suppress(OSError):
@@ -55,7 +57,7 @@ def detector(model: Model, names: str | None, dialect: str, size: tuple[int, int
     return compiled
 
 
-def _entry(model: Model, names: str | None, dialect: str, size: tuple[int, int] | None) -> Path | None:
+def _entry(model: GivenModel, names: str | None, dialect: str, size: tuple[int, int] | None) -> Path | None:
     """Returns the model's file in the cache, or None if it cannot be cached. Loading reports any bad file."""
     if default_platform() != "cpu" or cpu.unavailable() or not jax.config.values["jax_enable_compilation_cache"]:
         return None
@@ -86,7 +88,7 @@ def _version(library: str) -> str | None:
     return None
 
 
-def _names_other_files(model: Model) -> bool:
+def _names_other_files(model: GivenModel) -> bool:
     """An ONNX file may keep its weights in other files, which an entry's name does not cover."""
     if (files := model.files()).format != "onnx":
         return False

@@ -12,7 +12,7 @@ from rich.progress import Progress
 import jdl
 from jdl._base.choices import TASKS
 from jdl._base.errors import counted
-from jdl.cli._models import MODEL_HELP, Model, model_and
+from jdl.cli._models import MODEL_HELP, GivenModel, model_and
 from jdl.cli._options import dialect_option, skip_bad_option, stretch_contrast_option
 from jdl.cli._terminal import errors, printable, say, table
 
@@ -39,7 +39,7 @@ from jdl.cli._terminal import errors, printable, say, table
 @stretch_contrast_option
 @dialect_option
 def evaluate(
-    arguments: tuple[Model, str],
+    arguments: tuple[GivenModel, str],
     split: str | None,
     names: str | None,
     task: str | None,

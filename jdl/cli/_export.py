@@ -6,7 +6,7 @@ import click
 
 import jdl
 from jdl._base.formats import foreign_format
-from jdl.cli._models import MODEL_HELP, Model, model_and
+from jdl.cli._models import MODEL_HELP, GivenModel, model_and
 from jdl.cli._options import dialect_option, height_and_width
 from jdl.cli._terminal import printable, working
 
@@ -46,7 +46,7 @@ _EXTRAS = {
 )
 @dialect_option
 def export(
-    arguments: tuple[Model, str],
+    arguments: tuple[GivenModel, str],
     outputs: str | None,
     dynamic_batch: bool,
     size: tuple[int, int] | None,

@@ -16,7 +16,7 @@ MARK = b"Annotated by jdl"
 _LABEL_SUFFIXES = (".txt", ".xml", ".json")
 
 
-class Input(NamedTuple):
+class InputFile(NamedTuple):
     path: str
     name: Path  # within the folder that it was found in
 
@@ -25,7 +25,7 @@ class Input(NamedTuple):
         return is_video(self.path)
 
 
-def expand(arguments: Sequence[str], recursive: bool, outputs: Sequence[Path]) -> tuple[list[Input], bool]:
+def expand(arguments: Sequence[str], recursive: bool, outputs: Sequence[Path]) -> tuple[list[InputFile], bool]:
     """Replaces each folder by its images. Also says whether every folder had some. `outputs` are not walked into."""
     from jdl._images.reading import SUFFIXES
 
@@ -35,7 +35,7 @@ def expand(arguments: Sequence[str], recursive: bool, outputs: Sequence[Path]) -
         try:
             entries = _entries(Path(argument), recursive, {path.resolve() for path in outputs})
         except OSError:  # a file, or something that will be reported when it is read
-            images.append(Input(argument, Path(Path(argument).name)))
+            images.append(InputFile(argument, Path(Path(argument).name)))
             continue
         found = [path for path in entries if path.suffix.lower() in SUFFIXES]
         known = {*found, *(path.with_suffix(suffix) for path in found for suffix in _LABEL_SUFFIXES)}
@@ -46,7 +46,7 @@ def expand(arguments: Sequence[str], recursive: bool, outputs: Sequence[Path]) -
         elif others:
             names = some([path.relative_to(argument) for path in others])
             report("warning", f"{argument}: passed over {_kinds(others)}: {names}{hint}")
-        images += [Input(str(path), path.relative_to(argument)) for path in found]
+        images += [InputFile(str(path), path.relative_to(argument)) for path in found]
         complete &= bool(found)
     return images, complete
 
@@ -82,12 +82,12 @@ def distinct(names: Sequence[Path]) -> list[Path]:
     return paths
 
 
-def _copy_name(image: Input) -> Path:
+def _copy_name(image: InputFile) -> Path:
     suffix = image.name.suffix if image.name.suffix.lower() in (".jpg", ".jpeg", ".png") else ".png"
     return image.name.parent / (image.name.stem + (".mp4" if image.is_video else suffix))
 
 
-def output_paths(images: Sequence[Input], folder: Path) -> list[Path]:
+def output_paths(images: Sequence[InputFile], folder: Path) -> list[Path]:
     """One name for each image, all different. Only jdl's own earlier copies may be replaced."""
     paths = [folder / name for name in distinct([*map(_copy_name, images)])]
     if existing := [path for path in paths if path.exists()]:
@@ -98,7 +98,7 @@ def output_paths(images: Sequence[Input], folder: Path) -> list[Path]:
     return paths
 
 
-def require_replaceable(paths: Sequence[Path], images: Sequence[Input]) -> None:
+def require_replaceable(paths: Sequence[Path], images: Sequence[InputFile]) -> None:
     originals = {Path(image.path).resolve() for image in images}
     if kept := [path for path in paths if path.exists() and (path.resolve() in originals or not _is_marked(path))]:
         raise JdlError(

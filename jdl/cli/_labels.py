@@ -13,14 +13,14 @@ import jdl
 from jdl import inference
 from jdl._base.errors import DataError, JdlError, some, warn
 from jdl._base.files import MAX_LIST_BYTES, name_lines, read_json, writing, writing_folder
-from jdl.cli._images import Input, distinct
+from jdl.cli._images import InputFile, distinct
 from jdl.cli._terminal import say
 
 if TYPE_CHECKING:
     from jdl.inference import CompiledDetector
 
 # Takes an image, its (height, width), and its objects.
-Saver = Callable[[Input, tuple[int, int], "jdl.Detections"], None]
+Saver = Callable[[InputFile, tuple[int, int], "jdl.Detections"], None]
 
 _NOTICE = "These labels are a model's detections, written by jdl detect. Nobody has checked them.\n"
 
@@ -30,13 +30,13 @@ def _names(detector: "CompiledDetector") -> list[str]:
 
 
 @contextlib.contextmanager
-def as_yolo(folder: Path, images: Sequence[Input], detector: "CompiledDetector") -> Iterator[Saver]:
+def as_yolo(folder: Path, images: Sequence[InputFile], detector: "CompiledDetector") -> Iterator[Saver]:
     """Fills a new folder with images/, labels/ and classes.txt. A data set has no class for an SSD's background."""
     first = int(detector.spec.background)
     labels = dict(zip(images, distinct([image.name.with_suffix(".txt") for image in images]), strict=True))
     with writing_folder(folder) as root:
 
-        def save(image: Input, size: tuple[int, int], found: "jdl.Detections") -> None:
+        def save(image: InputFile, size: tuple[int, int], found: "jdl.Detections") -> None:
             label = root / "labels" / labels[image]
             copy = root / "images" / labels[image].with_suffix(image.name.suffix)
             for path in (label, copy):
@@ -64,7 +64,7 @@ def as_yolo(folder: Path, images: Sequence[Input], detector: "CompiledDetector")
 
 @contextlib.contextmanager
 def as_coco(
-    path: Path, ids: str | None, images: Sequence[Input], detector: "CompiledDetector", classes: Sequence[int]
+    path: Path, ids: str | None, images: Sequence[InputFile], detector: "CompiledDetector", classes: Sequence[int]
 ) -> Iterator[Saver]:
     """`ids` is a file of COCO annotations, whose numbers the images and the `classes` that are looked for take."""
     if path.exists():
@@ -72,7 +72,7 @@ def as_coco(
     image_ids, category_ids = _from_annotations(ids, images, detector, classes) if ids else _own_ids(images, detector)
     results = []
 
-    def save(image: Input, size: tuple[int, int], found: "jdl.Detections") -> None:
+    def save(image: InputFile, size: tuple[int, int], found: "jdl.Detections") -> None:
         objects = inference.instances_of(found)
         for label, score, corners, shape in zip(
             objects.labels.tolist(), objects.scores, objects.boxes, objects.shapes, strict=True
@@ -90,7 +90,7 @@ def as_coco(
     say(f"Wrote the results to {path}{'' if ids else own}")
 
 
-def _own_ids(images: Sequence[Input], detector: "CompiledDetector") -> tuple[dict[Input, Any], dict[int, Any]]:
+def _own_ids(images: Sequence[InputFile], detector: "CompiledDetector") -> tuple[dict[InputFile, Any], dict[int, Any]]:
     stems = [image.name.with_suffix("").as_posix() for image in images]
     ids = [*map(int, stems)] if all(stem.isdecimal() for stem in stems) else stems
     if repeated := [each for each, count in collections.Counter(ids).items() if count > 1]:
@@ -99,8 +99,8 @@ def _own_ids(images: Sequence[Input], detector: "CompiledDetector") -> tuple[dic
 
 
 def _from_annotations(
-    path: str, images: Sequence[Input], detector: "CompiledDetector", classes: Sequence[int]
-) -> tuple[dict[Input, Any], dict[int, Any]]:
+    path: str, images: Sequence[InputFile], detector: "CompiledDetector", classes: Sequence[int]
+) -> tuple[dict[InputFile, Any], dict[int, Any]]:
     """Matches the images by the ends of their paths, and the classes by name."""
     from jdl.data import match_classes
 
@@ -114,7 +114,7 @@ def _from_annotations(
     except (KeyError, TypeError, AttributeError, IndexError):
         raise DataError(f'{path}: is not COCO\'s annotations, with their "images" and "categories"') from None
     image_ids = {image: _id_of(image, listed[Path(image.path).name], path) for image in images}
-    owners: dict[str, Input] = {}
+    owners: dict[str, InputFile] = {}
     for image in images:
         if (first := owners.setdefault(repr(image_ids[image]), image)) is not image:
             raise DataError(f"{path}: {first.path} and {image.path} would both have the id {image_ids[image]!r}")
@@ -129,7 +129,7 @@ def _from_annotations(
     return image_ids, {at: ids[place] for at, place in enumerate(places) if place is not None}
 
 
-def _id_of(image: Input, namesakes: Sequence[tuple[Sequence[str], Any]], path: str) -> Any:
+def _id_of(image: InputFile, namesakes: Sequence[tuple[Sequence[str], Any]], path: str) -> Any:
     """Takes the listed path that ends most like the image's. If it has folders, at least the last must agree."""
     own = Path(os.path.abspath(image.path)).parts[::-1]  # noqa: PTH100, as resolve() would follow links
     by_length = collections.defaultdict(list)

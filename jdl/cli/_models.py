@@ -12,7 +12,7 @@ from jdl._imported.convention import UnknownConventionError
 from jdl._imported.families import FAMILIES
 from jdl._imported.options import RESIZES, UserConvention, anchor_pairs
 from jdl.models.catalogue import NAMES
-from jdl.models.sources import WEIGHTS_SUFFIXES, Files, files_of, holds_weights
+from jdl.models.sources import WEIGHTS_SUFFIXES, ModelFiles, files_of, holds_weights
 
 NAMES_HELP = f"A NAME is one of {', '.join(NAMES)}."
 MODEL_HELP = (
@@ -21,14 +21,14 @@ MODEL_HELP = (
 )
 
 
-class Model(NamedTuple):
+class GivenModel(NamedTuple):
     """A model as the command line names it. Nothing is downloaded until it is needed."""
 
     source: str
     weights: str | None
     convention: UserConvention
 
-    def files(self) -> Files:
+    def files(self) -> ModelFiles:
         return files_of(self.source, self.weights)
 
     def load(self, dialect: str) -> Any:
@@ -76,7 +76,7 @@ def _remember(context: click.Context, option: click.Parameter, value: Any) -> No
 
 
 def _convention_options(command: Any) -> Any:
-    """They are eager, so that they are known when the arguments become a `Model`."""
+    """They are eager, so that they are known when the arguments become a `GivenModel`."""
     option = functools.partial(click.option, expose_value=False, is_eager=True, callback=_remember)
     anchors = option("--anchors", type=_pairs, metavar="W,H,...", help="Of raw YOLO maps, the finest map's first.")
     declared = {each.name for each in vars(command).get("__click_params__", ())}
@@ -105,7 +105,7 @@ def _convention_options(command: Any) -> Any:
 
 
 def model_and(rest: str = "", *, needs_weights: bool = True) -> Callable[[Any], Any]:
-    """Declares `arguments`: a `Model`, followed by the argument `rest`, if any. With "..." there may be several.
+    """Declares `arguments`: a `GivenModel`, followed by the argument `rest`, if any. With "..." there may be several.
 
     One in brackets may be left out after an ONNX file.
     """
@@ -126,7 +126,7 @@ def model_and(rest: str = "", *, needs_weights: bool = True) -> Callable[[Any], 
         size = context.params.get("size") or context.params.get("input_size")
         said = {name: context.meta.get(f"jdl.{name}") for name in UserConvention._fields} | {"size": size}
         convention = UserConvention(**{name: value for name, value in said.items() if value is not None})
-        return Model(first, weights, convention), *others
+        return GivenModel(first, weights, convention), *others
 
     argument = click.argument("arguments", nargs=-1, required=True, metavar=usage, callback=split)
     return lambda command: argument(_convention_options(command))

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import jdl
-from jdl.cli._models import MODEL_HELP, Model, model_and
+from jdl.cli._models import MODEL_HELP, GivenModel, model_and
 from jdl.cli._options import dialect_option
 from jdl.cli._terminal import printable, say
 
@@ -38,7 +38,7 @@ def quantize(
     An IMAGE is a file, or a folder that is searched with all those in it. A few dozen like the ones that the model
     will see are enough, and they need no labels. The other commands take the result as they take any model.
     """
-    given: Model = arguments[0]
+    given: GivenModel = arguments[0]
     _check_destination(out)
     model = given.named(names, dialect)
     if reason := model.model_info().why_no_detector:

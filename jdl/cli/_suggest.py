@@ -10,8 +10,8 @@ import numpy as np
 from jdl._base.errors import JdlError, JdlWarning
 from jdl._imported.convention import UnknownConventionError
 from jdl._imported.options import UserConvention
-from jdl.cli._images import Input
-from jdl.cli._models import Model
+from jdl.cli._images import InputFile
+from jdl.cli._models import GivenModel
 from jdl.cli._terminal import table, working
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ _MAX_SHOWN = 6
 
 
 @contextlib.contextmanager
-def helping(model: Model, inputs: Sequence[Input], names: str | None, dialect: str) -> Iterator[None]:
+def helping(model: GivenModel, inputs: Sequence[InputFile], names: str | None, dialect: str) -> Iterator[None]:
     """The command still fails, since one image proves nothing."""
     try:
         yield
@@ -34,7 +34,7 @@ def helping(model: Model, inputs: Sequence[Input], names: str | None, dialect: s
         raise
 
 
-def _lines(model: Model, image: str, names: str | None, dialect: str) -> list[str]:
+def _lines(model: GivenModel, image: str, names: str | None, dialect: str) -> list[str]:
     from jdl._images.reading import read_pixels
     from jdl._imported.model import ImportedModel
     from jdl._imported.trials import ranked_trials

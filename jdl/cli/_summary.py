@@ -8,7 +8,7 @@ import click
 
 import jdl
 from jdl._base.errors import counted
-from jdl.cli._models import MODEL_HELP, Model, model_and
+from jdl.cli._models import MODEL_HELP, GivenModel, model_and
 from jdl.cli._options import dialect_option
 from jdl.cli._terminal import printable, report, table
 from jdl.models.sources import check_options
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 @model_and(needs_weights=False)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of the table.")
 @dialect_option
-def summary(arguments: tuple[Model], as_json: bool, dialect: str) -> None:
+def summary(arguments: tuple[GivenModel], as_json: bool, dialect: str) -> None:
     """List a model's layers. For a cfg, also check that the weights fit it.
 
     Shapes are height x width x channels. If the weights do not fit, the exit status is 2.

@@ -20,10 +20,10 @@ from jdl._imported.options import UserConvention
 from jdl.cli import _compile_cache, _images
 from jdl.cli._allocator import keep_freed_memory
 from jdl.cli._eval import as_text
-from jdl.cli._models import MODEL_HELP, Model, model_and
+from jdl.cli._models import MODEL_HELP, GivenModel, model_and
 from jdl.cli._options import dialect_option, height_and_width, skip_bad_option, stretch_contrast_option
 from jdl.cli._terminal import errors, printable, say
-from jdl.models.sources import Files, holds_weights
+from jdl.models.sources import ModelFiles, holds_weights
 
 _MODEL_SUFFIXES = (".cfg", ".weights", ".safetensors", ".onnx")
 _COUNT = click.IntRange(1)
@@ -115,7 +115,7 @@ def _frozen(_context: click.Context, _option: click.Parameter, texts: tuple[str,
 @stretch_contrast_option
 @dialect_option
 def train(
-    arguments: tuple[Model, str],
+    arguments: tuple[GivenModel, str],
     weights: str | None,
     out: Path,
     names: str | None,
@@ -196,7 +196,7 @@ def _bind_address(coordinator: str) -> str:
     )
 
 
-def _load(files: Files, names: str | None, convention: UserConvention, dialect: str, seed: int) -> "jdl.Model":
+def _load(files: ModelFiles, names: str | None, convention: UserConvention, dialect: str, seed: int) -> "jdl.Model":
     from jdl.models.loading import from_files
 
     weights = files.weights

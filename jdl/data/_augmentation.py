@@ -11,7 +11,7 @@ import numpy as np
 from jdl._base.detector import InputSpec
 from jdl._base.errors import JdlError
 from jdl._images.inputs import rendered
-from jdl._images.resizing import Place, Size, View, placement
+from jdl._images.resizing import Framing, Place, Size, placement
 from jdl._tasks import Instances, Task
 from jdl.data._colour import shift_hsv
 from jdl.data._example import objects_of
@@ -99,7 +99,7 @@ class Sampler:
         change = self.augmentation
         top, left, height, width = self._place(source.size, random)
         down, across = random.integers(np.subtract(self.spec.input_shape[:2], size) + 1).tolist()
-        view = View(source.size, size, (top - down, left - across, height, width), self.spec.letterbox)
+        view = Framing(source.size, size, (top - down, left - across, height, width), self.spec.letterbox)
         pixels = rendered(source.pixels, view, self.spec, fill=None if self.spec.letterbox else source.mean)
         mirrored = (random.random(2) < 0.5) & (change.flip, change.flip_vertical)
         sign = np.where(mirrored, -1, 1)

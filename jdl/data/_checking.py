@@ -12,7 +12,7 @@ from jdl._base.errors import DataError
 from jdl._images.reading import check_image
 from jdl._tasks import Task
 from jdl.data._example import Example, shape_bytes
-from jdl.data._records import UNREADABLE, Object, Record, Report
+from jdl.data._records import UNREADABLE, Findings, Object, Record
 from jdl_kernels.threads import thread_count
 
 MAX_OBJECTS = 10_000  # in one image
@@ -21,7 +21,7 @@ ClassOf = Callable[[int | str], int | None]
 
 
 def examples_of(
-    records: Sequence[Record], class_of: ClassOf, task: Task, report: Report, stretch_contrast: bool
+    records: Sequence[Record], class_of: ClassOf, task: Task, report: Findings, stretch_contrast: bool
 ) -> Iterator[Example]:
     """Checks records and makes examples of them.
 
@@ -39,7 +39,9 @@ def examples_of(
                 yield example
 
 
-def _example(record: Record, size: tuple[float, ...], class_of: ClassOf, task: Task, report: Report) -> Example | None:
+def _example(
+    record: Record, size: tuple[float, ...], class_of: ClassOf, task: Task, report: Findings
+) -> Example | None:
     if record.objects is None:
         report.remark(record.image, "has no file of labels, so it counts as empty (an empty file says so for sure)")
     objects = record.objects or ()
@@ -93,7 +95,7 @@ def _gathered(record: Record, objects: Sequence[Object], task: Task, size: tuple
 
 
 def _fractions(
-    each: Object, size: tuple[float, ...], in_pixels: bool, report: Report, may_stick_out: bool
+    each: Object, size: tuple[float, ...], in_pixels: bool, report: Findings, may_stick_out: bool
 ) -> tuple[float, ...] | None:
     width, height = size if in_pixels else (1, 1)
     x1, y1, x2, y2 = (value / side for value, side in zip(each.box, (width, height) * 2, strict=True))

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterable, Iterator, Sequence
 
 from jdl._base.errors import DataError, closest, some
-from jdl.data._records import MAX_CLASSES, UNREADABLE, NameList, Record, Report, plain_name
+from jdl.data._records import MAX_CLASSES, UNREADABLE, Findings, NameList, Record, plain_name
 from jdl.data._spellings import match_classes
 
 
@@ -52,7 +52,7 @@ def longest(lists: Iterable[NameList | None]) -> NameList | None:
     return max(filter(None, lists), key=lambda each: (len(each.names), "train" in each.where.lower()), default=None)
 
 
-def renumbered(records: Iterable[Record], declared: NameList, report: Report) -> Iterator[Record]:
+def renumbered(records: Iterable[Record], declared: NameList, report: Findings) -> Iterator[Record]:
     """Turns labels that count by their own folder's list into those of the whole data set."""
     tables: dict[str, list[int] | None] = {}
     for record in records:
@@ -74,7 +74,7 @@ def renumbered(records: Iterable[Record], declared: NameList, report: Report) ->
         yield record._replace(objects=record.objects and objects)
 
 
-def _table(own: NameList, declared: NameList, report: Report) -> list[int] | None:
+def _table(own: NameList, declared: NameList, report: Findings) -> list[int] | None:
     """For each of a folder's classes, its index in the data set's. None if the numbers stand."""
     ours, theirs = (list(map(plain_name, each.names)) for each in (own, declared))
     if ours[: len(theirs)] == theirs[: len(ours)]:

@@ -10,14 +10,14 @@ from jdl._base.errors import DataError
 from jdl._base.files import MAX_LIST_BYTES, checked_name, read_json, reading
 from jdl._base.skeleton import Skeleton, completed, flip_by_names
 from jdl._tasks import Task, task_named
-from jdl.data._listing import Files
+from jdl.data._listing import FolderIndex
 from jdl.data._paths import Homes, locate
 from jdl.data._records import (
     UNREADABLE,
+    Findings,
     NameList,
     Object,
     Record,
-    Report,
     Split,
     flag,
     number,
@@ -30,7 +30,7 @@ from jdl.data._records import (
 class CocoSplit(Split):
     """Parses its file only when asked to: COCO's own training split takes a minute."""
 
-    def __init__(self, path: Path, files: Files) -> None:
+    def __init__(self, path: Path, files: FolderIndex) -> None:
         self._path = path
         self._files = files
 
@@ -64,7 +64,7 @@ class CocoSplit(Split):
         listed = list(self._categories(with_parents=True).values())
         return NameList(list(self._categories().values()), str(self._path), described=True, with_parents=listed)
 
-    def read(self, report: Report) -> Iterator[Record]:
+    def read(self, report: Findings) -> Iterator[Record]:
         labels = {key: index for index, key in enumerate(self._categories())}
         skeleton = self._skeleton() if self._files.task == "pose" else None
         task = task_named(self._files.task, skeleton)
@@ -125,7 +125,7 @@ def _id(value: Any) -> float | str:
     return int(value) if isinstance(value, str) and value.isdecimal() and len(value) < 30 else value
 
 
-def _object(entry: dict[str, Any], where: str, labels: dict[Any, int], task: Task, report: Report) -> Object:
+def _object(entry: dict[str, Any], where: str, labels: dict[Any, int], task: Task, report: Findings) -> Object:
     box = [pixels(str(value)) for value in entry["bbox"]] if isinstance(entry.get("bbox"), list) else []
     values = [value for value in box if value is not None]
     if len(box) != 4 or len(values) != 4:

@@ -13,9 +13,9 @@ from jdl._base.files import MAX_TEXT_BYTES, checked_name, read_lines, read_text,
 from jdl._base.skeleton import Skeleton, completed
 from jdl.darknet import read_names
 from jdl.data._classes import Unnamed
-from jdl.data._listing import Files
+from jdl.data._listing import FolderIndex
 from jdl.data._paths import Homes, darknet_homes, locate, split_path
-from jdl.data._records import MAX_CLASSES, USUAL_SPLITS, NameList, Record, Report, Source, Split, number, split_name
+from jdl.data._records import MAX_CLASSES, USUAL_SPLITS, Findings, NameList, Record, Source, Split, number, split_name
 from jdl.data._yolo import Places
 
 _SPELLINGS = ("train", "training", "val", "valid", "validation", "test", "testing")
@@ -34,7 +34,7 @@ class _Loader(yaml.BaseLoader):
     NON_PRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")  # Comments and paths may be in a legacy code page.
 
 
-def from_data_file(path: Path, files: Files) -> Source:
+def from_data_file(path: Path, files: FolderIndex) -> Source:
     pairs = []
     for index, line in enumerate(read_lines(path, DataError, "a .data file"), 1):
         key, equals, value = (part.strip() for part in line.partition("="))
@@ -69,7 +69,7 @@ def may_describe_data(path: Path) -> bool:
     return len(start) > MAX_TEXT_BYTES or bool(re.search(rb"names|\bnc\b", start.replace(b"\0", b"").lower()))
 
 
-def from_yaml(path: Path, files: Files) -> Source:
+def from_yaml(path: Path, files: FolderIndex) -> Source:
     """Reads a data.yaml. Its `download` key is never run."""
     keys = _by_key(_yaml_entries(path), ("names", "nc", "path", *_POSE_KEYS), first_wins=False)
     places = {split: found for split in keys if split in USUAL_SPLITS and (found := _yaml_places(keys[split]))}
@@ -203,7 +203,7 @@ def _splits(
         raise DataError(f"{path}: names no train, valid or test images")
     texts = [entry.value for split in entries.values() for entry in split]
 
-    def read(split: list[_Entry], report: Report) -> Iterator[Record]:
+    def read(split: list[_Entry], report: Findings) -> Iterator[Record]:
         found = _located(texts, root, homes, places.files, path, report)
         for text, where in split:
             if (place := found[text]) is None:
@@ -214,7 +214,7 @@ def _splits(
 
 
 def _located(
-    texts: list[str], root: str, homes: Homes, files: Files, path: Path, report: Report
+    texts: list[str], root: str, homes: Homes, files: FolderIndex, path: Path, report: Findings
 ) -> dict[str, Path | None]:
     """`root` is a `path:` that is not on disk. The data set has moved, so it may be shortened or left out."""
     rooted = [text if split_path(text)[:1] == ("/",) or not root else f"{root}/{text}" for text in texts]

@@ -12,7 +12,7 @@ from jdl._base.errors import DataError, quoted
 from jdl._base.files import checked_name
 from jdl._tasks import Task
 from jdl._tasks.task import extent
-from jdl.data._records import UNREADABLE, Object, Report, number, pixels, plain_name
+from jdl.data._records import UNREADABLE, Findings, Object, number, pixels, plain_name
 
 FOLDER = "labelTxt"
 _HEADER = re.compile(r"(imagesource|gsd|acquisition dates?)\s*:", re.IGNORECASE)
@@ -29,13 +29,13 @@ def is_dota(path: Path, lines: Sequence[str]) -> bool:
     )
 
 
-def objects(path: Path, lines: Sequence[str], task: Task, report: Report) -> list[Object]:
+def objects(path: Path, lines: Sequence[str], task: Task, report: Findings) -> list[Object]:
     texts = {f"{path}, line {index}": line.strip() for index, line in enumerate(lines, 1)}
     wanted = {where: text for where, text in texts.items() if text and text[0] != "#" and not _HEADER.match(text)}
     return [_object(text, where, task, report) for where, text in wanted.items()]
 
 
-def _object(text: str, where: str, task: Task, report: Report) -> Object:
+def _object(text: str, where: str, task: Task, report: Findings) -> Object:
     words = re.split(r"\s+#", text)[0].split()
     values = [value for word in words[:8] if (value := pixels(word)) is not None]
     name = words[8:]

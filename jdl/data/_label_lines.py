@@ -6,7 +6,7 @@ from typing import Any
 
 from jdl._base.errors import DataError, quoted
 from jdl._tasks import Task
-from jdl.data._records import MAX_CLASSES, UNREADABLE, Object, Report, number
+from jdl.data._records import MAX_CLASSES, UNREADABLE, Findings, Object, number
 
 Box = tuple[float, ...]
 
@@ -14,7 +14,7 @@ Box = tuple[float, ...]
 class LabelLines:
     """Reads the files of one split. Whether its outlines could be keypoints shows only in all of them together."""
 
-    def __init__(self, report: Report, task: Task, has_keypoints: bool | None) -> None:
+    def __init__(self, report: Findings, task: Task, has_keypoints: bool | None) -> None:
         self._task = task
         self._report = report
         self._has_keypoints = has_keypoints

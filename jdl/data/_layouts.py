@@ -8,12 +8,12 @@ from jdl._base.errors import DataError
 from jdl._images.reading import SUFFIXES
 from jdl.data import _coco, _descriptions, _voc, _yolo
 from jdl.data._classes import longest
-from jdl.data._listing import Files
-from jdl.data._records import USUAL_SPLITS, NameList, Record, Report, Source, Split, split_name
+from jdl.data._listing import FolderIndex
+from jdl.data._records import USUAL_SPLITS, Findings, NameList, Record, Source, Split, split_name
 
 
 def recognise(path: Path, task: str = "detect") -> Source:
-    files = Files(task)
+    files = FolderIndex(task)
     if files.find(path) is None:
         raise DataError(f"{path}: no such file or folder")
     source = _from_folder(path, files, depth=2) if path.is_dir() else _from_file(path, files)
@@ -26,7 +26,7 @@ def recognise(path: Path, task: str = "detect") -> Source:
     return source
 
 
-def _from_file(path: Path, files: Files) -> Source | None:
+def _from_file(path: Path, files: FolderIndex) -> Source | None:
     match path.suffix.lower():
         case ".data":
             return _descriptions.from_data_file(path, files)
@@ -43,7 +43,7 @@ def _from_file(path: Path, files: Files) -> Source | None:
     return None
 
 
-def _from_folder(root: Path, files: Files, depth: int) -> Source | None:
+def _from_folder(root: Path, files: FolderIndex, depth: int) -> Source | None:
     descriptions = files.within(root, [".data"]) or [
         path for path in files.within(root, [".yaml", ".yml"]) if _descriptions.may_describe_data(path)
     ]
@@ -59,7 +59,7 @@ def _from_folder(root: Path, files: Files, depth: int) -> Source | None:
     )
 
 
-def _voc_folder(root: Path, files: Files) -> Source | None:
+def _voc_folder(root: Path, files: FolderIndex) -> Source | None:
     for annotations in filter(None, (files.find(root, *parts) for parts in (["Annotations"], ["labels"], []))):
         if files.within(annotations, [".xml"]):
             images = files.find(root, "JPEGImages") or files.find(root, "images") or root
@@ -67,7 +67,7 @@ def _voc_folder(root: Path, files: Files) -> Source | None:
     return None
 
 
-def _coco_folder(root: Path, files: Files) -> Source | None:
+def _coco_folder(root: Path, files: FolderIndex) -> Source | None:
     folders = filter(None, [files.find(root, "annotations"), root])
     paths = [path for folder in folders for path in files.within(folder, [".json"]) if _coco.looks_like_coco(path)]
     # COCO's keypoints lie beside its boxes, in files of their own.
@@ -75,7 +75,7 @@ def _coco_folder(root: Path, files: Files) -> Source | None:
     return _from_json(paths, files) if paths else None
 
 
-def _from_json(paths: list[Path], files: Files) -> Source:
+def _from_json(paths: list[Path], files: FolderIndex) -> Source:
     def name(path: Path) -> str:
         words = map(split_name, path.stem.replace(".", "_").replace("-", "_").split("_"))
         return next((word for word in words if word in USUAL_SPLITS), path.stem)
@@ -83,7 +83,7 @@ def _from_json(paths: list[Path], files: Files) -> Source:
     return Source("COCO", _distinct((name(path), path, _coco.CocoSplit(path, files)) for path in paths))
 
 
-def _yolo_folder(root: Path, files: Files) -> Source | None:
+def _yolo_folder(root: Path, files: FolderIndex) -> Source | None:
     images = files.find(root, "images") or files.find(root, "JPEGImages")
     homes = [root, *filter(None, [files.find(root, "labels")])]
     texts = [path for path in files.within(root, [".txt"]) if split_name(path.stem) in USUAL_SPLITS]
@@ -103,20 +103,20 @@ def _yolo_folder(root: Path, files: Files) -> Source | None:
     return None
 
 
-def _from_places(places: list[Path], homes: list[Path], files: Files, unread: Sequence[Path] = ()) -> Source:
+def _from_places(places: list[Path], homes: list[Path], files: FolderIndex, unread: Sequence[Path] = ()) -> Source:
     names = _names_of(homes, files)
     read = functools.partial(_yolo.Places(files).read, siblings=places)
     splits = ((split_name(place.stem), place, Split(functools.partial(read, place), names)) for place in places)
     return Source("YOLO", _distinct(splits), unread=unread)
 
 
-def _names_of(homes: list[Path], files: Files) -> NameList | None:
+def _names_of(homes: list[Path], files: FolderIndex) -> NameList | None:
     """labelImg puts a classes.txt in each folder of labels."""
     inner = [folder for home in homes[1:] for folder in files.folders(home)]
     return files.class_names(*homes) or longest(map(files.class_names, inner))
 
 
-def _from_inner_folders(root: Path, files: Files, depth: int) -> Source | None:
+def _from_inner_folders(root: Path, files: FolderIndex, depth: int) -> Source | None:
     """A folder for each split, or one data set inside another folder, as in VOCdevkit/VOC2007."""
     folders = files.folders(root)
     usual = [folder for folder in folders if split_name(folder.name) in USUAL_SPLITS]
@@ -138,7 +138,7 @@ def _from_inner_folders(root: Path, files: Files, depth: int) -> Source | None:
     return Source(first.format, _distinct(named), unread=unread)
 
 
-def _with_own_names(split: Split, report: Report) -> Iterator[Record]:
+def _with_own_names(split: Split, report: Findings) -> Iterator[Record]:
     return (record._replace(own_names=record.own_names or split.names()) for record in split.read(report))
 
 

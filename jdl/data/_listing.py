@@ -17,7 +17,7 @@ NAME_LISTS = ("classes", "names", "labels")
 _COMPANIONS = frozenset(".txt .xml .json .csv .yaml .yml .names .labels .data .cache .md .db .ini".split())
 
 
-class Files:
+class FolderIndex:
     """A view of the file system that forgives letter case, and lists each folder once. Hidden files are not in it."""
 
     def __init__(self, task: str = "detect") -> None:

@@ -13,7 +13,7 @@ from jdl.data._checking import examples_of
 from jdl.data._classes import Alphabetical, ClassMap, Unnamed, check_count, longest, names_in, refuse_twins, renumbered
 from jdl.data._dataset import Dataset
 from jdl.data._layouts import recognise
-from jdl.data._records import Record, Report, Source, plain_name, split_name
+from jdl.data._records import Findings, Record, Source, plain_name, split_name
 
 
 def splits(path: PathLike) -> list[str]:
@@ -87,7 +87,7 @@ class Labels:
         self.splits = list(source.splits)
         is_named = len(source.splits) > 1 or self.split == "train"
         self.title = f"{path} ({source.format}{f', {self.split}' if is_named else ''})"
-        self._report = Report()
+        self._report = Findings()
         declared = source.splits[self.split].names()
         check_count(declared.names if declared else (), self.title)
         records = list(source.splits[self.split].read(self._report))
@@ -115,7 +115,7 @@ class Labels:
 
     def _quietly_read(self, split: str) -> list[Record]:
         try:
-            return list(self._all_splits[split].read(Report()))
+            return list(self._all_splits[split].read(Findings()))
         except DataError:  # reported when that split is loaded
             return []
 

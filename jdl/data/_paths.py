@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jdl._base.errors import DataError
-from jdl.data._listing import Files, folded, is_folder
+from jdl.data._listing import FolderIndex, folded, is_folder
 
 Parts = tuple[str, ...]
 
@@ -35,7 +35,7 @@ class _Reading(NamedTuple):
     base: Path
     dropped: Parts = ()  # The leading folders that are left out.
 
-    def find(self, parts: Parts, files: Files) -> Path | None:
+    def find(self, parts: Parts, files: FolderIndex) -> Path | None:
         return files.find(self.base, *parts[len(self.dropped) :])
 
 
@@ -45,7 +45,7 @@ _Found = dict[Parts, tuple[Path, Parts]]  # For each path, where it leads and wh
 def locate(
     texts: Iterable[str],
     homes: Homes,
-    files: Files,
+    files: FolderIndex,
     remark: Callable[[str], None],
     relatives: Callable[[], Iterable[str]] = tuple,
 ) -> dict[str, Path | None]:
@@ -59,7 +59,7 @@ def locate(
     return {text: found[parts][0] if parts in found else None for text, parts in paths.items()}
 
 
-def _search(paths: Iterable[Parts], homes: Homes, files: Files, remark: Callable[[str], None]) -> _Found:
+def _search(paths: Iterable[Parts], homes: Homes, files: FolderIndex, remark: Callable[[str], None]) -> _Found:
     """All the paths of one folder are read in the same way, so a missing file never becomes its namesake elsewhere."""
     folders = collections.defaultdict[Parts, list[Parts]](list)
     for parts in dict.fromkeys(paths):
@@ -85,12 +85,14 @@ def _contradicts(origin: str, dropped: Parts, starts: set[tuple[str, Parts]]) ->
     return any((origin, dropped[:end]) in starts for end in range(bool(origin), len(dropped)))
 
 
-def _first_found(reading: _Reading, paths: list[Parts], files: Files) -> Path | None:
+def _first_found(reading: _Reading, paths: list[Parts], files: FolderIndex) -> Path | None:
     sample = paths[:: -(-len(paths) // _SAMPLE)]
     return next(filter(None, (reading.find(parts, files) for parts in sample)), None)
 
 
-def _own_reading(paths: list[Parts], homes: Homes, files: Files, remark: Callable[[str], None]) -> _Reading | None:
+def _own_reading(
+    paths: list[Parts], homes: Homes, files: FolderIndex, remark: Callable[[str], None]
+) -> _Reading | None:
     folder = paths[0][:-1]
     origin = _origin(folder)
     counts = list(range(min(len(folder), _MAX_DROPPED) + 1))
@@ -114,7 +116,9 @@ def _own_reading(paths: list[Parts], homes: Homes, files: Files, remark: Callabl
     return None
 
 
-def _outside_reading(paths: list[Parts], homes: Homes, files: Files, remark: Callable[[str], None]) -> _Reading | None:
+def _outside_reading(
+    paths: list[Parts], homes: Homes, files: FolderIndex, remark: Callable[[str], None]
+) -> _Reading | None:
     # From the folder above, a path that starts with ".." would leave for an unrelated place.
     for base in homes.outside[-1:] if _origin(paths[0]) == ".." else homes.outside:
         if place := _first_found(_Reading(base), paths, files):

@@ -56,7 +56,7 @@ class Record(NamedTuple):
     skeleton: Skeleton | None = None
 
 
-class Report:
+class Findings:
     """Gathers everything that is wrong, so that one run shows it all."""
 
     def __init__(self) -> None:
@@ -97,11 +97,11 @@ def _abridged(messages: list[str], source: str) -> list[str]:
 
 
 class Split:
-    def __init__(self, read: Callable[[Report], Iterable[Record]], names: NameList | None) -> None:
+    def __init__(self, read: Callable[[Findings], Iterable[Record]], names: NameList | None) -> None:
         self._read = read
         self._names = names
 
-    def read(self, report: Report) -> Iterable[Record]:
+    def read(self, report: Findings) -> Iterable[Record]:
         return self._read(report)
 
     def names(self) -> NameList | None:

@@ -15,13 +15,13 @@ import defusedxml.sax
 from jdl._base.errors import DataError, quoted, some
 from jdl._base.files import MAX_LIST_BYTES, as_text, checked_name, read_bytes, read_lines
 from jdl._images.reading import SUFFIXES
-from jdl.data._listing import Files, folded
+from jdl.data._listing import FolderIndex, folded
 from jdl.data._paths import split_path
 from jdl.data._records import (
     UNREADABLE,
+    Findings,
     Object,
     Record,
-    Report,
     Source,
     Split,
     flag,
@@ -35,7 +35,7 @@ from jdl.data._records import (
 _OTHER_BYTE = re.compile("[\ud800-\udfff]")
 
 
-def from_folders(root: Path, annotations: Path, images: Path, files: Files) -> Source:
+def from_folders(root: Path, annotations: Path, images: Path, files: FolderIndex) -> Source:
     names = files.class_names(root)
     sets = files.find(root, "ImageSets", "Main") or files.find(root, "ImageSets")
     # The other lists there, such as cat_train.txt, are for classification.
@@ -51,7 +51,7 @@ def _is_of_one_class(path: Path) -> bool:
     return found is not None and path.with_stem(found[1]).exists()
 
 
-def _read_list(path: Path, annotations: Path, images: Path, files: Files, report: Report) -> Iterator[Record]:
+def _read_list(path: Path, annotations: Path, images: Path, files: FolderIndex, report: Findings) -> Iterator[Record]:
     for index, line in enumerate(read_lines(path, DataError, "a list of images", MAX_LIST_BYTES), 1):
         if parts := split_path(line):
             *folders, name = parts
@@ -66,7 +66,7 @@ def _read_list(path: Path, annotations: Path, images: Path, files: Files, report
             yield from _read(xml_file, named, home, f"{path}, line {index}", name, files, report)
 
 
-def _read_folder(annotations: Path, images: Path, files: Files, report: Report) -> Iterator[Record]:
+def _read_folder(annotations: Path, images: Path, files: FolderIndex, report: Findings) -> Iterator[Record]:
     records = list[Record]()
     claimed = set[Path]()
     for path in files.within(annotations, [".xml"]):
@@ -82,7 +82,7 @@ def _read_folder(annotations: Path, images: Path, files: Files, report: Report) 
 
 
 def _read(
-    path: Path | None, named: list[Path], home: Path, where: str, stem: str, files: Files, report: Report
+    path: Path | None, named: list[Path], home: Path, where: str, stem: str, files: FolderIndex, report: Findings
 ) -> Iterator[Record]:
     """`named` are the images that have the XML file's stem. Its <filename> is often stale, so it comes second."""
     try:
@@ -162,13 +162,13 @@ def _parse(path: Path) -> _Element:
     return tree.open[0].children["annotation"][0]
 
 
-def _record(image: Path, path: Path, root: _Element, report: Report) -> Record:
+def _record(image: Path, path: Path, root: _Element, report: Findings) -> Record:
     width, height = (pixels(root.text_at("size", side)) for side in ("width", "height"))
     objects = [_object(each, f"{path}, line {each.line}", report) for each in root.children.get("object", [])]
     return Record(image, str(path), objects, True, (width, height) if width and height else None)
 
 
-def _object(element: _Element, where: str, report: Report) -> Object:
+def _object(element: _Element, where: str, report: Findings) -> Object:
     tags = ("xmin", "ymin", "xmax", "ymax")
     name = plain_name(checked_name(element.text_at("name"), where))
     values = [value for tag in tags if (value := pixels(element.text_at("bndbox", tag))) is not None]

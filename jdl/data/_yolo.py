@@ -14,22 +14,22 @@ from jdl._images.reading import SUFFIXES
 from jdl._tasks import task_named
 from jdl.data import _dota
 from jdl.data._label_lines import LabelLines
-from jdl.data._listing import NAME_LISTS, Files, holds_boxes, is_folder
+from jdl.data._listing import NAME_LISTS, FolderIndex, holds_boxes, is_folder
 from jdl.data._paths import darknet_homes, locate
-from jdl.data._records import UNREADABLE, USUAL_SPLITS, NameList, Record, Report, split_name
+from jdl.data._records import UNREADABLE, USUAL_SPLITS, Findings, NameList, Record, split_name
 
 
 @dataclasses.dataclass(frozen=True)
 class Places:
     """Reads folders of images, and text files that list them."""
 
-    files: Files
+    files: FolderIndex
     roots: Sequence[Path] = ()  # of the data set, where a list's paths may start too
     has_keypoints: bool | None = None  # None if no data.yaml says
     skeleton: Skeleton | None = None
     has_names: bool = False  # A data.yaml or a .data file names the classes, so other lists are only checked.
 
-    def read(self, place: Path, report: Report, siblings: Sequence[Path] = ()) -> Iterator[Record]:
+    def read(self, place: Path, report: Findings, siblings: Sequence[Path] = ()) -> Iterator[Record]:
         """`siblings` are the places of all the data set's splits."""
         if self.files.task == "pose" and self.skeleton is None:
             raise DataError(
@@ -64,7 +64,7 @@ class Places:
         if is_folder(place):
             self._report_unused(place, filter(None, owners), report)
 
-    def _own_names(self, label: Path, image: Path, report: Report) -> NameList | None:
+    def _own_names(self, label: Path, image: Path, report: Findings) -> NameList | None:
         """The list of classes in the folder of labels, in that of the images, or beside a split's labels/."""
         folders = [label.parent, image.parent]
         if label.parent.name.lower() == "labels":
@@ -80,7 +80,7 @@ class Places:
     def _in_folder(self, folder: Path) -> Iterator[tuple[Path, str]]:
         return ((image, str(image)) for image in self.files.images(folder))
 
-    def _in_list(self, path: Path, siblings: Sequence[Path], report: Report) -> Iterator[tuple[Path, str]]:
+    def _in_list(self, path: Path, siblings: Sequence[Path], report: Findings) -> Iterator[tuple[Path, str]]:
         def relatives() -> Iterator[str]:
             beside = [
                 each for each in self.files.within(path.parent, [".txt"]) if split_name(each.stem) in USUAL_SPLITS
@@ -98,7 +98,7 @@ class Places:
             else:
                 yield image, where
 
-    def _report_unused(self, place: Path, labels: Iterable[Path], report: Report) -> None:
+    def _report_unused(self, place: Path, labels: Iterable[Path], report: Findings) -> None:
         """Reports files of labels with no image, and what may be an image in a format that jdl does not read."""
         files = self.files
         used = {path.absolute() for path in labels}
@@ -126,7 +126,7 @@ def _may_hold_labels(path: Path) -> bool:
     return not (stem in NAME_LISTS or split_name(stem) in USUAL_SPLITS or stem.startswith(("readme", "licen")))
 
 
-def _mirrors(folder: Path, files: Files) -> Iterator[Path]:
+def _mirrors(folder: Path, files: FolderIndex) -> Iterator[Path]:
     """The folders that have labels/ or DOTA's labelTxt/ where this one has images/ or JPEGImages/."""
     for parts in (folder.parts, folder.absolute().parts):
         for at in reversed(range(len(parts))):
@@ -135,7 +135,7 @@ def _mirrors(folder: Path, files: Files) -> Iterator[Path]:
                     yield found
 
 
-def label_file(image: Path, files: Files) -> Path | None:
+def label_file(image: Path, files: FolderIndex) -> Path | None:
     """Finds an image's labels in the labels/ that mirrors its folder, or else beside it."""
     name = f"{image.stem}.txt"
     found = next(filter(None, (files.find(folder, name) for folder in _mirrors(image.parent, files))), None)

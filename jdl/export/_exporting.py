@@ -11,7 +11,7 @@ from jdl._base.detector import DetectorSpec, conventions, info_of, require_spec
 from jdl._base.errors import JdlError
 from jdl._base.extras import require
 from jdl._base.files import PathLike, writing
-from jdl._graph.tracing import Model, Snapshot, trace
+from jdl._graph.tracing import AnyModel, Snapshot, trace
 from jdl._modules.wrapping import as_module
 from jdl.export._half_precision import in_float16
 from jdl.export._suppression import with_nms
@@ -24,7 +24,7 @@ _EXTRAS = {"detect": (), "segment": ("coefficients", "prototypes"), "pose": ("ke
 
 
 def export_onnx(
-    model: Model,
+    model: AnyModel,
     path: PathLike,
     *,
     outputs: str | None = None,
@@ -126,7 +126,7 @@ def export_onnx(
 
 
 class _Outputs(nnx.Module):
-    def __init__(self, model: Model, spec: DetectorSpec | None) -> None:
+    def __init__(self, model: AnyModel, spec: DetectorSpec | None) -> None:
         self.model = as_module(model)
         self.decode = None if spec is None else as_module(spec.decode)
 

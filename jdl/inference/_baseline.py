@@ -8,12 +8,12 @@ from jdl import ops
 from jdl._backend import conv_xla
 from jdl._graph.nodes import Conv
 from jdl._graph.plan import Node
-from jdl._graph.tracing import Model, Snapshot, trace
+from jdl._graph.tracing import AnyModel, Snapshot, trace
 from jdl._graph.weights import WeightCache
 from jdl.inference._predictor import compile_plan
 
 
-def plain_jax(model: Model, x: jax.Array) -> functools.partial:
+def plain_jax(model: AnyModel, x: jax.Array) -> functools.partial:
     """Returns a jitted function for inputs like x, with batch norm folded as any careful port would have it.
 
     Args:

@@ -7,7 +7,7 @@ import numpy as np
 
 from jdl._base.detector import DetectorSpec
 from jdl._base.errors import NotFiniteError
-from jdl._images.resizing import View
+from jdl._images.resizing import Framing
 from jdl._tasks import Instances, no_shapes, task_named
 
 _MAX_FRACTION = 1e30  # a larger one could overflow in pixels
@@ -23,10 +23,10 @@ class Candidates(NamedTuple):
     class_id: np.ndarray
     score: np.ndarray
     spec: DetectorSpec
-    view: View
+    view: Framing
 
     @classmethod
-    def above(cls, floor: float, decoded: Sequence[np.ndarray], spec: DetectorSpec, view: View) -> "Candidates":
+    def above(cls, floor: float, decoded: Sequence[np.ndarray], spec: DetectorSpec, view: Framing) -> "Candidates":
         """Takes one image's boxes [K, 4], scores [K, classes], and the arrays of its task."""
         boxes, scores, *extras = decoded
         passed = np.flatnonzero(scores > floor)

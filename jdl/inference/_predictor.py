@@ -17,7 +17,7 @@ from jdl._base.detector import DetectorSpec, ModelInfo, info_of
 from jdl._base.errors import JdlError
 from jdl._graph.fusion import fuse
 from jdl._graph.plan import Plan
-from jdl._graph.tracing import Model, Snapshot, compact, trace
+from jdl._graph.tracing import AnyModel, Snapshot, compact, trace
 from jdl._graph.weights import WeightCache
 from jdl.inference._explanation import explain
 from jdl.inference._lowering import compute_in, for_cpu_kernels, lower
@@ -29,7 +29,7 @@ Shaped = jax.Array | np.ndarray | jax.ShapeDtypeStruct
 
 
 def for_inference(
-    model: Model,
+    model: AnyModel,
     *,
     implementation: str | None = None,
     dtype: jax.typing.DTypeLike | None = None,
@@ -85,7 +85,7 @@ class Predictor:
 
     def __init__(
         self,
-        model: Model,
+        model: AnyModel,
         *,
         implementation: str | None = None,
         dtype: jax.typing.DTypeLike | None = None,

@@ -11,7 +11,7 @@ from jdl._base.ahead import ahead
 from jdl._base.detector import DetectorSpec
 from jdl._base.errors import DataError, JdlError, NotFiniteError
 from jdl._images.inputs import check_spec, rendered
-from jdl._images.resizing import Size, View
+from jdl._images.resizing import Framing, Size
 from jdl.inference._candidates import Candidates
 from jdl_kernels import cpu
 
@@ -46,7 +46,7 @@ class CompiledDetector(NamedTuple):
 
 class _Prepared(NamedTuple):
     pixels: np.ndarray
-    view: View
+    view: Framing
     x: np.ndarray
 
 
@@ -70,7 +70,7 @@ def scan(
             pixels = read(item)
         except DataError as error:
             return error
-        view = View.of(pixels.shape, spec.input_shape, spec.letterbox, detector.resized and spec.pad_to_multiple)
+        view = Framing.of(pixels.shape, spec.input_shape, spec.letterbox, detector.resized and spec.pad_to_multiple)
         return _Prepared(pixels, view, rendered(pixels, view, spec, threads))
 
     if isinstance(items, Sized) and len(items) == 1:

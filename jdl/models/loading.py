@@ -23,7 +23,7 @@ from jdl._modules.wrapping import as_module
 from jdl.caffe.loading import load_caffe
 from jdl.models._rebuilding import from_tensors
 from jdl.models.own_architecture import built
-from jdl.models.sources import Files, check_options, files_of
+from jdl.models.sources import ModelFiles, check_options, files_of
 from jdl.onnx.loading import load_onnx
 
 
@@ -92,7 +92,7 @@ def load(
 
 
 def from_files(
-    files: Files,
+    files: ModelFiles,
     dialect: str,
     names: Sequence[str] | PathLike | None = None,
     convention: UserConvention | None = None,

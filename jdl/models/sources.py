@@ -17,7 +17,7 @@ CAFFE_SUFFIXES = (".prototxt", ".prototext")
 WEIGHTS_SUFFIXES = (".weights", ".caffemodel")
 
 
-class Files(NamedTuple):
+class ModelFiles(NamedTuple):
     """A Darknet model has a `cfg`, and a Caffe model has its prototxt there. Any other has only `weights`."""
 
     cfg: PathLike | None
@@ -34,7 +34,7 @@ class Files(NamedTuple):
         return "caffe" if _suffix(self.cfg) in CAFFE_SUFFIXES or _suffix(self.weights) == ".caffemodel" else "darknet"
 
 
-def check_options(files: Files, user: UserConvention) -> None:
+def check_options(files: ModelFiles, user: UserConvention) -> None:
     """Raises for anything that these files have no use for."""
     source = files.cfg or files.weights
     if user.family not in (None, files.family) and (files.format not in ("onnx", "caffe") or files.family):
@@ -65,7 +65,7 @@ def holds_weights(source: PathLike) -> bool:
     return is_name(source) or _is_folder(source) or _suffix(source) in _WHOLE_SUFFIXES or bool(foreign_format(source))
 
 
-def files_of(source: PathLike, weights: PathLike | None = None) -> Files:
+def files_of(source: PathLike, weights: PathLike | None = None) -> ModelFiles:
     """Returns the source's files, and downloads them if it is a published name."""
     if name := foreign_format(source):
         raise JdlError(f"{source}: jdl does not read the {name} format; use the model's ONNX export")
@@ -78,17 +78,19 @@ def files_of(source: PathLike, weights: PathLike | None = None) -> Files:
     if _is_folder(source):
         return _of_run(Path(source))
     cfg, weights = (None, source) if holds_weights(source) else (source, weights)
-    return Files(cfg, weights, None if weights is None else _names_beside(Path(weights)))
+    return ModelFiles(cfg, weights, None if weights is None else _names_beside(Path(weights)))
 
 
-def published(name: str) -> Files:
+def published(name: str) -> ModelFiles:
     *files, names = fetch(name)
     return (
-        Files(None, files[0], names, family=FAMILY_OF[name]) if name in FAMILY_OF else Files(files[0], files[1], names)
+        ModelFiles(None, files[0], names, family=FAMILY_OF[name])
+        if name in FAMILY_OF
+        else ModelFiles(files[0], files[1], names)
     )
 
 
-def _of_run(folder: Path) -> Files:
+def _of_run(folder: Path) -> ModelFiles:
     tensors = folder / "best.safetensors"
     weights = folder / "best.weights"
     if tensors.exists() == weights.exists():
@@ -99,14 +101,14 @@ def _of_run(folder: Path) -> Files:
         )
         raise JdlError(f"{folder}: is taken for the folder of a run, but it has {finding}")
     if tensors.exists():
-        return Files(None, tensors, _names_beside(tensors))
+        return ModelFiles(None, tensors, _names_beside(tensors))
     metrics = (
         read_json(folder / "metrics.json", JdlError, "a run's metrics", 1 << 30)
         if _is_file(folder / "metrics.json")
         else {}
     )
     dialect = metrics.get("dialect") if isinstance(metrics, dict) else None
-    return Files(folder / "best.cfg", weights, _names_beside(weights), dialect)
+    return ModelFiles(folder / "best.cfg", weights, _names_beside(weights), dialect)
 
 
 def _names_beside(weights: Path) -> Path | None:

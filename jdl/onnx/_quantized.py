@@ -18,7 +18,7 @@ from jdl._imported.simplifying import folded
 _INTEGER_TYPES = {(0, 255): 2, (-128, 127): 3}
 
 
-class Levels(NamedTuple):
+class IntegerGrid(NamedTuple):
     """The attributes of a FakeQuantize node."""
 
     scale: tuple[float, ...]
@@ -44,10 +44,10 @@ class _Rewriter:
         self.graph = graph
         self.editor = Editor(graph)
         self._floats: dict[str, str] = {}  # what each integer value stands for
-        self._levels: dict[str, Levels] = {}  # of each float value that is known to be rounded
+        self._levels: dict[str, IntegerGrid] = {}  # of each float value that is known to be rounded
         self._aliases: dict[str, str] = {}
         self._done = set[str]()  # the values that a replacement has made already
-        self._rounded: dict[tuple[str, Levels | None], str] = {}  # the output of each rounding, by its input
+        self._rounded: dict[tuple[str, IntegerGrid | None], str] = {}  # the output of each rounding, by its input
 
     def visit(self, node: OnnxNode) -> None:
         if node.outputs[0] in self._done:
@@ -69,7 +69,7 @@ class _Rewriter:
     def _float_of(self, name: str) -> str:
         return self._floats.get(name, "")
 
-    def _shared_levels(self, names: list[str]) -> Levels | None:
+    def _shared_levels(self, names: list[str]) -> IntegerGrid | None:
         first, *others = [*map(self._levels.get, names)] or [None]
         return first if first and len(first.scale) == 1 and all(each == first for each in others) else None
 
@@ -87,7 +87,7 @@ class _Rewriter:
             self.editor.nodes.append(OnnxNode(node.name, "Identity", (value,), node.outputs, {}))
         self._aliases[node.outputs[0]] = value
 
-    def _levels_of(self, node: OnnxNode) -> Levels | None:
+    def _levels_of(self, node: OnnxNode) -> IntegerGrid | None:
         """None if they are not constant, or differ along several axes. Only QuantizeLinear's have a range."""
         if not all(name in self.graph.constants for name in node.inputs[1:]) or node.attributes.get("block_size"):
             return None
@@ -99,13 +99,13 @@ class _Rewriter:
             _, low, high = integer_type(zero[0] if zero else None, node.attributes.get("output_dtype", 0))
         zeros = np.broadcast_to(zero[0].ravel() if zero else 0, scale.size)
         axis = node.attributes.get("axis", 1) if scale.size > 1 else 0
-        return Levels(tuple(scale.ravel().tolist()), tuple(zeros.tolist()), low, high, axis)
+        return IntegerGrid(tuple(scale.ravel().tolist()), tuple(zeros.tolist()), low, high, axis)
 
-    def _undoes(self, node: OnnxNode, levels: Levels | None) -> bool:
+    def _undoes(self, node: OnnxNode, levels: IntegerGrid | None) -> bool:
         own = self._levels_of(node) if levels and node.op == "DequantizeLinear" else None
         return bool(own and levels and own._replace(low=levels.low, high=levels.high) == levels)
 
-    def _quantize(self, node: OnnxNode, levels: Levels) -> None:
+    def _quantize(self, node: OnnxNode, levels: IntegerGrid) -> None:
         if not all(0 < each < np.inf for each in levels.scale):
             raise JdlError("its scale must be finite and above zero")
         self._keep(node)
@@ -117,7 +117,7 @@ class _Rewriter:
             x = self._round(x, levels, node.name, output)
         self._floats[node.outputs[0]] = x
 
-    def _round(self, x: str, levels: Levels | None, name: str, output: str = "") -> str:
+    def _round(self, x: str, levels: IntegerGrid | None, name: str, output: str = "") -> str:
         """Without levels, they follow from the range of x."""
         if (x, levels) not in self._rounded:
             output = output or self.editor.names.new(f"{name}/rounded")
@@ -130,7 +130,7 @@ class _Rewriter:
                 self._levels[output] = levels
         return self._rounded[x, levels]
 
-    def _on_integers(self, node: OnnxNode, levels: Levels) -> None:
+    def _on_integers(self, node: OnnxNode, levels: IntegerGrid) -> None:
         """Does the same to the floats that the integers stand for."""
         if node.op == "Cast":
             self.editor.nodes.append(node)

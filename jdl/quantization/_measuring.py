@@ -17,7 +17,7 @@ from flax import nnx
 from jdl._backend.jax_internals import opened
 from jdl._base.errors import JdlError
 from jdl._graph.plan import Order, permuted
-from jdl.quantization._tracing import Convolution, Trace, kernels_of
+from jdl.quantization._tracing import Trace, TracedConvolution, kernels_of
 from jdl_kernels import cpu
 
 _SAMPLED_VALUES = 1 << 18  # of each layer's input, over all images
@@ -74,7 +74,7 @@ class Meter:
         self._trace = Trace(lambda model, x: model(x), model, [self._x])
         self._calls: list[tuple[str, Order, Order, Any]] = []
 
-        def visit(each: Convolution) -> jax.Array:
+        def visit(each: TracedConvolution) -> jax.Array:
             y = each.linear(each.x, each.kernel)
             x, kernel = permuted(each.x.shape, each.input_axes), permuted(each.kernel.shape, each.kernel_axes)
             layer = self.layers.setdefault(
@@ -108,7 +108,7 @@ class Meter:
         def projection(nudges: list[Any], state: nnx.State, x: jax.Array, signs: jax.Array) -> tuple[jax.Array, Any]:
             maps: list[tuple[jax.Array, jax.Array]] = []
 
-            def visit(each: Convolution) -> jax.Array:
+            def visit(each: TracedConvolution) -> jax.Array:
                 if not self.layers[each.name].saving:
                     return each.linear(each.x, each.kernel)
                 before, after = nudges[len(maps)]
@@ -135,7 +135,7 @@ class Meter:
                     raise JdlError(f"quantize: the model itself gives NaN or infinity, in the convolution of {name}")
 
 
-def _plain(convolution: Convolution) -> jax.Array:
+def _plain(convolution: TracedConvolution) -> jax.Array:
     return convolution.linear(convolution.x, convolution.kernel)
 
 

@@ -10,7 +10,7 @@ from jdl._base import checks
 from jdl._base.detector import DetectorSpec, ModelInfo, info_of
 from jdl._modules.model import Model
 from jdl._modules.wrapping import as_module
-from jdl.quantization._tracing import Convolution, Trace
+from jdl.quantization._tracing import Trace, TracedConvolution
 
 
 class Quantized(Model):
@@ -72,7 +72,7 @@ class Quantized(Model):
 
 
 def call_rounded(
-    roundings: Mapping[str, Callable[[Convolution], jax.Array]],
+    roundings: Mapping[str, Callable[[TracedConvolution], jax.Array]],
     exact: Collection[str],
     function: Callable[..., Any],
     module: nnx.Module,
@@ -80,7 +80,7 @@ def call_rounded(
 ) -> Any:
     """Computes `function(module, *inputs)`, with these roundings by their kernels' paths in the module."""
 
-    def visit(convolution: Convolution) -> jax.Array:
+    def visit(convolution: TracedConvolution) -> jax.Array:
         rounding = roundings.get(convolution.name)
         in_floats = convolution.exact if convolution.name in exact else convolution.linear
         return rounding(convolution) if rounding else in_floats(convolution.x, convolution.kernel)

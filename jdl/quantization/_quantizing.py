@@ -1,7 +1,6 @@
 """Chooses which convolutions of a model to round, and checks the result."""
 
 import numbers
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from flax import nnx
 
 from jdl._base import checks
 from jdl._base.detector import DetectorSpec
-from jdl._base.errors import DataError, JdlError, counted
+from jdl._base.errors import DataError, JdlError, counted, to_stderr
 from jdl.data import Dataset
 from jdl.inference import Predictor, for_inference
 from jdl.quantization import _report
@@ -31,17 +30,13 @@ _BFLOAT16_ERROR = 0.15  # and that one layer in floats may add by running in 16 
 _ATTEMPTS = 6
 
 
-def _to_stderr(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
-
-
 def quantize(
     model: Callable[[jax.Array], Any],
     images: Images,
     *,
     max_error: float = 0.08,
     max_images: int = 32,
-    log: Callable[[str], None] | None = _to_stderr,
+    log: Callable[[str], None] | None = to_stderr,
 ) -> Quantized:
     """Returns a copy of a trained model whose convolutions run in 8-bit integers, as far as its results allow.
 

@@ -13,7 +13,7 @@ from jdl._backend.marks import marked
 from jdl._backend.overlaps import Array
 from jdl._graph.plan import Order
 from jdl._modules.factored import Factored
-from jdl.quantization._tracing import Convolution, along
+from jdl.quantization._tracing import TracedConvolution, along
 
 LEVELS = 255  # steps from the lowest input to the highest
 LARGEST_WEIGHT = 127
@@ -103,7 +103,7 @@ class Rounding(nnx.Module):
         if deterministic is not None:
             self.deterministic = deterministic
 
-    def __call__(self, convolution: Convolution, integers: jax.Array | None = None) -> jax.Array:
+    def __call__(self, convolution: TracedConvolution, integers: jax.Array | None = None) -> jax.Array:
         """`integers` stand for the kernel, if it has been rounded to `steps` already."""
         x, gains = convolution.x, self.gains[...]
         if self.has_gains:

@@ -23,7 +23,7 @@ from jdl_kernels.geometry import Geometry
 _HIGHEST = jax.lax.Precision.HIGHEST
 
 
-class Convolution(NamedTuple):
+class TracedConvolution(NamedTuple):
     """A call of a 2D convolution whose kernel is one of the module's variables."""
 
     name: str  # the variable's path
@@ -38,7 +38,7 @@ class Convolution(NamedTuple):
 
 
 # Returns what stands for `convolution.linear(convolution.x, convolution.kernel)`.
-Visit = Callable[[Convolution], jax.Array]
+Visit = Callable[[TracedConvolution], jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,5 +162,5 @@ def _convolution(equation: JaxprEqn, values: Sequence[Any], visit: Visit) -> jax
         return sum((along(bias, axis) for bias in others[:1]), y * along(scales, axis).astype(y.dtype))
 
     functions = functools.partial(linear, usual), functools.partial(linear, exact)
-    y = visit(Convolution(kernel.name, *layout, geometry, _array(x), kernel.array, *functions))
+    y = visit(TracedConvolution(kernel.name, *layout, geometry, _array(x), kernel.array, *functions))
     return sum(others[1:], apply_activation(y, activation))

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,7 +13,7 @@ from flax import nnx
 from PIL import Image
 
 from jdl._base.detector import info_of, require_spec
-from jdl._base.errors import JdlError, counted, warn
+from jdl._base.errors import JdlError, counted, to_stderr, warn
 from jdl._base.files import PathLike
 from jdl._base.migrations import Json
 from jdl._modules.model import Model
@@ -67,10 +66,6 @@ class Result:
     evaluation: Evaluation = dataclasses.field(repr=False)
 
 
-def _to_stderr(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
-
-
 def train(
     model: nnx.Module,
     data: Data,
@@ -83,7 +78,7 @@ def train(
     stretch_contrast: bool = False,
     resume: bool = False,
     overwrite: bool = False,
-    log: Callable[[str], None] | None = _to_stderr,
+    log: Callable[[str], None] | None = to_stderr,
     callback: Callable[[Progress], object] | None = None,
     on_step: Callable[[int, float, float], None] | None = None,
     **settings: Any,

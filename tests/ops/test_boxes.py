@@ -6,7 +6,7 @@ import pytest
 
 import jdl
 from jdl import DetectorSpec, ops
-from jdl._images.resizing import View
+from jdl._images.resizing import Framing
 from jdl.inference import Candidates
 from tests import oracles
 from tests.support import assert_close, normal
@@ -64,7 +64,7 @@ def test_both_kinds_of_nms_match_the_oracle_with_ties_and_tiny_scores(exponent):
     want = oracles.nms(boxes, scores, 0, 0.1, exponent)
     assert 20 < len(want) < (scores > 0).sum()
     spec = DetectorSpec(input_shape=(1, 1, 3), decode=None, distance_exponent=exponent)
-    found = Candidates.above(0, (boxes, scores), spec, View.of((1, 1), (1, 1), False)).select(0, 0.1).in_pixels()
+    found = Candidates.above(0, (boxes, scores), spec, Framing.of((1, 1), (1, 1), False)).select(0, 0.1).in_pixels()
     np.testing.assert_array_equal(np.c_[found.boxes, found.labels], [[*boxes[at], label] for at, label in want])
     for count in (7, 200):
         kept = ops.nms(

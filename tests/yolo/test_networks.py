@@ -1,6 +1,7 @@
 """The anchor-free YOLOs and SSDLite: their published sizes, their originals' outputs, and their life in jdl."""
 
 import dataclasses
+import functools
 import json
 
 import jax
@@ -243,3 +244,9 @@ def test_a_saved_network_keeps_its_conventions_but_not_a_decoder_of_your_own(tmp
     jdl.save(model, tmp_path / "model.safetensors")
     with pytest.raises(jdl.WeightsError, match="no architecture that this jdl can build"):
         jdl.load(tmp_path / "model.safetensors")
+
+
+def test_a_synchronised_batch_norm_has_the_originals_settings():
+    norm = functools.partial(jdl.nn.BatchNorm, axis_name="batch")
+    made = nnx.eval_shape(lambda: jdl.yolo.YOLOv8(1, norm=norm, rngs=nnx.Rngs(0))).backbone.layers[0].norm
+    assert (made.epsilon, made.momentum, made.axis_name) == (1e-3, 0.97, "batch")
