@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -188,7 +188,7 @@ def network_case(name: str, model: nnx.Module, shape: Sequence[int], workload: W
     return Case(f"{name}, {shape[0]}x{shape[1]}", network_candidates(model, shape, workload), tolerance, flops)
 
 
-def cases(suites: Sequence[str], models: dict[str, nnx.Module], workload: Workload) -> Iterator[Case]:
+def cases(suites: Sequence[str], models: Mapping[str, nnx.Module], workload: Workload) -> Iterator[Case]:
     square = (workload.size, workload.size, 3)
     if "ops" in suites:
         yield from op_cases(workload)

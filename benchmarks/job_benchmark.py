@@ -43,7 +43,8 @@ def runners_of(model: jdl.Model, file: Path, image: str) -> tuple[Runners, Runne
     """Returns the runners of the network alone, and those of the whole job, which needs a `detector_spec`."""
     predictor = jdl.for_inference(model)
     spec = predictor.detector_spec
-    shape = spec.input_shape if spec else model.input_shape
+    shape = model.model_info().input_shape
+    assert shape is not None
     x = np.random.default_rng(0).random((1, shape[2], *shape[:2]), np.float32)
     alone: Runners = {"jdl": functools.partial(predictor, jax.device_put(x.transpose(0, 2, 3, 1)))}
     whole: Runners = {"jdl": lambda: jdl.detect(predictor, image).xyxy}

@@ -6,6 +6,7 @@ import platform
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,7 +16,7 @@ from jdl_kernels import cpu
 # Returns a jitted function with all its arguments bound. What it does to get there counts as compiling.
 Prepare = Callable[[], functools.partial]
 
-Runners = dict[str, Callable[[], object]]
+Runners = dict[str, Callable[[], Any]]
 
 THREADS = cpu.thread_count()
 _ROUNDS = 5

@@ -97,7 +97,7 @@ def _transpose(cotangents: Arrays, *arrays: Any, op: TrainableOp, mode: int) -> 
     other = COTANGENT if mode == TANGENT else TANGENT
     results = fused_p.bind(*fixed, *map(ad.instantiate_zeros, cotangents), op=op, mode=other)
     pairs = zip(arrays[len(fixed) :], results, strict=True)
-    return [None] * len(fixed) + [result if ad.is_undefined_primal(array) else None for array, result in pairs]
+    return [*(None for _ in fixed), *(result if ad.is_undefined_primal(array) else None for array, result in pairs)]
 
 
 def _batch(arrays: Arrays, axes: Sequence[int | None], op: TrainableOp, mode: int) -> tuple[Arrays, list[int]]:

@@ -6,7 +6,7 @@ a network that is NHWC in JAX comes out as NCHW with no transposes between its l
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,7 +36,7 @@ class DynamicAxis(NamedTuple):
     axis: int
 
 
-def window_attributes(size: Shape, geometry: Geometry) -> dict[str, object]:
+def window_attributes(size: Shape, geometry: Geometry) -> dict[str, Any]:
     before, after = zip(*geometry.padding, strict=True)
     return {"kernel_shape": size, "strides": geometry.strides, "pads": before + after}
 

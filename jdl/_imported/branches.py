@@ -46,8 +46,10 @@ class Branches:
         hidden = max(source.channels, count)
         x = self._block(f"{name}.cv1", *source, hidden, 3)
         kernel = np.tile(np.eye(hidden, dtype=np.float32)[:, :, None, None], (2, 2))
-        options = {"name": f"{name}.upsample", "kernel_shape": [2, 2], "strides": [2, 2]}
-        x = self._editor.add("ConvTranspose", x, kernel, np.zeros(hidden, np.float32), **options)
+        bias = np.zeros(hidden, np.float32)
+        x = self._editor.add(
+            "ConvTranspose", x, kernel, bias, name=f"{name}.upsample", kernel_shape=[2, 2], strides=[2, 2]
+        )
         return self._block(f"{name}.cv3", self._block(f"{name}.cv2", x, hidden, hidden, 3), hidden, count, 1)
 
     def _block(self, name: str, x: str, channels: int, filters: int, size: int) -> str:

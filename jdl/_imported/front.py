@@ -55,7 +55,7 @@ class Front:
         if not self.nodes or any(node.op == "BatchNormalization" for node in self.nodes):
             return fields
         # Black, and then each channel alone.
-        seen = [self._seen(np.float32(colour)[None, None]) for colour in np.eye(channels + 1)[:, 1:]]
+        seen = [self._seen(colour[None, None]) for colour in np.eye(channels + 1, dtype=np.float32)[:, 1:]]
         middles = [x[0, :channels, x.shape[2] // 2, x.shape[3] // 2] for x in seen if x is not None and x.ndim == 4]
         if not middles:
             return fields

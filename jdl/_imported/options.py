@@ -55,7 +55,7 @@ def anchor_pairs(anchors: object) -> tuple[tuple[float, ...], ...]:
     try:
         array = np.array(anchors, float).reshape(-1, 2)
     except (TypeError, ValueError):
-        array = np.empty(0)
+        array = np.empty((0, 2))
     if not len(array) or not ((array > 0) & np.isfinite(array)).all():
         raise JdlError("anchors must be pairs of a positive width and height in pixels, such as 10,14,23,27")
     return tuple(map(tuple, array.tolist()))

@@ -1,5 +1,6 @@
 """The base class of the models that jdl builds and loads."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -24,7 +25,7 @@ class Model(nnx.Module):
     """
 
     detector_spec: DetectorSpec | None
-    class_names: tuple[str, ...] | None = None
+    class_names: Sequence[str] | None = None
 
     def __call__(self, x: jax.Array) -> Any:
         """Returns the raw outputs, which `detector_spec.decode` takes.

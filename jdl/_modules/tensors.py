@@ -147,8 +147,8 @@ def save(model: nnx.Module, path: PathLike) -> None:
     modes = [vars(node)[name] for _, node in nnx.iter_modules(model) for name in _MODES if name in vars(node)]
     facts = Facts(
         architecture_of(model),
-        names and list(checks.class_names("save", names)),
-        spec and conventions(spec),
+        list(checks.class_names("save", names)) if names else None,
+        conventions(spec) if spec else None,
         all(modes),
         keypoints_of(model),
     )

@@ -110,7 +110,7 @@ class Trainable:
         if refit.input_size not in (None, tuple(spec.input_shape[:2])):
             if isinstance(spec.decode, SizedDecoder) and spec.decode.has_fixed_size:
                 raise JdlError("input_size cannot change, as this model's priors fix it")
-            new = dataclasses.replace(new, input_shape=(*refit.input_size, spec.input_shape[2]))
+            new = dataclasses.replace(new, input_shape=(refit.input_size[0], refit.input_size[1], spec.input_shape[2]))
         if new != spec:
             if "detector_spec" not in vars(model):
                 raise JdlError("input_size cannot change, nor the task, as detector_spec is not an attribute")
@@ -190,7 +190,9 @@ def blank_filters(model: nnx.Module) -> dict[int, np.ndarray]:
     for _, node in nnx.iter_modules(model):
         kernel, bias = (vars(node).get(name) for name in ("kernel", "bias"))
         if isinstance(kernel, nnx.Param) and isinstance(bias, nnx.Param) and kernel.shape[-1:] == bias.shape:
-            masks[id(kernel)] = masks[id(bias)] = ~np.asarray(kernel[...]).reshape(-1, bias.shape[0]).any(0)
+            masks[id(kernel)] = masks[id(bias)] = (
+                np.count_nonzero(np.asarray(kernel[...]).reshape(-1, bias.shape[0]), 0) == 0
+            )
     return masks
 
 

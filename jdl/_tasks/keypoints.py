@@ -50,7 +50,7 @@ class Pose(Task):
 
     def decoded(self, found: Instances, shared: Sequence[np.ndarray], view: Framing) -> Instances:
         points = found.shapes.copy()
-        points[..., :2] = view.to_fractions(points[..., :2]) * np.float32(view.image[::-1])
+        points[..., :2] = view.to_fractions(points[..., :2]) * np.array(view.image[::-1], np.float32)
         return found.replace(shapes=points)
 
     def joined(self, pieces: Instances) -> Instances:
@@ -90,7 +90,7 @@ class Pose(Task):
         return _FILLED * super().areas(objects) if objects.areas is None else objects.areas
 
     def is_scored(self, truths: Instances) -> np.ndarray:
-        return (truths.shapes[..., 2] > 0).any(1)
+        return truths.shapes[..., 2].max(1, initial=0) > 0
 
     def coco_options(self) -> dict[str, Any]:
         return {"kpt_oks_sigmas": list(oks_sigmas(self.skeleton))}

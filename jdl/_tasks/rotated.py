@@ -51,7 +51,7 @@ class RotatedBoxes(Task):
         return greedy(bounds_of(rotated), index, group, lambda a, b: _iou_above(rotated[a], rotated[b], threshold) > 0)
 
     def decoded(self, found: Instances, shared: Sequence[np.ndarray], view: Framing) -> Instances:
-        origin, end = view.to_fractions(np.float32([[0, 0], [1, 1]])) * view.image[::-1]
+        origin, end = view.to_fractions(np.array([[0, 0], [1, 1]], np.float32)) * view.image[::-1]
         xywhr = self.moved(found.shapes, (end - origin) / view.canvas[::-1], origin).astype(np.float32)
         return found.replace(boxes=bounds_of(xywhr), shapes=xywhr)
 

@@ -44,6 +44,7 @@ def demo(out: Path, seed: int, scenes: Path | None, count: int, task: str) -> No
     import jax
     import numpy as np
 
+    from jdl._base.detector import require_spec
     from jdl.inference import plain_jax
     from jdl_kernels import cpu
 
@@ -53,7 +54,7 @@ def demo(out: Path, seed: int, scenes: Path | None, count: int, task: str) -> No
         scene = jdl.demo.scene(seed)
         predictor = jdl.for_inference(model)
         found = jdl.detect(predictor, scene.image)
-        x = jax.device_put(jdl.preprocess(scene.image, model.input_shape)[None])
+        x = jax.device_put(jdl.preprocess(scene.image, require_spec("demo", model))[None])
         plain = plain_jax(model, x)
         [ours], [theirs] = jax.device_get((predictor(x), plain(x)))
         times = [_median_seconds(run, x) for run in (plain, predictor)]

@@ -37,7 +37,7 @@ class _OneKey(nnx.RngStream):
 def rngs_for_shapes() -> nnx.Rngs:
     """Returns keys for a build that is only traced. Counting real keys would take a third of its time."""
     rngs = nnx.Rngs(0)
-    rngs.default = _OneKey(0, tag="default")
+    rngs.default = _OneKey(0, tag="default")  # type: ignore[attr-defined]
     return rngs
 
 

@@ -100,7 +100,7 @@ class Sections(Layers):
     def without_activation(self, layer: Layer) -> tuple[str, nnx.Module] | None:
         section = self._config.layers[layer.number].section
         if isinstance(layer.module, StatelessLayer | ShortcutSum) and (activation := vars(section).get("activation")):
-            return activation, with_attributes(layer.module, section=dataclasses.replace(section, activation="linear"))  # type: ignore[type-var]
+            return activation, with_attributes(layer.module, section=dataclasses.replace(section, activation="linear"))  # type: ignore[call-arg]
         return super().without_activation(layer)
 
 

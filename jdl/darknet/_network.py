@@ -59,7 +59,7 @@ class Network(Model):
         return [layer.section for layer in self._config.layers if isinstance(layer.section, Head)]
 
     @property
-    def detector_spec(self) -> DetectorSpec | None:  # type: ignore[override]
+    def detector_spec(self) -> DetectorSpec | None:
         """How `jdl.detect` and `jdl.train` use this network; None if it has no detection head."""
         heads = self._heads()
         if not heads:
@@ -74,7 +74,7 @@ class Network(Model):
             distance_exponent=heads[-1].distance_exponent() if alexeyab else None,
         )
 
-    @detector_spec.setter
+    @detector_spec.setter  # type: ignore[override]
     def detector_spec(self, spec: DetectorSpec) -> None:
         """The spec comes from the cfg, so the keys of [net] change, and every file of the model keeps them."""
         config, pixels = self._config, InputSpec.__annotations__

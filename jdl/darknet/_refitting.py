@@ -4,6 +4,7 @@ import collections
 import math
 import operator
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import numpy as np
@@ -49,7 +50,8 @@ def refitted(model: Network, refit: Refit) -> Network:
     if anchors:
         result._config = edited(result._config, {number: {"anchors": text} for number, text in anchors.items()})
         for layer in heads:
-            result.layers[layer.number].section = result._config.layers[layer.number].section
+            module: Any = result.layers[layer.number]
+            module.section = result._config.layers[layer.number].section
 
     bias = RARE_OBJECT if refit.keeps_any else -math.log(classes)
     resized = {layer.sources[0]: head.classes for layer, head in stale.items()}

@@ -41,9 +41,10 @@ def _write(seed: int, folder: Path, split: str, task: str) -> None:
     image, labels = (folder / kind / split for kind in ("images", "labels"))
     for each in (image, labels):
         each.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(np.asarray(example.image)).save(jpeg := io.BytesIO(), "JPEG", quality=95)
+    pixels = np.asarray(example.image)
+    Image.fromarray(pixels).save(jpeg := io.BytesIO(), "JPEG", quality=95)
     (image / f"{seed}.jpg").write_bytes(jpeg.getvalue())  # Pillow would overlook a write that falls short.
-    size = np.shape(example.image)[:2]
+    size = pixels.shape[0], pixels.shape[1]
     objects = objects_of(example, task_named(task, SKELETON), size)
     if example.keypoints is not None:
         objects = objects.replace(shapes=objects.shapes[..., :2])

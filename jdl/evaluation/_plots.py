@@ -148,7 +148,7 @@ def _family(font: Path) -> str:
 def _figure(width: float, height: float) -> Any:
     from matplotlib.figure import Figure  # It is slow to import.
 
-    return Figure(figsize=(width, height), layout="none")
+    return Figure(figsize=(width, height), layout="none")  # type: ignore[arg-type]
 
 
 def _axes(figure: Any, left: float, top: float, width: float, height: float) -> Any:

@@ -46,7 +46,7 @@ def run_with_choices(
     ) -> tuple[list[jax.Array], object, list[jax.Array]]:
         pairs: list[tuple[jax.Array, jax.Array]] = []
         misses: list[jax.Array] = []
-        ops: dict[tuple[Value, ...], Callable[..., object]] = {}
+        ops: dict[tuple[Value, ...], Callable[..., jax.Array | Sequence[jax.Array]]] = {}
         for node, indices in zip(choosing, choices, strict=True):
             ops[node.outputs] = functools.partial(_choose, node, indices, pairs)
         for node, integers in zip(rounding, levels, strict=True):

@@ -41,7 +41,7 @@ def _set_broadcast(graph: Translation, node: Node, name: str, order: tuple[int, 
     graph.set(y, graph.expanded(name, permuted(shape or (1,) * len(order), order), permuted(y.shape, order)), order)
 
 
-def _elementwise(kind: str, graph: Translation, node: Node, params: Params, **attributes: object) -> None:
+def _elementwise(kind: str, graph: Translation, node: Node, params: Params, **attributes: Any) -> None:
     names, order = _operands(graph, node)
     _set_broadcast(graph, node, graph.add(kind, *names, **attributes), order)
 

@@ -1,7 +1,5 @@
 """Appends NMS to an exported detector."""
 
-import math
-
 import numpy as np
 
 from jdl._base.detector import DetectorSpec
@@ -16,7 +14,11 @@ def with_nms(graph: OnnxGraph, spec: DetectorSpec) -> OnnxGraph:
     add = editor.add
     score_threshold, iou_threshold = spec.score_threshold or 0, (spec.iou_threshold or 0) if spec.nms else 1
     maps = [name for name in graph.outputs if name == "prototypes"]
-    columns = {name: math.prod(graph.ports[name].shape[2:]) for name in graph.outputs if name not in ("scores", *maps)}
+    columns = {
+        name: int(np.prod(np.array(graph.ports[name].shape[2:], int)))
+        for name in graph.outputs
+        if name not in ("scores", *maps)
+    }
     width = 3 + sum(columns.values())
     scores = add("Transpose", "scores", perm=[0, 2, 1])
     if spec.best_class:

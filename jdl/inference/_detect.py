@@ -84,7 +84,7 @@ def detect(
         image = read_video(image)
     is_stream = isinstance(image, Iterator) and not isinstance(image, io.IOBase)
     is_one = not (is_stream or isinstance(image, list | tuple) or getattr(image, "ndim", None) == 4)
-    originals = collections.deque[ImageLike]()  # of the images that are under way
+    originals = collections.deque[Any]()  # of the images that are under way
 
     def taken(each: ImageLike) -> ImageLike | DataError:
         """Images are read later, in other threads. By then a PIL image's file may be closed, or a frame replaced."""

@@ -3,12 +3,13 @@
 import collections
 import functools
 from collections.abc import Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jdl._backend.stand_in import unless_exported
+from jdl._backend.stand_in import Function, unless_exported
 from jdl._graph.focus import fold_focus
 from jdl._graph.fusion import fuse_arrays
 from jdl._graph.native_call import NativeCall
@@ -70,7 +71,7 @@ def lower(plan: Plan, implementation: str, named: str | None, weights: WeightCac
         program = _native_call(group.nodes, outputs, weights, model_bytes)
         if not named:
             stand_in = functools.partial(_on_xla, group.nodes, program)
-            program = program._replace(op=functools.partial(unless_exported, program.op, stand_in))
+            program = program._replace(op=functools.partial(unless_exported, cast(Function, program.op), stand_in))
         nodes.append(program)
     return plan.with_nodes(nodes)
 

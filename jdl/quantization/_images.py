@@ -4,6 +4,7 @@ import io
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import cast
 
 import jax
 import numpy as np
@@ -51,7 +52,7 @@ def _single_images(images: Images) -> Iterator[ImageLike]:
     elif isinstance(images, str | os.PathLike):
         yield from _in_folder(images) if Path(images).is_dir() else [images]
     elif isinstance(images, _ONE_IMAGE) or getattr(images, "ndim", None) in (2, 3):
-        yield images
+        yield cast(ImageLike, images)
     elif isinstance(images, Iterable):
         for each in images:
             yield from _single_images(each)

@@ -195,7 +195,7 @@ class Engine:
 
     def _optimizer(self, kernels: Vector) -> optax.GradientTransformationExtraArgs:
         if self._settings.optimizer is None:
-            return optax.with_extra_args_support(self._recipe.optimizer(kernels))
+            return optax.with_extra_args_support(self._recipe.optimizer(jnp.asarray(kernels)))
         own = optax.with_extra_args_support(self._settings.optimizer)
         unpack = self._parameters.unpack
 
@@ -260,7 +260,7 @@ def _plain(tree: object) -> list[Vector]:
 def _with_keys(leaves: list[Vector], like: T) -> T:
     examples, structure = jax.tree.flatten(like)
     wrapped = [
-        jax.random.wrap_key_data(leaf, dtype=example.dtype) if is_key(example) else leaf
+        jax.random.wrap_key_data(jnp.asarray(leaf), dtype=example.dtype) if is_key(example) else leaf
         for leaf, example in zip(leaves, examples, strict=True)
     ]
     return jax.tree.unflatten(structure, wrapped)

@@ -58,7 +58,8 @@ def training_and_validation(sources: Sources, log: Callable[[str], None], earlie
         log("A lazy data set is not read whole, so nothing checks it for copies of the validation images")
     else:
         training, validation = held_out(training) if validation is None else (training, validation)
-        others = {"the validation set": _images(validation), **(labels.other_images("val") if labels else {})}
+        others: dict[str, Sequence[ImageLike]] = {"the validation set": _images(validation)}
+        others |= labels.other_images("val") if labels else {}
         training, left_out = _apart(training, others, log)
     require_objects(validation)
     if training.skeleton and validation.skeleton and training.skeleton.points != validation.skeleton.points:

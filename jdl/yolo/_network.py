@@ -51,7 +51,7 @@ SCALES = {
 def conv_options(norm: Norm, rngs: nnx.Rngs) -> BlockOptions:
     """A batch norm gets the originals' settings, on which their weights depend, unless it states its own."""
     if isinstance(norm, functools.partial) and norm.func in (nn.BatchNorm, nn.FrozenBatchNorm):
-        usual = {"epsilon": 1e-3} | ({"momentum": 0.97} if norm.func is nn.BatchNorm else {})
+        usual: dict[str, Any] = {"epsilon": 1e-3} | ({"momentum": 0.97} if norm.func is nn.BatchNorm else {})
         norm = functools.partial(norm.func, *norm.args, **usual | norm.keywords)
     options: BlockOptions = {"activation": "silu", "norm": norm, "rngs": rngs}
     return options | {"epsilon": 1e-3, "momentum": 0.97} if norm in (nn.BatchNorm, nn.FrozenBatchNorm) else options
