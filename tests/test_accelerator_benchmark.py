@@ -46,6 +46,7 @@ def rehearse(benchmark, folder):
     return result, json.loads((folder / "all.json").read_text()), wins.read(folder / "wins.json")
 
 
+@pytest.mark.exhaustive
 def test_rehearsal(benchmark, tmp_path):
     result, figures, won = rehearse(benchmark, tmp_path)
     assert result.exit_code == 0, result.output
@@ -94,6 +95,7 @@ def test_negative_starts_are_timed_only_after_the_device_has_confirmed_them(benc
     assert any(tiles.negative_starts for tiles, _ in row["sweep"]) != wrong
 
 
+@pytest.mark.exhaustive
 def test_wrong_values_fail_the_run_and_never_win_and_no_failure_stops_the_rest(benchmark, tmp_path, monkeypatch):
     for family in GPU_FAMILIES:
         spoil(monkeypatch, family, lambda tiles: True)

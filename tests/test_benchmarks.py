@@ -1,6 +1,7 @@
 """The benchmarks at tiny sizes: they must run, check their values and report. Nothing here is timed."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -14,11 +15,13 @@ from tests.support import REFERENCE, ROOT, SMALL_CFG, needs_kernels, needs_refer
 
 def run(script, *arguments):
     command = [sys.executable, ROOT / "benchmarks" / script, *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True)
+    environment = os.environ | {"LD_PRELOAD": ""}  # OpenVINO aborts under tcmalloc, which CI preloads.
+    result = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
 
+@pytest.mark.exhaustive
 @needs_kernels
 def test_jit_benchmark(tmp_path):
     text = run(

@@ -41,6 +41,7 @@ def test_every_version_of_every_format_has_a_file():
     assert in_json("*/wins.json", "version") == up_to(migrations.WINS)
 
 
+@pytest.mark.exhaustive
 @each("*/run")
 def test_a_checkpoint_gives_back_its_weights_and_history_and_goes_on(path, tmp_path):
     stored = shutil.copytree(path.parent, tmp_path / "stored")

@@ -125,6 +125,7 @@ def test_bad_input_gives_one_line_and_status_2(folder, tmp_path):
         assert message in result.stderr
 
 
+@pytest.mark.exhaustive
 def test_compiled_programs_are_kept_for_the_next_run_and_damage_changes_no_result(folder, tmp_path):
     environment = {key: value for key, value in os.environ.items() if "JAX_" not in key} | {"JDL_CACHE": str(tmp_path)}
     environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"

@@ -42,6 +42,7 @@ def rewrite(path, old, new):
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
+@pytest.mark.exhaustive
 def test_any_change_to_the_files_or_the_size_compiles_again(files):
     cfg, weights, names, _ = files
     first, compiled = detect(*files, "--threshold", 0.01)
@@ -133,6 +134,7 @@ def test_nothing_is_kept_if_jax_is_told_to_keep_nothing(files, tmp_path):
         jax.config.update("jax_enable_compilation_cache", True)
 
 
+@pytest.mark.exhaustive
 def test_a_kept_detector_needs_no_flax(files):
     code = "import sys, jdl.cli\ntry: jdl.cli.main()\nfinally: print('flax' in sys.modules)"
     command = [sys.executable, "-c", code, "detect", "demo", files[3], "--json"]

@@ -78,6 +78,7 @@ def test_some_of_the_classes_can_be_trained_on_all_of_the_images(task, tmp_path)
     assert f"40 images, {blue} objects, 1 class" in errors and "val): 6 images" in errors
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("field", dataclasses.fields(jdl.data.Augmentation), ids=lambda field: field.name)
 def test_each_augmentation_can_be_set_and_changes_the_images(task, tmp_path, field):
     def preview(value):

@@ -53,6 +53,7 @@ def run_commands(page):
         assert result.exit_code == 0 and result.stdout, (command, result.stderr)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.usefixtures("among_a_users_files")
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if examples(page) and page not in (TRAINS, DEPLOYS)], ids=lambda page: page.name

@@ -60,7 +60,7 @@ def test_detections(name):
         if "keypoints" in each:
             assert np.abs(np.subtract(ours["keypoints"], each["keypoints"])).max() < pixels
         if "mask_area" in each:
-            mask = RunLengths.parsed(ours["mask"]["counts"], ours["mask"]["size"]).pixels()
+            mask = RunLengths.parsed(ours["mask"]["counts"], ours["mask"]["size"]).pixels(tuple(ours["mask"]["size"]))
             errors = (np.load(WILD / name / "masks.npz")["masks"] != mask).sum((1, 2))
             assert errors.min() < 0.05 * each["mask_area"]
 

@@ -38,7 +38,7 @@ def test_a_box_around_the_image_comes_back_as_the_whole_image(letterbox, image):
 def test_batches_place_an_image_at_the_top_left_too():
     dataset = jdl.data.Dataset([jdl.data.Example(RED, [[0, 0, 1, 1]], [0])], ["red"])
     batch = next(jdl.data.batches(dataset, (20, 32, 3), 1, letterbox="top_left", pad_value=0))
-    assert_close(batch.boxes[0], [[0, 0, 1, 11.84 / 20]])
+    assert_close(batch.boxes[0], [[0, 0, 1, 11 / 20]])  # YOLOX rounds 11.84 rows down
     assert_close(batch.images[0, [0, 10, 13], 5, 0], [1, 1, 0])
 
 

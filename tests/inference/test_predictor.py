@@ -151,6 +151,7 @@ def test_weights_are_packed_once(monkeypatch):
     assert len(packed) == 2
 
 
+@pytest.mark.exhaustive
 def test_only_the_shapes_used_last_stay_compiled(monkeypatch):
     monkeypatch.setattr(_predictor, "_MAX_SHAPES", 2)
     model = ready(block(3, 8))

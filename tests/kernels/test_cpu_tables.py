@@ -9,6 +9,7 @@ import pytest
 from tests.support import ROOT
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
 @pytest.mark.parametrize(
     ("header", "old", "new", "error"),

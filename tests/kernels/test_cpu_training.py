@@ -124,6 +124,7 @@ def test_batch_norm(activation, pixels, c, outside):
         assert abs(terms.sum() - ((ahead - behind) * cotangent).sum() / 2e-8) <= 1e-4 * np.linalg.norm(terms) + 1e-4
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("outside", [False, True])
 def test_statistics_of_offset_spiky_and_dead_channels(outside):
     x = normal(0, 1, 160_000, 3) * np.float32([0.1, 1e-3, 0]) + np.float32([1000, 0, 7])

@@ -59,6 +59,7 @@ def test_what_cannot_be_loaded_or_saved_says_why(tmp_path):
             attempt()
 
 
+@pytest.mark.exhaustive
 def test_a_runs_folder_is_its_best_model_with_its_names_and_its_dialect(tmp_path):
     start, options = jdl.load(write_cfg(tmp_path), dialect="pjreddie"), {"validations": 1, "devices": 1, "log": None}
     want = jdl.train(start, scenes(4), tmp_path / "run", validation=scenes(1, 1), steps=1, **options).model

@@ -62,6 +62,7 @@ def test_forward_mode_and_inference_still_work():
     assert "stablehlo.case" not in jax.jit(predictor).lower(x).as_text()
 
 
+@pytest.mark.exhaustive
 def test_dropout_shared_weights_and_a_sharded_batch():
     block = nn.ConvBlock(8, 8, 3, rngs=nnx.Rngs(0))
     model = randomised(
@@ -82,6 +83,7 @@ def test_ten_blocks_need_at_most_half_the_memory():
     assert memory_ratio(stack(10, features=32), normal(0, 4, 48, 64, 32)) <= 0.5
 
 
+@pytest.mark.exhaustive
 @needs_reference
 def test_yolo_fastest_needs_at_most_half_the_memory():
     folder = REFERENCE / "trained" / "yolo-fastest-1.1"

@@ -60,6 +60,7 @@ def test_the_recorded_cases(path):
     assert_close(one_hot * weight[..., None], case["target_scores"], 1e-4)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_a_sharded_batch_gives_the_same(kind):
     mesh = jax.make_mesh((2,), ("batch",), (kind,), devices=jax.devices()[:2])

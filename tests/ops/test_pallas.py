@@ -161,6 +161,7 @@ def test_float32_under_x64(family):
         assert_close(ops.reorg(x, 2, layout="reorg", implementation="pallas"), oracles.reorg(x, 2, "reorg"))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("family", "activation"),
     [(QUICKEST, "mish"), ("tpu", "tanh")],
@@ -197,7 +198,7 @@ def test_the_table_holds_only_wins_on_accelerators():
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"), [("{", "not valid JSON"), ('{"version": 3, "devices": {}}', "of version 1 or 2")]
+    ("text", "cause"), [("{", "not valid JSON"), ('{"version": 3, "devices": {}}', "reads formats 1 to 2")]
 )
 def test_a_table_in_another_format_is_refused(tmp_path, text, cause):
     (tmp_path / "wins.json").write_text(text)

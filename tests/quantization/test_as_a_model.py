@@ -69,6 +69,7 @@ def test_its_layers_are_the_originals_and_give_its_own_values(tmp_path):
     assert [layer.matches for layer in jdl.compare(Mine(), dump, tolerance=1e-4).layers[:2]] == [True, False]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("bfloat16", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_train_fine_tunes_it_for_other_classes_and_it_stays_rounded(tmp_path, bfloat16):
     layers = "[conv]\nfilters=32\nsize=3\npad=1\nbatch_normalize=1\n[conv]\nfilters=32\nactivation=linear\n"

@@ -23,6 +23,7 @@ def state_dict(variant, seeded=True):
     return tensors
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("variant", "suffix"), [("amdegroot", "npz"), ("torchvision", "safetensors")])
 def test_seeded_ssd300(tmp_path, variant, suffix):
     path, tensors = tmp_path / f"ssd.{suffix}", state_dict(variant)

@@ -21,6 +21,7 @@ def train(folder, **options):
     return jdl.train(jdl.darknet.load(write_cfg(folder)), folder / "data", folder / "run", **options)
 
 
+@pytest.mark.exhaustive
 def test_an_image_that_is_damaged_in_mid_run_loses_no_step_and_moves_no_other(tmp_path, monkeypatch):
     monkeypatch.setattr(_image_cache, "_MAX_BYTES", 0)  # as in a data set that does not fit in memory
     images = write_scenes(tmp_path / "data", train=20) / "images/train"
@@ -75,6 +76,7 @@ def test_an_image_in_two_splits_is_left_out_of_training_and_stays_out_on_resumin
         assert [each.image for each in ours.examples] == [each.image for each in theirs.examples]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore:.*too few images")
 def test_a_run_of_the_first_release_keeps_the_parent_category_that_it_counted(tmp_path):
     shutil.copytree(FAULTS / "roboflow-parent-category/a", tmp_path / "data")
@@ -97,6 +99,7 @@ def as_the_first_release_wrote(folder, training, validation):
     path.write_text(json.dumps(record))
 
 
+@pytest.mark.exhaustive
 def test_a_run_of_the_first_release_keeps_its_held_out_images_and_goes_on_without_a_damaged_one(tmp_path):
     data = write_scenes(tmp_path / "data", train=20, val=2)
     (data / "data.yaml").write_text("train: images/train\nnames: [a, b]")

@@ -117,6 +117,7 @@ def test_known_filters_move_slowly_and_new_ones_quickly(tmp_path):
     assert known < new / 10
 
 
+@pytest.mark.exhaustive
 def test_a_run_that_harms_the_model_goes_back_and_slows_down_and_keeps_its_statistics(tmp_path, monkeypatch):
     monkeypatch.setattr(jdl.training._recipes, "_RATE", 100)
     lines, start = [], jdl.load("demo")

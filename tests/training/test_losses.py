@@ -132,6 +132,7 @@ def test_a_bad_training_key_stops_training_but_not_inference(tmp_path, net, head
         jdl.training.darknet_optimizer(model), jdl.training.darknet_loss(model)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["yolo_ciou_yolov4", "region_same_cell"])
 def test_the_losses_under_the_other_transforms(name):
     data, cfg = np.load(LOSS / name / "data.npz"), jdl.darknet._config.read_config(LOSS / name / "net.cfg", "alexeyab")

@@ -88,6 +88,7 @@ def test_after_kill_9_and_then_a_full_disk_the_run_resumes_exactly(start, unbrok
     assert history(tmp_path) == history(unbroken)
 
 
+@pytest.mark.exhaustive
 def test_two_processes_give_the_one_device_result(start, unbroken, tmp_path):
     """They take over a run that one process began, and share no folder."""
     finish(start(tmp_path / "0", code=KILLED), -signal.SIGKILL)

@@ -92,6 +92,7 @@ def test_a_darknet_network_keeps_other_pixels_through_refitting_and_in_every_fil
         model.detector_spec = dataclasses.replace(model.detector_spec, nms=False)
 
 
+@pytest.mark.exhaustive
 def test_a_model_that_was_trained_with_stretched_contrast_stretches_it_unasked(tmp_path):
     examples = []
     for seed in range(3):

@@ -43,6 +43,7 @@ def plain(model, tmp_path_factory):
         return train(model, out), out
 
 
+@pytest.mark.exhaustive
 def test_four_devices_give_the_one_device_result(model, plain, tmp_path):
     result = train(model, tmp_path, devices=4)
     assert_close(values(result.model), values(plain[0].model), 2e-5)
