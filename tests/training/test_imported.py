@@ -28,8 +28,9 @@ def cells(side):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_run_learns_to_find_the_objects(tmp_path, kind):
     # An end-to-end head must pick one cell, and the cells inside a large square all look alike to the stand-in.
-    data, out = cells(8 if kind == "end_to_end" else 32), tmp_path / "run"
-    settings = {"steps": 400, "validations": 2, "devices": 1, "learning_rate": 0.03, "log": None}
+    side, steps = (16, 1500) if kind == "end_to_end" else (32, 400)
+    data, out = cells(side), tmp_path / "run"
+    settings = {"steps": steps, "validations": 2, "devices": 1, "learning_rate": 0.03, "log": None}
     result = jdl.train(loaded(kind, tmp_path), data, out, validation=data, augmentation=Augmentation(), **settings)
     x = inputs(result.model, kind)
     assert_close(jax.jit(result.model.__call__)(x)[0], runtime(out / "best.onnx", x)[0], 3e-4)
