@@ -141,8 +141,8 @@ class Pose(Task):
     def from_example(self, shapes: Any, size: Size) -> np.ndarray:
         if not len(shapes):
             return np.zeros((0, self.skeleton.points, 3))
-        if shapes.shape[2] == 2:  # With no visibility, labels mark a missing point by a place outside, such as -1.
-            shapes = np.concatenate([shapes, (np.abs(shapes - 0.5) <= 0.5).all(2, keepdims=True)], 2)
+        if shapes.shape[2] == 2:  # With no visibility, tools write a missing point as (-1, -1), in pixels or fractions.
+            shapes = np.concatenate([shapes, (shapes >= 0).any(2, keepdims=True)], 2)
         return shapes * (*size[::-1], 1)
 
     def to_lines(self, found: Instances, size: Size) -> list[np.ndarray]:

@@ -26,7 +26,7 @@ class Example:
         is_crowd: [M], true for those that hold many objects, each of which may be found. By default none does.
         masks: for each object a boolean [H, W], or an outline [V, 2] in fractions, or a list of outlines.
         keypoints: [T, P, 2] in fractions, or [T, P, 3] with a visibility: 0 if unlabelled, 1 if hidden, 2 if seen.
-            Without one, a point outside the image is unlabelled.
+            Without one, a point whose x and y are both negative is unlabelled.
         corners: [T, 4, 2] in fractions, of rotated boxes. An example has only one of these three.
         ignored_shapes: the masks or corners of the ignored objects. By default their boxes stand for them.
         areas: [T + M], the share of the image that each object, and then each ignored one, covers. OKS uses it, and

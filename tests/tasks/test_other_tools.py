@@ -47,9 +47,16 @@ def test_run_lengths_of_a_huge_size_are_read_at_the_size_of_the_image(tmp_path):
     assert (mask.left, mask.top, mask.pixels.tolist()) == (1, 0, [[True, True]] * 2)
 
 
-def test_a_point_with_no_visibility_is_unlabelled_outside_the_image():
-    dataset = Dataset([Example(BLANK, BOX, [0], keypoints=[[[0.5, 0.5], [-1, -1], [-1, -1]]])], ["cat"])
+def test_a_point_with_no_visibility_is_unlabelled_at_minus_one():
+    dataset = Dataset([Example(BLANK, BOX, [0], keypoints=[[[0.5, 0.5], [-1, -1], [-1 / 100, -1 / 50]]])], ["cat"])
     found = jdl.Detections(PIXELS, [0.9], [0], keypoints=[[[50, 25], [30, 20], [70, 30]]])
+    assert jdl.score([found], dataset).map50 == 1
+
+
+@pytest.mark.parametrize("place", [[1.001, 0.5], [-0.02, 0.5], [0.5, 1.1]])
+def test_a_point_with_no_visibility_is_scored_beyond_an_edge(place):
+    dataset = Dataset([Example(BLANK, BOX, [0], keypoints=[[place]])], ["cat"])
+    found = jdl.Detections(PIXELS, [0.9], [0], keypoints=np.multiply([[place]], [100, 50]))
     assert jdl.score([found], dataset).map50 == 1
 
 
