@@ -59,9 +59,11 @@ class AnchorFree:
         return AnchorFreeLoss(self)
 
     def for_task(self, task: str, skeleton: Skeleton | None) -> "AnchorFree":
-        return dataclasses.replace(
-            self, task=task, keypoints=keypoints_of(skeleton), sigmas=skeleton and skeleton.sigmas
-        )
+        """The head keeps its own sigmas, unless the data set states others or has other keypoints."""
+        keypoints, sigmas = keypoints_of(skeleton), skeleton and skeleton.sigmas
+        if skeleton and keypoints == self.keypoints and sigmas in (None, oks_sigmas(skeleton._replace(sigmas=None))):
+            sigmas = self.sigmas or sigmas
+        return dataclasses.replace(self, task=task, keypoints=keypoints, sigmas=sigmas)
 
     def boxes(self, box_logits: jax.Array, size: Size) -> jax.Array:
         """Decodes the upright boxes alone, for a file that gives its scores ready."""
@@ -155,13 +157,21 @@ class _MaskPredictions(_BoxPredictions):
     arrays = 4
 
     def decoded(self) -> tuple[jax.Array, ...]:
-        return *super().decoded(), *map(widen, self.extras)
+        return *super().decoded(), widen(self.extras[0]), widen(self.prototypes())
 
     def further_terms(self, boxes: jax.Array, assigned: jax.Array, *targets: jax.Array) -> Terms:
-        (coefficients, prototypes), (masks,) = self.extras, targets
+        prototypes, (masks,) = self.prototypes(), targets
         if prototypes.shape[1:3] != masks.shape[2:]:  # The head's finest map does not have stride 8.
             prototypes = ops.resize(prototypes, masks.shape[2:], method="bilinear", rule="pytorch")
-        return {"mask": ops.mask_loss(coefficients, prototypes, masks, boxes, assigned)}
+        return {"mask": ops.mask_loss(self.extras[0], prototypes, masks, boxes, assigned)}
+
+    def prototypes(self) -> jax.Array:
+        """They are the finest map doubled, so their last row and column may lie wholly outside the input."""
+        prototypes, stride = self.extras[1], self.head.strides[0]
+        if prototypes.shape[1:3] != tuple(2 * -(-side // stride) for side in self.size):
+            return prototypes
+        height, width = (-(-2 * side // stride) for side in self.size)
+        return prototypes[:, :height, :width]
 
 
 class _KeypointPredictions(_BoxPredictions):

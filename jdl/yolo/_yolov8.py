@@ -21,6 +21,7 @@ class YOLOv8(NumberedYolo):
         task: "detect", "segment", "pose" or "obb". `jdl.nn.DecoupledHead` says what it then returns.
         keypoints: for "pose", the number of points, and 3 or 2 values for each: with a confidence or without.
         sigmas: for "pose", each point's tolerance in the loss; by default COCO's for (17, 3), and else 1 / points.
+            A data set that states its own replaces them.
         input_size: the size at which it detects and trains: one integer, or (height, width).
         features: the channels at strides 2 to 32, in place of the scale's. YOLOv8n has (16, 32, 64, 128, 256).
         depth: the factor of the number of inner blocks, in place of the scale's. YOLOv8n has 0.33.

@@ -59,6 +59,22 @@ def test_a_mask_head_against_numpy():
     assert_close(prototypes, y)
 
 
+def test_masks_keep_their_place_at_a_size_that_the_finest_stride_does_not_divide():
+    size = 12, 20  # The map of 2x3 cells covers 16x24 pixels, and so do its prototypes.
+    spec = yolo.detector_spec((*size, 3), strides=[8], task="segment")
+    is_set = np.zeros((1, 4, 6, 1), bool)
+    is_set[:, :2, :4] = True
+    cells = [np.full((1, 6, width), value, np.float32) for width, value in ((4, 1.5), (1, 9), (1, 1))]
+    outputs = [*cells, np.where(is_set, 20, -20).astype(np.float32)]
+    _, _, coefficients, prototypes = jax.jit(spec.decode, static_argnums=1)(outputs, size)
+    whole = np.float32([[[0, 0, 1, 1]]])
+    mask = jax.jit(jdl.ops.assemble_masks, static_argnums=3)(coefficients[:, :1], prototypes, whole, size)[0, 0]
+    assert (mask.any(1).sum(), mask.any(0).sum()) == (8, 16)
+    loss = jax.jit(lambda masks: spec.loss(outputs, whole, np.array([[0]]), size, masks)["mask"])
+    truth = is_set[None, :, :3, :5, 0]
+    assert loss(truth) < 1e-4 < loss(~truth)
+
+
 @needs_reference
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", MODELS)
@@ -188,7 +204,10 @@ def test_refitting_keeps_a_head_that_fits_and_replaces_any_other_in_the_models_s
     same = refitted(model, "pose", Skeleton(3, sigmas=(0.1, 0.2, 0.3)))
     jax.tree.map(np.testing.assert_array_equal, nnx.state(same), nnx.state(model))
     assert same.detector_spec.loss.head.sigmas == (0.1, 0.2, 0.3)
-    other = refitted(model, "pose", Skeleton(5))
+    for stated, want in (((1 / 3,) * 3, (0.1, 0.2, 0.3)), ((0.4,) * 3, (0.4,) * 3)):  # A Dataset fills in 1 / points.
+        assert refitted(same, "pose", Skeleton(3, sigmas=stated)).detector_spec.loss.head.sigmas == want
+    other = refitted(same, "pose", Skeleton(5))
+    assert other.detector_spec.loss.head.sigmas is None
     assert decoded(other)[2].shape == (1, 6, 5, 3)
     assert isinstance(other.head.task_head.layers[0].layers[0].norm, nnx.GroupNorm)
     plain = refitted(model, "detect")
