@@ -24,7 +24,6 @@ from jdl.inference._storing import Parts
 _ACCELERATOR_BATCH = 8  # On a CPU a batch saves nothing.
 
 _PROMISING = 128  # boxes that are decoded first
-_ROUNDING = 0.02  # by which a quantised score may pass 0 or 1
 
 Decoder = Callable[[Any], tuple[jax.Array, ...]]
 
@@ -88,26 +87,19 @@ def _decoders(predictor: Predictor, spec: DetectorSpec, batch_size: int) -> tupl
             )
         return results
 
-    def checked(scores: jax.Array, bound: jax.Array | float) -> jax.Array:
-        """A maximum passes NaN on only on some backends."""
-        worst = jnp.where(jnp.isfinite(scores), jnp.where(jnp.abs(scores - 0.5) > 0.5 + _ROUNDING, 1, 0), 2).max(
-            (1, 2), initial=0
-        )
-        return jnp.select([worst == 2, worst == 1], [jnp.nan, jnp.inf], bound)
-
     @jax.jit
     def every_box(outputs: Any) -> tuple[jax.Array, ...]:
         boxes, scores, *extras = decode(outputs)
-        return boxes, scores, checked(scores, -jnp.inf), *extras
+        return boxes, scores, jnp.full(len(scores), -jnp.inf), *extras
 
     @jax.jit
     def promising_boxes(outputs: Any) -> tuple[jax.Array, ...]:
-        """XLA moves the gather ahead of the arithmetic, so the other boxes are never decoded."""
+        """XLA fuses the gather with the arithmetic before it, which saves most of the other boxes' decoding."""
         bounds = score_bounds(outputs)
         best, places = jax.lax.top_k(bounds, _PROMISING)
         results = decode(outputs)
         boxes, scores, *shapes = (jax.vmap(operator.getitem)(each, places.sort()) for each in results[:3])
-        bound = checked(scores, jnp.where(jnp.isnan(bounds).any(1), jnp.nan, best.min(1)))
+        bound = jnp.where(jnp.isnan(bounds).any(1), jnp.nan, best[:, -1])
         return boxes, scores, bound, *shapes, *results[3:]
 
     x = jax.ShapeDtypeStruct((1, *shape), np.float32)

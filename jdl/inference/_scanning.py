@@ -18,6 +18,7 @@ from jdl_kernels import cpu
 Item = TypeVar("Item")
 
 _MAX_READERS = 8  # Each holds a whole image.
+_ROUNDING = 0.02  # by which a quantised score may pass 0 or 1
 
 
 class CompiledDetector(NamedTuple):
@@ -25,8 +26,7 @@ class CompiledDetector(NamedTuple):
 
     network: Callable[[np.ndarray], Any]
     # Each takes the network's outputs, and gives for each image boxes, scores, an upper bound on the skipped boxes'
-    # scores, and the task's arrays. The last decoder skips none. The bound is NaN if the network gave NaN, and infinite
-    # if a score is out of range.
+    # scores, and the task's arrays. The last decoder skips none. The bound is NaN if a skipped score is.
     decoders: Sequence[Callable[[Any], Any]]
     spec: DetectorSpec
     names: Sequence[str] | None
@@ -107,9 +107,10 @@ def _run(
             yield each
             continue
         boxes, scores, rest, *extras = results[at]
-        if np.isnan(rest):
+        extremes = np.array([scores.min(initial=0.5), scores.max(initial=0.5)])
+        if np.isnan(rest) or not np.isfinite(extremes).all():
             raise NotFiniteError
-        if rest == np.inf:
+        if abs(extremes - 0.5).max() > 0.5 + _ROUNDING:
             raise JdlError(
                 f"detect: scores must be from 0 to 1, but the decoder gave {scores.min():.3g} to {scores.max():.3g}. "
                 "It may lack a sigmoid, or read other values as classes"
