@@ -226,7 +226,7 @@ def fill(model: Any, path: PathLike, facts: Facts) -> None:
     try:
         with reading(path, WeightsError), safetensors.safe_open(path, "np") as file:
             names = set(_names_to_read(file, entries, path))
-            leaves = [_leaf(file, entry, path) if entry[0] in names else entry[2] for entry in entries]
+            leaves = [_leaf(file, entry, path) if entry.name in names else entry.value for entry in entries]
     except (safetensors.SafetensorError, TypeError) as error:
         raise WeightsError(f"{path}: is not a whole safetensors file: {error}") from None
     if facts.spec and info_of(model).spec:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -20,14 +20,6 @@ RARE_OBJECT = -4.5  # A new filter's bias. Nearly every cell is empty, which a h
 
 T = TypeVar("T")
 Loss = Callable[..., dict[str, jax.Array]]
-
-
-@runtime_checkable
-class SizedDecoder(Protocol):
-    """A `decode` that may be made for one input size, as an SSD's priors are."""
-
-    @property
-    def has_fixed_size(self) -> bool: ...
 
 
 def _no_data(*_: object) -> np.ndarray:
@@ -108,8 +100,6 @@ class Trainable:
         refit = refit._replace(old_task=spec.task)
         new = refit_decoder(spec.decode, spec, refit)
         if refit.input_size not in (None, tuple(spec.input_shape[:2])):
-            if isinstance(spec.decode, SizedDecoder) and spec.decode.has_fixed_size:
-                raise JdlError("input_size cannot change, as this model's priors fix it")
             new = dataclasses.replace(new, input_shape=(refit.input_size[0], refit.input_size[1], spec.input_shape[2]))
         if new != spec:
             if "detector_spec" not in vars(model):
@@ -165,7 +155,7 @@ _no_head = refit_head.dispatch(object)
 
 @functools.singledispatch
 def refit_decoder(decode: object, spec: DetectorSpec, refit: Refit) -> DetectorSpec:
-    """Returns the spec for the refit's task. A decoder that serves several tasks registers itself here."""
+    """Returns the spec for the refit's task. A decoder for several tasks, or for one size, registers here."""
     return spec
 
 

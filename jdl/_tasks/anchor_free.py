@@ -13,6 +13,7 @@ from jdl._backend.dtypes import widen
 from jdl._backend.sharding import reshape_images
 from jdl._base.errors import JdlError, ShapeError
 from jdl._base.skeleton import Skeleton, oks_sigmas
+from jdl._images.resizing import Size
 
 STRIDES = (8, 16, 32)
 COCO_KEYPOINTS = (17, 3)
@@ -22,7 +23,6 @@ ULTRALYTICS_PIXELS: dict[str, Any] = {"letterbox": "centred", "pad_value": 114 /
 YOLOX_PIXELS: dict[str, Any] = ULTRALYTICS_PIXELS | {"letterbox": "top_left", "bgr": True, "std": 1 / 255}
 
 Outputs = Sequence[jax.Array]
-Size = tuple[int, int]
 Terms = dict[str, jax.Array]
 
 
@@ -60,7 +60,7 @@ class AnchorFree:
 
     def for_task(self, task: str, skeleton: Skeleton | None) -> "AnchorFree":
         """The head keeps its own sigmas, unless the data set states others or has other keypoints."""
-        keypoints, sigmas = keypoints_of(skeleton), skeleton and skeleton.sigmas
+        keypoints, sigmas = head_keypoints(skeleton), skeleton and skeleton.sigmas
         if skeleton and keypoints == self.keypoints and sigmas in (None, oks_sigmas(skeleton._replace(sigmas=None))):
             sigmas = self.sigmas or sigmas
         return dataclasses.replace(self, task=task, keypoints=keypoints, sigmas=sigmas)
@@ -71,7 +71,7 @@ class AnchorFree:
         return ops.decode_anchor_free(distances, distances[..., :1], size, strides=self.strides)[0]
 
 
-def keypoints_of(skeleton: Skeleton | None) -> tuple[int, int]:
+def head_keypoints(skeleton: Skeleton | None) -> tuple[int, int]:
     return COCO_KEYPOINTS if skeleton is None else (skeleton.points, 2 + skeleton.has_visibility)
 
 

@@ -20,34 +20,35 @@ _PEEKED = 16  # examples of a lazy data set, to find its task
 
 
 @runtime_checkable
-class _Indexed(Protocol):
+class LazySource(Protocol):
     def __len__(self) -> int: ...
-    def __getitem__(self, index: int, /) -> Any: ...
+    def __getitem__(self, index: int, /) -> object: ...
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class _Lazy(Sequence[Example]):
     """Reads and checks each example only when it is asked for."""
 
-    def __init__(self, source: Any, indices: Sequence[int], dataset: "Dataset") -> None:
-        self.source = source
-        self.indices = indices
-        self.lock = threading.Lock()  # A source that reads one file is seldom safe for threads.
-        self._dataset = dataset
+    source: LazySource
+    indices: Sequence[int]
+    dataset: "Dataset"
+    # A source that reads one file is seldom safe for threads.
+    lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def __getitem__(self, at: Any) -> Any:
         if isinstance(at, slice):
-            return self._dataset.subset(range(len(self))[at]).examples
+            return self.dataset.subset(range(len(self))[at]).examples
         index = int(self.indices[at])
         with self.lock:
             item = self.source[index]
         try:
             example = _as_example(item)
         except DataError as error:
-            raise DataError(f"{self._dataset.source}, item {index}: {error}") from None
-        check_example(example, self._dataset)
+            raise DataError(f"{self.dataset.source}, item {index}: {error}") from None
+        check_example(example, self.dataset)
         return example
 
 
@@ -109,9 +110,8 @@ class Dataset:
             object.__setattr__(self, "names", checks.class_names("Dataset", self.names))
         given: Any = self.examples
         if isinstance(given, _Lazy):
-            examples: Any = _Lazy(given.source, given.indices, self)
-            examples.lock = given.lock
-        elif isinstance(given, _Indexed) and not isinstance(given, list | tuple):
+            examples: Sequence[Example] = dataclasses.replace(given, dataset=self)
+        elif isinstance(given, LazySource) and not isinstance(given, list | tuple):
             examples = _Lazy(given, range(len(given)), self)
         else:
             examples = tuple(map(_as_example, given))
@@ -150,8 +150,7 @@ class Dataset:
         own = self.examples
         if not isinstance(own, _Lazy):
             return dataclasses.replace(self, examples=[own[at] for at in indices])
-        view = _Lazy(own.source, [own.indices[at] for at in indices], self)
-        view.lock = own.lock
+        view = dataclasses.replace(own, indices=[own.indices[at] for at in indices])
         return dataclasses.replace(self, examples=view)
 
     def __len__(self) -> int:

@@ -5,10 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from jdl._base.errors import DataError, quoted
-from jdl._tasks import Task
+from jdl._tasks.task import Box, Task
 from jdl.data._records import MAX_CLASSES, UNREADABLE, Findings, Object, number
-
-Box = tuple[float, ...]
 
 
 class LabelLines:
@@ -65,8 +63,7 @@ class LabelLines:
         return task.from_line(values)
 
     def _box(self, values: Sequence[float], where: str) -> Box | None:
-        x, y, width, height, *rest = values
-        box = x - width / 2, y - height / 2, x + width / 2, y + height / 2
+        (box, _), rest = self._task.from_line(values[:4]), values[4:]
         if len(rest) == 1:
             if rest[0] < 0 or (rest[0] > 1 and rest[0] % 1):  # neither a score nor a track's number, but an angle
                 return None

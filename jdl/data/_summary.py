@@ -23,16 +23,12 @@ def describe(dataset: Dataset, verb: str) -> Iterator[str]:
     yield f"{verb} {dataset}"
     if dataset.is_lazy:
         return
-    paths = [Path(example.image) for example in dataset.examples if _is_path(example.image)]
+    paths = [Path(example.image) for example in dataset.examples if is_path(example.image)]
     if folders := collections.Counter(path.parent for path in paths):
         yield "  folders: " + some([f"{path.resolve()} ({n:,})" for path, n in folders.most_common()], _SHOWN_FOLDERS)
-    counts = zip(dataset.names, objects_per_class(dataset), strict=True)
-    yield "  objects: " + some([f"{name} ({count:,})" for name, count in counts], _SHOWN_CLASSES)
-
-
-def objects_per_class(dataset: Dataset) -> list[int]:
     labels = np.concatenate([example.labels for example in dataset.examples])
-    return np.bincount(labels, minlength=len(dataset.names)).tolist()
+    counts = zip(dataset.names, np.bincount(labels, minlength=len(dataset.names)).tolist(), strict=True)
+    yield "  objects: " + some([f"{name} ({count:,})" for name, count in counts], _SHOWN_CLASSES)
 
 
 def report_overlap(dataset: Dataset, others: Mapping[str, Sequence[ImageLike]], log: Callable[[str], None]) -> None:
@@ -40,7 +36,7 @@ def report_overlap(dataset: Dataset, others: Mapping[str, Sequence[ImageLike]], 
     for name, theirs in others.items():
         images = [example.image for example in dataset.examples]  # With no others, a lazy data set stays unread.
         shared = shared_images(images, theirs)
-        files = [image for image in shared if _is_path(image)]
+        files = [image for image in shared if is_path(image)]
         finding = f"{len(shared):,} of its {counted(len(images), 'image')} can also be found in {name}"
         if files:
             warn(dataset.source, f"{finding}: {some(files)}. Where splits overlap, the mAP is too high")
@@ -60,19 +56,19 @@ def shared_images(ours: Sequence[ImageLike], theirs: Iterable[ImageLike]) -> lis
 
 def _size(image: ImageLike) -> int | None:
     try:
-        return Path(image).stat().st_size if _is_path(image) else 0
+        return Path(image).stat().st_size if is_path(image) else 0
     except OSError:
         return None
 
 
 def digest(image: ImageLike) -> bytes:
     """Hashes a file's bytes, or an array's pixels."""
-    if _is_path(image):
+    if is_path(image):
         with reading(image, DataError) as file:
             return hashlib.sha256(file.read()).digest()
     pixels = np.asarray(image.convert("RGBA") if isinstance(image, Image.Image) and image.mode == "P" else image)
     return hashlib.sha256(str(pixels.shape).encode() + pixels.tobytes()).digest()
 
 
-def _is_path(image: object) -> TypeGuard[PathLike]:
+def is_path(image: object) -> TypeGuard[PathLike]:
     return isinstance(image, str | os.PathLike)

@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 
 from jdl._backend.rotated import corners_of, fit_rectangle
 from jdl._base import checks
-from jdl._base.choices import TASKS
+from jdl._tasks import ALL
 from jdl.data import Example, Skeleton
 
 NAMES = ("circle", "square", "triangle")
@@ -34,7 +34,7 @@ def scene(seed: int, task: str = "detect") -> Example:
         >>> example.image.shape, example.boxes.shape[1]
         ((384, 512, 3), 4)
     """
-    checks.choice("demo.scene", "task", task, TASKS)
+    checks.choice("demo.scene", "task", task, ALL)
     random = np.random.default_rng(seed)
     size = np.array([_WIDTH, _HEIGHT]) * _SMOOTHING
     ground = random.integers(20, 110, 3) + random.integers(0, 50, (3, 4, 3))
@@ -63,8 +63,8 @@ def scene(seed: int, task: str = "detect") -> Example:
         outlines.append(outline)
     shapes: dict[str, Any] = {}
     if task != "detect":
-        field, shape_of = _SHAPES[task]
-        shapes[field] = [shape_of(outline) / size for outline in outlines]
+        shape_of = {"pose": _extreme_points, "obb": _rotated_box}.get(task, np.asarray)
+        shapes[ALL[task].example_field] = [shape_of(outline) / size for outline in outlines]
     pixels = np.asarray(image.reduce(_SMOOTHING))
     return Example(pixels, np.array(boxes, np.float32), np.array(labels, np.int32), **shapes)
 
@@ -78,13 +78,6 @@ def _rotated_box(outline: np.ndarray) -> np.ndarray:
     if len(outline) > 4:
         return corners_of(np.r_[outline.mean(0), np.ptp(outline, axis=0), 0])
     return corners_of(fit_rectangle(outline))
-
-
-_SHAPES: dict[str, tuple[str, Any]] = {
-    "segment": ("masks", np.asarray),
-    "pose": ("keypoints", _extreme_points),
-    "obb": ("corners", _rotated_box),
-}
 
 
 def _colour(random: np.random.Generator, least_value: float) -> tuple[int, ...]:

@@ -90,5 +90,5 @@ class CocoScorer:
         return CocoScores(float(by_overlap.mean()), float(by_overlap[0]), float(by_overlap[5]), by_class, protocol)
 
 
-def _silent(*_: Any) -> None:
+def _silent(*_: object) -> None:
     pass

@@ -12,6 +12,7 @@ from jdl._base import checks
 from jdl._base.detector import require_spec
 from jdl._base.errors import DataError, JdlError
 from jdl._base.files import PathLike
+from jdl._images.resizing import Size
 from jdl._tasks import Instances, Task, task_named
 from jdl.data import (
     Alphabetical,
@@ -110,8 +111,7 @@ def evaluate(
             f"{dataset.source}: has {len(dataset.names)} classes, but the model has {classes}. "
             "Give the model's names (--names), so that they can be matched"
         )
-    # Numbers stand in for no names, unless the other side has them too.
-    if names and (set(names) & set(dataset.names) or not (are_numbers(names) or are_numbers(dataset.names))):
+    if names and _are_matched_by_name(names, dataset.names):
         _require_same_classes(dataset, names)
     elif isinstance(dataset.names, Alphabetical):
         refuse_guessed_order(dataset.names, dataset.source)
@@ -176,27 +176,27 @@ def score(
     images = []
     for position in range(len(dataset)):
         example, found = dataset.examples[position], above(position)
-        height, width = _size_of(given[position], example, dataset, position)
-        images.append(_darknet.judge(position, found, example, task, (height, width)))
+        size = _size_of(given[position], example, dataset, position)
+        images.append(_darknet.judge(position, found, example, task, size))
         if scorer:
-            scorer.add(example, above(position, _coco.MIN_SCORE), (height, width))
+            scorer.add(example, above(position, _coco.MIN_SCORE), size)
     report = report_on(dataset, images, above, task.name, scorer.scores() if scorer else None)
     if out is not None:
         write_report(report, Path(out))
     return report.evaluation
 
 
-def _size_of(found: Detections, example: Example, dataset: Dataset, position: int) -> tuple[int, ...]:
+def _size_of(found: Detections, example: Example, dataset: Dataset, position: int) -> Size:
     """Masks bring their own size, and other libraries give them at that of the network's input."""
     if found.image_size and found.cropped_masks is None:
         return found.image_size
-    height, width = size = pixels_of(example, dataset).shape[:2]
-    if len(found) and found.image_size and tuple(found.image_size) != size:
+    height, width = pixels_of(example, dataset).shape[:2]
+    if len(found) and found.image_size and tuple(found.image_size) != (height, width):
         raise DataError(
             f"score: image {position} is {width}x{height}, but its masks are "
             f"{found.image_size[1]}x{found.image_size[0]}. They must be in the image's own pixels"
         )
-    return size
+    return height, width
 
 
 def _in_classes_of(dataset: Dataset, given: Detections, task: Task) -> Instances:
@@ -209,7 +209,7 @@ def _in_classes_of(dataset: Dataset, given: Detections, task: Task) -> Instances
         raise DataError("score: boxes must be finite, and scores from 0 to 1")
     if len(found) and np.abs(found.boxes).max() <= 1 and (found.boxes % 1).any() and given.image_size is None:
         raise DataError("score: these boxes look like fractions; Detections are in the image's pixels")
-    places = _places(given.names and tuple(given.names), tuple(dataset.names))
+    places = _places(tuple(given.names or ()), tuple(dataset.names))
     for label in np.unique(found.labels).tolist():
         if label not in places:
             name = given.names[label] if given.names and label in range(len(given.names)) else label
@@ -220,13 +220,17 @@ def _in_classes_of(dataset: Dataset, given: Detections, task: Task) -> Instances
 
 
 @functools.lru_cache(4)
-def _places(theirs: tuple[str, ...] | None, ours: tuple[str, ...]) -> dict[int, int]:
+def _places(theirs: tuple[str, ...], ours: tuple[str, ...]) -> dict[int, int]:
     """Maps the detections' classes to the data set's. An SSD's background becomes -1."""
-    first = int(bool(theirs) and theirs[0] == "background" and "background" not in ours)  # type: ignore[index]
-    names = (theirs or ())[first:]
-    is_by_name = names and (set(names) & set(ours) or not (are_numbers(names) or are_numbers(ours)))
-    places = match_classes(names, ours) if is_by_name else range(len(ours))
+    first = int(theirs[:1] == ("background",) and "background" not in ours)
+    names = theirs[first:]
+    places = match_classes(names, ours) if names and _are_matched_by_name(names, ours) else range(len(ours))
     return {at: place for at, place in enumerate([*[-1] * first, *places]) if place is not None}
+
+
+def _are_matched_by_name(theirs: Sequence[str], ours: Sequence[str]) -> bool:
+    """Numbers stand in for no names, unless the other side has them too."""
+    return bool(set(theirs) & set(ours)) or not (are_numbers(theirs) or are_numbers(ours))
 
 
 def _classes_to_read(labels: Labels, names: Sequence[str] | None, count: int) -> Sequence[str] | None:

@@ -4,7 +4,7 @@ import collections
 import functools
 import io
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,6 +12,11 @@ from jdl._images import fonts
 from jdl.evaluation._darknet import by_class
 from jdl.evaluation._report import Report
 from jdl.evaluation._thresholds import Curve, OperatingPoint
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
 
 _MAX_CLASSES = 100  # in a figure
 _MAX_IN_LEGEND = 8  # More classes get a small plot each.
@@ -59,7 +64,7 @@ def plot_curves(report: Report) -> bytes:
     return _png(figure)
 
 
-def _plot_curve(axes: Any, curve: Curve, best: OperatingPoint, colour: str, width: float) -> Any:
+def _plot_curve(axes: "Axes", curve: Curve, best: OperatingPoint, colour: str, width: float) -> "Line2D":
     # From recall 0, so that the first point shows as a line. Each precision holds over the recall that it added.
     recall = np.r_[curve.recall[:1] * 0, curve.recall]
     precision = np.r_[curve.precision[:1], curve.precision]
@@ -69,7 +74,7 @@ def _plot_curve(axes: Any, curve: Curve, best: OperatingPoint, colour: str, widt
     return line
 
 
-def _plot_thresholds(axes: Any, curve: Curve, best: OperatingPoint) -> None:
+def _plot_thresholds(axes: "Axes", curve: Curve, best: OperatingPoint) -> None:
     for label, values, style in (
         ("precision", curve.precision, "--"),
         ("recall", curve.recall, ":"),
@@ -145,17 +150,17 @@ def _family(font: Path) -> str:
     return font_manager.get_font(font).family_name
 
 
-def _figure(width: float, height: float) -> Any:
+def _figure(width: float, height: float) -> "Figure":
     from matplotlib.figure import Figure  # It is slow to import.
 
     return Figure(figsize=(width, height), layout="none")  # type: ignore[arg-type]
 
 
-def _axes(figure: Any, left: float, top: float, width: float, height: float) -> Any:
+def _axes(figure: "Figure", left: float, top: float, width: float, height: float) -> "Axes":
     across, down = figure.get_size_inches()
     return figure.add_axes((left / across, 1 - (top + height) / down, width / across, height / down))
 
 
-def _png(figure: Any) -> bytes:
+def _png(figure: "Figure") -> bytes:
     figure.savefig(file := io.BytesIO(), format="png", dpi=100)
     return file.getvalue()

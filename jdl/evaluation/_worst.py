@@ -1,7 +1,6 @@
 """The images with the most errors, with their labels beside their detections."""
 
 import io
-import os
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,7 @@ from jdl._base.errors import counted
 from jdl._images import fonts
 from jdl._images.reading import as_bytes
 from jdl._tasks import Instances
-from jdl.data import pixels_of
+from jdl.data import is_path, pixels_of
 from jdl.evaluation._darknet import EXCUSED, judge, truths_of
 from jdl.evaluation._errors import Outcome
 from jdl.evaluation._report import Report
@@ -58,7 +57,7 @@ def draw_worst(report: Report) -> bytes:
 def _name(position: int, report: Report) -> str:
     number = f"image {position}"
     image = report.dataset.examples[position].image
-    if not isinstance(image, str | os.PathLike):
+    if not is_path(image):
         return number
     name = Path(image).name
     return fonts.legible(name if len(name) <= 34 else f"{name[:18]}...{name[-13:]}", number)

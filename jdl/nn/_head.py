@@ -14,7 +14,7 @@ from jdl._base.choices import TASKS
 from jdl._base.errors import JdlError
 from jdl._modules.building import ConvOptions, cells_of, shared_options, without_norm
 from jdl._modules.trainable import Refit, refit_head, take_filters
-from jdl._tasks.anchor_free import COCO_KEYPOINTS, keypoints_of
+from jdl._tasks.anchor_free import COCO_KEYPOINTS, head_keypoints
 from jdl.nn._convolution import ConvBlock
 from jdl.nn._mobile import SeparableConv
 from jdl.nn._task_heads import AngleHead, KeypointHead, MaskHead, PrototypeSource, TaskHead
@@ -142,6 +142,6 @@ def _refit(head: DecoupledHead, refit: Refit) -> None:
         head.num_classes = refit.classes
     if head.task != refit.old_task:  # The model gets its task's arrays from a branch of the user's own.
         return
-    keypoints = keypoints_of(refit.skeleton)
+    keypoints = head_keypoints(refit.skeleton)
     if head.task != refit.task or (isinstance(head.task_head, KeypointHead) and head.task_head.keypoints != keypoints):
         head._set_task(refit.task, keypoints, None, nnx.Rngs(refit.seed))

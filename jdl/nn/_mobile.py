@@ -143,9 +143,8 @@ class InvertedResidual(nnx.Module):
             else SqueezeExcite(hidden, squeeze_features, gate="hard_sigmoid", rngs=rngs, **options)
         )
         self.project = conv(hidden, out_features, 1, activation="linear")
-        self.shortcut = checks.per_axis("InvertedResidual", "strides", strides, 2) == (1, 1) and bool(
-            in_features == out_features
-        )
+        keeps_size = checks.per_axis("InvertedResidual", "strides", strides, 2) == (1, 1)
+        self.shortcut = bool(keeps_size and in_features == out_features)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         y = self.depthwise(x if self.expand is None else self.expand(x))

@@ -64,9 +64,8 @@ class RepConv(nnx.Module):
         conv = functools.partial(ConvBlock, in_features, out_features, activation="linear", rngs=rngs)
         conv = functools.partial(conv, strides=strides, feature_group_count=feature_group_count)
         self.dense, self.pointwise = (conv(size, norm=norm, epsilon=epsilon, momentum=momentum) for size in (3, 1))
-        has_identity = (
-            identity and checks.per_axis("RepConv", "strides", strides, 2) == (1, 1) and in_features == out_features
-        )
+        keeps_size = checks.per_axis("RepConv", "strides", strides, 2) == (1, 1)
+        has_identity = identity and keeps_size and in_features == out_features
         self.identity = made_norm("RepConv", norm, out_features, epsilon, momentum, rngs) if has_identity else None
         self.activation = resolve_activation("RepConv", activation)
         self.dtype = None if dtype is None else jnp.dtype(dtype).name

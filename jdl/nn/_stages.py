@@ -262,9 +262,7 @@ class SPPF(nnx.Module):
     ) -> None:
         shared = shared_options("SPPF", options, activation, rngs)
         hidden = max(1, in_features // 2)
-        self.reduce = ConvBlock(
-            in_features, hidden, 1, activation=reduce_activation or activation, rngs=rngs, **options
-        )
+        self.reduce = ConvBlock(in_features, hidden, 1, **shared | {"activation": reduce_activation or activation})
         self.join = ConvBlock(4 * hidden, out_features, 1, **shared)
         self.window = checks.positive("SPPF", "window", window)
         self.shortcut = shortcut

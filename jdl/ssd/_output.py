@@ -10,7 +10,8 @@ from jdl import ops
 from jdl._backend.overlaps import Selection
 from jdl._base import checks
 from jdl._base.detector import DetectorSpec, PerChannel
-from jdl._base.errors import ShapeError
+from jdl._base.errors import JdlError, ShapeError
+from jdl._modules.trainable import Refit, refit_decoder
 from jdl.ssd._coding import VARIANCES, Priors, Variances, decode_boxes
 from jdl.ssd._loss import multibox_loss
 
@@ -68,7 +69,6 @@ class PriorDecoder:
     variances: Variances = VARIANCES
     max_growth: float | None = None
     clip: bool = False
-    has_fixed_size = True  # Its priors suit one input size.
 
     def __call__(self, outputs: tuple[jax.Array, jax.Array], size: tuple[int, int]) -> tuple[jax.Array, jax.Array]:
         codes, logits = outputs
@@ -86,6 +86,13 @@ class PriorDecoder:
     def spec(self, input_shape: tuple[int, int, int], mean: PerChannel, std: PerChannel) -> DetectorSpec:
         options: dict[str, Any] = {"align_corners": False, "mean": mean, "std": std, "background": True}
         return DetectorSpec(input_shape=input_shape, decode=self, loss=self.loss, **options)
+
+
+@refit_decoder.register
+def _keep_size(decode: PriorDecoder, spec: DetectorSpec, refit: Refit) -> DetectorSpec:
+    if refit.input_size not in (None, tuple(spec.input_shape[:2])):
+        raise JdlError("input_size cannot change, as this model's priors fix it")
+    return spec
 
 
 def detector_spec(

@@ -72,12 +72,10 @@ class SSD300(Model):
     def features(self, x: jax.Array) -> list[jax.Array]:
         """The six maps that the head reads. The first is normalised; the trunk goes on from it as it was."""
         x = checks.floats("SSD300", "x", x, "NHWC")
-        maps = []
         if x.shape[1:] != _INPUT:
             raise ShapeError(f"SSD300: its priors are made for an input of [N, 300, 300, 3], not {list(x.shape)}")
-        for stage in self.stages:
-            maps.append(x := stage(x))
-        return [self.normalize(maps[0]), *maps[1:]]
+        first, *others = [x := stage(x) for stage in self.stages]
+        return [self.normalize(first), *others]
 
     def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         return self.head(self.features(x))

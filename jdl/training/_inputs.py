@@ -3,14 +3,13 @@
 import collections
 import dataclasses
 import hashlib
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from jdl._base.errors import JdlError, counted, some, warn
-from jdl.data import Dataset, Example, digest, shape_bytes
+from jdl.data import Dataset, Example, digest, is_path, shape_bytes
 
 HELD_OUT = "images held out of it"
 _HELD_OUT_ONE_IN = 10
@@ -106,7 +105,7 @@ def _matched(
     for key in left_out:
         pool.pop(key, None)
     if new := [example.image for examples in pool.values() for example in examples]:
-        paths = some([image for image in new if isinstance(image, str | os.PathLike)])
+        paths = some([image for image in new if is_path(image)])
         raise JdlError(f"{refusal}: {len(new):,} are new, changed or labelled otherwise{paths and f' ({paths})'}")
     if lost := sum(map(len, lists)) - sum(map(len, parts)):
         if not skip_bad:

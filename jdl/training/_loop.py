@@ -207,6 +207,7 @@ class Loop:
         report, failed = self._score(self._state.average)
         result = report.evaluation
         record.history[-1] |= {"map50": result.map50, "ap50": list(result.ap50)}
+        # A tie goes to the later weights, since the mAP@0.5 may reach 1 while the boxes still improve.
         improved = record.best_map50 is None or (result.map50 >= record.best_map50 and not failed)
         goes_back = False
         if record.start_ap50 and self.recipe.follows_validation:
@@ -227,11 +228,10 @@ class Loop:
         record.validation_seconds = record.seconds - start
         self._save()
         score = "0 (the network's output overflowed)" if failed else f"{result.map50:.3f}"
+        ending = "  best" * improved + f"  back to the weights of step {record.best_step:,}" * goes_back
         self.log(
             f"{share:4.0%}  {int(record.seconds) // 60:3}:{int(record.seconds) % 60:02}  step {record.step:<7,} "
-            f"loss {sum(record.history[-1]['loss'].values()):<8.4g} validation mAP@0.5 {score}{'  best' * improved}"
-            + f"  back to the weights of step {record.best_step:,}"
-            * goes_back
+            f"loss {sum(record.history[-1]['loss'].values()):<8.4g} validation mAP@0.5 {score}{ending}"
         )
         return result
 

@@ -12,8 +12,8 @@ from flax import nnx
 from jdl._base.detector import require_spec
 from jdl._base.errors import JdlError
 from jdl._modules.trainable import Loss, Trainable, trainable
-from jdl.data import Augmentation, Dataset, task_of
-from jdl.training._settings import Augmenter, Settings, with_changes
+from jdl.data import Augmentation, Augmenter, Dataset, task_of
+from jdl.training._settings import Settings, with_changes
 
 _BATCH = 8
 _EPOCHS = 100

@@ -3,20 +3,18 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
 import optax
 from flax import nnx
 
 from jdl._base import checks
 from jdl._base.choices import TASKS
 from jdl._base.errors import JdlError
-from jdl.data import Augmentation, Example
+from jdl.data import Augmentation, Augmenter
 
 T = TypeVar("T", "Settings", Augmentation)
-Augmenter = Callable[[Example, np.random.Generator], Example]
 Frozen = int | nnx.filterlib.Filter | Sequence[int | nnx.filterlib.Filter]
 
 

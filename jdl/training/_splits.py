@@ -1,23 +1,26 @@
 """What a run learns from, and what it is validated on. A test split is neither."""
 
 import dataclasses
-import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol, TypeGuard, runtime_checkable
+from typing import NamedTuple
 
 from jdl._base.errors import DataError, JdlError, counted, some
 from jdl._base.files import PathLike
 from jdl._images.reading import ImageLike
-from jdl.data import Dataset, Example, Labels, are_numbers, describe, shared_images, splits, task_of
+from jdl.data import (
+    Dataset,
+    Example,
+    Labels,
+    LazySource,
+    are_numbers,
+    describe,
+    is_path,
+    shared_images,
+    splits,
+    task_of,
+)
 from jdl.evaluation import require_objects
 from jdl.training._inputs import Inputs, Sets, held_out
-
-
-@runtime_checkable
-class LazySource(Protocol):
-    def __len__(self) -> int: ...
-    def __getitem__(self, index: int, /) -> object: ...
-
 
 Data = PathLike | Dataset | LazySource
 
@@ -73,15 +76,11 @@ def _images(dataset: Dataset) -> list[ImageLike]:
     return [example.image for example in dataset.examples]
 
 
-def _is_file(image: object) -> TypeGuard[PathLike]:
-    return isinstance(image, str | os.PathLike)
-
-
 def _same_files(training: Dataset, validation: Dataset) -> bool:
     if training.is_lazy or validation.is_lazy:
         return False
     ours, theirs = _images(training), _images(validation)
-    return len(ours) == len(theirs) and all(map(_is_file, ours)) and len(shared_images(ours, theirs)) == len(ours)
+    return len(ours) == len(theirs) and all(map(is_path, ours)) and len(shared_images(ours, theirs)) == len(ours)
 
 
 def _apart(
@@ -95,7 +94,7 @@ def _apart(
             continue
         ids = set(map(id, shared))
         rest = [example for example in training.examples if id(example.image) not in ids]
-        files = list(filter(_is_file, shared))
+        files = list(filter(is_path, shared))
         if any(len(example.labels) for example in rest):
             listing = f": {some(files)}" if files else ""
             log(f"Leaving {counted(len(shared), 'image')} out of training, for being in {name} too{listing}")
@@ -111,7 +110,7 @@ def _apart(
 def _training(sources: Sources, earlier: Inputs | None) -> tuple[Dataset, Labels | None]:
     data = sources.data
     names = sources.names
-    if not _is_file(data):
+    if not is_path(data):
         if isinstance(data, Dataset) and names is not None:
             raise JdlError("train: names go to jdl.data.load; a Dataset has been read already")
         dataset = data if isinstance(data, Dataset) else _wrapped(data, names, "the data set", sources.task or "")
@@ -146,7 +145,7 @@ def for_task(dataset: Dataset, task: str | None, model_task: str) -> Dataset:
 
 
 def _validation(given: Data, training: Dataset, sources: Sources) -> Dataset:
-    if _is_file(given):
+    if is_path(given):
         return Labels(given, None, preferred=["val"], task=training.task).dataset(
             training.names, sources.skip_bad, sources.skip_unknown, training.stretch_contrast
         )

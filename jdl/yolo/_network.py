@@ -49,7 +49,7 @@ SCALES = {
 
 
 def conv_options(norm: Norm, rngs: nnx.Rngs) -> BlockOptions:
-    """A batch norm gets the originals' settings, on which their weights depend, unless it states its own."""
+    """jdl's batch norms get the originals' settings, on which their weights depend, unless they state their own."""
     if isinstance(norm, functools.partial) and norm.func in (nn.BatchNorm, nn.FrozenBatchNorm):
         usual: dict[str, Any] = {"epsilon": 1e-3} | ({"momentum": 0.97} if norm.func is nn.BatchNorm else {})
         norm = functools.partial(norm.func, *norm.args, **usual | norm.keywords)

@@ -1,8 +1,7 @@
 """YOLO11, and YOLO26, which has nearly the same backbone and neck."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 from flax import nnx
@@ -17,7 +16,7 @@ class _Yolo11Parts:
 
     def __init__(self, scale: str, features: Sequence[int], depth: float, options: BlockOptions) -> None:
         self.options = options
-        self.depth = repeats(2, depth)
+        self.c3k2 = functools.partial(nn.C2f, depth=repeats(2, depth), **options)
         self.features = features
         self.attention = functools.partial(nn.AttentionBlock, **options)
         self.light = self.bottleneck if scale in ("n", "s") else self.c3k
@@ -30,31 +29,28 @@ class _Yolo11Parts:
             features, features, depth=2, block=functools.partial(nn.Bottleneck, **self.options), **self.options
         )
 
-    def c3k2(self, **options: Any) -> functools.partial[nn.C2f]:
-        options.setdefault("depth", self.depth)
-        return functools.partial(nn.C2f, **options, **self.options)
-
     def backbone(self, pooling: str | None, shortcut: bool) -> Backbone:
         c64, c128, c256, c512, c1024 = self.features
         down = functools.partial(nn.ConvBlock, kernel_size=3, strides=2, **self.options)
         layers = [
             down(3, c64),
             down(c64, c128),
-            self.c3k2(block=self.light, hidden_features=c256 // 4)(c128, c256),
+            self.c3k2(c128, c256, block=self.light, hidden_features=c256 // 4),
             down(c256, c256),
-            self.c3k2(block=self.light, hidden_features=c512 // 4)(c256, c512),
+            self.c3k2(c256, c512, block=self.light, hidden_features=c512 // 4),
             down(c512, c512),
-            self.c3k2(block=self.c3k)(c512, c512),
+            self.c3k2(c512, c512, block=self.c3k),
             down(c512, c1024),
-            self.c3k2(block=self.c3k)(c1024, c1024),
+            self.c3k2(c1024, c1024, block=self.c3k),
             nn.SPPF(c1024, c1024, reduce_activation=pooling, shortcut=shortcut, **self.options),
-            self.c3k2(block=self.attention, dense=False)(c1024, c1024),
+            self.c3k2(c1024, c1024, block=self.attention, dense=False),
         ]
         return Backbone(layers, taps=(4, 6))
 
-    def neck(self, block: functools.partial[nn.C2f], last_block: functools.partial[nn.C2f]) -> nn.PAN:
+    def neck(self, inner: Callable[[int], nnx.Module], last: Callable[[int, int], nn.C2f]) -> nn.PAN:
         _, _, c256, c512, c1024 = self.features
-        return nn.PAN([c512, c512, c1024], [c256, c512, c1024], block=block, last_block=last_block, **self.options)
+        block = functools.partial(self.c3k2, block=inner)
+        return nn.PAN([c512, c512, c1024], [c256, c512, c1024], block=block, last_block=last, **self.options)
 
 
 class YOLO11(NumberedYolo):
@@ -82,7 +78,7 @@ class YOLO11(NumberedYolo):
     ) -> None:
         parts = _Yolo11Parts(self.scale, features, depth, options)
         self.backbone = parts.backbone(pooling, shortcut=False)
-        self.neck = parts.neck(parts.c3k2(block=parts.light), parts.c3k2(block=parts.c3k))
+        self.neck = parts.neck(parts.light, functools.partial(parts.c3k2, block=parts.c3k))
         self.head = head(features[2:], separable_classes=True)
 
 
@@ -117,8 +113,10 @@ class YOLO26(NumberedYolo):
     ) -> None:
         parts = _Yolo11Parts(self.scale, features, depth, options)
         self.backbone = parts.backbone(pooling or "linear", shortcut=True)
-        last = parts.c3k2(depth=1, block=lambda features: [parts.bottleneck(features), parts.attention(features)])
-        self.neck = parts.neck(parts.c3k2(block=parts.c3k), last)
+        last = functools.partial(
+            parts.c3k2, depth=1, block=lambda each: [parts.bottleneck(each), parts.attention(each)]
+        )
+        self.neck = parts.neck(parts.c3k, last)
         self.head = head(features[2:], bins=1, separable_classes=True, prototypes=None)
         self.one_to_many_head = head(features[2:], bins=1, separable_classes=True, prototypes="all")
         self.deterministic = False  # `eval()` sets this

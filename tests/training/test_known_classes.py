@@ -79,6 +79,14 @@ def test_a_head_that_cannot_be_reordered_is_refused():
         jdl.refit(model, scenes(2))
 
 
+def test_an_ssd_keeps_the_input_size_of_its_priors():
+    model = TinySsd(3)
+    height, width, _ = shape = model.detector_spec.input_shape
+    assert jdl.refit(model, scenes(2), (height, width)).detector_spec.input_shape == shape
+    with pytest.raises(jdl.JdlError, match="this model's priors fix it"):
+        jdl.refit(model, scenes(2), (height, 2 * width))
+
+
 def test_familiarity_falls_with_new_classes_and_with_new_images():
     for known, start, want in [
         ((1, 1, 1, 1), (0.3, 0.0, 0.0, 0.6), 1),
@@ -104,9 +112,9 @@ def test_gains_lower_the_familiarity_and_forgetting_raises_it():
 
 def test_known_filters_move_slowly_and_new_ones_quickly(tmp_path):
     start, data = jdl.load("demo"), shapes(range(8), [*jdl.demo.NAMES, "star"])
-    result = jdl.train(
-        start, data, tmp_path, validation=shapes(range(8, 12), data.names), steps=1, batch_size=2, **OPTIONS
-    )
+    seen, options = [], OPTIONS | {"validation": shapes(range(8, 12), data.names), "steps": 1, "batch_size": 2}
+    result = jdl.train(start, data, tmp_path, callback=seen.append, **options)
+    assert (seen[0].evaluation.map50, seen[0].best_step) == (result.start_map50, 1)  # A tie goes to the later weights.
     last = jdl.load(tmp_path / "best.cfg", tmp_path / "last.weights")
     assert result.start_map50 == json.loads((tmp_path / "metrics.json").read_text())["start_map50"]
     assert result.start_map50 * 4 == pytest.approx(jdl.evaluate(start, shapes(range(8, 12))).map50 * 3)
