@@ -157,21 +157,15 @@ class _MaskPredictions(_BoxPredictions):
     arrays = 4
 
     def decoded(self) -> tuple[jax.Array, ...]:
-        return *super().decoded(), widen(self.extras[0]), widen(self.prototypes())
+        coefficients, prototypes = map(widen, self.extras)
+        return *super().decoded(), coefficients, within_input(prototypes, self.size, self.head.strides[0])
 
     def further_terms(self, boxes: jax.Array, assigned: jax.Array, *targets: jax.Array) -> Terms:
-        prototypes, (masks,) = self.prototypes(), targets
+        (coefficients, prototypes), (masks,) = self.extras, targets
+        prototypes = within_input(prototypes, self.size, self.head.strides[0])
         if prototypes.shape[1:3] != masks.shape[2:]:  # The head's finest map does not have stride 8.
             prototypes = ops.resize(prototypes, masks.shape[2:], method="bilinear", rule="pytorch")
-        return {"mask": ops.mask_loss(self.extras[0], prototypes, masks, boxes, assigned)}
-
-    def prototypes(self) -> jax.Array:
-        """They are the finest map doubled, so their last row and column may lie wholly outside the input."""
-        prototypes, stride = self.extras[1], self.head.strides[0]
-        if prototypes.shape[1:3] != tuple(2 * -(-side // stride) for side in self.size):
-            return prototypes
-        height, width = (-(-2 * side // stride) for side in self.size)
-        return prototypes[:, :height, :width]
+        return {"mask": ops.mask_loss(coefficients, prototypes, masks, boxes, assigned)}
 
 
 class _KeypointPredictions(_BoxPredictions):
@@ -210,6 +204,14 @@ _PREDICTIONS = {
     "pose": _KeypointPredictions,
     "obb": _RotatedPredictions,
 }
+
+
+def within_input(prototypes: jax.Array, size: Size, stride: int = STRIDES[0]) -> jax.Array:
+    """Prototypes are the finest map doubled, so their last row and column may lie outside the input. This cuts them."""
+    if prototypes.shape[1:3] != tuple(2 * -(-side // stride) for side in size):
+        return prototypes
+    height, width = (-(-2 * side // stride) for side in size)
+    return prototypes[:, :height, :width]
 
 
 def from_yolox(codes: jax.Array, classes: jax.Array, objectness: jax.Array) -> tuple[jax.Array, jax.Array]:
