@@ -70,9 +70,9 @@ def _by_kernels(*arrays: jax.Array, op: TrainableOp, mode: int) -> Arrays:
 
 
 def _lower(
-    on_cpu: bool, context: mlir.LoweringRuleContext, *arrays: mlir.ir.Value, op: TrainableOp, mode: int
+    platform: str, context: mlir.LoweringRuleContext, *arrays: mlir.ir.Value, op: TrainableOp, mode: int
 ) -> Sequence[mlir.ir.Value]:
-    native = on_cpu and mode != TANGENT and not dispatch.must_be_portable(context)
+    native = platform == "cpu" and mode != TANGENT and not dispatch.must_be_portable(context)
     return mlir.lower_fun(functools.partial(_by_kernels if native else by_formula, op=op, mode=mode))(context, *arrays)
 
 
@@ -107,8 +107,7 @@ def _batch(arrays: Arrays, axes: Sequence[int | None], op: TrainableOp, mode: in
 
 fused_p.def_impl(dispatch.eager_rule(fused_p, "op", "mode"))
 fused_p.def_abstract_eval(_abstract)
-mlir.register_lowering(fused_p, functools.partial(_lower, False))
-mlir.register_lowering(fused_p, functools.partial(_lower, True), platform="cpu")
+dispatch.register_lowerings(fused_p, _lower)
 ad.primitive_jvps[fused_p] = _jvp
 ad.primitive_transposes[fused_p] = _transpose
 batching.primitive_batchers[fused_p] = _batch

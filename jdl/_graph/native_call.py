@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jdl._graph.plan import Node, Value, constant
+from jdl._graph.plan import Node, Value, constant, without_repeats
 from jdl._graph.weights import WeightCache
 from jdl_kernels import cpu
 from jdl_kernels.geometry import round_up
@@ -72,9 +72,9 @@ class NativeCall(cpu.ProgramBuilder):
             self._arguments.append(value)
             self.views[value] = self.input_array(value.shape)
         elif value not in self.views:
-            unbroadcast = value.constant[tuple(slice(None if stride else 1) for stride in value.constant.strides)]
+            unbroadcast = without_repeats(value.constant)
             buffer, offset = self.table(unbroadcast)
-            array = cpu.Array.new(np.shape(unbroadcast), buffer=buffer)
+            array = cpu.Array.new(unbroadcast.shape, buffer=buffer)
             self.views[value] = array._replace(offset=offset).broadcast(value.shape)
         return self.views[value]
 

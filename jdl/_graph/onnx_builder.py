@@ -86,10 +86,14 @@ class OnnxGraph:
                 waiting += () if stop(node) else node.inputs[::-1]
         return list(found.values())
 
+    def in_order(self, nodes: Iterable[OnnxNode]) -> list[OnnxNode]:
+        """These nodes, in the order in which they run."""
+        names = {node.name for node in nodes}
+        return [node for node in self.nodes if node.name in names]
+
     def pruned(self) -> Self:
         """Keeps the nodes and constants that the results need."""
-        needed = {node.name for node in self.behind(self.results)}
-        nodes = tuple(node for node in self.nodes if node.name in needed)
+        nodes = tuple(self.in_order(self.behind(self.results)))
         used = {*self.results, *(name for node in nodes for name in node.inputs)}
         return self.replace(
             nodes=nodes, constants={name: each for name, each in self.constants.items() if name in used}

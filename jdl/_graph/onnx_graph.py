@@ -13,7 +13,7 @@ import numpy as np
 from jdl._base.errors import JdlError
 from jdl._graph.flattening import Flattener
 from jdl._graph.onnx_builder import TYPES, AnyGraph, Editor
-from jdl._graph.plan import NCHW, Node, Order, Value, permuted
+from jdl._graph.plan import NCHW, Node, Order, Value, permuted, without_repeats
 from jdl_kernels.geometry import Geometry, Shape
 
 
@@ -51,11 +51,6 @@ def channels_first(value: Value) -> Order:
 
 def _long_axes(value: Value, order: Order) -> list[int]:
     return [axis for axis in order if value.shape[axis] != 1]
-
-
-def without_repeats(array: np.ndarray) -> np.ndarray:
-    """Undoes broadcasting."""
-    return array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
 
 
 class Translation(Editor[AnyGraph], abc.ABC):

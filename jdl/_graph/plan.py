@@ -107,6 +107,11 @@ def constant(array: np.ndarray) -> Value:
     return Value(array.shape, array.dtype, array)
 
 
+def without_repeats(array: np.ndarray) -> np.ndarray:
+    """Undoes broadcasting."""
+    return array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
+
+
 def is_per_channel(value: Value) -> bool:
     """Whether this is a constant that varies at most along its last axis."""
     return value.constant is not None and all(size == 1 for size in value.shape[:-1])

@@ -23,8 +23,8 @@ class FeatureMap(NamedTuple):
 def shared_input(evidence: Evidence, level: HeadLevel) -> FeatureMap:
     """The last map from which both the level's boxes and its classes are computed."""
     graph, values = evidence.graph, evidence.values
-    boxes, classes = ({node.name for node in graph.behind([name])} for name in level.maps[:2])
-    shared = [node.outputs[0] for node in graph.nodes if node.name in boxes and node.name in classes]
+    of_boxes = {node.name for node in graph.behind(level.maps[:1])}
+    shared = [node.outputs[0] for node in graph.in_order(graph.behind(level.maps[1:2])) if node.name in of_boxes]
     if not (maps := [name for name in shared if values[name].shape[2:] == values[level.maps[0]].shape[2:]]):
         raise not_standard(graph)
     return FeatureMap(maps[-1], values[maps[-1]].shape[1])

@@ -10,14 +10,15 @@ Each output that has a row for each box becomes a `Sheet`, whose `kinds` has a l
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from jdl._graph.onnx_builder import OnnxNode
 from jdl._imported.graph import MAX_COMPUTED_VALUES, Graph
 from jdl._imported.probing import evaluated, is_layer
+from jdl._imported.running import traced_values
 
 Size = tuple[int, int]
 
@@ -98,26 +99,27 @@ class Sheet:
 
 
 class Evidence:
-    """`values` are the graph's traced values. Nothing is computed until it is asked for."""
+    """Traces the graph's `values` at once, and probes it only when asked."""
 
-    def __init__(self, graph: Graph, values: Mapping[str, Any]) -> None:
+    def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.values = values
+        self.values = traced_values(graph)
         self.size: Size = graph.input.shape[:2]
-        self.shapes = [tuple(values[name].shape) for name in graph.outputs]
+        self.shapes = [tuple(self.values[name].shape) for name in graph.outputs]
 
     def _is_end(self, node: OnnxNode) -> bool:
         return isinstance(self.values[node.outputs[0]], np.ndarray) or is_layer(self.graph, node)
 
+    def _behind(self, output: int | None) -> list[OnnxNode]:
+        return self.graph.behind(self.graph.outputs if output is None else [self.graph.outputs[output]], self._is_end)
+
     def tail(self, output: int | None = None) -> list[OnnxNode]:
         """The nodes between the last layers and one output, or all of them."""
-        names = self.graph.outputs if output is None else [self.graph.outputs[output]]
-        return [node for node in self.graph.behind(names, self._is_end) if not self._is_end(node)]
+        return self.graph.in_order(node for node in self._behind(output) if not self._is_end(node))
 
     def heads(self, output: int | None = None) -> list[OnnxNode]:
         """The last layers behind one output, or behind all of them, depth first."""
-        names = self.graph.outputs if output is None else [self.graph.outputs[output]]
-        return [node for node in self.graph.behind(names, self._is_end) if is_layer(self.graph, node)]
+        return [node for node in self._behind(output) if is_layer(self.graph, node)]
 
     def maps(self, output: int | None = None) -> dict[Size, list[int]]:
         """The channels of the heads that give maps, by the maps' size, the largest first."""
@@ -140,9 +142,7 @@ class Evidence:
     @functools.cached_property
     def probes(self) -> list[Probes]:
         """Those of each output, in the file's layout."""
-        graph = self.graph
-        tail = {node.name for node in self.tail()}
-        nodes = [node for node in graph.nodes if node.name in tail]
+        graph, nodes = self.graph, self.tail()
         heads = {name: self.values[name].shape for node in self.heads() for name in node.outputs}
         sizes = [math.prod(self.values[name].shape) for name in (*heads, *(node.outputs[0] for node in nodes))]
         expect(heads and graph.input.name not in (*graph.outputs, *(name for node in nodes for name in node.inputs)))
@@ -151,14 +151,16 @@ class Evidence:
         maps: list[tuple[int, ...]] = list(self.maps())
         starts = np.cumsum([0, *map(math.prod, maps)])
 
-        def ramp(shape: tuple[int, ...]) -> Any:
+        def ramp(shape: tuple[int, ...]) -> np.ndarray | int:
             if shape[2:] not in maps:
                 return 0
             at = maps.index(shape[2:])
             return np.arange(starts[at], starts[at + 1]).reshape(shape[2:]) / starts[-1]
 
-        def outputs(fill: Any) -> list[np.ndarray]:
-            logits = {name: np.broadcast_to(np.float32(fill(shape)), shape) for name, shape in heads.items()}
+        def outputs(fill: Callable[..., np.ndarray | float]) -> list[np.ndarray]:
+            logits = {
+                name: np.broadcast_to(np.asarray(fill(shape), np.float32), shape) for name, shape in heads.items()
+            }
             known = evaluated(graph, nodes, {**self.values, **logits})
             return [np.asarray(known[name], np.float32) for name in graph.outputs]
 

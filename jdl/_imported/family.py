@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 from jdl._imported.columns import Decoded, Outputs
 from jdl._imported.evidence import Evidence, Size
 from jdl._imported.graph import Graph
+from jdl._imported.options import with_order
 from jdl._modules.trainable import Loss, Refit
 
 Fields = Mapping[str, Any]  # of a DetectorSpec
 
 BYTES = {"mean": 0.0, "std": 1 / 255}  # pixels from 0 to 255
 IMAGENET_RGB = {"bgr": False, "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
-IMAGENET_BGR = {"bgr": True, "mean": (0.406, 0.456, 0.485), "std": (0.225, 0.224, 0.229)}
+IMAGENET_BGR = with_order(IMAGENET_RGB, bgr=True)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,15 +1,13 @@
 """What a graph does to an image before its first convolution, and whether that convolution is rightly fed."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from jdl._base.detector import InputSpec, normalized
 from jdl._base.errors import JdlError
-from jdl._graph.onnx_builder import OnnxNode
+from jdl._imported.evidence import Evidence
 from jdl._imported.family import BYTES, Fields
-from jdl._imported.graph import Graph
 from jdl._imported.options import with_order
 from jdl._imported.probing import evaluated
 
@@ -17,16 +15,13 @@ _SAMPLE = 48  # rows and columns that the first convolution is tried on
 
 
 class Front:
-    """`values` has the graph's constants with their real weights, and those that follow from shapes."""
+    """`evidence` must be of a graph with its real weights."""
 
-    def __init__(self, graph: Graph, values: Mapping[str, Any]) -> None:
-        self.graph = graph
-        self.values = values
+    def __init__(self, evidence: Evidence) -> None:
+        self.graph, self.values = graph, values = evidence.graph, evidence.values
         self.conv = next((node for node in graph.nodes if node.op == "Conv"), None)
-        names = {node.name for node in graph.behind(self.conv.inputs[:1] if self.conv else ())}
-        self.nodes = [
-            node for node in graph.nodes if node.name in names and not isinstance(values[node.outputs[0]], np.ndarray)
-        ]
+        before = graph.in_order(graph.behind(self.conv.inputs[:1] if self.conv else ()))
+        self.nodes = [node for node in before if not isinstance(values[node.outputs[0]], np.ndarray)]
         if any(node.op in ("Gemm", "MatMul") for node in self.nodes):  # The network starts with other layers.
             self.conv, self.nodes = None, []
 
@@ -73,7 +68,7 @@ class Front:
         x = self._seen(normalized(_clouds(self.graph.input.shape), spec))
         if self.conv is None or x is None or x.ndim != 4 or self.conv.attributes.get("group", 1) != 1:
             return None
-        nodes: list[OnnxNode] = [self.conv]
+        nodes = [self.conv]
         if (reader := self.graph.only_reader(self.conv.outputs[0])) and reader.op == "BatchNormalization":
             nodes.append(reader)
         known = {**self.values, self.conv.inputs[0]: x[..., :_SAMPLE, :_SAMPLE]}

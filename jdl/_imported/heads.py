@@ -58,8 +58,8 @@ def _has_tail(evidence: Evidence, levels: Sequence[HeadLevel], tail: Tail) -> bo
         known = evidence.values if graph is old else graph.constants
         values = {name: each for name, each in known.items() if not isinstance(each, jax.ShapeDtypeStruct)}
         values |= {name: Maps(x, len(x)) for name, x in logits.items()}
-        needed = {node.name for node in graph.behind(graph.outputs[:1], lambda node: node.outputs[0] in values)}
-        for node in (each for each in graph.nodes if each.name in needed and each.outputs[0] not in values):
+        needed = graph.behind(graph.outputs[:1], lambda node: node.outputs[0] in values)
+        for node in graph.in_order(each for each in needed if each.outputs[0] not in values):
             values |= zip(node.outputs, run_node(graph, node, [values[name] for name in node.inputs], 1), strict=True)
         return joined(values[graph.outputs[0]], 1)
 

@@ -8,11 +8,10 @@ import jax
 import numpy as np
 
 from jdl._base.errors import JdlError
-from jdl._graph.onnx_builder import OnnxNode
+from jdl._graph.onnx_builder import TYPES, OnnxNode
 from jdl._imported.graph import Graph, blaming
 
 _INT32 = np.iinfo(np.int32)
-_INT64 = 7  # in ONNX's numbering of types
 _CAST_FLOAT = 2**15  # No bound follows from a float. Those that detectors cast are pixels, cells and classes.
 _OF_ALL_INPUTS = ("Concat", "Max", "Min", "Clip", "Mod", "Pad", "ScatterND", "Where")
 
@@ -49,7 +48,7 @@ def _bound(node: OnnxNode, values: Mapping[str, Any], bounds: Mapping[str, float
         return max(*first.shape, bounds.get(node.inputs[0], 0))
     if node.op == "Cast":
         bound = bounds.get(node.inputs[0], 1 if first.dtype == bool else _CAST_FLOAT)
-        return bound if node.attributes["to"] == _INT64 else None
+        return bound if node.attributes["to"] == TYPES["int64"] else None
 
     def size(at: int, name: str) -> float | None:
         value = values[name]

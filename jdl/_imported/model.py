@@ -21,7 +21,7 @@ from jdl._imported.modules import Weights, constants_of, module_of
 from jdl._imported.operators import Layout, OnnxOperator
 from jdl._imported.probing import is_layer
 from jdl._imported.recognition import detector_spec, why_no_detector
-from jdl._imported.running import input_value, run_node, traced_values
+from jdl._imported.running import input_value, run_node
 from jdl._imported.steps import NodeGroup, steps_of
 from jdl._imported.storing import to_json
 from jdl._imported.values import Batched, Stack, Value, joined, stacked
@@ -75,7 +75,7 @@ class ImportedModel(Model):
         self, graph: Graph, class_names: Sequence[str] | None = None, evidence: Evidence | None = None
     ) -> None:
         """`evidence` is that of the same nodes, if the caller has it already."""
-        evidence = evidence or Evidence(graph, traced_values(graph))
+        evidence = evidence or Evidence(graph)
         check_integers(graph, evidence.values)
         self.detector_spec: DetectorSpec | None = detector_spec(graph, evidence)
         self.why_no_detector = None if self.detector_spec else why_no_detector(evidence)

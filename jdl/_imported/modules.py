@@ -1,6 +1,6 @@
 """The module that holds each step's weights."""
 
-import functools
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -75,7 +75,7 @@ def module_of(step: NodeGroup, constants: Mapping[str, np.ndarray], rngs: nnx.Rn
     return module
 
 
-def _unset(*_: Any) -> Any:
+def _unset(*_: object) -> Any:
     return np.float32(0)
 
 
@@ -83,8 +83,8 @@ def _batch_norm(node: OnnxNode, channels: int) -> nn.BatchNorm:
     return nn.BatchNorm(channels, epsilon=node.attributes.get("epsilon", 1e-5))
 
 
-def _variable(module: nnx.Module, path: str) -> Any:
-    return functools.reduce(getattr, path.split("."), module)
+def _variable(module: nnx.Module, path: str) -> nnx.Variable:
+    return operator.attrgetter(path)(module)
 
 
 def constants_of(step: NodeGroup, module: nnx.Module) -> dict[str, np.ndarray]:

@@ -19,7 +19,6 @@ from jdl._imported.model import ImportedModel
 from jdl._imported.options import UserConvention
 from jdl._imported.raw_maps import RawMaps
 from jdl._imported.recognition import attempt, named_by_metadata, reading_of
-from jdl._imported.running import traced_values
 from jdl._modules.building import frozen
 
 AnyModel = TypeVar("AnyModel", bound=ImportedModel)
@@ -36,7 +35,7 @@ def opened(
 ) -> AnyModel:
     """`has_size` is False if the input's size is only a default. `is_settled` says that the format gives the family."""
     evidence = _traced(graph, has_size)
-    size = None if is_settled else Front(evidence.graph, evidence.values).own_size()
+    size = None if is_settled else Front(evidence).own_size()
     if size and (graph.input.any_size or (size != evidence.size and user.family)):
         evidence = _traced(_at_size(graph, size), has_size=True)
     graph = evidence.graph
@@ -54,7 +53,7 @@ def opened(
     reading = reading_of(family, evidence)
     if user.anchors and not isinstance(reading.decode, RawMaps):
         raise JdlError(f"{graph.path}: its outputs are not raw maps, so it needs no anchors")
-    front = Front(graph, evidence.values)
+    front = Front(evidence)
     graph = with_family(front, family, reading, user, is_settled)
     model = kind(graph, names or reading.names, evidence)
     spec = model.detector_spec
@@ -87,7 +86,7 @@ def with_family(front: Front, family: str, reading: Reading, user: UserConventio
 def _traced(graph: Graph, has_size: bool) -> Evidence:
     """A file may claim to take any size, and yet hold the grids of the one size that it was exported at."""
     try:
-        return Evidence(graph, traced_values(graph))
+        return Evidence(graph)
     except JdlError as error:
         if has_size or not graph.input.any_size:
             raise

@@ -8,12 +8,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from jdl._graph.onnx_builder import OnnxNode
 from jdl._imported.graph import Graph, blaming
-from jdl._imported.operators import DYNAMIC_FAKE_QUANTIZE, FAKE_QUANTIZE
+from jdl._imported.operators import ROUNDINGS
 from jdl._imported.running import run_node
 from jdl._imported.simplifying import weights_of
 from jdl._imported.values import Batched, stacked
 
-_ROUNDINGS = (FAKE_QUANTIZE, DYNAMIC_FAKE_QUANTIZE)
 _PRODUCTS = ("Conv", "Gemm", "MatMul")
 
 
@@ -28,7 +27,7 @@ def _is_mean_of_bins(graph: Graph, node: OnnxNode) -> bool:
     if kernel is None or not 1 < kernel.size == max(kernel.shape):
         return False
     source = graph.makers.get(node.inputs[0])
-    while source and source.op in (*_ROUNDINGS, "Cast", "Identity", "Reshape", "Transpose"):
+    while source and source.op in (*ROUNDINGS, "Cast", "Identity", "Reshape", "Transpose"):
         source = graph.makers.get(source.inputs[0])
     return source is not None and source.op == "Softmax"
 
@@ -52,7 +51,7 @@ def evaluated(graph: Graph, nodes: Iterable[OnnxNode], known: Mapping[str, Any])
 def _in_numpy(graph: Graph, node: OnnxNode, x: np.ndarray, *others: np.ndarray) -> list[np.ndarray] | None:
     """The usual operators of a graph's ends that would otherwise each be compiled by JAX."""
     options = node.attributes
-    if node.op in _ROUNDINGS:
+    if node.op in ROUNDINGS:
         return [x]
     match node.op:
         case "Relu":

@@ -7,7 +7,7 @@ import numpy as np
 from jdl._base.errors import JdlError, warn
 from jdl._graph.onnx_builder import Editor, OnnxNode
 from jdl._imported.graph import Graph
-from jdl._imported.operators import DYNAMIC_FAKE_QUANTIZE, FAKE_QUANTIZE
+from jdl._imported.operators import FAKE_QUANTIZE, ROUNDINGS
 from jdl._imported.probing import is_layer
 from jdl._imported.recognition import named_by_metadata
 from jdl._imported.simplifying import simplified
@@ -18,7 +18,6 @@ MOVES = frozenset(
     """Concat DepthToSpace Expand Flatten Gather GatherElements GlobalMaxPool Identity MaxPool Reshape Resize Slice
     SpaceToDepth Split Squeeze Tile Transpose Unsqueeze Upsample""".split()
 )
-_ROUNDINGS = (FAKE_QUANTIZE, DYNAMIC_FAKE_QUANTIZE)
 _ON_INTEGERS = ("ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "QuantizeLinear")
 _LINEAR = ("BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul")
 _MAX_SCORE_STEP = 0.1
@@ -57,7 +56,7 @@ def unrounded(graph: Graph) -> Graph:
 
 
 def is_rounded(graph: Graph) -> bool:
-    return any(node.op in (*_ROUNDINGS, *_ON_INTEGERS) for node in graph.nodes)
+    return any(node.op in (*ROUNDINGS, *_ON_INTEGERS) for node in graph.nodes)
 
 
 def _decoding(graph: Graph) -> set[str]:
@@ -77,7 +76,7 @@ def _without(graph: Graph, names: Collection[str]) -> Graph:
     aliases: dict[str, str] = {}
     for original in graph.nodes:
         node = original._replace(inputs=tuple(aliases.get(name, name) for name in original.inputs))
-        if node.op not in _ROUNDINGS or node.name not in names:
+        if node.op not in ROUNDINGS or node.name not in names:
             editor.nodes.append(node)
         elif node.name not in linear and _is_relu_too(graph, original):
             _add_relu(editor, node)

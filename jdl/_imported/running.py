@@ -51,10 +51,7 @@ def run_graph(graph: Graph, x: jax.Array, given: Mapping[str, Value] | None = No
 
 def traced_values(graph: Graph) -> dict[str, Any]:
     """Every value at the graph's own size: the constants themselves, and the shapes and dtypes of the others."""
-    try:
-        checks.image_shape("its input", graph.input.shape)
-    except JdlError as error:
-        raise JdlError(f"{graph.path}: {error}") from None
+    checks.image_shape(f"{graph.path}: its input", graph.input.shape)
     found: dict[str, Any] = {}
 
     def trace(x: jax.Array) -> None:

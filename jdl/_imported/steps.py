@@ -39,10 +39,6 @@ class NodeGroup(NamedTuple):
     activation: str | None
     weights: dict[str, str]  # each constant's name, by its path in the step's module
 
-    @property
-    def sources(self) -> tuple[str, ...]:
-        return tuple(name for name in self.node.inputs if name and name not in self.weights.values())
-
 
 def is_block(node: OnnxNode, weights: dict[str, str]) -> bool:
     """Whether a `ConvBlock` can stand for the node. It has no padding like ONNX's SAME_LOWER."""

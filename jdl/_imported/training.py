@@ -10,7 +10,6 @@ from jdl._imported.families import ALL_FAMILIES, family_named
 from jdl._imported.model import ImportedModel
 from jdl._imported.recognition import reading_of
 from jdl._imported.rounding import is_rounded, unrounded
-from jdl._imported.running import traced_values
 from jdl._imported.simplifying import folded
 from jdl._imported.unfolding import with_batch_norm
 from jdl._modules.trainable import Refit, Trainable
@@ -47,7 +46,7 @@ class TrainableGraph(Trainable):
         height, width = refit.input_size or spec.input_shape[:2]
         del fields["input_shape"]
         graph = graph.replace(convention=graph.convention.replace(spec=fields))
-        evidence = Evidence(graph, traced_values(graph))
+        evidence = Evidence(graph)
         decode = reading_of(family, evidence).decode
         has_own_loss = spec.loss is not None and spec.loss != refitting.loss(evidence, decode)
         if has_own_loss and refit.task != spec.task:

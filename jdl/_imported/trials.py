@@ -21,7 +21,6 @@ from jdl._imported.model import ImportedModel
 from jdl._imported.opening import is_rightly_fed, with_family
 from jdl._imported.options import UserConvention
 from jdl._imported.recognition import attempt, detector_spec
-from jdl._imported.running import traced_values
 from jdl.inference import SCORE_THRESHOLD, for_inference
 
 _IMAGENET = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
@@ -92,8 +91,8 @@ def _selected(
 
 def _candidates(model: ImportedModel, user: UserConvention) -> Iterator[_Candidate]:
     graph = model.graph()
-    evidence = Evidence(graph, traced_values(graph))
-    front = Front(graph, evidence.values)
+    evidence = Evidence(graph)
+    front = Front(evidence)
     is_colour = graph.input.shape[2] == 3
     is_caffe_ssd = evidence.has("PriorBox")  # Its family follows from its format, but its pixels do not.
     for family in ["caffe_ssd"] if is_caffe_ssd else FAMILIES:

@@ -8,14 +8,10 @@ from typing import Any
 import numpy as np
 
 from jdl._base.errors import JdlError
+from jdl._imported.operators import require
 from jdl.caffe._blobs import Wanted, start_value
 from jdl.caffe._schema import label_of
 from jdl.caffe._translation import CaffeTranslation
-
-
-def _require(condition: object, what: str) -> None:
-    if not condition:
-        raise JdlError(f"jdl does not support {what}")
 
 
 def _pair(parameters: Any, field: str, stem: str, default: int) -> list[int]:
@@ -27,7 +23,7 @@ def _pair(parameters: Any, field: str, stem: str, default: int) -> list[int]:
 
 def _twice(value: Any, default: int) -> list[int]:
     values = [value] if isinstance(value, int) else list(value) or [default]
-    _require(len(values) <= 2, "windows with more than two axes")
+    require(len(values) <= 2, "windows with more than two axes")
     return [values[0], values[-1]]
 
 
@@ -41,7 +37,7 @@ def _window(parameters: Any) -> dict[str, list[int]]:
 
 def _convolution(net: CaffeTranslation, x: str, op: str = "Conv") -> str:
     options = net.layer.convolution_param
-    _require(options.axis == 1, "an axis other than 1")
+    require(options.axis == 1, "an axis other than 1")
     window = _window(options)
     channels = net.shape(x)[1]
     filters = options.num_output
@@ -56,7 +52,7 @@ def _convolution(net: CaffeTranslation, x: str, op: str = "Conv") -> str:
 
 def _inner_product(net: CaffeTranslation, x: str) -> str:
     options = net.layer.inner_product_param
-    _require(options.axis == 1, "an axis other than 1")
+    require(options.axis == 1, "an axis other than 1")
     shape = (options.num_output, math.prod(net.shape(x)[1:]))
     kernel = Wanted(shape[::-1] if options.transpose else shape, None)
     weights = net.blobs.take(net.layer, kernel, *[Wanted(shape[:1], 0)] * options.bias_term)
@@ -66,7 +62,7 @@ def _inner_product(net: CaffeTranslation, x: str) -> str:
 def _pooling(net: CaffeTranslation, x: str) -> str:
     options = net.layer.pooling_param
     method = label_of(options, "pool")
-    _require(method != "STOCHASTIC", "stochastic pooling")
+    require(method != "STOCHASTIC", "stochastic pooling")
     op = "MaxPool" if method == "MAX" else "AveragePool"
     if options.global_pooling:
         return net.add(f"Global{op}", x)
@@ -74,7 +70,7 @@ def _pooling(net: CaffeTranslation, x: str) -> str:
     window = _window(options)
     # Without padding, Caffe keeps a last window even if it starts past the map, where ONNX drops it.
     if rounds_up and not any(window["pads"]) and np.greater(window["strides"], window["kernel_shape"]).any():
-        _require(method == "MAX", "an average with a stride longer than its window, whose last value may be 0 / 0")
+        require(method == "MAX", "an average with a stride longer than its window, whose last value may be 0 / 0")
         ends = [stride - 1 for stride in window["strides"]]
         x = net.add("Pad", x, [0, 0, 0, 0, 0, 0, *ends], np.finfo(np.float32).min)
         rounds_up = False
@@ -88,15 +84,15 @@ def _is_training(layer: Any) -> bool:
 
 
 def _dropout(net: CaffeTranslation, x: str) -> str:
-    _require(not _is_training(net.layer), "dropout with phase: TRAIN")
+    require(not _is_training(net.layer), "dropout with phase: TRAIN")
     return x
 
 
 def batch_norm(net: CaffeTranslation, x: str, scaling: Any = None) -> str:
     """`scaling` is the Scale layer that follows it, if the two are one batch norm."""
     options = net.layer.batch_norm_param
-    _require(options.use_global_stats, "use_global_stats: false, which normalises by each batch's own statistics")
-    _require(options.HasField("use_global_stats") or not _is_training(net.layer), "a batch norm with phase: TRAIN")
+    require(options.use_global_stats, "use_global_stats: false, which normalises by each batch's own statistics")
+    require(options.HasField("use_global_stats") or not _is_training(net.layer), "a batch norm with phase: TRAIN")
     shape = net.shape(x)[1:2]
     mean, variance, count = net.blobs.take(net.layer, Wanted(shape, 0), Wanted(shape, 1), Wanted((1,), 1))
     factor = 1 / count if count else np.float32(0)
@@ -139,7 +135,7 @@ def _relu(net: CaffeTranslation, x: str) -> str:
 
 
 def _relu6(net: CaffeTranslation, x: str) -> str:
-    _require(not net.layer.relu_param.negative_slope, "a negative_slope here")
+    require(not net.layer.relu_param.negative_slope, "a negative_slope here")
     return net.add("Clip", x, np.float32(0), np.float32(6))
 
 
@@ -211,8 +207,8 @@ def _upsample(net: CaffeTranslation, x: str) -> str:
     """The layer of the converters from Darknet, which repeats each value."""
     options = net.layer.upsample_param
     scale = options.stride or options.scale
-    _require(scale >= 1 and scale == int(scale), "a scale that is not a whole number")
-    _require(not options.stride or options.scale in (0, 1), "a stride together with a scale")
+    require(scale >= 1 and scale == int(scale), "a scale that is not a whole number")
+    require(not options.stride or options.scale in (0, 1), "a stride together with a scale")
     rule = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
     return net.add("Resize", x, "", np.array([1, 1, scale, scale], np.float32), **rule)
 
@@ -241,9 +237,9 @@ def _prior_box(net: CaffeTranslation, x: str, image: str) -> str:
 def _detection_output(net: CaffeTranslation, codes: str, scores: str, priors: str, image: str = "") -> list[str]:
     """Only checks the layer. Its bottoms become the model's outputs, and `jdl.detect` does its work."""
     options = net.layer.detection_output_param
-    _require(label_of(options, "code_type") == "CENTER_SIZE", "a code_type other than CENTER_SIZE")
-    _require(options.share_location and not options.background_label_id, "boxes by class, or a background other than 0")
-    _require(not options.variance_encoded_in_target, "variance_encoded_in_target")
+    require(label_of(options, "code_type") == "CENTER_SIZE", "a code_type other than CENTER_SIZE")
+    require(options.share_location and not options.background_label_id, "boxes by class, or a background other than 0")
+    require(not options.variance_encoded_in_target, "variance_encoded_in_target")
     count = net.shape(priors)[2] // 4
     boxes, rest = divmod(math.prod(net.shape(codes)), 4)
     if rest or math.prod(net.shape(scores)) != options.num_classes * boxes:

@@ -71,10 +71,8 @@ def _input(path: str, net: Any) -> Input:
     if len(names) != 1 or [*map(len, shapes)] != [4]:
         raise JdlError(f"{path}: must have one input with four axes, but it has {names} with the shapes {shapes}")
     _, channels, height, width = shapes[0]
-    try:
-        checks.image_shape("its input", checks.per_axis("its input", "shape", (height, width, channels), 3))
-    except JdlError as error:
-        raise JdlError(f"{path}: {error}") from None
+    where = f"{path}: its input"
+    checks.image_shape(where, checks.per_axis(where, "shape", (height, width, channels), 3))
     return Input(names[0], (height, width, channels), any_size=True)
 
 

@@ -154,8 +154,5 @@ def _input_shape(given: Sequence[int] | None, own: Sequence[int] | None) -> tupl
     if not isinstance(shape, Sequence) or len(shape) != 3:
         raise JdlError(f"export_onnx: input_shape must be (height, width, channels), not {given!r}")
     shape = checks.per_axis("export_onnx", "input_shape", shape, 3)
-    try:
-        checks.image_shape("the input", shape)
-    except JdlError as error:
-        raise JdlError(f"export_onnx: {error}") from None
+    checks.image_shape("export_onnx: the input", shape)
     return shape

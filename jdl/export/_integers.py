@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from jdl._backend.rounding import integer_kernel
-from jdl._graph.nodes import Activate, Conv, Quantize
-from jdl._graph.onnx_graph import Translation, window_attributes
+from jdl._graph.nodes import Conv, Quantize
+from jdl._graph.onnx_graph import Translation
 from jdl._graph.plan import ARITHMETIC, NCHW, Node, Opaque, Plan, Value
 
 _MAX_BIAS = 2**30  # which leaves the products room in an int32
@@ -45,12 +45,7 @@ def write_convolution(graph: Translation, node: Node, rounding: Quantize) -> Non
     bias: str | np.ndarray = conv.bias.astype(np.float32)
     if (abs(conv.bias) < _MAX_BIAS * steps).all():
         bias = graph.add("DequantizeLinear", np.rint(conv.bias / steps).astype(np.int32), steps, axis=0)
-    options = window_attributes(conv.kernel.shape[:2], conv.geometry)
-    options |= {"dilations": conv.geometry.dilation, "group": conv.geometry.groups}
-    linear = Value(node.outputs[0].shape, node.outputs[0].dtype)
-    graph.set(linear, graph.add("Conv", graph.get(node.inputs[0], NCHW), weights, bias, **options), NCHW)
-    activate = Activate(conv.activation)
-    return activate.to_onnx(graph, Node(activate, (linear,), node.outputs))
+    return conv.to_onnx(graph, node, (weights, bias))
 
 
 def _unsaturating(values: np.ndarray) -> tuple[np.ndarray, np.generic]:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -25,6 +25,18 @@ FLOAT16_TOLERANCE = 0.05
 def random_images(batch: int, shape: Sequence[int], spec: InputSpec | None) -> np.ndarray:
     pixels = np.random.default_rng(0).random((batch, *shape)).astype(np.float32)
     return pixels if spec is None else normalized(pixels, spec)
+
+
+def run_in_onnx_runtime(
+    file: bytes, outputs: Sequence[str], inputs: Mapping[str, np.ndarray], optimised: bool = True
+) -> list[np.ndarray]:
+    runtime = require("onnxruntime", "export")
+    options = runtime.SessionOptions()
+    options.log_severity_level = 4
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if not optimised:
+        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return runtime.InferenceSession(file, options, providers=["CPUExecutionProvider"]).run(outputs, inputs)
 
 
 def check_form(graph: OnnxGraph) -> None:
@@ -69,14 +81,9 @@ class Verifier:
         return self._compare(graph, *tied, tolerance)
 
     def run(self, graph: OnnxGraph) -> list[np.ndarray]:
-        runtime = require("onnxruntime", "export")
-        options = runtime.SessionOptions()
-        options.log_severity_level = 4
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         x = np.ascontiguousarray(self.x if self.channels_last else self.x.transpose(NCHW))
         with _rejections():
-            session = runtime.InferenceSession(serialize(graph), options, providers=["CPUExecutionProvider"])
-            return session.run(graph.outputs, {graph.inputs[0]: x})
+            return run_in_onnx_runtime(serialize(graph), graph.outputs, {graph.inputs[0]: x})
 
     def _with_ties_broken_alike(
         self, graph: OnnxGraph, tolerance: float

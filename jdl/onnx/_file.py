@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,9 +13,12 @@ from jdl._base.extras import require
 from jdl._base.files import describe_impostor, read_bytes, reading
 from jdl._imported.graph import MAX_CONSTANT_VALUES, MAX_FILE_BYTES, MAX_NODES
 
+if TYPE_CHECKING:
+    from onnx import GraphProto, ModelProto, TensorProto
 
-def read_model(path: str) -> Any:
-    """Returns the ModelProto, with its external data inside."""
+
+def read_model(path: str) -> "ModelProto":
+    """Returns the model with its external data inside."""
     onnx = require("onnx", "export")
     data = read_bytes(path, WeightsError, "an ONNX file", MAX_FILE_BYTES)
     if impostor := describe_impostor(data[:256]):
@@ -43,12 +46,12 @@ def read_model(path: str) -> Any:
     return model
 
 
-def _tensors(graph: Any) -> Iterator[Any]:
+def _tensors(graph: "GraphProto") -> Iterator["TensorProto"]:
     yield from graph.initializer
     yield from (each.t for node in graph.node for each in node.attribute if each.HasField("t"))
 
 
-def _external_bytes(path: str, tensor: Any) -> bytes:
+def _external_bytes(path: str, tensor: "TensorProto") -> bytes:
     where = f"{path}, tensor {tensor.name!r}"
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
@@ -73,7 +76,7 @@ def _external_bytes(path: str, tensor: Any) -> bytes:
         return file.read(length)
 
 
-def array_of(path: str, tensor: Any) -> np.ndarray:
+def array_of(path: str, tensor: "TensorProto") -> np.ndarray:
     """Floats of every width become float32, and integers narrower than a byte become int8."""
     try:
         array = require("onnx.numpy_helper", "export").to_array(tensor)

@@ -4,7 +4,7 @@ import collections
 import graphlib
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,8 +14,11 @@ from jdl._graph.onnx_builder import TYPES, Names, OnnxNode
 from jdl._imported.convention import Convention
 from jdl._imported.family import BYTES
 from jdl._imported.graph import Graph, Input
-from jdl._imported.operators import CAFFE_ONLY, CONTEXT, OPERATORS, parameters_of
+from jdl._imported.operators import CAFFE_ONLY, OPERATORS, attributes_of
 from jdl.onnx._file import array_of
+
+if TYPE_CHECKING:
+    from onnx import AttributeProto, ModelProto, NodeProto, ValueInfoProto
 
 MIN_OPSET = 7  # Older ones broadcast in another way.
 DEFAULT_SIZE = (640, 640)  # for a file that takes any size and names none
@@ -27,7 +30,7 @@ _WITH_OPTIONAL_OUTPUTS = ("BatchNormalization", "Dropout", "LayerNormalization",
 _CONSTANTS = {"value": None, "value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 
 
-def graph_of(model: Any, path: str, size: Sequence[int] | None, convention: Convention) -> Graph:
+def graph_of(model: "ModelProto", path: str, size: Sequence[int] | None, convention: Convention) -> Graph:
     """`size` is the (height, width) for a file that takes any."""
     opset = next((each.version for each in model.opset_import if each.domain in _DOMAINS), 0)
     if opset < MIN_OPSET:
@@ -70,7 +73,7 @@ def graph_of(model: Any, path: str, size: Sequence[int] | None, convention: Conv
     return Graph(opset, ordered, constants, outputs, metadata, path=path, input=pixels, convention=convention).pruned()
 
 
-def size_inputs(model: Any, image: Input) -> dict[str, np.ndarray]:
+def size_inputs(model: "ModelProto", image: Input) -> dict[str, np.ndarray]:
     """Fixes the inputs with which a file scales its boxes to the original image, since jdl does that itself.
 
     Exporters differ in whether the width or the height comes first, so both are the input's longer side.
@@ -90,7 +93,7 @@ def _text(value: str | bytes) -> str:
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
 
 
-def _node(proto: Any, path: str, names: Names, read: set[str]) -> OnnxNode:
+def _node(proto: "NodeProto", path: str, names: Names, read: set[str]) -> OnnxNode:
     op = _text(proto.op_type) if proto.domain in _DOMAINS else f"{_text(proto.domain)}.{_text(proto.op_type)}"
     inputs = [*map(_text, proto.input)]
     outputs = [*map(_text, proto.output)]
@@ -107,7 +110,7 @@ def _node(proto: Any, path: str, names: Names, read: set[str]) -> OnnxNode:
     return OnnxNode(name, op, tuple(inputs), tuple(outputs), attributes)
 
 
-def _attribute(path: str, proto: Any) -> Any:
+def _attribute(path: str, proto: "AttributeProto") -> Any:
     """None for a subgraph, and for the other kinds that no supported operator has."""
     match require("onnx", "export").AttributeProto.AttributeType.Name(proto.type):
         case "FLOAT":
@@ -155,7 +158,7 @@ def _in_order(path: str, nodes: Sequence[OnnxNode], given: set[str], outputs: Se
         raise JdlError(f"{path}: its graph has a cycle, through the nodes {some(cycle, 5)}") from None
 
 
-def _input(path: str, image: Any, size: Sequence[int] | None) -> Input:
+def _input(path: str, image: "ValueInfoProto", size: Sequence[int] | None) -> Input:
     batch, *lengths = (max(each.dim_value, 0) or None for each in image.type.tensor_type.shape.dim)
     channels_last = lengths[2] in (1, 3, 4) and lengths[0] not in (1, 3, 4)
     channels, height, width = (lengths[2], *lengths[:2]) if channels_last else lengths
@@ -187,7 +190,7 @@ def check_supported(graph: Graph) -> None:
 
 
 def _unknown_attributes(op: str, attributes: Mapping[str, Any]) -> list[str]:
-    known = parameters_of(OPERATORS[op].function) - {*CONTEXT}
+    known = attributes_of(op)
     values = {"mode": ("cubic",), "coordinate_transformation_mode": ("tf_crop_and_resize",)} if op == "Resize" else {}
     refused = [
         f"{key}={each}" for key, each in attributes.items() if isinstance(each, str) and each in values.get(key, ())

@@ -144,12 +144,13 @@ class Conv(Op):
         function = functools.partial(self._with_pool, chosen.with_packed_weights())
         return Node(function, (kernel, bias, *node.inputs), node.outputs)
 
-    def to_onnx(self, graph: Translation, node: Node) -> None:
+    def to_onnx(self, graph: Translation, node: Node, weights: Sequence[str | np.ndarray] = ()) -> None:
+        """`weights` stand in for the kernel and the bias."""
         [x] = node.inputs  # an exported plan has no pool or residual fused
         [y] = node.outputs
         options = window_attributes(self.kernel.shape[:2], self.geometry)
         options |= {"dilations": self.geometry.dilation, "group": self.geometry.groups}
-        weights = self.folded_kernel().transpose(3, 2, 0, 1), self.bias.astype(y.dtype)
+        weights = weights or (self.folded_kernel().transpose(3, 2, 0, 1), self.bias.astype(y.dtype))
         linear = Value(y.shape, y.dtype)
         graph.set(linear, graph.add("Conv", graph.get(x, NCHW), *weights, **options), NCHW)
         activate = Activate(self.activation)

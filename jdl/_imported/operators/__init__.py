@@ -2,8 +2,8 @@
 
 from jdl._imported.operators import _elementwise, _movement, _quantization, _reductions, _spatial
 from jdl._imported.operators._movement import SWAP_LAST_AXES, reshaped
-from jdl._imported.operators._operator import CONTEXT, Layout, NeedsFileLayout, OnnxOperator, parameters_of, require
-from jdl._imported.operators._quantization import DYNAMIC_FAKE_QUANTIZE, FAKE_QUANTIZE, integer_type
+from jdl._imported.operators._operator import Layout, NeedsFileLayout, OnnxOperator, parameters_of, require
+from jdl._imported.operators._quantization import DYNAMIC_FAKE_QUANTIZE, FAKE_QUANTIZE, ROUNDINGS, integer_type
 from jdl._imported.operators._spatial import conv_options
 
 _GROUPS = (
@@ -18,17 +18,26 @@ _GROUPS = (
 )
 OPERATORS = {op: OnnxOperator(function, layout) for layout, functions in _GROUPS for op, function in functions.items()}
 CAFFE_ONLY = ("Normalize", "PriorBox")
+_CONTEXT = {"xp", "opset", "output_count", "axis_of", "runs", "window"}
+
+
+def attributes_of(op: str) -> frozenset[str]:
+    """The attributes that a file may give an operator."""
+    names = parameters_of(OPERATORS[op].function)
+    return (names | parameters_of(conv_options) if "window" in names else names) - _CONTEXT
+
 
 __all__ = [
     "CAFFE_ONLY",
-    "CONTEXT",
     "DYNAMIC_FAKE_QUANTIZE",
     "FAKE_QUANTIZE",
     "OPERATORS",
+    "ROUNDINGS",
     "SWAP_LAST_AXES",
     "Layout",
     "NeedsFileLayout",
     "OnnxOperator",
+    "attributes_of",
     "conv_options",
     "integer_type",
     "parameters_of",

@@ -3,6 +3,7 @@
 An attribute that a later opset made an input therefore needs no second version. An operator may also ask for
 `xp` (NumPy for constants, and else jax.numpy), `opset`, `output_count`, `axis_of`, which says where one of the file's
 axes lies in the array that it was given, and `runs`, the number of runs that are joined along that array's first axis.
+The convolutions take the attributes of `conv_options` as `**window`.
 """
 
 import enum
@@ -18,8 +19,6 @@ from jdl._base.errors import JdlError
 
 Array = Any  # of NumPy or of JAX
 AxisOf = Callable[[int], int]
-
-CONTEXT = ("xp", "opset", "output_count", "axis_of", "runs")
 
 
 class Layout(enum.Enum):

@@ -9,10 +9,11 @@ import numpy as np
 
 from jdl import ops
 from jdl._imported.operators._operator import Array, AxisOf, require
-from jdl._imported.operators._spatial import conv_options, same_lower
+from jdl._imported.operators._spatial import conv_options
 
 FAKE_QUANTIZE = "jdl.FakeQuantize"
 DYNAMIC_FAKE_QUANTIZE = "jdl.DynamicFakeQuantize"
+ROUNDINGS = (FAKE_QUANTIZE, DYNAMIC_FAKE_QUANTIZE)
 
 # The dtype that holds each of ONNX's integer types, and its range.
 _TYPES = {
@@ -89,25 +90,11 @@ def _matmul_integer(a: Array, b: Array, a_zero: Array = None, b_zero: Array = No
     return jnp.matmul(_centred(a, a_zero, -2, "int32"), _centred(b, b_zero, -1, "int32"))
 
 
-def _conv_integer(
-    x: Array,
-    kernel: Array,
-    x_zero: Array = None,
-    kernel_zero: Array = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Sequence[int] = (1, 1),
-    group: int = 1,
-    kernel_shape: Sequence[int] | None = None,
-    pads: Sequence[int] = (0, 0, 0, 0),
-    strides: Sequence[int] = (1, 1),
-) -> Array:
-    window: dict[str, Any] = {"dilations": dilations, "kernel_shape": kernel_shape, "strides": strides}
-    padding = conv_options(kernel.shape, auto_pad=auto_pad, group=group, pads=pads, **window)["padding"]
-    if auto_pad == "SAME_LOWER":
-        padding = same_lower(x.shape[2:], kernel.shape[2:], strides, dilations)
+def _conv_integer(x: Array, kernel: Array, x_zero: Array = None, kernel_zero: Array = None, **window: Any) -> Array:
+    options = conv_options(kernel.shape, x.shape[2:], **window)
     x, kernel = _centred(x, x_zero, 1, "int32"), _centred(kernel, kernel_zero, 0, "int32")
-    return jax.lax.conv_general_dilated(x, kernel, strides, padding, None, dilations, feature_group_count=group)
+    strides, dilations = options.pop("strides"), options.pop("kernel_dilation")
+    return jax.lax.conv_general_dilated(x, kernel, strides, rhs_dilation=dilations, **options)
 
 
 def _fake_quantize(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jdl import ops, ssd
+from jdl._backend.windows import Padding
 from jdl._base import checks
 from jdl._base.errors import JdlError
 from jdl._imported.graph import check_size
@@ -22,7 +23,7 @@ def _steps(name: str, values: Sequence[int]) -> tuple[int, ...]:
     return tuple(values)
 
 
-def _padding(auto_pad: str, pads: Sequence[int]) -> Any:
+def _padding(auto_pad: str, pads: Sequence[int]) -> Padding:
     if auto_pad in ("NOTSET", ""):
         top, left, bottom, right = pads
         return (top, bottom), (left, right)
@@ -35,15 +36,16 @@ def _halves(totals: Sequence[int], more_after: bool) -> tuple[tuple[int, int], .
     )
 
 
-def same_lower(
+def _same_lower(
     size: Sequence[int], window: Sequence[int], strides: Sequence[int], dilations: Sequence[int] = (1, 1)
-) -> Any:
+) -> Padding:
     axes = zip(size, window, strides, dilations, strict=True)
     return _halves([max((taps - 1) * gap - (length - 1) % stride, 0) for length, taps, stride, gap in axes], False)
 
 
 def conv_options(
     shape: Sequence[int],
+    size: Sequence[int] = (),
     *,
     auto_pad: str = "NOTSET",
     dilations: Sequence[int] = (1, 1),
@@ -52,36 +54,19 @@ def conv_options(
     pads: Sequence[int] = (0, 0, 0, 0),
     strides: Sequence[int] = (1, 1),
 ) -> dict[str, Any]:
-    """Turns the attributes of a Conv with a kernel of this shape into the options of `ops.conv2d`."""
+    """Turns a Conv's attributes into the options of `ops.conv2d`. Only SAME_LOWER needs the input's `size`."""
     require(len(shape) == 4, f"a convolution with {len(shape) - 2} spatial axes")
     if kernel_shape is not None and tuple(kernel_shape) != tuple(shape[2:]):
         raise JdlError(f"its kernel_shape is {list(kernel_shape)}, but its kernel is {list(shape)}")
-    return {
-        "strides": _steps("strides", strides),
-        "padding": _padding(auto_pad, pads),
-        "kernel_dilation": _steps("dilations", dilations),
-        "feature_group_count": group,
-    }
+    options = {"strides": _steps("strides", strides), "kernel_dilation": _steps("dilations", dilations)}
+    is_lower = size and auto_pad == "SAME_LOWER"
+    padding = _same_lower(size, shape[2:], strides, dilations) if is_lower else _padding(auto_pad, pads)
+    return {**options, "padding": padding, "feature_group_count": group}
 
 
-def _conv(
-    x: Array,
-    kernel: Array,
-    bias: Array = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Sequence[int] = (1, 1),
-    group: int = 1,
-    kernel_shape: Sequence[int] | None = None,
-    pads: Sequence[int] = (0, 0, 0, 0),
-    strides: Sequence[int] = (1, 1),
-    kernel_scale: Sequence[float] = (),
-) -> Array:
+def _conv(x: Array, kernel: Array, bias: Array = None, *, kernel_scale: Sequence[float] = (), **window: Any) -> Array:
     """`kernel_scale` is jdl's own attribute, which rounds the kernel to 8 bits: one scale, or one for each filter."""
-    window: dict[str, Any] = {"dilations": dilations, "kernel_shape": kernel_shape, "strides": strides}
-    options = conv_options(kernel.shape, auto_pad=auto_pad, group=group, pads=pads, **window)
-    if auto_pad == "SAME_LOWER":
-        options["padding"] = same_lower(x.shape[1:3], kernel.shape[2:], strides, dilations)
+    options = conv_options(kernel.shape, x.shape[1:3], **window)
     kernel = kernel.transpose(2, 3, 1, 0)
     kernel = ops.fake_quantize(kernel, np.array(kernel_scale, np.float32)) if kernel_scale else kernel
     return ops.conv2d(x, kernel, bias, **options)
@@ -92,27 +77,22 @@ def _conv_transpose(
     kernel: Array,
     bias: Array = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Sequence[int] = (1, 1),
-    group: int = 1,
-    kernel_shape: Sequence[int] | None = None,
     output_padding: Sequence[int] = (0, 0),
     output_shape: Sequence[int] | None = None,
-    pads: Sequence[int] = (0, 0, 0, 0),
-    strides: Sequence[int] = (1, 1),
+    **window: Any,
 ) -> Array:
-    window: dict[str, Any] = {"dilations": dilations, "kernel_shape": kernel_shape, "strides": strides}
-    options = conv_options(kernel.shape, auto_pad=auto_pad, group=group, pads=pads, **window)
+    options = conv_options(kernel.shape, **window)
+    strides, dilations = options["strides"], options["kernel_dilation"]
     extra = np.array(output_padding)
     if output_shape is not None or options["padding"] == "SAME":
         size = np.array(x.shape[1:3])
         whole = (size - 1) * strides + (np.array(kernel.shape[2:]) - 1) * dilations + 1 + extra
         surplus = whole - (size * strides if output_shape is None else output_shape[-2:])
-        options["padding"] = _halves(surplus.clip(0).tolist(), auto_pad == "SAME_UPPER")
+        options["padding"] = _halves(surplus.clip(0).tolist(), window.get("auto_pad") == "SAME_UPPER")
         extra -= surplus.clip(max=0)
     elif options["padding"] == "VALID":
         options["padding"] = 0
-    grouped = kernel.reshape(group, -1, *kernel.shape[1:]).transpose(3, 4, 1, 0, 2)
+    grouped = kernel.reshape(options["feature_group_count"], -1, *kernel.shape[1:]).transpose(3, 4, 1, 0, 2)
     kernel = grouped.reshape(*grouped.shape[:3], -1)
     return ops.conv_transpose2d(x, kernel, bias, output_padding=extra.tolist(), **options)
 
@@ -132,7 +112,7 @@ def _pool(pool: Callable[..., Array]) -> Callable[..., Array]:
     ) -> Array:
         window = _steps("a window", kernel_shape)
         require(set(dilations) == {1}, "a dilated pool")
-        padding = same_lower(x.shape[1:3], window, strides) if auto_pad == "SAME_LOWER" else _padding(auto_pad, pads)
+        padding = _same_lower(x.shape[1:3], window, strides) if auto_pad == "SAME_LOWER" else _padding(auto_pad, pads)
         options = {"count_padding": True} if count_include_pad else {}
         rounds_up = bool(ceil_mode) and not auto_pad.startswith("SAME")  # with VALID, this follows ONNX Runtime
         return pool(x, window, strides=_steps("strides", strides), padding=padding, ceil_mode=rounds_up, **options)
