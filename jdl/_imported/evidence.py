@@ -22,7 +22,7 @@ from jdl._imported.running import traced_values
 
 Size = tuple[int, int]
 
-_SATURATING = 20.0  # a logit whose sigmoid is 1
+_SATURATING = 60.0  # a logit whose sigmoid is 1, even after a head's own scale and bias
 
 
 class MisfitError(Exception):
@@ -123,7 +123,7 @@ class Evidence:
 
     def maps(self, output: int | None = None) -> dict[Size, list[int]]:
         """The channels of the heads that give maps, by the maps' size, the largest first."""
-        shapes = [self.values[node.outputs[0]].shape for node in self.heads(output)]
+        shapes = [self.values[node.outputs[0]].shape for node in self.heads(output) if node.op != "MatMul"]
         sizes = sorted({shape[2:] for shape in shapes if len(shape) == 4}, key=math.prod, reverse=True)
         return {size: [shape[1] for shape in shapes if shape[2:] == size] for size in sizes}
 

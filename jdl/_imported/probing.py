@@ -18,6 +18,8 @@ _PRODUCTS = ("Conv", "Gemm", "MatMul")
 
 def is_layer(graph: Graph, node: OnnxNode) -> bool:
     """Whether the node has learned weights. The fixed product that takes a distribution's mean has none."""
+    if node.op == "Einsum":  # An open-vocabulary head multiplies its cells by the embeddings of its classes.
+        return any(np.ndim(graph.constants.get(name, 0)) > 1 for name in node.inputs)
     return (node.op == "Conv" or bool(weights_of(graph, node))) and not _is_mean_of_bins(graph, node)
 
 

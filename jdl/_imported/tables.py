@@ -73,7 +73,10 @@ class Table:
         return without_background(scores) if self.has_background else scores
 
     def score_bounds(self, outputs: Outputs) -> jax.Array | None:
-        return self.objectness(outputs)[..., 0] if self.objectness else None
+        """Rows with no axis for the images cannot be told apart without the input's size."""
+        if self.objectness is None or outputs[self.objectness.output].ndim == 2:
+            return None
+        return self.objectness(outputs)[..., 0]
 
 
 def trained_scores(scores: jax.Array) -> jax.Array:

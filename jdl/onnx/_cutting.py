@@ -62,7 +62,7 @@ def _rules(graph: Graph, nms: OnnxNode, cut: Sequence[str]) -> dict[str, Any]:
     score = max((each for each in (score, *floors) if isinstance(each, float) and each < 1), default=None)
     # Scores that are reduced only to rank the cells still reach the NMS with all their classes.
     scores = graph.behind(nms.inputs[1:2] or nms.inputs, lambda node: is_end(node) or node.op == "TopK")
-    has_best = any(node.op in ("ArgMax", "ReduceMax") for node in scores) or nms.op.startswith("EfficientNMS")
+    has_best = any(node.op in ("ArgMax", "ReduceMax") for node in scores)
     return own_thresholds(score, iou) | {"best_class": has_best}
 
 

@@ -26,6 +26,7 @@ DEFAULT_SIZE = (640, 640)  # for a file that takes any size and names none
 _DOMAINS = ("", "ai.onnx")
 _FLOATS = (10, 11, 16)  # ONNX's float16, double and bfloat16
 _INTEGERS = {TYPES[name]: name for name in ("int32", "int64")}
+_PIXELS = {TYPES["uint8"]: BYTES, TYPES["int8"]: BYTES | {"mean": 128 / 255}}  # which span an input of integers
 _WITH_OPTIONAL_OUTPUTS = ("BatchNormalization", "Dropout", "LayerNormalization", "MaxPool")
 _CONSTANTS = {"value": None, "value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 
@@ -67,8 +68,7 @@ def graph_of(model: "ModelProto", path: str, size: Sequence[int] | None, convent
     sizes = {name: array for name, array in size_inputs(model, pixels).items() if name not in constants}
     if any(array.max() > 1 for array in sizes.values()):
         convention = convention.replace(original_size=max(pixels.shape[:2]))
-    if image.type.tensor_type.elem_type == TYPES["uint8"]:
-        convention = convention.replace(spec={**BYTES, **convention.spec})
+    convention = convention.replace(spec={**_PIXELS.get(image.type.tensor_type.elem_type, {}), **convention.spec})
     constants |= sizes
     return Graph(opset, ordered, constants, outputs, metadata, path=path, input=pixels, convention=convention).pruned()
 

@@ -58,6 +58,14 @@ def corners_in_fractions(b):
     return Case("ultralytics", [y], CENTRED, lambda y: (y[:4].T * SIDES, y[4:].T))
 
 
+def open_vocabulary(b):
+    """As in YOLO-World, a class's logit is the product of a cell's embedding with the class's own."""
+    maps = [b.Einsum(b.conv(x, 6, 5), b.normal(1, 2, 5), equation="bchw,bkc->bkhw") for x in b.pyramid()]
+    logits = b.Concat(*(b.Reshape(b.Add(b.Mul(x, 0.4), -10.0), [1, 2, -1]) for x in maps), axis=2)
+    y = b.Concat(b.Slice(onnx_files.ultralytics(b), [0], [4], [1]), b.Sigmoid(logits), axis=1)
+    return Case("ultralytics", [y], CENTRED, lambda y: _v8(y.T))
+
+
 def _branch(b, width):
     return b.Concat(*(b.Reshape(b.conv(x, 6, width), [1, width, -1]) for x in b.pyramid()), axis=2)
 
@@ -367,6 +375,13 @@ def detr_logits(b):
     )
 
 
+def detr_with_every_layers_head(b):
+    """The head runs on the stacked results of the decoder's layers, and the graph takes the last."""
+    case = detr_logits(b)
+    layers = b.Unsqueeze(b.Concat(b.Tanh(case.outputs[0]), case.outputs[0], axis=0), [1])
+    return case._replace(outputs=[b.Gather(b.MatMul(layers, b.normal(3, 3)), -1), case.outputs[1]])
+
+
 def detr(b):
     """The graph scales its boxes by a second input, which holds the original's width and height."""
     b.opset = 16
@@ -388,5 +403,5 @@ CASES = [
     *(yolov5_segment, yolov5_landmarks, yolov6, yolov7_with_one_class, yolov7_maps, darknet, yolox, yolox_decoded),
     *(nanodet, nanodet_1, nanodet_plus, picodet, ultraface, ultraface_encoded),
     *(retinaface, scrfd, scrfd_with_no_batch_or_landmarks, yunet, blazeface),
-    *(rtmdet, pair_with_y_first, detr, detr_logits),
+    *(rtmdet, pair_with_y_first, detr, detr_logits, detr_with_every_layers_head, open_vocabulary),
 ]

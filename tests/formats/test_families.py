@@ -170,6 +170,11 @@ def _bytes_last(b):
     return b.Div(b.Transpose(b.Cast("images", to=1), perm=[0, 3, 1, 2]), 255.0)
 
 
+def _signed_bytes(b):
+    b.dtype = onnx.TensorProto.INT8
+    return b.DequantizeLinear("images", 1 / 255, np.int8(-128))
+
+
 def _resized_and_swapped(b):
     b.shape = (1, 3, "height", "width")
     return b.Mul(b.Gather(b.Resize("images", "", "", [1, 3, 32, 64]), [2, 1, 0], axis=1), 1 / 255)
@@ -179,6 +184,7 @@ def _resized_and_swapped(b):
     ("front", "fed"),
     [
         (_bytes_last, padded(8, 114)),
+        (_signed_bytes, padded(8, 114) - 128),
         (_resized_and_swapped, stretched()[..., ::-1] * 255),
         (lambda b: b.Div(b.Sub("images", np.full((1, 3, 1, 1), 0.45)), 0.22), padded(8, 114) / 255),
     ],
@@ -205,6 +211,32 @@ def test_a_box_gets_only_its_best_class(v8):
     found = jdl.detect(jdl.for_inference(jdl.load(v8)), PIXELS, iou_threshold=1)
     assert (y[:, 4:].min(1) > 0.25).any()
     assert_close(found.confidence, np.sort(y[:, 4:].max(1)[y[:, 4:].max(1) > 0.25])[::-1], 1e-4)
+
+
+def test_a_detr_from_ultralytics_gives_a_query_only_its_best_class(tmp_path):
+    logits, boxes = queries(b := Builder(opset=16))
+    path = b.save(tmp_path / "m.onnx", b.Concat(boxes, b.Sigmoid(logits), axis=2), **METADATA | {"names": "[1, 2, 3]"})
+    scores = outputs(path, stretched())[0][:, 4:]
+    found = jdl.detect(jdl.for_inference(jdl.load(path)), PIXELS)
+    assert ((scores > 0.25).sum(1) > 1).any()
+    assert_close(found.confidence, np.sort(scores.max(1)[scores.max(1) > 0.25])[::-1], 1e-4)
+
+
+def test_rows_with_objectness_and_no_axis_for_the_images(tmp_path, monkeypatch):
+    monkeypatch.setattr("jdl.inference._compiling._PROMISING", 8)  # Only larger heads have their scores bounded.
+    b = Builder()
+    path = b.save(tmp_path / "m.onnx", b.Squeeze(onnx_files.yolov5(b), [0]))
+    [y] = runtime(path, np.float32(padded(8, 114) / 255)[None])
+    assert_finds(jdl.load(path, family="yolov5"), PIXELS, corners(y[:, :2], y[:, 2:4]), y[:, 4:5] * y[:, 5:], 8)
+
+
+def test_tensorrts_nms_takes_every_class_of_a_box(tmp_path):
+    b = Builder()
+    rows = b.EfficientNMS_TRT(*decoded_pair(b), score_threshold=0.3, iou_threshold=0.6)
+    onnx.save(b.model(rows), path := tmp_path / "m.onnx")
+    with pytest.warns(jdl.JdlWarning, match="is cut before its NMS"):
+        spec = jdl.load(path, family="rtmdet").detector_spec
+    assert (spec.score_threshold, spec.iou_threshold, spec.best_class) == (0.3, 0.6, False)
 
 
 def test_a_file_keeps_the_rules_of_its_own_nms(tmp_path):

@@ -1,6 +1,7 @@
 """The real-time DETRs: RT-DETR, D-FINE, DEIM and RF-DETR. They predict each object once, so they need no NMS."""
 
 import re
+from collections.abc import Mapping
 
 from jdl._imported.columns import Columns
 from jdl._imported.evidence import Evidence, MisfitError, expect
@@ -38,6 +39,10 @@ def _table(evidence: Evidence) -> Table:
     return table_of(evidence, boxes, 0, Columns.of(others.get("s") or others["l"]), has_logits="l" in others)
 
 
+def _is_of_ultralytics(metadata: Mapping[str, str]) -> bool:
+    return {"names", "task"} <= metadata.keys()
+
+
 def read(evidence: Evidence) -> Reading:
     expect(len(evidence.sheets) == len([shape for shape in evidence.shapes if len(shape) > 1]))
     expect(not evidence.maps())
@@ -45,12 +50,13 @@ def read(evidence: Evidence) -> Reading:
     has_patches = any(
         node.op == "Conv" and min(node.attributes.get("strides", [1])) >= 14 for node in evidence.graph.nodes
     )
-    return Reading(_table(evidence), IMAGENET_RGB if has_patches else {})
+    rules = {"best_class": True} if _is_of_ultralytics(evidence.graph.metadata) else {}
+    return Reading(_table(evidence), (IMAGENET_RGB if has_patches else {}) | rules)
 
 
 FAMILY = Family(
     read,
     "boxes [1, queries, 4] with their scores and labels, or with their logits",
     {"nms": False},
-    is_named_by=lambda metadata: {"names", "task"} <= metadata.keys(),
+    is_named_by=_is_of_ultralytics,
 )
