@@ -11,6 +11,7 @@ import numpy as np
 from jdl import ops
 from jdl._imported.columns import Columns, Decoded, Outputs
 from jdl._imported.evidence import Evidence, MisfitError, Sheet, Size, count_rows, expect
+from jdl._tasks.anchor_free import within_input
 
 Unit = Literal["pixels", "fractions"] | int  # A number is the length that stands for the whole of either side.
 
@@ -58,7 +59,8 @@ class Table:
             return boxes, scores
         extras = self.extras(outputs, size)
         if self.prototypes:
-            return boxes, scores, extras, jnp.moveaxis(outputs[self.prototypes[0]], self.prototypes[1], -1)
+            output, axis = self.prototypes
+            return boxes, scores, extras, within_input(jnp.moveaxis(outputs[output], axis, -1), size)
         divisors = np.array((*_extent(self.point_unit, size), 1)[: self.point_values], np.float32, ndmin=4)
         return boxes, scores, extras.reshape(*extras.shape[:2], -1, self.point_values) / divisors
 
