@@ -9,7 +9,6 @@ import threading
 import traceback
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
 
 import click
 
@@ -90,21 +89,27 @@ def _noting_interrupts() -> Iterator[list[int]]:
     hook = sys.unraisablehook
 
     def interrupt(kind: int, frame: FrameType | None) -> None:
-        if any(each.f_code.co_filename.startswith("<frozen importlib") for each, _ in traceback.walk_stack(frame)):
+        running = [each.f_code for each, _ in traceback.walk_stack(frame)]
+        if any(code.co_filename.startswith("<frozen importlib") for code in running):
             # An extension module that is interrupted as it starts may crash. Outputs are atomic, so none is damaged.
             os._exit(_SIGNALLED + kind)
         interrupted.append(kind)
-        raise KeyboardInterrupt
+        if on_dropped.__code__ not in running:  # It would be dropped there too.
+            raise KeyboardInterrupt
+        send_again()
 
-    def send_again(event: Any) -> None:
+    def on_dropped(event: "sys.UnraisableHookArgs") -> None:
         if event.exc_type is KeyboardInterrupt and interrupted:
-            threading.Timer(0.01, _thread.interrupt_main, interrupted[:1]).start()
+            send_again()
         else:
             hook(event)
 
+    def send_again() -> None:
+        threading.Timer(0.01, _thread.interrupt_main, interrupted[:1]).start()
+
     for kind in defaults:
         signal.signal(kind, interrupt)
-    sys.unraisablehook = send_again
+    sys.unraisablehook = on_dropped
     try:
         yield interrupted
     finally:

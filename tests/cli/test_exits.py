@@ -46,6 +46,12 @@ def fetch(name):
     for _ in range(6000):
         time.sleep(0.01)
 """
+# A busy machine may start a thread so slowly that the repeated signal comes meanwhile.
+ON_A_BUSY_MACHINE = f"""{IN_A_COLLECTION}
+import threading
+delays = [0.2]
+threading.Timer.start = lambda self: (threading.Thread.start(self), delays and time.sleep(delays.pop()))
+"""
 IN_AN_IMPORT = """
 import signal
 def fetch(name):
@@ -63,7 +69,11 @@ def fetch(name):
 """
 
 
-@pytest.mark.parametrize("code", [IN_A_COLLECTION, IN_AN_IMPORT, IN_A_LIBRARY], ids=["collection", "import", "caught"])
+@pytest.mark.parametrize(
+    "code",
+    [IN_A_COLLECTION, ON_A_BUSY_MACHINE, IN_AN_IMPORT, IN_A_LIBRARY],
+    ids=["collection", "busy", "import", "caught"],
+)
 def test_ctrl_c_is_not_swallowed(code):
     code += "signal.signal(signal.SIGINT, signal.default_int_handler)\njdl.fetch = fetch"
     assert in_a_process("fetch", "demo", code=code) == (130, "")
