@@ -14,6 +14,7 @@ from jdl import nn, yolo
 from jdl._base.skeleton import Skeleton
 from jdl._modules.state_dicts import read_tensors
 from jdl._modules.trainable import Refit, trainable
+from jdl.models.best_onnx import write_best_onnx
 from tests.nn import test_blocks as blocks
 from tests.support import DATA, assert_close, needs_reference, normal, randomised
 from tests.yolo.test_networks import TOLERANCE, ZOO, numbered_state_dict, stored
@@ -243,3 +244,18 @@ def test_outputs_and_targets_of_another_task_are_refused():
         spec.decode((*logits, logits[0]), (8, 8))
     with pytest.raises(jdl.JdlError, match=r"\*batch\[3:\]"):
         spec.loss(logits, logits[0], np.zeros((1, 1), int), (8, 8))
+
+
+@pytest.mark.exhaustive
+def test_best_onnx_gives_the_networks_prototypes_at_any_size(tmp_path):
+    size = 60, 100
+    model = randomised(yolo.YOLOv8(2, task="segment", input_size=size, **NARROW, rngs=nnx.Rngs(0)))
+    model.eval()
+    write_best_onnx(model, tmp_path / "best.onnx")
+    x = np.abs(normal(0, 1, *size, 3))
+    want, got = (
+        each.detector_spec.decode(jdl.for_inference(each)(x), size)[3]
+        for each in (model, jdl.load(tmp_path / "best.onnx"))
+    )
+    assert got.shape == (1, 15, 25, 32)
+    assert_close(got, want, TOLERANCE)
