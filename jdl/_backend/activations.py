@@ -119,7 +119,8 @@ def activation_hint(spelling: str) -> str:
     for letters, name in _BY_SPELLING.items():
         if outline(letters) == outline(word) and len(word) > 4:
             return f"did you mean {name!r}?"
-    return f"the choices are {', '.join(sorted(FUNCTIONS))}"
+    choices = (f"{name} ({_OTHER_NAMES[name].split()[0]})" if name in _OTHER_NAMES else name for name in FUNCTIONS)
+    return f"the choices are {', '.join(sorted(choices))}"
 
 
 def resolve_activation(op: str, activation: Activation) -> Activation:

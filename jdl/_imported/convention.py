@@ -19,7 +19,7 @@ class Convention:
     spec: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # DetectorSpec fields that override the family's
     anchors: tuple[tuple[float, ...], ...] = ()  # of raw YOLO maps: (width, height) in pixels, finest map first
     sigmas: tuple[float, ...] | None = None  # of a refitted pose head's loss
-    original_size: int | None = None  # both sides of what a DETR's input of original sizes was fixed to
+    original_size: int | None = None  # the width and the height that a DETR is told the original image has
     is_cut: bool = False  # its NMS was cut off
     refusal: str | None = None  # why no family applies
 

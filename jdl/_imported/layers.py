@@ -1,7 +1,6 @@
 """An imported model's steps as named layers, for summaries, dumps, comparisons and freezing."""
 
 import functools
-from typing import Any
 
 import jax
 import numpy as np
@@ -68,14 +67,14 @@ class Nodes(Layers):
     def _shown_as(self, value: Value) -> jax.Array:
         return channels_last(value, self._runs) if len(value.shape) == 4 else joined(value, self._runs)
 
-    def _value(self, name: str, array: Any) -> Batched:
+    def _value(self, name: str, array: jax.Array) -> Batched:
         array = jax.device_put(array.astype(self._shown[name].dtype))
         shape = self._shapes[name]
         if name == self.graph.input.name:
             return input_value(array, self._input)[0]
         return Maps(array, shape[0]) if len(shape) == 4 else Stack(array.reshape(self._runs, *shape))
 
-    def _output(self, step: NodeGroup, index: int, module: Any, *arrays: Any) -> jax.Array:
+    def _output(self, step: NodeGroup, index: int, module: nnx.Module | None, *arrays: jax.Array) -> jax.Array:
         values = {name: self._value(name, array) for name, array in zip(self._sources(step), arrays, strict=True)}
         return self._shown_as(run_step(self.graph, step, module, self._fixed | values, self._runs)[index])
 

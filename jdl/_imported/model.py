@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import json
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -130,14 +129,15 @@ class ImportedModel(Model):
             values |= {name: each for name, each in zip(step.node.outputs, results, strict=True) if name}
         return values, runs
 
-    def module_of(self, step: NodeGroup) -> Any:
+    def module_of(self, step: NodeGroup) -> nnx.Module | None:
         return self.layers[key_of(step)] if step.weights else None
 
     def graph(self) -> Graph:
         """The graph with the weights that the model has now."""
         constants = dict(self.program.graph.constants)
         for step in self.program.steps:
-            constants |= constants_of(step, self.module_of(step))
+            if (module := self.module_of(step)) is not None:
+                constants |= constants_of(step, module)
         return self.program.graph.replace(constants=constants)
 
     def _checked(self, x: jax.Array) -> jax.Array:
@@ -162,7 +162,9 @@ def key_of(step: NodeGroup) -> str:
     return f"node {name}" if name.startswith("_") or hasattr(nnx.Dict, name) else name
 
 
-def run_step(graph: Graph, step: NodeGroup, module: Any, values: dict[str, Value], runs: int) -> list[Value]:
+def run_step(
+    graph: Graph, step: NodeGroup, module: nnx.Module | None, values: dict[str, Value], runs: int
+) -> list[Value]:
     node = step.node
     if module is not None and not isinstance(module, Weights):
         call = OnnxOperator(lambda x: module(x), Layout.CHANNELS_LAST)

@@ -74,7 +74,7 @@ def opened(
 
 
 def with_family(front: Front, family: str, reading: Reading, user: UserConvention, is_settled: bool = False) -> Graph:
-    """The family's pixels give way to what the graph does itself, those to the file's word, and that to the user's."""
+    """Sets the spec. From the lowest precedence up: the family, the graph's own steps, the file, and the user."""
     graph = front.graph
     fields = {**family_named(family).spec, **reading.spec}
     fields |= {} if is_settled else front.pixels(fields)

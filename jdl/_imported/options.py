@@ -68,7 +68,7 @@ def with_order(fields: Mapping[str, Any], bgr: bool) -> dict[str, Any]:
     return {**fields, **turned, "bgr": bool(bgr)}
 
 
-def _fractions(source: object, name: str, value: Any, channels: int) -> float | tuple[float, ...]:
+def _fractions(source: object, name: str, value: Numbers, channels: int) -> float | tuple[float, ...]:
     array = np.ravel(value)
     lowest = 0 if name == "std" else -math.inf
     if (

@@ -24,7 +24,7 @@ def is_layer(graph: Graph, node: OnnxNode) -> bool:
 
 
 def _is_mean_of_bins(graph: Graph, node: OnnxNode) -> bool:
-    """It is told by its place, since a stored graph is rebuilt before its weights are read."""
+    """Looks for the Softmax before it, not at its values: a stored graph is rebuilt before its weights are read."""
     kernel = graph.constants.get(node.inputs[1]) if node.op in _PRODUCTS and len(node.inputs) == 2 else None
     if kernel is None or not 1 < kernel.size == max(kernel.shape):
         return False

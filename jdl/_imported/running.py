@@ -3,7 +3,8 @@
 import functools
 import inspect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -103,7 +104,9 @@ def _wanted(operator: OnnxOperator, context: Mapping[str, Any]) -> dict[str, Any
 
 
 def _apply(operator: OnnxOperator, inputs: Sequence[Value], options: Mapping[str, Any], runs: int) -> list[Value]:
-    def call(arrays: Sequence[Any], xp: Any, axis_of: Any = None, runs: int = 1) -> list[Any]:
+    def call(
+        arrays: Sequence[Any], xp: ModuleType, axis_of: Callable[[int], int] | None = None, runs: int = 1
+    ) -> list[Any]:
         axis_of = axis_of or (lambda axis: normalize_axis_index(axis, arrays[0].ndim))
         context = {"xp": xp, "axis_of": axis_of, "runs": runs}
         result = operator.function(*arrays, **options, **_wanted(operator, context))

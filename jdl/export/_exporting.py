@@ -148,7 +148,10 @@ def _with_thresholds(spec: DetectorSpec, score: float | None, iou: float | None)
 
 
 def _input_shape(given: Sequence[int] | None, own: Sequence[int] | None) -> tuple[int, ...]:
-    shape = own if given is None else given
+    if (shape := own if given is None else given) is None:
+        raise JdlError(
+            "export_onnx: the model has no input shape of its own; give input_shape=(height, width, channels)"
+        )
     if own is not None and isinstance(shape, Sequence) and len(shape) == 2:
         shape = (*shape, own[2])
     if not isinstance(shape, Sequence) or len(shape) != 3:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -61,7 +61,7 @@ class _Parts:
         """Without a zero point, the result has the type of the integers `like`."""
         return self.add("QuantizeLinear", y, scale, zero or np.zeros((), self._dtype_of(like)))
 
-    def _dtype_of(self, name: str) -> Any:
+    def _dtype_of(self, name: str) -> np.dtype | str:
         constants = self.editor.constants
         for node in reversed(self.editor.nodes):
             if name in node.outputs and node.op == "QuantizeLinear":
@@ -138,7 +138,9 @@ def _fused_matmul(
     return y if alpha == 1 else p.add("Mul", y, np.float32(alpha))
 
 
-def _fused_conv(p: _Parts, *inputs: str, activation: str = "", activation_params: Any = (), **options: Any) -> str:
+def _fused_conv(
+    p: _Parts, *inputs: str, activation: str = "", activation_params: Sequence[float] = (), **options: Any
+) -> str:
     y = p.main("Conv", *inputs[:3], **options)
     y = p.add("Add", y, inputs[3]) if inputs[3:] else y
     if names := _ACTIVATION_ATTRIBUTES.get(activation):

@@ -79,7 +79,7 @@ class _Rewriter:
             self._levels |= dict.fromkeys(node.outputs, levels)
 
     def _keep(self, node: OnnxNode) -> None:
-        """Its replacement takes its name."""
+        """Keeps a node on integers under a new name, since its replacement takes the old one."""
         self.editor.nodes.append(node._replace(name=self.editor.names.new(f"{node.name}/integers")))
 
     def _alias(self, node: OnnxNode, value: str) -> None:

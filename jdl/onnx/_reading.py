@@ -26,7 +26,7 @@ DEFAULT_SIZE = (640, 640)  # for a file that takes any size and names none
 _DOMAINS = ("", "ai.onnx")
 _FLOATS = (10, 11, 16)  # ONNX's float16, double and bfloat16
 _INTEGERS = {TYPES[name]: name for name in ("int32", "int64")}
-_PIXELS = {TYPES["uint8"]: BYTES, TYPES["int8"]: BYTES | {"mean": 128 / 255}}  # which span an input of integers
+_PIXELS = {TYPES["uint8"]: BYTES, TYPES["int8"]: BYTES | {"mean": 128 / 255}}  # for an input of integers
 _WITH_OPTIONAL_OUTPUTS = ("BatchNormalization", "Dropout", "LayerNormalization", "MaxPool")
 _CONSTANTS = {"value": None, "value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 

@@ -88,7 +88,8 @@ def test_ssd300(tmp_path):
         (lambda x: x[::-1], {"dynamic_batch": True}, "moves numbers between images"),
         (lambda x: x / 0, {}, "the model itself gives NaN or infinity"),
         (jnp.abs, {"outputs": "boxes"}, "no detection head"),
-        (jnp.abs, {"input_shape": None}, r"input_shape must be \(height, width, channels\)"),
+        (jnp.abs, {"input_shape": None}, "has no input shape of its own; give input_shape="),
+        (jnp.abs, {"input_shape": (4, 6)}, r"input_shape must be \(height, width, channels\)"),
         (jnp.abs, {"input_shape": (10**5, 10**4, 1)}, "over the limit"),
     ],
 )

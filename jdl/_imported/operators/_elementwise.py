@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -30,18 +30,18 @@ def _variadic(name: str) -> Callable[..., Array]:
     return lambda *xs, xp: functools.reduce(getattr(xp, name), xs)
 
 
-def _divide(a: Array, b: Array, *, xp: Any) -> Array:
+def _divide(a: Array, b: Array, *, xp: ModuleType) -> Array:
     if jnp.issubdtype(a.dtype, jnp.floating):
         return xp.divide(a, b)
     return (a - xp.fmod(a, b)) // b  # integers round towards 0
 
 
-def _clip(x: Array, min: Array = None, max: Array = None, *, xp: Any) -> Array:
+def _clip(x: Array, min: Array = None, max: Array = None, *, xp: ModuleType) -> Array:
     x = x if min is None else xp.maximum(x, min)
     return x if max is None else xp.minimum(x, max)
 
 
-def _cast(x: Array, *, to: int, saturate: int = 1, round_mode: str = "up", xp: Any) -> Array:
+def _cast(x: Array, *, to: int, saturate: int = 1, round_mode: str = "up", xp: ModuleType) -> Array:
     require(to in _DTYPES, f"a cast to ONNX's type {to}")
     if _DTYPES[to] == "float32" and jnp.issubdtype(x.dtype, jnp.floating):
         return x
@@ -53,7 +53,7 @@ def _dropout(x: Array, ratio: Array = None, training_mode: Array = None, *, seed
     return x
 
 
-def _is_infinite(x: Array, *, detect_negative: int = 1, detect_positive: int = 1, xp: Any) -> Array:
+def _is_infinite(x: Array, *, detect_negative: int = 1, detect_positive: int = 1, xp: ModuleType) -> Array:
     return xp.isinf(x) & xp.where(x < 0, bool(detect_negative), bool(detect_positive))
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ from jdl._imported.operators._operator import Array, AxisOf, fixed, integers, re
 SWAP_LAST_AXES = "jdl.SwapLastAxes"  # a Transpose for a value of any rank
 
 
-def _check_result(shape: Sequence[int], xp: Any) -> None:
+def _check_result(shape: Sequence[int], xp: ModuleType) -> None:
     check_size(shape, MAX_COMPUTED_VALUES if xp is np else MAX_VALUES)
 
 
@@ -36,7 +37,7 @@ def _flatten(x: Array, *, axis: int = 1) -> Array:
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
-def _concat(*xs: Array, axis: int, axis_of: AxisOf, xp: Any) -> Array:
+def _concat(*xs: Array, axis: int, axis_of: AxisOf, xp: ModuleType) -> Array:
     _check_result([sum(x.size for x in xs)], xp)
     return xp.concatenate(xs, axis_of(axis))
 
@@ -80,7 +81,7 @@ def _pad(
     *,
     mode: str = "constant",
     axis_of: AxisOf,
-    xp: Any,
+    xp: ModuleType,
 ) -> Array:
     require(mode in ("constant", "reflect", "edge", "wrap"), f"the mode {mode!r}")
     axes = range(x.ndim) if axes is None else integers("axes", axes)
@@ -98,14 +99,14 @@ def _pad(
     return xp.pad(x, widths, constant_values=0 if value is None else fixed("value", value).item())
 
 
-def _expand(x: Array, shape: Array, *, xp: Any) -> Array:
+def _expand(x: Array, shape: Array, *, xp: ModuleType) -> Array:
     check_size(integers("shape", shape), MAX_VALUES)
     shape = np.broadcast_shapes(x.shape, tuple(integers("shape", shape)))
     _check_result(shape, xp)
     return xp.broadcast_to(x, shape)
 
 
-def _tile(x: Array, repeats: Array, *, xp: Any) -> Array:
+def _tile(x: Array, repeats: Array, *, xp: ModuleType) -> Array:
     repeats = integers("repeats", repeats)
     shape = [length * count for length, count in zip(x.shape, repeats, strict=True)]
     _check_result(shape, xp)
@@ -121,7 +122,7 @@ def _checked(indices: Array, length: int) -> Array:
     return indices + length * (indices < 0)
 
 
-def _gather(x: Array, indices: Array, *, axis: int = 0, xp: Any) -> Array:
+def _gather(x: Array, indices: Array, *, axis: int = 0, xp: ModuleType) -> Array:
     _check_result([x.size // max(x.shape[axis], 1), indices.size], xp)
     indices = _checked(indices, x.shape[axis])
     if isinstance(x, jax.Array) and isinstance(indices, np.integer):
@@ -129,14 +130,14 @@ def _gather(x: Array, indices: Array, *, axis: int = 0, xp: Any) -> Array:
     return xp.take(x, indices, axis, mode="clip")
 
 
-def _gather_elements(x: Array, indices: Array, *, axis: int = 0, xp: Any) -> Array:
+def _gather_elements(x: Array, indices: Array, *, axis: int = 0, xp: ModuleType) -> Array:
     indices = _checked(indices, x.shape[axis])
     for other in set(range(x.ndim)) - {axis % x.ndim}:
         x = _sliced(x, other, slice(indices.shape[other]))
     return np.take_along_axis(x, indices, axis) if xp is np else jnp.take_along_axis(x, indices, axis, mode="clip")
 
 
-def _gather_nd(x: Array, indices: Array, *, batch_dims: int = 0, xp: Any) -> Array:
+def _gather_nd(x: Array, indices: Array, *, batch_dims: int = 0, xp: ModuleType) -> Array:
     end = batch_dims + indices.shape[-1]
     _check_result([*indices.shape[:-1], *x.shape[end:]], xp)
     if x.shape[:batch_dims] != indices.shape[:batch_dims]:
@@ -146,7 +147,7 @@ def _gather_nd(x: Array, indices: Array, *, batch_dims: int = 0, xp: Any) -> Arr
     return xp.asarray(x)[(*batches, *places)]
 
 
-def _scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str = "none", xp: Any) -> Array:
+def _scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str = "none", xp: ModuleType) -> Array:
     """This is how PyTorch exports an assignment to a slice."""
     require(reduction == "none", f"the reduction {reduction!r}")
     where = tuple(_checked(indices[..., axis], x.shape[axis]) for axis in range(indices.shape[-1]))
@@ -173,7 +174,7 @@ def _shape(shape: Sequence[int], *, start: int = 0, end: int | None = None) -> A
     return np.array(shape[start:end], np.int64)
 
 
-def _squeeze(x: Array, axes: Array = None, *, xp: Any) -> Array:
+def _squeeze(x: Array, axes: Array = None, *, xp: ModuleType) -> Array:
     return xp.squeeze(x, None if axes is None else tuple(integers("axes", axes)))
 
 

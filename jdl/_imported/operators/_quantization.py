@@ -1,6 +1,7 @@
 """ONNX's operators on quantised integers, and the roundings of floats that jdl puts in their place where it can."""
 
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -60,7 +61,7 @@ def _quantize(
     output_dtype: int = 0,
     precision: int = 0,
     saturate: int = 1,
-    xp: Any,
+    xp: ModuleType,
 ) -> Array:
     dtype, low, high = integer_type(zero, output_dtype)
     offset = 0 if zero is None else _spread(zero, x, axis, block_size).astype("float32")
@@ -74,14 +75,14 @@ def _dequantize(
     return _centred(x, zero, axis, "float32", block_size) * _spread(scale, x, axis, block_size)
 
 
-def _dynamic_levels(x: Array, axis: int | None, xp: Any) -> tuple[Array, Array]:
+def _dynamic_levels(x: Array, axis: int | None, xp: ModuleType) -> tuple[Array, Array]:
     """The scale and the zero point with which 0 to 255 cover the values and 0."""
     low, high = (each.astype("float32") for each in (x.min(axis, initial=0), x.max(axis, initial=0)))
     scale = xp.where(high > low, (high - low) / np.float32(255), np.float32(1))
     return scale, xp.round(-low / scale)
 
 
-def _dynamic_quantize(x: Array, *, xp: Any) -> list[Array]:
+def _dynamic_quantize(x: Array, *, xp: ModuleType) -> list[Array]:
     scale, zero = _dynamic_levels(x, None, xp)
     return [_quantize(x, scale, zero.astype("uint8"), xp=xp), scale, zero.astype("uint8")]
 

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -15,7 +16,13 @@ from jdl._imported.operators._operator import Array, AxisOf, NeedsFileLayout, in
 
 def _reduction(reduce: Callable[..., Array]) -> Callable[..., Array]:
     def operator(
-        x: Array, axes: Array = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0, axis_of: AxisOf, xp: Any
+        x: Array,
+        axes: Array = None,
+        *,
+        keepdims: int = 1,
+        noop_with_empty_axes: int = 0,
+        axis_of: AxisOf,
+        xp: ModuleType,
     ) -> Array:
         given = [] if axes is None else integers("axes", axes)
         if not keepdims and any(axis_of(axis) != axis for axis in range(x.ndim)):
@@ -34,7 +41,7 @@ def _softmax(x: Array, *, axis: int | None = None, opset: int, axis_of: AxisOf) 
 
 
 def _search(name: str) -> Callable[..., Array]:
-    def operator(x: Array, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0, xp: Any) -> Array:
+    def operator(x: Array, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0, xp: ModuleType) -> Array:
         found = getattr(xp, name)(xp.flip(x, axis) if select_last_index else x, axis, keepdims=bool(keepdims))
         return x.shape[axis] - 1 - found if select_last_index else found
 
@@ -50,20 +57,20 @@ def _top_k(x: Array, k: Array, *, axis: int = -1, largest: int = 1, sorted: int 
     return [jnp.moveaxis(each, -1, axis) for each in (values if largest else reverse(values), indices)]
 
 
-def _cumulative_sum(x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 0, xp: Any) -> Array:
+def _cumulative_sum(x: Array, axis: Array, *, exclusive: int = 0, reverse: int = 0, xp: ModuleType) -> Array:
     [axis] = integers("axis", axis)
     sums = xp.flip(xp.cumsum(xp.flip(x, axis), axis, x.dtype), axis) if reverse else xp.cumsum(x, axis, x.dtype)
     return sums - x if exclusive else sums
 
 
-def _einsum(*xs: Array, equation: str, xp: Any) -> Array:
+def _einsum(*xs: Array, equation: str, xp: ModuleType) -> Array:
     product = functools.partial(jnp.einsum, equation.replace(" ", ""))
     if xp is np:
         check_size(jax.eval_shape(product, *xs).shape)
     return product(*xs)
 
 
-def _matrix_product(a: Array, b: Array, *, xp: Any) -> Array:
+def _matrix_product(a: Array, b: Array, *, xp: ModuleType) -> Array:
     if xp is np:
         check_size([math.prod(a.shape[:-1]), b.size // max(a.shape[-1], 1)])
     return xp.matmul(a, b)
@@ -78,7 +85,7 @@ def _gemm(
     beta: float = 1,
     transA: int = 0,
     transB: int = 0,
-    xp: Any,
+    xp: ModuleType,
 ) -> Array:
     y = alpha * _matrix_product(a.mT if transA else a, b.mT if transB else b, xp=xp)
     return y if c is None else y + beta * xp.broadcast_to(c, y.shape)
