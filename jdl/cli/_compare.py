@@ -17,7 +17,7 @@ from jdl.cli._terminal import table, working
 _DIFFERS = 1
 
 
-@click.command(epilog=MODEL_HELP)
+@click.command(epilog=MODEL_HELP, short_help="Check each layer against another runtime.")
 @model_and("[DUMP]")
 @click.option("--tolerance", type=float, default=1e-4, help="Largest |jdl - dump| / (1 + |dump|) that matches.")
 @click.option(

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 import jdl
 from jdl._base.choices import TASKS
@@ -20,9 +21,9 @@ from jdl.cli._terminal import printable, table, working
 _TOLERANCE = 1e-4
 
 
-@click.command()
+@click.command(short_help="Try a small detector, or write a data set of shapes.")
 @click.option("--out", type=click.Path(path_type=Path), default="demo.png", help="Write the annotated image here.")
-@click.option("--seed", type=click.IntRange(0), default=0, help="Which scene to draw.")
+@click.option("--seed", type=click.IntRange(0), default=0, help="Which scene to draw, or the first of --scenes.")
 @click.option(
     "--scenes",
     type=click.Path(path_type=Path),
@@ -33,8 +34,10 @@ _TOLERANCE = 1e-4
 @click.option("--task", type=click.Choice(TASKS), default="detect", help="The labels in that data set.")
 def demo(out: Path, seed: int, scenes: Path | None, count: int, task: str) -> None:
     """Find the shapes in a generated scene with a small trained detector, and time it beside plain JAX."""
-    if scenes is None and task != "detect":
-        raise jdl.JdlError("--task is for the data set of --scenes; the demo's own model finds boxes")
+    source_of = click.get_current_context().get_parameter_source
+    for option in ("count", "task") if scenes is None else ("out",):
+        if source_of(option) is ParameterSource.COMMANDLINE:
+            raise jdl.JdlError(f"--{option} has no effect {'without' if scenes is None else 'with'} --scenes")
     if scenes is not None:
         with working(f"Drawing {count} scenes..."):
             jdl.demo.write_scenes(scenes, count, first_seed=seed, task=task)

@@ -17,7 +17,7 @@ from jdl.cli._options import dialect_option, skip_bad_option, stretch_contrast_o
 from jdl.cli._terminal import errors, printable, say, table
 
 
-@click.command("eval", epilog=MODEL_HELP)
+@click.command("eval", epilog=MODEL_HELP, short_help="Measure a detector's mAP, and find its best threshold.")
 @model_and("DATA")
 @click.option("--split", metavar="NAME", help="The split to score: by default the only one, or else val, or else test.")
 @click.option("--names", metavar="FILE", help="The model's class names; by default those of a NAME or of a run.")

@@ -25,7 +25,7 @@ _EXTRAS = {
     help="Decoded boxes and scores, or the raw input of each head.  [default: boxes, or raw if there are no heads]",
 )
 @click.option("--dynamic-batch", is_flag=True, help="Take any number of images, instead of one.")
-@click.option("--size", callback=height_and_width, metavar="WxH", help="Input size.  [default: the model's]")
+@click.option("--size", callback=height_and_width, metavar="N|WxH", help="Input size; by default the model's.")
 @click.option("--names", metavar="FILE", help="Class names for the file's metadata; by default the model's own.")
 @click.option("--nms", is_flag=True, help="End the boxes with NMS.")
 @click.option(

@@ -6,7 +6,7 @@ import jdl
 from jdl.cli._models import NAMES_HELP
 
 
-@click.command(epilog=NAMES_HELP)
+@click.command(epilog=NAMES_HELP, short_help="Download a published model, and print its paths.")
 @click.argument("name")
 def fetch(name: str) -> None:
     """Download a model, and print the paths of its cfg and its weights, or of its ONNX file.

@@ -1,6 +1,7 @@
 """The arguments that give a command its model: any source of `jdl.load`."""
 
 import functools
+import os
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -121,7 +122,13 @@ def model_and(rest: str = "", *, needs_weights: bool = True) -> Callable[[Any], 
         fits = len(others) == bool(rest) or (others and rest.endswith("..."))
         fits = fits or (not others and rest.startswith("[") and is_whole)
         if not fits or (others and not weights and others[0].endswith(WEIGHTS_SUFFIXES)):  # what follows was left out
-            raise JdlError(f"the arguments must be {usage}, where a NAME is one of {', '.join(NAMES)}")
+            if not is_whole and not os.path.exists(first):  # noqa: PTH110, as pathlib raises for a long name
+                raise JdlError(f"{first}: there is no such file, folder or model. {NAMES_HELP}")
+            fault = f"{rest.removesuffix('...').strip('[]')} is missing"
+            if not fits and others:
+                fault = f"there is no place for {others[bool(rest)]}"
+            model = f"{first} and {weights}" if weights else first
+            raise JdlError(f"the arguments must be {usage}; with {model} as the model, {fault}")
         # Options come before arguments, so the command's own --size is known here, before the graph is traced.
         size = context.params.get("size") or context.params.get("input_size")
         said = {name: context.meta.get(f"jdl.{name}") for name in UserConvention._fields} | {"size": size}

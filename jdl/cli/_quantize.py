@@ -11,7 +11,7 @@ from jdl.cli._options import dialect_option
 from jdl.cli._terminal import printable, say
 
 
-@click.command(epilog=MODEL_HELP)
+@click.command(epilog=MODEL_HELP, short_help="Round a model to 8-bit integers.")
 @model_and("IMAGE...")
 @click.option("--out", type=click.Path(path_type=Path), required=True, metavar="FILE", help="A .safetensors file.")
 @click.option("--eval", "data", metavar="DATA", help="Also report the mAP on these labelled images, as jdl eval does.")

@@ -80,10 +80,10 @@ def _frozen(_context: click.Context, _option: click.Parameter, texts: tuple[str,
     multiple=True,
     callback=_changes,
     metavar="KEY=N",
-    help="Change one augmentation setting, as in flip_vertical=1.",
+    help="Change one augmentation setting, as in flip_vertical=1; repeatable.",
 )
 @click.option(
-    "--size", "input_size", callback=height_and_width, metavar="WxH", help="Input size, in place of the model's."
+    "--size", "input_size", callback=height_and_width, metavar="N|WxH", help="Input size; by default the model's."
 )
 @click.option(
     "--anchors",
@@ -96,7 +96,7 @@ def _frozen(_context: click.Context, _option: click.Parameter, texts: tuple[str,
     multiple=True,
     callback=_frozen,
     metavar="N|PATH",
-    help="Do not train the first N layers, or this submodule.",
+    help="Do not train the first N layers, or this submodule; repeatable.",
 )
 @click.option("--bfloat16", is_flag=True, help="Compute in bfloat16; for accelerators.")
 @click.option("--low-memory", is_flag=True, help="Recompute activations instead of keeping them.")
@@ -126,7 +126,7 @@ def train(
 ) -> None:
     """Fine-tune or train a detector. Writes the best model and names.txt to DIR, which the other commands then take.
 
-    DATA is a Darknet .data file or list, a YOLO folder or data.yaml, a Pascal VOC folder, or COCO's JSON.
+    DATA is a Darknet .data file or list, a YOLO folder or data.yaml, a Pascal VOC or DOTA folder, or COCO's JSON.
     The heads are fitted to its classes, and keep those that they know by name.
     WEIGHTS may be a backbone file; without any, training starts afresh.
     """

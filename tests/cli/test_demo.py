@@ -42,6 +42,11 @@ def test_data_with_none_of_the_models_classes_gets_one_line(tmp_path):
     assert "none of its classes (circle, square, triangle)" in result.stderr
 
 
+def test_an_option_that_would_do_nothing_is_refused(tmp_path):
+    assert "--count has no effect without --scenes" in run("demo", "--count", 20).stderr
+    assert "--out has no effect with --scenes" in run("demo", "--scenes", tmp_path, "--out", "mine.png").stderr
+
+
 def test_the_demo_replaces_no_picture_but_its_own(tmp_path):
     Image.new("L", (4, 3)).save(tmp_path / "mine.png")
     assert "would write over" in run("demo", "--out", tmp_path / "mine.png").stderr

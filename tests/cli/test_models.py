@@ -23,13 +23,21 @@ def test_a_name_stands_for_the_cfg_and_the_weights(tmp_path):
         assert (result.exit_code, "fresh weights" in result.stderr) == (0, fresh)
 
 
+def test_the_list_of_commands_cuts_no_sentence_short():
+    listed = run("--help").stdout.partition("Commands:")[2]
+    assert "quantize" in listed and "..." not in listed
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["detect", *FILES], "must be (NAME | CFG WEIGHTS) IMAGE..."),
         (["export", FILES[0], "net.onnx"], "must be (NAME | CFG WEIGHTS) OUT.onnx"),
         (["eval", "demo", "data", "more"], "must be (NAME | CFG WEIGHTS) DATA"),
-        (["summary", *FILES, "more"], "must be (NAME | CFG [WEIGHTS]), where"),
+        (["summary", *FILES, "more"], "as the model, there is no place for more"),
+        (["detect", FILES[0], "photo.jpg"], "demo.cfg and photo.jpg as the model, IMAGE is missing"),
+        (["export", "demo"], "with demo as the model, OUT.onnx is missing"),
+        (["detect", "no-run", "photo.jpg"], "no-run: there is no such file, folder or model"),
         (["summary", "x" * 300, "x" * 300 + "/best.weights"], "cannot be read"),
         (["summary", "deno"], "did you mean 'demo'"),
         (["train", FILES[0], "--out", "run"], "must be (NAME | CFG [WEIGHTS]) DATA"),
