@@ -67,11 +67,11 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/installed: $(BUILD_INPUTS) | $(BIN)/pip
-	@echo "Installing jdl and compiling its CPU kernels; this takes a minute or two."
+	@echo "Installing jdl and compiling its CPU kernels; this takes a few minutes."
 	$(INSTALL) . $(PINS)
 	@touch $@
 
 $(VENV)/installed-dev: $(BUILD_INPUTS) | $(BIN)/pip
-	@echo "Installing jdl with its test tools; this takes a minute or two."
+	@echo "Installing jdl with its test tools; this takes a few minutes."
 	$(INSTALL) '.[dev]' $(PINS)
 	@touch $@ $(VENV)/installed

@@ -57,6 +57,7 @@ class DetectorSpec(InputSpec):
         nms: False for a head that predicts each object once, such as YOLO26's. No box is then suppressed.
         distance_exponent: None for plain NMS, or the exponent of DIoU NMS's distance term.
         best_class: `jdl.detect` gives a box only its best class, and not each one that is above the threshold.
+        class_agnostic: in `jdl.detect`, a box suppresses those of other classes too.
         score_threshold, iou_threshold: the model's own, which `jdl.detect` then uses by default.
         pad_to_multiple: `jdl.detect` pads an image only until its sides are multiples of this, as Ultralytics does.
         background: class 0 is the background, as in an SSD, so a data set's class 0 is the model's class 1.
@@ -76,6 +77,7 @@ class DetectorSpec(InputSpec):
     nms: bool = True
     distance_exponent: float | None = None
     best_class: bool = False
+    class_agnostic: bool = False
     score_threshold: float | None = None
     iou_threshold: float | None = None
     pad_to_multiple: int | None = None

@@ -144,11 +144,20 @@ def _box_form(evidence: Evidence, sheet: Sheet, start: int) -> BoxForm:
     # The second corner moves with the first, while a size does not depend on the place.
     (variance, covariance), _ = np.cov(boxes[:, 0] - boxes[:, 1], boxes[:, 2] - boxes[:, 3])
     corners = bool(covariance > 0.4 * variance)
+    expect(corners or not sheet.grid or not _has_corner_and_size(sheet, start), "its boxes are a corner and a size")
     centres = _centres(boxes, corners)
     # Cells go along the rows of a map, so x changes more often than y.
     changes = (np.abs(np.diff(centres, axis=0)) > 1e-4 * np.ptp(centres)).sum(0)
     y_first = bool(sheet.grid and changes[1] > 1.5 * changes[0] > 0)
     return BoxForm(corners, _unit(evidence, sheet, centres[:, ::-1] if y_first else centres, "boxes"), y_first)
+
+
+def _has_corner_and_size(sheet: Sheet, start: int) -> bool:
+    """Whether boxes that grow move their first two columns back, which a centre would not do."""
+    changes = (sheet.probes.noise - sheet.probes.zero)[:, start : start + 4].astype(float)
+    changes = changes[np.isfinite(changes).all(1)]
+    correlation = np.corrcoef(changes[:, :2].ravel(), changes[:, 2:].ravel())[0, 1]
+    return bool(correlation < -max(0.25, 3 / np.sqrt(len(changes))))  # by chance it is near 0
 
 
 def _unit(evidence: Evidence, sheet: Sheet, points: np.ndarray, what: str) -> Unit:

@@ -48,7 +48,11 @@ def _thresholds(context: click.Context, option: click.Parameter, texts: Sequence
     help="Report scores above this: the file's own, or 0.25. CLASS is a name or a number; repeatable.",
 )
 @click.option("--iou", type=_FRACTION, help="The overlap above which NMS drops a box: the file's own, or 0.45.")
-@click.option("--class-agnostic", is_flag=True, help="Apply NMS across classes, so that an object gets one label.")
+@click.option(
+    "--class-agnostic/--per-class",
+    default=None,
+    help="Apply NMS across classes, or within each; by default as the model's own NMS does.",
+)
 @click.option(
     "--best-class/--every-class",
     default=None,
@@ -71,7 +75,7 @@ def detect(
     names: str | None,
     thresholds: dict[str, float],
     iou: float | None,
-    class_agnostic: bool,
+    class_agnostic: bool | None,
     best_class: bool | None,
     classes: Sequence[str],
     size: tuple[int, int] | None,

@@ -139,7 +139,7 @@ def _with_thresholds(spec: DetectorSpec, score: float | None, iou: float | None)
     """The file's metadata keeps them, so that jdl finds with it what its own NMS does."""
     if spec.task == "obb":
         raise JdlError("export_onnx: ONNX has no NMS of rotated boxes; export this model without NMS")
-    suppresses = spec.nms or iou is not None
+    suppresses = spec.nms or spec.class_agnostic or iou is not None
     score = next(each for each in (score, spec.score_threshold, 0.25) if each is not None)
     iou = next(each for each in (iou, spec.iou_threshold, 0.45) if each is not None)
     if isinstance(score, Mapping) or not (0 <= score <= 1 and 0 <= iou <= 1):

@@ -21,14 +21,17 @@ def with_nms(graph: OnnxGraph, spec: DetectorSpec) -> OnnxGraph:
     }
     width = 3 + sum(columns.values())
     scores = add("Transpose", "scores", perm=[0, 2, 1])
-    if spec.best_class:
+    if spec.class_agnostic:  # NMS sees one class, and each box keeps its own.
+        classes, scores = add("ArgMax", "scores", axis=2), add("ReduceMax", scores, [1])
+    elif spec.best_class:
         scores = add("Where", add("Less", scores, add("ReduceMax", scores, [1])), np.float32(0), scores)
 
     def rows_at(chosen: str, output: str = "") -> str:
         """Turns rows of image, class and box into detections."""
-        labels = add("Cast", add("Gather", chosen, [0, 1], axis=1), to=TYPES["float32"])
-        best = add("Unsqueeze", add("GatherND", scores, chosen), [1])
         places = add("Gather", chosen, [0, 2], axis=1)
+        class_id = add("GatherND", classes, places) if spec.class_agnostic else add("Gather", chosen, [1], axis=1)
+        labels = add("Cast", add("Concat", add("Gather", chosen, [0], axis=1), class_id, axis=1), to=TYPES["float32"])
+        best = add("Unsqueeze", add("GatherND", scores, chosen), [1])
         found = {name: add("GatherND", name, places) for name in columns}
         rows = (add("Flatten", each) if name == "keypoints" else each for name, each in found.items())
         return add("Concat", labels, best, *rows, axis=1, output=output)
@@ -39,7 +42,7 @@ def with_nms(graph: OnnxGraph, spec: DetectorSpec) -> OnnxGraph:
     else:
         # ONNX has no operator for DIoU NMS, so a loop takes the best row until none is left.
         rows = rows_at(add("Transpose", add("NonZero", add("Greater", scores, np.float32(score_threshold)))))
-        step = _distance_step(graph.opset, width, iou_threshold, spec.distance_exponent)
+        step = _distance_step(graph.opset, width, iou_threshold, spec.distance_exponent, spec.class_agnostic)
         _, kept = editor.add_with_outputs(2, "Loop", "", _has_rows(editor, rows), rows, name="DistanceNMS", body=step)
         add("Reshape", kept, [-1, width], output="detections")
     ports = {**graph.ports, "detections": Port(["detections", width])}
@@ -50,7 +53,7 @@ def _has_rows(editor: Editor[OnnxGraph], rows: str, output: str = "") -> str:
     return editor.add("Greater", editor.add("Size", rows), 0, output=output)
 
 
-def _distance_step(opset: int, width: int, iou_threshold: float, exponent: float) -> OnnxGraph:
+def _distance_step(opset: int, width: int, iou_threshold: float, exponent: float, class_agnostic: bool) -> OnnxGraph:
     """The loop's body. It gives the best row, and passes on the others that this one does not suppress."""
     inputs = {"turn": Port([], "int64"), "going": Port([], "bool"), "rows": Port([None, width])}
     outputs = {"goes_on": Port([], "bool"), "rest": Port([None, width]), "best": Port([1, width])}
@@ -67,7 +70,9 @@ def _distance_step(opset: int, width: int, iou_threshold: float, exponent: float
         return add("Div", part, add("Max", whole, np.float32(1e-18)))
 
     def parts(rows: str) -> tuple[str, ...]:
-        return editor.add_with_outputs(4, "Split", add("Slice", rows, [0], [7], [1]), [2, 1, 2, 2], axis=1)
+        """The group within which rows suppress each other, the score, and the two corners."""
+        spans = (0, 1 if class_agnostic else 2), (2, 3), (3, 5), (5, 7)
+        return tuple(add("Slice", rows, [start], [end], [1]) for start, end in spans)
 
     group, score, low, high = parts("rows")
     index = add("ArgMax", score, axis=0, keepdims=0)

@@ -30,7 +30,7 @@ def detect(
     stretch_contrast: bool = False,
     size: Size | None = None,
     classes: Sequence[int | str] | None = None,
-    class_agnostic: bool = False,
+    class_agnostic: bool | None = None,
     tile: Size | None = None,
     tile_overlap: float = 0.2,
     best_class: bool | None = None,
@@ -55,7 +55,8 @@ def detect(
             A model that was trained so does it unasked.
         size: the network's input, as one integer or (height, width); by default the model's own.
         classes: the names or numbers of the only classes to look for.
-        class_agnostic: let a box suppress those of other classes too, so that each object gets one label.
+        class_agnostic: let a box suppress those of other classes too, so that each object gets one label. By
+            default it is as in the model's own NMS.
         tile: also search overlapping tiles of this size in the image's pixels, as one integer or (height, width). That
             finds objects which would be too small once the whole image is resized.
         tile_overlap: the least part of a side that neighbouring tiles share, from 0 to 0.9. It should be more than the

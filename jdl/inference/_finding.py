@@ -29,7 +29,7 @@ class Search:
     score_threshold: float | None
     iou_threshold: float | None
     classes: Sequence[int | str] | None
-    class_agnostic: bool
+    class_agnostic: bool | None
     tile: Sequence[int] | None
     tile_overlap: float
     class_thresholds: Mapping[int | str, float] = dataclasses.field(default_factory=dict)  # in place of score_threshold
@@ -87,6 +87,7 @@ def find(
     floors = search.floors(detector)
     iou_threshold = _first(search.iou_threshold, detector.spec.iou_threshold, _IOU_THRESHOLD)
     best_class = _first(search.best_class, detector.spec.best_class)
+    class_agnostic = _first(search.class_agnostic, detector.spec.class_agnostic)
     if search.iou_threshold is not None and not detector.spec.nms:
         detector = detector._replace(spec=dataclasses.replace(detector.spec, nms=True))
 
@@ -107,12 +108,12 @@ def find(
             except TooManyTilesError as error:
                 return error
             # Neighbouring tiles find the same objects, even with a detector that needs no NMS.
-            group = np.zeros_like(found.labels) if search.class_agnostic else found.labels
+            group = np.zeros_like(found.labels) if class_agnostic else found.labels
             rule = iou_threshold, detector.spec.distance_exponent
             boxes = found.boxes / (size[::-1] * 2)
             found = found.take(found.task.suppress(boxes, found.shapes, np.arange(len(found)), group, *rule))
         else:
-            found = select(candidates, search.class_agnostic)
+            found = select(candidates, class_agnostic)
         return pixels, detections_of(found, detector.names, size)
 
     return map(finish, scan(detector, items, read, floors.min()))

@@ -12,6 +12,7 @@ from jdl._imported.simplifying import folded
 _NMS = ("NonMaxSuppression", "NMS")  # the second is in the names of TensorRT's plugins
 _OWN_OUTPUTS = ("boxes", "scores", "coefficients", "prototypes", "keypoints", "xywhr")  # in jdl's exports
 _GATHERS = ("Gather", "GatherElements", "GatherND")
+_MOVES = ("Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
 def without_nms(graph: Graph) -> Graph:
@@ -30,8 +31,10 @@ def without_nms(graph: Graph) -> Graph:
         outputs = [*dense, *_untouched_outputs(graph, ends)]
     else:
         names = _last_of_fixed_size(graph, suppressions, from_pixels) if suppressions else []
+        names = [_with_classes(graph, name) for name in names]
         earlier = [_before_selection(graph, name, from_pixels) for name in names]
         outputs = earlier if {*earlier}.isdisjoint(names) else names  # Their rows must stay in step.
+        outputs = list(dict.fromkeys(_with_classes(graph, name) for name in outputs))
     if not outputs:
         return graph
     warn(
@@ -39,13 +42,14 @@ def without_nms(graph: Graph) -> Graph:
         f"is cut before its NMS (node {ends[0].name!r}), so the model returns "
         f"{some([*map(repr, outputs)], 6)} in place of the file's outputs; jdl's own NMS takes over",
     )
-    rules = _rules(graph, ends[0], outputs)
+    rules = _rules(graph, ends, outputs, from_pixels)
     spec = {**rules, **graph.convention.spec} if is_own else {**graph.convention.spec, **rules}
     return graph.replace(outputs=tuple(outputs), convention=graph.convention.replace(is_cut=True, spec=spec)).pruned()
 
 
-def _rules(graph: Graph, nms: OnnxNode, cut: Sequence[str]) -> dict[str, Any]:
+def _rules(graph: Graph, ends: Sequence[OnnxNode], cut: Sequence[str], from_pixels: set[str]) -> dict[str, Any]:
     """The fields of a DetectorSpec with which jdl selects as the file does."""
+    nms = ends[0]
 
     def number(name: str) -> float | None:
         array = folded(graph.replace(outputs=(name,)).pruned()).constants.get(name) if name else None
@@ -60,10 +64,21 @@ def _rules(graph: Graph, nms: OnnxNode, cut: Sequence[str]) -> dict[str, Any]:
     before = [node for node in graph.behind(nms.inputs, is_end) if not is_end(node)]
     floors = [number(node.inputs[1]) for node in before if node.op in ("Greater", "GreaterOrEqual")]
     score = max((each for each in (score, *floors) if isinstance(each, float) and each < 1), default=None)
-    # Scores that are reduced only to rank the cells still reach the NMS with all their classes.
-    scores = graph.behind(nms.inputs[1:2] or nms.inputs, lambda node: is_end(node) or node.op == "TopK")
+    # Scores that are reduced only to rank or pick the cells still reach the NMS with all their classes.
+    scores = graph.behind(nms.inputs[1:2] or nms.inputs, lambda node: is_end(node) or node.op in ("TopK", "NonZero"))
     has_best = any(node.op in ("ArgMax", "ReduceMax") for node in scores)
-    return own_thresholds(score, iou) | {"best_class": has_best}
+
+    def is_zeroed(node: OnnxNode) -> bool:
+        return node.op == "Mul" and any(number(name) == 0 for name in node.inputs if name not in from_pixels)
+
+    # With one score a box, classes stay apart only if each one's boxes are moved by a multiple of its number.
+    sees_classes = any(
+        node.op in ("ArgMax", "Equal") and node.outputs[0] in from_pixels
+        for node in graph.behind(nms.inputs, lambda node: is_end(node) or is_zeroed(node))
+    )
+    is_agnostic = nms.op == "NonMaxSuppression" and len(ends) == 1 and has_best and not sees_classes
+    is_agnostic = bool(nms.attributes.get("class_agnostic", is_agnostic))
+    return own_thresholds(score, iou) | {"best_class": has_best, "class_agnostic": is_agnostic}
 
 
 def _untouched_outputs(graph: Graph, suppressions: Sequence[OnnxNode]) -> list[str]:
@@ -75,10 +90,25 @@ def _untouched_outputs(graph: Graph, suppressions: Sequence[OnnxNode]) -> list[s
     ]
 
 
+def _with_classes(graph: Graph, name: str) -> str:
+    """Goes back from a box's best class to all its scores, and from boxes moved by their class to plain ones."""
+
+    def has_class(name: str) -> bool:
+        return any(node.op == "ArgMax" for node in graph.behind([name], lambda node: node.op in ("Conv", "Shape")))
+
+    node = graph.makers.get(name)
+    while node and node.op in (*_MOVES, "Cast", "Greater", "GreaterOrEqual"):
+        node = graph.makers.get(node.inputs[0])
+    if node and node.op in ("ArgMax", "ReduceMax"):
+        return node.inputs[0]
+    unmoved = [each for each in node.inputs if not has_class(each)] if node and node.op == "Add" else []
+    return unmoved[0] if len(unmoved) == 1 else name
+
+
 def _before_selection(graph: Graph, name: str, from_pixels: set[str]) -> str:
     """MMDeploy gives its NMS only the best cells. A family needs them all, and sorting them is slow."""
     node = graph.makers.get(name)
-    while node and node.op in ("Reshape", "Squeeze", "Transpose", "Unsqueeze"):
+    while node and node.op in _MOVES:
         node = graph.makers.get(node.inputs[0])
     if not node or node.op not in _GATHERS or node.inputs[1] not in from_pixels:
         return name

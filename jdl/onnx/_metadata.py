@@ -81,7 +81,7 @@ _SPEC = {
         ["score_threshold", "iou_threshold"], lambda value: value is None or (_is_number(value) and 0 <= value <= 1)
     ),
     **dict.fromkeys(
-        ["bgr", "align_corners", "cubic", "area", "background", "nms", "best_class", "stretch_contrast"],
+        "bgr align_corners cubic area background nms best_class class_agnostic stretch_contrast".split(),
         lambda value: isinstance(value, bool),
     ),
 }

@@ -11,7 +11,7 @@ from jdl.onnx._cutting import without_nms
 from jdl.onnx._file import read_model
 from jdl.onnx._metadata import facts_of
 from jdl.onnx._quantized import with_rounded_floats
-from jdl.onnx._reading import check_supported, graph_of
+from jdl.onnx._reading import check_supported, graph_of, size_inputs
 from jdl.onnx._reference import OnnxNodes
 
 
@@ -29,7 +29,11 @@ def load_onnx(path: str, user: UserConvention) -> OnnxModel:
     size = user.size or facts.size
     convention = own.replace(family=own.family or user.family, anchors=user.anchors or own.anchors)
     graph = graph_of(proto, path, size, convention)
-    graph = without_nms(with_rounded_floats(without_compounds(graph)))
+    graph = with_rounded_floats(without_compounds(graph))
+    sizes = size_inputs(proto, graph.input).keys() & graph.constants.keys()
+    graph = without_nms(graph)
+    if sizes and sizes.isdisjoint(graph.constants):  # They scaled the boxes only after the NMS.
+        graph = graph.replace(convention=graph.convention.replace(original_size=None))
     check_supported(graph)
     graph = with_usable_scores(simplified(graph))
     return opened(OnnxModel, graph, user, facts.names, has_size=size is not None, is_settled=own.family is not None)

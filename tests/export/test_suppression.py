@@ -28,6 +28,21 @@ def test_diou_nms(tmp_path):
         assert jdl.load(path).detector_spec.distance_exponent == 0.6
 
 
+@pytest.mark.parametrize("exponent", [None, 0.6])
+def test_nms_across_classes(tmp_path, exponent):
+    spec = jdl.DetectorSpec(input_shape=(8, 10, 3), decode=decode, class_agnostic=True, distance_exponent=exponent)
+    jdl.export_onnx(lambda x: x, path := tmp_path / "m.onnx", detector_spec=spec, nms=True, dynamic_batch=True)
+    x = np.random.default_rng(1).random((2, 8, 10, 3), np.float32)
+    [rows] = in_onnx_runtime(path, x)
+    want = jdl.ops.nms(*decode(x, None), max_detections=80, across_classes=True, distance_exponent=exponent)
+    assert len(set(rows[:, 1])) > 1
+    for image, valid in enumerate(np.asarray(want.valid)):
+        columns = [np.asarray(each)[image] for each in (want.class_id, want.scores, want.boxes)]
+        assert_close(rows[rows[:, 0] == image, 1:], np.column_stack(columns)[valid])
+    with pytest.warns(jdl.JdlWarning, match="is cut before its NMS"):
+        assert jdl.load(path).detector_spec.class_agnostic
+
+
 def test_a_given_threshold_suppresses_also_where_the_head_needs_no_nms(tmp_path):
     spec = jdl.DetectorSpec(input_shape=(8, 10, 3), decode=decode, nms=False)
     x = np.random.default_rng(1).random((1, 8, 10, 3), np.float32)

@@ -48,7 +48,7 @@ def assert_same_rows(got, want):
 
 def assert_finds(model, image, boxes, scores, left=0):
     """With NMS all but off, every box of every class above the threshold must be there."""
-    spec = dataclasses.replace(model.detector_spec, best_class=False)
+    spec = dataclasses.replace(model.detector_spec, best_class=False, class_agnostic=False)
     found = jdl.detect(jdl.for_inference(model, detector_spec=spec), image, score_threshold=0.2, iou_threshold=1)
     index, labels = np.nonzero(scores > 0.2)
     assert len(index) > 5
@@ -253,6 +253,52 @@ def test_a_file_keeps_the_rules_of_its_own_nms(tmp_path):
     [want] = runtime(path, jdl.preprocess(PIXELS, model.detector_spec)[None])
     assert len(want) > 5
     assert_close(jdl.detect(jdl.for_inference(model), PIXELS).confidence, np.sort(want)[::-1], 1e-4)
+
+
+@pytest.mark.parametrize(("offset", "picks"), [(None, False), (0.0, False), (1000.0, False), (1000.0, True)])
+def test_a_files_nms_runs_across_classes_unless_it_moves_them_apart(tmp_path, offset, picks):
+    b = Builder()
+    boxes, scores = decoded_pair(b)
+    best, labels = b.ReduceMax(scores, axes=[2]), b.Cast(b.ArgMax(scores, axis=2), to=1)
+    if picks:
+        kept = b.Transpose(b.NonZero(b.Greater(b.Squeeze(best, [2]), 0.3)))
+        boxes, best, labels = (b.Unsqueeze(b.GatherND(each, kept), [0]) for each in (boxes, best, labels))
+    boxes = boxes if offset is None else b.Add(boxes, b.Mul(labels, offset))
+    chosen = b.NonMaxSuppression(boxes, b.Transpose(best, perm=[0, 2, 1]), [99], [0.05], [0.3])
+    path = b.save(tmp_path / "m.onnx", b.GatherND(b.Concat(labels, best, axis=2), b.Gather(chosen, [0, 2], axis=1)))
+    with pytest.warns(jdl.JdlWarning, match="is cut before its NMS"):
+        predictor = jdl.for_inference(jdl.load(path, family="rtmdet"))
+    [want] = runtime(path, jdl.preprocess(PIXELS, predictor.detector_spec)[None])
+    assert len(set(want[:, 0])) > 1
+    assert_close(rows_of(jdl.detect(predictor, PIXELS))[:, :2], want, 1e-4)
+    assert len(jdl.detect(predictor, PIXELS, class_agnostic=bool(offset))) != len(want)
+
+
+def test_original_sizes_that_are_used_only_after_the_nms_are_no_unit(tmp_path):
+    b = Builder()
+    boxes, scores = decoded_pair(b)
+    chosen = b.NonMaxSuppression(boxes, b.Transpose(scores, perm=[0, 2, 1]), [99], [0.5])
+    model = b.model(b.Mul(b.Gather(chosen, [0, 2], axis=1), "orig_size"))
+    model.graph.input.append(onnx.helper.make_tensor_value_info("orig_size", onnx.TensorProto.INT64, [1, 2]))
+    onnx.save(model, path := tmp_path / "m.onnx")
+    with pytest.warns(jdl.JdlWarning, match="is cut before its NMS"):
+        assert jdl.load(path, family="rtmdet").graph().convention.original_size is None
+
+
+def test_best_scores_without_their_classes_are_refused(tmp_path):
+    b = Builder()
+    boxes, scores = decoded_pair(b)
+    with pytest.raises(jdl.JdlError, match="but not its class"):
+        jdl.load(b.save(tmp_path / "m.onnx", boxes, b.ReduceMax(scores, axes=[2])), family="rtmdet")
+
+
+def test_a_corner_and_a_size_are_not_read_as_a_centre(tmp_path):
+    b = Builder()
+    boxes, scores = decoded_pair(b)
+    low, high = b.Split(boxes, [2, 2], axis=2, outputs=2)
+    path = b.save(tmp_path / "m.onnx", b.Concat(low, b.Sub(high, low), axis=2), scores)
+    with pytest.raises(jdl.JdlError, match="a corner and a size"):
+        jdl.load(path, family="rtmdet")
 
 
 @pytest.mark.parametrize("make", [segment, pose_with_confidence, rotated])

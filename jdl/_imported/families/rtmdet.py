@@ -12,6 +12,8 @@ def read(evidence: Evidence) -> Reading:
     expect(set(scores.kinds) == {"s"} and (boxes.rows, boxes.width) == (scores.rows, 4))
     # An NMS may be given only the best cells. Otherwise rows with no cells are a DETR's.
     expect(boxes.grid == scores.grid and (boxes.grid or evidence.graph.convention.is_cut))
+    is_reduced = scores.width == 1 and any(node.op == "ReduceMax" for node in evidence.tail(scores.output))
+    expect(not is_reduced, "it has each box's best score, but not its class")
     return Reading(table_of(evidence, boxes, 0, Columns.of(scores)))
 
 
