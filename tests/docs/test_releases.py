@@ -21,6 +21,7 @@ BREAKS = {
     "jdl.ssd.multibox_loss: padding_label has changed": "multibox_loss padding_label",
     "jdl.detect: score_threshold has changed": "detect score_threshold",
     "jdl.detect: iou_threshold has changed": "detect iou_threshold",
+    "jdl.detect: class_agnostic has changed": "class_agnostic",
     "jdl.export_onnx: score_threshold has changed": "export_onnx score_threshold",
     "jdl.export_onnx: iou_threshold has changed": "export_onnx iou_threshold",
 }
@@ -63,6 +64,7 @@ def breaks(old_page, new_page):
 
 def test_a_released_call_is_still_valid_unless_it_is_a_listed_break():
     released = (RELEASE / "API.md").read_text("utf-8")
+    released = released.replace("log=_to_stderr", "log=to_stderr")  # The same private function has a new name.
     assert len(signatures(released)) > 100
     assert set(breaks(released, reference.api())) == set(BREAKS)
 
