@@ -212,6 +212,8 @@ def restore(model: nnx.Module, path: PathLike) -> None:
         >>> print(model.scale[...])
         [3. 4.]
     """
+    if not isinstance(model, nnx.Module):
+        raise JdlError(f"restore: model must be an NNX module, not a {type(model).__name__}")
     facts = stored_facts(path) or Facts()
     check_architecture(model, facts.architecture or {}, path)
     fill(model, path, facts)

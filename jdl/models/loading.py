@@ -19,7 +19,7 @@ from jdl._imported.families import FAMILIES
 from jdl._imported.options import RESIZES, UserConvention, anchor_pairs
 from jdl._modules import tensors
 from jdl._modules.model import Model
-from jdl._modules.wrapping import as_module
+from jdl._modules.wrapping import as_trainable_module, variables_of
 from jdl.caffe.loading import load_caffe
 from jdl.models._rebuilding import from_tensors
 from jdl.models.own_architecture import built
@@ -158,7 +158,7 @@ def save(model: Any, path: PathLike) -> None:
     checks.model("save", model)
     match Path(path).suffix.lower():
         case ".safetensors":
-            tensors.save(as_module(model), path)
+            tensors.save(_holder_of_weights(model), path)
         case ".cfg":
             darknet.save_cfg(model, path)
         case ".weights":
@@ -169,3 +169,11 @@ def save(model: Any, path: PathLike) -> None:
             export_onnx(model, path)
         case _:
             raise JdlError(f"{path}: its suffix names no format; use .safetensors, .cfg, .weights or .onnx")
+
+
+def _holder_of_weights(model: Any) -> nnx.Module:
+    """Refuses a callable whose weights the file would lack."""
+    module = as_trainable_module(model, "save")
+    if module is not model and not variables_of(module):
+        raise JdlError(f"save: a {type(model).__name__} has no variables to write; pass the model that it runs")
+    return module

@@ -52,11 +52,28 @@ def test_what_cannot_be_loaded_or_saved_says_why(tmp_path):
         (lambda: jdl.load("demo", names=["a"]), "1 names, but the model has 3 classes"),
         (lambda: jdl.load("demo", "mine.weights"), "demo has weights of its own"),
         (lambda: jdl.load("demo", family="yolox"), "needs no family"),
+        (lambda: jdl.training.restore(abs, tmp_path / "own.safetensors"), "must be an NNX module"),
         (lambda: jdl.load("deno"), "did you mean 'demo'"),
         (lambda: jdl.save(jdl.load("demo"), tmp_path / "a.pt"), "its suffix names no format"),
     ]:
         with pytest.raises(jdl.JdlError, match=message):
             attempt()
+
+
+def test_save_refuses_what_hides_its_weights_and_keeps_the_earlier_file(tmp_path):
+    model, scale = jdl.nn.L2Normalize(2), np.ones(2)
+    jdl.save(model, path := tmp_path / "own.safetensors")
+    before = path.read_bytes()
+    for hiding, message in [
+        (jdl.for_inference(model), "a Predictor has no variables"),
+        (lambda x: x * scale, "a function has no variables"),
+        (jax.jit(lambda x: model(x)), "closes over|has no variables"),
+        (lambda x: model(x), "closes over 'model'"),
+        (nnx.Sequential(jdl.nn.L2Normalize(2), lambda x: model(x)), "closes over 'model'"),
+    ]:
+        with pytest.raises(jdl.JdlError, match=message):
+            jdl.save(hiding, path)
+    assert path.read_bytes() == before
 
 
 @pytest.mark.exhaustive
