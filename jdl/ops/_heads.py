@@ -31,10 +31,14 @@ def decode_yolo(
     """
     entries, sizes = split_anchors("decode_yolo", raw, anchors, 5)
     height, width = checks.per_axis("decode_yolo", "input_size", input_size, 2)
-    entries = activate_yolo(entries, scale_x_y, new_coords)
-    growth = 4 * entries[..., 2:4] ** 2 if new_coords else jnp.exp(entries[..., 2:4])
-    boxes = place_on_grid(entries[..., :2], growth, sizes, (height, width))
-    return flatten(boxes, entries[..., 4:5] * entries[..., 5:])
+    # Activating each part alone lets XLA skip the scores of boxes that a later gather leaves out.
+    coded = activate_yolo(entries[..., :4], scale_x_y, new_coords)
+    growth = 4 * coded[..., 2:] ** 2 if new_coords else jnp.exp(coded[..., 2:])
+    boxes = place_on_grid(coded[..., :2], growth, sizes, (height, width))
+    objectness, classes = (
+        each if new_coords else jax.nn.sigmoid(each) for each in (entries[..., 4:5], entries[..., 5:])
+    )
+    return flatten(boxes, objectness * classes)
 
 
 def decode_region(
