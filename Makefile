@@ -7,7 +7,7 @@ TESTS ?=
 NOTEBOOKS ?=
 # MARKS= adds the slow sweeps.
 MARKS ?= not exhaustive
-# Most of the tests' time goes into compiling small programs, so they skip LLVM's optimisations. CI sets XLA_FLAGS=.
+# Most of the tests' time goes into compiling small programs, so they skip LLVM's optimisations. XLA_FLAGS= keeps them.
 XLA_FLAGS ?= --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true \
   --xla_cpu_parallel_codegen_split_count=1
 

@@ -81,6 +81,7 @@ def spoil(monkeypatch, family, is_wrong):
 
 @only_if(HAS_MOSAIC)
 @pytest.mark.parametrize("wrong", [False, True])
+@pytest.mark.exhaustive
 def test_negative_starts_are_timed_only_after_the_device_has_confirmed_them(benchmark, tmp_path, monkeypatch, wrong):
     spoil(monkeypatch, "mosaic", lambda tiles: wrong and tiles.negative_starts)
     monkeypatch.setattr(families, "candidates", lambda target: ["mosaic"])

@@ -59,6 +59,7 @@ def unmatched(got, want, score_tolerance, box_tolerance):
 
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 @pytest.mark.parametrize("name", TRAINED)
+@pytest.mark.exhaustive
 def test_trained_heads_and_detections_from_the_stored_input(name, implementation):
     folder = REFERENCE / "trained" / name
     model, want = (jdl.darknet.load(folder / "net.cfg", folder / "net.weights"), np.load(folder / "expected.npz"))

@@ -12,6 +12,7 @@ from tests.training.scenes import write_cfg, write_scenes
 
 
 @needs_reference
+@pytest.mark.exhaustive
 def test_yolo_fastest_scores_as_in_darknet():
     model = [REFERENCE / "trained/yolo-fastest-1.1" / name for name in ("net.cfg", "net.weights")]
     result = json.loads(run("eval", *model, REFERENCE / "datasets/coco_val100/val.txt", "--json", "--coco").stdout)

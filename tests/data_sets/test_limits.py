@@ -53,6 +53,7 @@ def test_a_folders_yaml_is_measured_before_it_is_read(folder):
 
 
 @pytest.mark.parametrize("name", ["classes.txt", "data.yaml", "coco.json", None])
+@pytest.mark.exhaustive
 def test_the_limit_of_classes_holds_wherever_they_are_declared(name, folder):
     names = [f"c{index}" for index in range(50_001)]
     categories = [{"id": index, "name": each} for index, each in enumerate(names)]
@@ -74,6 +75,7 @@ def test_a_number_with_thousands_of_digits(folder):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak of memory from /proc")
+@pytest.mark.exhaustive
 def test_large_photos_are_checked_in_less_memory_than_one_of_them_takes(tmp_path):
     Image.new("RGB", (8000, 6000)).save(tmp_path / "0.jpg")
     for index in range(16):

@@ -45,6 +45,7 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.exhaustive
 def test_a_function_matches_at_another_batch(tmp_path, name):
     function = FUNCTIONS[name]
     x = normal(0, 3, *SHAPE)

@@ -84,6 +84,7 @@ def network(folder):
         ("QOperator", {}),
     ],
 )
+@pytest.mark.exhaustive
 def test_each_kind_runs_saves_and_has_gradients(tmp_path, kind, options):
     path = quantised(network(tmp_path), kind, **options)
     model = jdl.load(path)

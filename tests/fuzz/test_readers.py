@@ -9,6 +9,7 @@ from tests.fuzz import harness
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.exhaustive
 def test_mutated_cfgs(tmp_path, seed):
     generator, loaded = random.Random(seed), 0
     for _ in range(40):

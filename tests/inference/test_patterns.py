@@ -44,6 +44,7 @@ def yolov8_reference():
 
 @needs_kernels
 @pytest.mark.parametrize("name", spellings.MODELS)
+@pytest.mark.exhaustive
 def test_every_spelling_of_yolov8_is_the_same_one_native_call(name, yolov8_reference):
     wanted, steps = yolov8_reference
     predictor = jdl.for_inference(spellings.MODELS[name])

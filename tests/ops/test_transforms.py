@@ -20,7 +20,8 @@ VALUE_OPS = {"corners_to_rotated", "rotated_bounds", "decode_angles", "decode_ro
 VALUE_OPS |= {"decode_keypoints", "keypoint_similarity", "select_queries", "varifocal_loss"}
 RECORDED_OPS = {"rotated_box_iou", "probabilistic_iou", "rotated_nms", "rotated_to_corners", "grid_sample"}
 RECORDED_OPS |= {"mask_loss", "keypoint_loss", "deformable_attention", "set_loss"}
-SLOW_CHECKS = ("test_batch_sharding", "test_grad_of_grad")  # `make test` runs them for the core ops, CI for all
+# `make test` runs these for the core ops, and CI for all.
+SLOW_CHECKS = ("test_batch_sharding", "test_grad_of_grad", "test_vmap_over_each_argument_and_over_all")
 SLOW_OPS = ("deform_conv2d", "roi_align", *VALUE_OPS)  # `make test` checks only their values
 # Their gradients are Darknet's and not those of their values, so tests/training/test_losses.py has them.
 LOSSES = {"yolo_loss", "region_loss", "YoloOptions", "RegionOptions"}

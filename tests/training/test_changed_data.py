@@ -41,6 +41,7 @@ def test_an_image_that_is_damaged_in_mid_run_loses_no_step_and_moves_no_other(tm
     assert (tmp_path / "run/best.cfg").read_text() == cfg  # the anchors are still those of all the images
 
 
+@pytest.mark.exhaustive
 def test_a_run_that_stopped_in_its_last_validation_finishes_it_and_other_images_are_refused(tmp_path):
     images = write_scenes(tmp_path / "data", train=4, val=2) / "images"
     whole = (images / "val/1.png").read_bytes()

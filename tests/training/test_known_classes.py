@@ -34,6 +34,7 @@ def decoded(model):
 
 
 @pytest.mark.parametrize("kind", ["darknet", "anchor_free", "ssd", "ultralytics", "yolox", "caffe"])
+@pytest.mark.exhaustive
 def test_classes_keep_their_filters_by_name_in_any_order_and_beside_new_ones(tmp_path, kind):
     own = {"darknet": lambda: jdl.darknet.load(write_cfg(tmp_path)), "anchor_free": Tiny, "ssd": lambda: TinySsd(4)}
     old = randomised(own[kind]()) if kind in own else loaded(kind, tmp_path)
@@ -110,6 +111,7 @@ def test_gains_lower_the_familiarity_and_forgetting_raises_it():
         assert knowledge.corrected(familiarity, ap50, rise) == pytest.approx(want)
 
 
+@pytest.mark.exhaustive
 def test_known_filters_move_slowly_and_new_ones_quickly(tmp_path):
     start, data = jdl.load("demo"), shapes(range(8), [*jdl.demo.NAMES, "star"])
     seen, options = [], OPTIONS | {"validation": shapes(range(8, 12), data.names), "steps": 1, "batch_size": 2}
@@ -139,6 +141,7 @@ def test_a_run_that_harms_the_model_goes_back_and_slows_down_and_keeps_its_stati
     assert_close(values(last, nnx.BatchStat), values(start, nnx.BatchStat), 0)
 
 
+@pytest.mark.exhaustive
 def test_a_worse_model_is_never_called_the_best(tmp_path):
     jdl.demo.write_scenes(tmp_path / "data", 20)
     options = ["--out", tmp_path / "run", "--steps", 2, "--validations", 1, "--devices", 1, "--learning-rate", 0.5]

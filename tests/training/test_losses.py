@@ -94,6 +94,7 @@ def test_learning_rates(policy, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["sgd_plain", "sgd_schedule"])
+@pytest.mark.exhaustive
 def test_three_updates_of_sgd(name):
     data = np.load(LOSS / name / "data.npz")
     model = jdl.darknet.load(LOSS / name / "net.cfg", LOSS / name / "before.weights")

@@ -56,6 +56,7 @@ def test_the_public_parts_give_the_pixels_of_detect_and_the_first_loss_of_train(
     assert seen[0].loss == pytest.approx(jax.tree.map(float, loss), rel=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_a_callback_sees_everything_and_can_stop_a_run_that_then_resumes_exactly(model, tmp_path):
     seen = []
     whole = train(model, tmp_path / "whole", validations=2, callback=lambda progress: seen.append(progress) or 7)
@@ -72,6 +73,7 @@ def test_a_callback_sees_everything_and_can_stop_a_run_that_then_resumes_exactly
     assert (tmp_path / "run/last.weights").read_bytes() == (tmp_path / "whole/last.weights").read_bytes()
 
 
+@pytest.mark.exhaustive
 def test_the_average_has_a_setting_and_an_optimiser_gets_the_loss(model, tmp_path):
     def update(gradient, state, parameters, *, value, **_):
         return jax.tree.map(lambda each: each * 0 + value / 1000, gradient), state

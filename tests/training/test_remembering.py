@@ -16,6 +16,7 @@ from tests.training.scenes import Tiny, scenes, write_cfg
 from tests.training.test_known_classes import OPTIONS
 
 
+@pytest.mark.exhaustive
 def test_restore_gives_the_model_that_was_trained_even_with_remat_inside(tmp_path):
     model = Tiny(nnx.remat(lambda block, x: block(x)))
     options = OPTIONS | {"steps": 1, "batch_size": 2, "input_size": (16, 24), "stretch_contrast": True, "freeze": 1}

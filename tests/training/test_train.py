@@ -58,6 +58,7 @@ def test_low_memory_gives_the_same_result_and_bfloat16_a_near_one(model, plain, 
     assert 1e-6 < abs(rounded / exact - 1) < 0.02
 
 
+@pytest.mark.exhaustive
 def test_ctrl_c_saves_and_the_run_resumes_exactly(model, plain, tmp_path):
     handler = signal.getsignal(signal.SIGINT)
     if handler == signal.SIG_IGN:  # as in a shell's background job
@@ -105,6 +106,7 @@ def test_a_run_is_never_overwritten_unasked(model, plain):
     assert before == {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
 
 
+@pytest.mark.exhaustive
 def test_divergence_stops_with_its_cause_and_keeps_the_state_before(model, tmp_path):
     blow_up = optax.sgd(lambda count: jax.numpy.where(count < 2, 1e-3, np.inf))
     with pytest.raises(jdl.JdlError, match="diverged at step 3: the update is not finite"):
@@ -113,6 +115,7 @@ def test_divergence_stops_with_its_cause_and_keeps_the_state_before(model, tmp_p
     assert read_checkpoint(tmp_path / "checkpoints").record["run"]["step"] == 2
 
 
+@pytest.mark.exhaustive
 def test_the_darknet_recipe_with_subdivisions_and_frozen_layers_equals_a_plain_optax_loop(tmp_path):
     start = randomised(jdl.darknet.load(write_cfg(tmp_path, REGION, NET + "subdivisions=2\nflip=0\n")))
     start.fresh_layers = ()
@@ -143,6 +146,7 @@ def test_the_darknet_recipe_with_subdivisions_and_frozen_layers_equals_a_plain_o
     assert_close(values(result.model.layers[0]), values(start.layers[0]), 0)
 
 
+@pytest.mark.exhaustive
 def test_the_schedule_fits_the_minutes(model, tmp_path, monkeypatch):
     class Clock:  # a second for each step
         now = 0.0
@@ -186,6 +190,7 @@ def test_anchors_are_fitted_in_the_heads_unit_and_order(tmp_path, net, head, wan
     assert_close(model._config.layers[-1].section.anchors, want)
 
 
+@pytest.mark.exhaustive
 def test_an_ssd_learns(tmp_path):
     with jax.numpy_dtype_promotion("strict"):
         result = train(TinySsd(21), tmp_path, steps=200, learning_rate=0.02)

@@ -26,6 +26,7 @@ NARROW = {"features": (8, 8, 16, 16, 32), "depth": 0.1}
 
 
 @pytest.mark.parametrize("name", ["seg-merged", "pose-no-visibility", "obb-one-to-one"])
+@pytest.mark.exhaustive
 def test_a_specs_loss_has_the_reference_terms(name):
     case, task = np.load(DATA / "tasks" / f"{name}.npz"), TASKS[name.split("-")[0]]
     size, boxes, extras = tuple(case["size"].tolist()), case["boxes"], case[EXTRAS[task]]
@@ -148,6 +149,7 @@ def test_a_state_dict_of_the_published_width(name, tmp_path):
     assert_close(prototypes, [want[key] for key in want if key == "prototypes"], TOLERANCE)
 
 
+@pytest.mark.exhaustive
 def test_a_state_dict_of_any_width_asks_only_for_what_it_cannot_tell(tmp_path):
     def build(**options):
         options |= {"task": "pose", "keypoints": (4, 3), "features": (8, 8, 16, 24, 40), "depth": 0.25}
