@@ -29,7 +29,8 @@ def folder(tmp_path):
     return tmp_path / "in"
 
 
-def test_json_holds_what_python_returns(folder):
+def test_json_holds_what_python_returns(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("JDL_CACHE", str(tmp_path / "cache"))  # An earlier test may have compiled this model.
     result = run("detect", *MODEL, folder, "--json", "--threshold", 0.2, "--iou", 0.3)
     lines = [json.loads(line) for line in result.stdout.splitlines()]
     assert (result.exit_code, result.stderr) == (0, "Compiling the network...\n")
