@@ -86,8 +86,8 @@ def test_batch_norm_comes_back_and_changes_nothing(tmp_path):
     assert_close(nnx.jit(type(learner).__call__)(learner, images), model.layers["Conv_0"](images), 5e-3)
 
 
-@pytest.mark.parametrize("kind", [pytest.param(kind, marks=[SLOW] * (kind == "end_to_end")) for kind in KINDS])
-@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", KINDS)
+@SLOW
 def test_new_classes_and_size_in_the_originals_convention(tmp_path, kind):
     original = loaded(kind, tmp_path)
     model = shaken(refitted(original, 3, (64, 96)))
@@ -139,9 +139,9 @@ def best_rows(table, classes, count, task):
 
 @pytest.mark.parametrize(
     ("kind", "task"),
-    [("ultralytics", "segment"), pytest.param("ultralytics", "obb", marks=SLOW), ("end_to_end", "pose")],
+    [("ultralytics", "segment"), ("ultralytics", "obb"), ("end_to_end", "pose")],
 )
-@pytest.mark.exhaustive
+@SLOW
 def test_a_plain_detector_gets_a_tasks_head_in_ultralytics_layout(tmp_path, kind, task):
     model = shaken(jdl.refit(loaded(kind, tmp_path), squares(3, task), (64, 96)))
     assert model.layers[f"{task}/cv4.0.0"].norm is not None

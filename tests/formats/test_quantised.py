@@ -78,13 +78,13 @@ def network(folder):
     ("kind", "options"),
     [
         ("dynamic", {}),
-        pytest.param("QDQ", {}, marks=SLOW),
-        pytest.param("QDQ", {"activation_type": UNSIGNED, "weight_type": UNSIGNED, "per_channel": False}, marks=SLOW),
-        pytest.param("QDQ", {"extra_options": {"AddQDQPairToWeight": True, "DedicatedQDQPair": True}}, marks=SLOW),
+        ("QDQ", {}),
+        ("QDQ", {"activation_type": UNSIGNED, "weight_type": UNSIGNED, "per_channel": False}),
+        ("QDQ", {"extra_options": {"AddQDQPairToWeight": True, "DedicatedQDQPair": True}}),
         ("QOperator", {}),
     ],
 )
-@pytest.mark.exhaustive
+@SLOW
 def test_each_kind_runs_saves_and_has_gradients(tmp_path, kind, options):
     path = quantised(network(tmp_path), kind, **options)
     model = jdl.load(path)
